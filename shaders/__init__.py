@@ -1,0 +1,1 @@
+"""WGSL kernels, shipped in the wheel as wavo.shaders."""

@@ -1,0 +1,74 @@
+// A chain's prologue: gather and norm. A row is read as QUADS groups of four values.
+
+@bind var<storage, read> source: array<vec4f>;
+#if NORM
+@bind var<storage, read> norm_weight: array<vec4f>;
+#endif
+
+struct Input {
+    first: i32,  // the row's first quad in `source`
+    floor: i32,  // quads before this one are padding
+    mean: f32,
+    scale: f32,
+}
+
+// Rows past the end repeat the last, so that their threads can keep to the barriers.
+fn open_input(wanted: u32) -> Input {
+    let row = min(wanted, table.stop - 1u);
+#if GATHER
+    let quads = i32(SOURCE_QUADS);
+    return Input(table.rows[row].source * quads, table.rows[row].source_start * quads, 0.0, 1.0);
+#else
+    return Input(i32(row * QUADS), 0, 0.0, 1.0);
+#endif
+}
+
+fn read_raw(input: Input, quad: u32) -> vec4f {
+    let at = input.first + i32(quad);
+#if GATHER
+    if at < input.floor {
+        return vec4f();
+    }
+#endif
+    return source[at];
+}
+
+fn read_input(input: Input, quad: u32) -> vec4f {
+#if NORM
+    return (read_raw(input, quad) - input.mean) * input.scale * norm_weight[quad];
+#else
+    return read_raw(input, quad);
+#endif
+}
+
+#if NORM
+// Moments are taken about the row's first value, so that one pass loses nothing to a large mean.
+fn pivot(input: Input) -> f32 {
+#if CENTRED
+    return read_raw(input, 0u).x;
+#else
+    return 0.0;
+#endif
+}
+
+// One lane's share of the row's sum (x) and sum of squares (y).
+fn moments(input: Input, lane: u32, lanes: u32) -> vec4f {
+    let origin = pivot(input);
+    var sums = vec4f();
+    for (var quad = lane; quad < QUADS; quad += lanes) {
+        let x = read_raw(input, quad) - origin;
+        sums += vec4f(dot(x, vec4f(1.0)), dot(x, x), 0.0, 0.0);
+    }
+    return sums;
+}
+
+fn with_norm(input: Input, sums: vec4f) -> Input {
+    let means = sums / f32(4u * QUADS);
+#if CENTRED
+    let variance = abs(means.y - means.x * means.x);
+    return Input(input.first, input.floor, pivot(input) + means.x, inverseSqrt(variance + EPSILON));
+#else
+    return Input(input.first, input.floor, 0.0, inverseSqrt(means.y + EPSILON));
+#endif
+}
+#endif

@@ -1,0 +1,83 @@
+"""Turns a kernel's file and its constants into plain WGSL.
+
+On top of WGSL the files may use `#include path`, `#if NAME` (or `!NAME`) with `#else`, and
+`#for i in NAME`, which unrolls. `$name` is replaced by its value, and `@bind` takes the next binding.
+Numbers become `const` declarations. Unrolling matters: named accumulators stay in registers on
+Metal where arrays do not, and Mesa 22 ends a thread's loops after 65,535 rounds in all.
+"""
+
+import functools
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from string import Template
+
+import wavo.shaders
+
+Constants = Mapping[str, bool | int | float | str]
+
+_BINDING = re.compile(r"@bind (var<storage, (\w+)> (\w+))")
+_COMMENT = re.compile(r"\s*//.*")
+
+
+@dataclass(frozen=True)
+class Shader:
+    source: str
+    bindings: tuple[tuple[str, bool], ...]  # each buffer's name, and whether it is written
+
+
+def build(kernel: str, constants: Constants) -> Shader:
+    body = "\n".join(_expand(_lines(kernel), constants))
+    used = set(re.findall(r"\b[A-Z][A-Z_0-9]+\b", body))
+    declarations = [
+        f"const {name} = {value!r}{'f' if isinstance(value, float) else 'u'};"
+        for name, value in constants.items()
+        if name in used and not isinstance(value, bool | str)
+    ]
+    bindings: list[tuple[str, bool]] = []
+
+    def bind(match: re.Match[str]) -> str:
+        bindings.append((match[3], match[2] == "read_write"))
+        return f"@group(0) @binding({len(bindings) - 1}) {match[1]}"
+
+    return Shader("\n".join([_BINDING.sub(bind, body), *declarations]), tuple(bindings))
+
+
+@functools.cache
+def _lines(name: str) -> list[str]:
+    text = (Path(wavo.shaders.__file__).parent / f"{name}.wgsl").read_text("utf-8")
+    return [line for line in _COMMENT.sub("", text).splitlines() if line]
+
+
+def _expand(lines: list[str], names: Constants) -> Iterator[str]:
+    remaining = iter(lines)
+    for line in remaining:
+        match (Template(line).substitute(names) if "$" in line else line).split(" "):
+            case ["#include", name]:
+                yield from _expand(_lines(name), names)
+            case ["#if", name]:
+                then, otherwise = _branches(remaining)
+                holds = bool(names.get(name.removeprefix("!"))) != name.startswith("!")
+                yield from _expand(then if holds else otherwise, names)
+            case ["#for", variable, "in", count]:
+                body, _ = _branches(remaining)
+                for index in range(int(names[count])):
+                    yield from _expand(body, {**names, variable: index})
+            case words:
+                yield " ".join(words)
+
+
+def _branches(lines: Iterator[str]) -> tuple[list[str], list[str]]:
+    """Takes the lines up to the matching `#end…`: those before its `#else`, and those after."""
+    branches: tuple[list[str], list[str]] = ([], [])
+    depth, current = 0, branches[0]
+    for line in lines:
+        depth += line.startswith(("#if", "#for")) - line.startswith("#end")
+        if depth < 0:
+            break
+        if depth == 0 and line == "#else":
+            current = branches[1]
+        else:
+            current.append(line)
+    return branches

@@ -1,0 +1,49 @@
+"""Everything that wavo raises or warns."""
+
+import warnings
+
+
+class WavoError(Exception):
+    """Base of every error that wavo raises on purpose. Its message is one line that names the cause."""
+
+
+class ModelError(WavoError):
+    """A model cannot be found, fetched, read or run."""
+
+
+class AudioError(WavoError):
+    """A recording or a microphone cannot be read."""
+
+
+class DeviceError(WavoError):
+    """A device is missing, too small, lost, or gives wrong results."""
+
+
+class UsageError(WavoError, ValueError):
+    """An argument is out of range, or an object is used after it was closed."""
+
+
+class OutputError(WavoError):
+    """A file cannot be written."""
+
+
+class DeviceMemoryError(DeviceError):
+    """The work does not fit on the device; less of it at a time may."""
+
+
+class NonFiniteError(ModelError):
+    """The logits hold NaN or infinity: either the weights or the device are at fault."""
+
+
+class WavoWarning(UserWarning):
+    """The work went on, but the user should know how."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, WavoWarning, stacklevel=2)
+
+
+def reason(error: BaseException) -> str:
+    """Another library's error as a phrase that fits inside one of ours."""
+    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return " ".join(str(text).split())[:300]

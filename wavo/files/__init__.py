@@ -1,0 +1,1 @@
+"""Model files: reading, converting, naming and fetching them."""

@@ -1,0 +1,124 @@
+"""Reads GGUF through a memory map. gguf.GGUFReader needs seconds for a vocabulary; this needs milliseconds."""
+
+import math
+import struct
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from wavo.errors import ModelError
+from wavo.files.model_file import Buffer, ModelFile, StoredTensor, map_file
+from wavo.nn.weights import TENSOR_TYPES
+
+MAGIC = b"GGUF"
+MAX_HEADER_BYTES = 64 << 20
+MAX_ENTRIES = 1 << 16  # of keys, and of tensors
+MAX_STRINGS = 1 << 21
+
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_TYPES = {tensor_type.ggml_id: tensor_type for tensor_type in TENSOR_TYPES}
+
+
+def read_gguf(path: Path) -> ModelFile:
+    return parse_gguf(map_file(path), str(path))
+
+
+def parse_gguf(data: Buffer, name: str) -> ModelFile:
+    header = _Header(data, name)
+    if data[:4] != MAGIC:
+        header.refuse("not a GGUF file")
+    _, version, tensor_count, key_count = header.unpack("4sIQQ")
+    if version not in (2, 3):
+        header.refuse(f"GGUF version {version} is not supported; only little-endian versions 2 and 3 are")
+    if max(tensor_count, key_count) > MAX_ENTRIES:
+        header.refuse(f"claims {tensor_count} tensors and {key_count} keys; the limit is {MAX_ENTRIES} of each")
+
+    metadata = {header.strings(1)[0]: header.value() for _ in range(key_count)}
+    entries = [header.tensor_entry() for _ in range(tensor_count)]
+    if len(metadata) < key_count or len({entry[0] for entry in entries}) < tensor_count:
+        header.refuse("a key or a tensor name appears twice")
+    alignment = ModelFile(name, metadata, {}).integer("general.alignment", 32)
+    base = -(-header.offset // alignment) * alignment
+    tensors = {entry[0]: header.tensor(*entry, base) for entry in entries}
+    # Tensors that share bytes would let a small file ask for any amount of memory.
+    if sum(tensor.data.size for tensor in tensors.values()) > len(data):
+        header.refuse("its tensors overlap")
+    return ModelFile(name, metadata, tensors)
+
+
+class _Header:
+    def __init__(self, data: Buffer, name: str) -> None:
+        self.data = data
+        self.name = name
+        self.offset = 0
+        self.strings_left = MAX_STRINGS
+
+    def refuse(self, problem: str) -> NoReturn:
+        raise ModelError(f"{self.name}: {problem}")
+
+    def advance(self, size: int) -> int:
+        start, self.offset = self.offset, self.offset + size
+        if self.offset > len(self.data):
+            self.refuse("the file is truncated: it ends inside its header")
+        if self.offset > MAX_HEADER_BYTES:
+            self.refuse(f"its header is over the limit of {MAX_HEADER_BYTES >> 20} MiB")
+        return start
+
+    def unpack(self, layout: str) -> tuple[Any, ...]:
+        return struct.unpack_from("<" + layout, self.data, self.advance(struct.calcsize("<" + layout)))
+
+    def strings(self, count: int) -> list[str]:
+        self.strings_left -= count
+        if self.strings_left < 0:
+            self.refuse(f"its header has more than {MAX_STRINGS} strings")
+        data, offset, limit = self.data, self.offset, min(len(self.data), MAX_HEADER_BYTES)
+        length_at = struct.Struct("<Q").unpack_from
+        strings = []
+        for _ in range(count):  # the hot loop of loading a model
+            start = offset + 8
+            offset = start + length_at(data, offset)[0] if start <= limit else start
+            if offset > limit:
+                break
+            strings.append(data[start:offset].decode("utf-8", "replace"))
+        self.advance(offset - self.offset)
+        return strings
+
+    def value(self) -> Any:
+        (kind,) = self.unpack("I")
+        is_array = kind == _ARRAY
+        kind, count = self.unpack("IQ") if is_array else (kind, 1)
+        if kind == _STRING:
+            return self.strings(count) if is_array else self.strings(1)[0]
+        if kind not in _SCALARS:
+            self.refuse(f"metadata value type {kind} is not supported")
+        dtype = np.dtype("<" + _SCALARS[kind])
+        values = np.frombuffer(self.data, dtype, count, self.advance(count * dtype.itemsize))
+        return values if is_array else values[0].item()
+
+    def tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
+        (name,) = self.strings(1)
+        (rank,) = self.unpack("I")
+        if rank > 4:
+            self.refuse(f"tensor {name:.80} has {rank} dimensions")
+        *dimensions, type_id, offset = self.unpack(f"{rank}QIQ")
+        return name, tuple(reversed(dimensions)) or (1,), type_id, offset
+
+    def tensor(self, name: str, shape: tuple[int, ...], type_id: int, offset: int, base: int) -> StoredTensor:
+        if type_id not in _TYPES:
+            supported = ", ".join(known.name for known in TENSOR_TYPES)
+            self.refuse(f"tensor {name:.80} has unsupported type {_type_name(type_id)}; wavo reads {supported}")
+        tensor_type = _TYPES[type_id]
+        if 0 in shape or shape[-1] % tensor_type.block_values:
+            self.refuse(f"tensor {name:.80} has shape {list(shape)}, which {tensor_type.name} cannot hold")
+        size = math.prod(shape) // tensor_type.block_values * tensor_type.block_bytes
+        if base + offset + size > len(self.data):
+            self.refuse(f"the file is truncated: it ends before tensor {name:.80} does")
+        return StoredTensor(tensor_type, shape, np.frombuffer(self.data, np.uint8, size, base + offset))
+
+
+def _type_name(type_id: int) -> str:
+    from gguf import GGMLQuantizationType
+
+    return next((known.name for known in GGMLQuantizationType if known == type_id), str(type_id))

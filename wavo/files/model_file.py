@@ -1,0 +1,139 @@
+"""A model's metadata and tensors, with checked access to both."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import stat
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from wavo.errors import ModelError, reason
+from wavo.nn.weights import Bytes, Floats, TensorType, Weight
+
+Buffer = mmap.mmap | bytes
+
+
+def map_file(path: Path) -> Buffer:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):  # opening a named pipe would block
+            raise ModelError(f"{path}: is not a regular file")
+        with path.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except ValueError:
+        raise ModelError(f"{path}: the file is empty") from None
+    except OSError as error:
+        raise ModelError(f"{path}: {reason(error)}") from error
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    type: TensorType
+    shape: tuple[int, ...]  # NumPy order
+    data: Bytes  # flat
+
+    @classmethod
+    def from_floats(cls, values: Floats) -> StoredTensor:
+        weight = Weight.from_floats(values.reshape(1, -1))
+        return cls(weight.type, values.shape, weight.blocks.reshape(-1))
+
+    def weight(self) -> Weight:
+        """The tensor as a matrix, all dimensions after the first joined."""
+        return Weight(self.type, self.data.reshape(self.shape[0] if len(self.shape) > 1 else 1, -1))
+
+    def floats(self) -> Floats:
+        with np.errstate(all="ignore"):
+            return self.weight().floats().reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """Values are read under GGUF's names, whatever the format on disk. A default of None means required."""
+
+    name: str
+    metadata: Mapping[str, Any]
+    tensors: Mapping[str, StoredTensor]
+
+    def refuse(self, problem: str) -> NoReturn:
+        raise ModelError(f"{self.name}: {problem}")
+
+    @property
+    def architecture(self) -> str:
+        return self.text("general.architecture")
+
+    def integer(self, key: str, default: int | None = None, *, low: int = 1, high: int = 1 << 24) -> int:
+        value: int = self._value(key, (int,), "an integer", default)
+        if not low <= value <= high:
+            self.refuse(f"{key} is {value}, outside {low} to {high}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self._value(key, (int, float), "a number", default)
+        if not 0 <= value < 1e30:
+            self.refuse(f"{key} is {value}, which is negative or not finite")
+        return float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        return bool(self._value(key, (bool,), "true or false", default))
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return str(self._value(key, (str,), "text", default))
+
+    def texts(self, key: str, default: list[str] | None = None) -> list[str]:
+        values: list[str] = self._value(key, (list,), "a list of text", default)
+        return values
+
+    def integers(self, key: str, default: list[int] | None = None) -> list[int]:
+        return self._array(key, "iu", "a list of integers", default)
+
+    def numbers(self, key: str, default: list[float] | None = None) -> list[float]:
+        return self._array(key, "iuf", "a list of numbers", default)
+
+    def require(self, key: str, expected: str | int | list[int]) -> None:
+        """Refuses a value that the code does not implement. An absent key means the usual value."""
+        value = self.metadata.get(key, expected)
+        value = value.tolist() if isinstance(value, np.ndarray) else value
+        if value != expected:
+            self.refuse(f"{key} is {value!r:.60}; only {expected!r} is supported")
+
+    def matrix(self, name: str, rows: int, width: int) -> Weight:
+        if width % 4:  # kernels read four values at a time
+            self.refuse(f"tensor {name} has rows of {width} values; only multiples of 4 are supported")
+        return self._tensor(name, (rows, width)).weight()
+
+    def floats(self, name: str, *shape: int) -> Floats:
+        return self._tensor(name, shape).floats()
+
+    def kernel(self, name: str, channels: int, inputs: int, taps: int) -> Weight:
+        """A [channels, inputs, taps] convolution kernel as a matrix over `taps` rows side by side."""
+        tensor = self._tensor(name, (channels, inputs, taps))
+        values = tensor.data.reshape(channels, inputs, taps, -1)  # so few taps never fill a quantised block
+        return Weight(tensor.type, np.ascontiguousarray(values.swapaxes(1, 2)).reshape(channels, -1))
+
+    def _tensor(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        if name not in self.tensors:
+            self.refuse(f"tensor {name} is missing")
+        tensor = self.tensors[name]
+        if tensor.shape != shape and not math.prod(shape) == math.prod(tensor.shape) == 1:
+            self.refuse(f"tensor {name} has shape {list(tensor.shape)}, not {list(shape)}")
+        return StoredTensor(tensor.type, shape, tensor.data)
+
+    def _value(self, key: str, kinds: tuple[type, ...], description: str, default: Any) -> Any:
+        value = self.metadata.get(key, default)
+        if value is None:
+            self.refuse(f"metadata key {key} is missing")
+        if type(value) not in kinds:
+            self.refuse(f"{key} must be {description}")
+        return value
+
+    def _array(self, key: str, kinds: str, description: str, default: list[Any] | None) -> list[Any]:
+        if key not in self.metadata and default is not None:
+            return default
+        values = self._value(key, (np.ndarray,), description, None)
+        if values.dtype.kind not in kinds:
+            self.refuse(f"{key} must be {description}")
+        return list(values.tolist())

@@ -1,0 +1,103 @@
+"""Moonshine tiny and base: a convolutional stem on raw samples, then full attention with rotary positions."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from wavo.files.model_file import ModelFile
+from wavo.models.speech import SAMPLE_RATE, Side, SpeechModel, encoder_layer, load_decoder
+from wavo.nn.backend import Backend
+from wavo.nn.layers import Conv, sequence
+from wavo.nn.ops import Activation, Cache, GroupNorm, Linear, Tensor, record
+from wavo.nn.rows import Rows, Table, packed, strided, table
+from wavo.nn.weights import Floats, Weight
+
+KERNELS, STRIDES = (127, 7, 3), (64, 3, 2)
+MAX_SECONDS = 300  # base's widest activation then still fits WebGPU's guaranteed 128 MiB
+
+
+def load(file: ModelFile) -> SpeechModel:
+    decoder = load_decoder(file)
+    encoder = Encoder(file)
+    return SpeechModel(
+        record_encoder=lambda incremental: EncoderTape(encoder),
+        frames=lambda samples: _stem_lengths(samples)[-1],
+        frame_samples=int(np.prod(STRIDES)),
+        max_samples=MAX_SECONDS * SAMPLE_RATE,
+        decoder=decoder,
+        pass_budget=lambda samples: decoder.max_positions,
+    )
+
+
+class Encoder:
+    def __init__(self, file: ModelFile) -> None:
+        side = Side(file, "encoder")
+        width = side.width
+        file.require("stt.moonshine.decoder.d_model", width)
+        file.require("stt.moonshine.conv_stem.groupnorm_num_groups", 1)
+        file.require("stt.moonshine.conv_stem.channels", [width, 2 * width, width])
+        file.require("stt.moonshine.conv_stem.kernel_sizes", list(KERNELS))
+        file.require("stt.moonshine.conv_stem.strides", list(STRIDES))
+
+        def conv(index: int, channels: int, inputs: int) -> Conv:
+            kernel = file.kernel(f"enc.conv.{index}.weight", channels, inputs, KERNELS[index])
+            linear = Linear((kernel,), file.floats(f"enc.conv.{index}.bias", channels))
+            return Conv(KERNELS[index], sequence(linear, Activation("gelu")))
+
+        # With samples in rows of one stride, and a zero added to the kernel, the first layer spans two rows.
+        kernel = np.pad(file.floats("enc.conv.0.weight", width, 1, KERNELS[0])[:, 0], ((0, 0), (0, 1)))
+        first = Conv(2, sequence(Linear((Weight.from_floats(kernel),)), Activation("tanh")))
+        self.convs = first, conv(1, 2 * width, width), conv(2, width, 2 * width)
+        self.norm_weight = file.floats("enc.conv.norm.weight", width)
+        self.norm_bias = file.floats("enc.conv.norm.bias", width)
+        self.norm_epsilon = file.number("stt.moonshine.conv_stem.groupnorm_eps", 1e-5)
+        turn = side.rotary()
+        self.layers = [encoder_layer(side, block, side.heads(), turn) for block in side.blocks]
+        self.final_norm = side.norm("enc.final_norm")
+
+
+class EncoderTape:
+    """GroupNorm and attention both span the whole piece, so nothing carries over between runs."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._samples = Tensor(Rows(dense=True), STRIDES[0])
+        self._pieces = Rows()
+        self._conv_rows = [Rows(dense=True) for _ in encoder.convs]
+        self._cache = Cache(encoder.layers[0].self_attention.heads.cache_width)  # each layer in turn uses it
+
+        tape = self._samples.tape
+        x = encoder.convs[0](self._samples, self._conv_rows[0], tape)
+        normed = record(
+            GroupNorm(x.like(x.width), x, self._pieces, encoder.norm_weight, encoder.norm_bias, encoder.norm_epsilon)
+        )
+        x = encoder.convs[1](normed, self._conv_rows[1], tape)
+        x = stem = encoder.convs[2](x, self._conv_rows[2], tape)
+        for layer in encoder.layers:
+            x = layer(x, self._cache)
+        self.output = encoder.final_norm(x)
+        self.stages = {"group_norm": normed, "stem": stem, "encoder": self.output}
+
+    def feed(
+        self, backend: Backend, pieces: Sequence[Floats], unchanged: int
+    ) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
+        first, second, third = zip(*(_stem_lengths(len(piece)) for piece in pieces), strict=True)
+        blocks = [length + 1 for length in first]
+        samples = np.zeros((sum(blocks), STRIDES[0]), np.float32)
+        for piece, rows in zip(pieces, np.split(samples, np.cumsum(blocks)[:-1]), strict=True):
+            rows.reshape(-1)[: len(piece)] = piece[: rows.size]
+        backend.reserve(self._cache, sum(third))
+        tables = {
+            self._samples.rows: packed(blocks),
+            self._pieces: table(len(pieces), start=np.cumsum(first) - first, end=np.cumsum(first)),
+            self._conv_rows[0]: strided(first, blocks, 1),
+            self._conv_rows[1]: strided(second, first, STRIDES[1]),
+            self._conv_rows[2]: strided(third, second, STRIDES[2]),
+        }
+        return tables, {self._samples: samples}
+
+
+def _stem_lengths(samples: int) -> list[int]:
+    lengths = [samples]
+    for kernel, stride in zip(KERNELS, STRIDES, strict=True):
+        lengths.append(max(0, (lengths[-1] - kernel) // stride + 1))
+    return lengths[1:]

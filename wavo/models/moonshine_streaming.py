@@ -1,0 +1,134 @@
+"""Streaming Moonshine: a causal frontend and windowed attention, so that old frames never change."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from wavo.files.model_file import ModelFile
+from wavo.models.speech import SAMPLE_RATE, Side, SpeechModel, encoder_layer, load_decoder
+from wavo.nn.backend import Backend
+from wavo.nn.layers import Conv, sequence
+from wavo.nn.ops import Activation, Cache, Embed, Linear, Norm, Store, Tensor, gather, record
+from wavo.nn.rows import Rows, Table, packed, strided
+from wavo.nn.weights import Floats
+
+PREFIX = "stt.moonshine_streaming"
+WINDOW = 80  # samples that the frontend takes at a time
+TAPS, STRIDE = 5, 2  # of both convolutions
+FRAME = WINDOW * STRIDE * STRIDE
+
+
+def load(file: ModelFile) -> SpeechModel:
+    decoder = load_decoder(file)
+    encoder = Encoder(file, decoder.embedding.width, decoder.max_positions)
+    return SpeechModel(
+        record_encoder=functools.partial(EncoderTape, encoder),
+        frames=lambda samples: -(-samples // FRAME),
+        frame_samples=FRAME,
+        max_samples=encoder.positions.rows * FRAME,
+        decoder=decoder,
+        pass_budget=lambda samples: min(decoder.max_positions, int(6.5 * samples / SAMPLE_RATE) + 24),
+    )
+
+
+class Encoder:
+    def __init__(self, file: ModelFile, decoder_width: int, positions: int) -> None:
+        side = Side(file, "encoder")
+        width = side.width
+        file.require(f"{PREFIX}.encoder.frame_len", WINDOW)
+        file.require(f"{PREFIX}.encoder_layernorm_unit_offset", True)
+
+        def conv(name: str, channels: int, inputs: int) -> Linear:
+            kernel = file.kernel(f"enc.embedder.{name}.weight", channels, inputs, TAPS)
+            return Linear((kernel,), file.floats(f"enc.embedder.{name}.bias", channels))
+
+        gain = np.exp(np.minimum(file.floats("enc.embedder.comp.log_k", 1), 80)).repeat(WINDOW)
+        self.frontend = sequence(
+            Norm(gain, file.number(f"{PREFIX}.cmvn_eps", 1e-6), centred=True),
+            Activation("asinh"),
+            Linear((file.matrix("enc.embedder.linear.weight", width, WINDOW),)),
+            Activation("silu"),
+        )
+        self.convs = (
+            Conv(TAPS, sequence(conv("conv1", 2 * width, width), Activation("silu"))),
+            Conv(TAPS, conv("conv2", width, 2 * width)),
+        )
+        windows = file.integers(f"{PREFIX}.encoder.sliding_windows")
+        if len(windows) != 2 * len(side.blocks) or min(windows[::2]) < 1 or not 0 <= min(windows) <= max(windows) < 1e6:
+            file.refuse("its sliding windows do not fit its encoder layers")
+        self.layers = [
+            encoder_layer(side, block, side.heads(behind=left - 1, ahead=max(right - 1, 0)), None)
+            for block, left, right in zip(side.blocks, windows[::2], windows[1::2], strict=True)
+        ]
+        self.final_norm = side.norm("enc.final_norm")
+        self.positions = file.matrix("adapter.pos_emb.weight", positions, width)
+        self.project = sequence()
+        if width != decoder_width:
+            self.project = Linear((file.matrix("adapter.proj.weight", decoder_width, width),))
+
+
+class EncoderTape:
+    """Every stage leaves its rows in a cache, and the next gathers from it the rows that it still owes.
+
+    A run therefore computes only frames that are new or were waiting for later ones. Without
+    `incremental`, nothing need outlast a layer, and all layers share their caches.
+    """
+
+    def __init__(self, encoder: Encoder, incremental: bool) -> None:
+        self._incremental = incremental
+        self._windows = Tensor(Rows(dense=not incremental), WINDOW)
+        self._conv_rows = [Rows(dense=not incremental) for _ in encoder.convs]
+        self._conv_caches: list[Cache] = []
+        self._layer_rows: list[tuple[Rows, int]] = []  # each with how far it looks ahead
+        self._layer_caches: set[Cache] = set()
+
+        x, tape = encoder.frontend(self._windows), self._windows.tape
+        for conv, rows in zip(encoder.convs, self._conv_rows, strict=True):
+            self._conv_caches.append(Cache(x.width))
+            Store(self._conv_caches[-1])(x)
+            x = conv(self._conv_caches[-1], rows, tape)
+        stem = x
+
+        new_cache: Callable[[str, int], Cache] = lambda role, width: Cache(width)  # noqa: E731
+        cache_for = new_cache if incremental else functools.cache(new_cache)
+        for layer in encoder.layers:
+            attention = layer.self_attention
+            keys = cache_for("keys", attention.heads.cache_width)
+            queries = attention.store(layer.self_norm(x), keys)
+            self._layer_caches.add(keys)
+            if attention.heads.ahead:
+                rows = Rows(dense=not incremental)
+                self._layer_rows.append((rows, attention.heads.ahead))
+                x = self._delay(x, cache_for("residual", x.width), rows)
+                queries = self._delay(queries, cache_for("queries", queries.width), rows)
+            x = x + attention.attend(queries, keys)
+            x = x + layer.mlp(x)
+        encoded = encoder.final_norm(x)
+        self.output = encoder.project(encoded + record(Embed(x.like(x.width), encoder.positions)))
+        self.stages = {"stem": stem, "encoder": encoded}
+
+    def _delay(self, x: Tensor, cache: Cache, rows: Rows) -> Tensor:
+        self._layer_caches.add(cache)
+        Store(cache)(x)
+        return gather(cache, 1, rows, x.tape)
+
+    def feed(
+        self, backend: Backend, pieces: Sequence[Floats], unchanged: int
+    ) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
+        settled = unchanged // WINDOW if self._incremental else 0  # rows of the current stage
+        fresh = [np.pad(piece[settled * WINDOW :], (0, -len(piece) % WINDOW)) for piece in pieces]
+        lengths = [-(-len(piece) // WINDOW) for piece in pieces]
+        tables = {self._windows.rows: packed(lengths)[settled:]}
+        for rows, cache in zip(self._conv_rows, self._conv_caches, strict=True):
+            backend.reserve(cache, sum(lengths))
+            sources, lengths, settled = lengths, [-(-length // STRIDE) for length in lengths], -(-settled // STRIDE)
+            tables[rows] = strided(lengths, sources, STRIDE, padding=TAPS - 1)[settled:]
+        for cache in self._layer_caches:
+            backend.reserve(cache, sum(lengths))
+        frames = packed(lengths)
+        for rows, ahead in self._layer_rows:
+            settled = max(settled - ahead, 0)
+            tables[rows] = frames[settled:]
+        tables[self.output.rows]["token"] = tables[self.output.rows]["position"]  # picks the position row
+        return tables, {self._windows: np.concatenate(fresh).reshape(-1, WINDOW)}

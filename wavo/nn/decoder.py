@@ -1,0 +1,156 @@
+"""The one decoder, for speech and text: its weights, and its caches and programs on a back end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wavo.errors import NonFiniteError
+from wavo.nn.backend import Backend, Program
+from wavo.nn.layers import Layer, Module
+from wavo.nn.ops import (
+    MAX_STEPS,
+    NOT_FINITE,
+    Attend,
+    AttentionMap,
+    Cache,
+    Embed,
+    Op,
+    Pick,
+    Store,
+    Tensor,
+    gather,
+    record,
+)
+from wavo.nn.rows import Rows, Table, table
+from wavo.nn.weights import Floats, Weight
+
+_NOT_FINITE = "the model's logits are not finite: its weights are damaged, or the device computes wrongly"
+_MAP_WIDTH = 1024  # frames; maps come in multiples of this, so that ordinary pieces share one program
+
+
+@dataclass(frozen=True)
+class Decoder:
+    embedding: Weight
+    layers: Sequence[Layer]
+    head: Module  # final norm, output matrix and any cap
+    max_positions: int
+    embedding_scale: float = 1.0
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self.embedding.rows
+
+
+@dataclass
+class Lane:
+    """One sequence's place in the caches."""
+
+    start: int  # its first slot
+    capacity: int  # its slots
+    audio: range = range(0)  # its frames in the audio caches
+    tokens: list[int] = field(default_factory=list)  # all but the last are cached
+
+    def rows(self, first: int, tokens: Sequence[int]) -> Table:
+        """The rows that put `tokens` at positions from `first` on."""
+        position = np.arange(first, first + len(tokens))
+        slot = self.start + position
+        audio = {"audio_start": self.audio.start, "audio_end": self.audio.stop}
+        return table(len(slot), token=tokens, position=position, slot=slot, start=self.start, end=slot + 1, **audio)
+
+
+class DecoderState:
+    """A decoder's caches on a back end, and the programs that work on them."""
+
+    def __init__(self, decoder: Decoder, backend: Backend) -> None:
+        self.decoder = decoder
+        self.backend = backend
+        layers = decoder.layers
+        self.token_caches = [Cache(layer.self_attention.heads.cache_width) for layer in layers]
+        self.audio_caches = [
+            Cache(layer.cross_attention.heads.cache_width) for layer in layers if layer.cross_attention
+        ]
+        self._steps = Rows()
+        self._runs = Rows(dense=True)
+        self._maps: dict[int, Program] = {}
+
+    def reserve(self, tokens: int = 0, frames: int = 0) -> None:
+        for caches, slots in ((self.token_caches, tokens), (self.audio_caches, frames)):
+            for cache in caches:
+                self.backend.reserve(cache, slots)
+
+    def store_audio(self, audio: Tensor) -> None:
+        """Records the projection of encoded frames into every layer's audio cache."""
+        for layer, cache in zip(self.decoder.layers, self.audio_caches, strict=True):
+            assert layer.cross_attention
+            layer.cross_attention.store(audio, cache)
+
+    def read(self, rows: Table) -> None:
+        """Caches the rows, and computes nothing else."""
+        self._read.run({self._runs: rows})
+
+    def pick(self, rows: Table, steps: int) -> tuple[NDArray[np.int64], Floats]:
+        """Each row's next `steps` greedy tokens and their log-probabilities, both [rows, steps]."""
+        (picks,) = self._pick.run({self._steps: rows}, steps=steps)
+        tokens, logprobs = picks[:, 0 : 2 * steps : 2], picks[:, 1 : 2 * steps : 2]
+        if (tokens == NOT_FINITE).any() or not np.isfinite(logprobs).all():
+            raise NonFiniteError(_NOT_FINITE)
+        return tokens.astype(np.int64), logprobs
+
+    def logits(self, rows: Table) -> Floats:
+        (logits,) = self._logits.run({self._steps: rows})
+        if not np.isfinite(logits).all():
+            raise NonFiniteError(_NOT_FINITE)
+        return logits
+
+    def audio_attention(self, rows: Table) -> Floats:
+        """[rows, frames]: cross-attention averaged over all layers and heads, zero past a row's audio."""
+        frames = int((rows["audio_end"] - rows["audio_start"]).max())
+        width = -(-frames // _MAP_WIDTH) * _MAP_WIDTH
+        if width not in self._maps:
+            self._maps[width] = self._compile_map(width)
+        (total,) = self._maps[width].run({self._runs: rows})
+        return total[:, :frames] / total[:, :frames].sum(axis=1, keepdims=True)
+
+    def shift(self, first: int, stop: int, distance: int) -> None:
+        """Moves slots [first, stop) back by `distance`, turning their keys to the new positions."""
+        source = np.arange(first, stop)
+        self._shift.run({self._runs: table(len(source), source=source, slot=source - distance, position=-distance)})
+
+    def _record(self, rows: Rows) -> Tensor:
+        decoder = self.decoder
+        x = record(Embed(Tensor(rows, decoder.embedding.width), decoder.embedding, decoder.embedding_scale))
+        for index, layer in enumerate(decoder.layers):
+            x = layer(x, self.token_caches[index], self.audio_caches[index] if self.audio_caches else None)
+        return decoder.head(x)
+
+    @cached_property
+    def _read(self) -> Program:
+        return self.backend.compile(self._record(self._runs).tape, [])
+
+    @cached_property
+    def _pick(self) -> Program:
+        logits = self._record(self._steps)
+        return self.backend.compile(logits.tape, [record(Pick(logits.like(2 * MAX_STEPS), logits))])
+
+    @cached_property
+    def _logits(self) -> Program:
+        logits = self._record(self._steps)
+        return self.backend.compile(logits.tape, [logits])
+
+    @cached_property
+    def _shift(self) -> Program:
+        tape: list[Op] = []
+        for layer, cache in zip(self.decoder.layers, self.token_caches, strict=True):
+            Store(cache, layer.self_attention.rotary)(gather(cache, 1, self._runs, tape))
+        return self.backend.compile(tape, [])
+
+    def _compile_map(self, width: int) -> Program:
+        tape = self._record(self._runs).tape
+        crossings = [op for op in tape if isinstance(op, Attend) and op.heads.cross]
+        maps = [record(AttentionMap(op.source.like(width), op.source, op.cache, op.heads)) for op in crossings]
+        return self.backend.compile(tape, [sum(maps[1:], maps[0])])

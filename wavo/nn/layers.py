@@ -1,0 +1,87 @@
+"""Layers that the model families share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from wavo.nn.ops import Attend, Cache, Heads, Linear, Op, Rotary, Store, Tensor, gather, record
+from wavo.nn.rows import Rows
+
+Module = Callable[[Tensor], Tensor]
+
+
+def sequence(*modules: Module) -> Module:
+    def apply(x: Tensor) -> Tensor:
+        for module in modules:
+            x = module(x)
+        return x
+
+    return apply
+
+
+def rotary(head_size: int, turned: int, base: float) -> Rotary:
+    """The usual frequencies, for the first `turned` dimensions of each head."""
+    return Rotary(head_size, base ** (-np.arange(0, turned, 2) / turned))
+
+
+@dataclass(frozen=True)
+class Conv:
+    """A convolution over time: a linear layer on `taps` neighbouring rows. The row table has the stride."""
+
+    taps: int
+    linear: Module
+
+    def __call__(self, source: Tensor | Cache, rows: Rows, tape: list[Op]) -> Tensor:
+        return self.linear(gather(source, self.taps, rows, tape))
+
+
+@dataclass(frozen=True)
+class SelfAttention:
+    qkv: Linear
+    out: Module
+    heads: Heads
+    rotary: Rotary | None
+
+    def __call__(self, x: Tensor, cache: Cache) -> Tensor:
+        return self.attend(self.store(x, cache), cache)
+
+    def store(self, x: Tensor, cache: Cache) -> Tensor:
+        """Caches the keys and values of `x`, and returns its queries."""
+        return Store(cache, self.rotary)(self.qkv(x))
+
+    def attend(self, queries: Tensor, cache: Cache) -> Tensor:
+        return self.out(record(Attend(queries.like(queries.width), queries, cache, self.heads)))
+
+
+@dataclass(frozen=True)
+class CrossAttention:
+    query: Module
+    key_value: Linear
+    out: Linear
+    heads: Heads
+
+    def __call__(self, x: Tensor, cache: Cache) -> Tensor:
+        queries = self.query(x)
+        return self.out(record(Attend(queries.like(queries.width), queries, cache, self.heads)))
+
+    def store(self, audio: Tensor, cache: Cache) -> None:
+        Store(cache)(self.key_value(audio))
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A pre-norm transformer layer: an encoder's, a text decoder's or, given audio, a speech decoder's."""
+
+    self_norm: Module
+    self_attention: SelfAttention
+    mlp: Module  # its norm included
+    cross_attention: CrossAttention | None = None  # the query's norm included
+
+    def __call__(self, x: Tensor, tokens: Cache, audio: Cache | None = None) -> Tensor:
+        x = x + self.self_attention(self.self_norm(x), tokens)
+        if self.cross_attention and audio:
+            x = x + self.cross_attention(x, audio)
+        return x + self.mlp(x)

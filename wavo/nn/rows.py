@@ -1,0 +1,57 @@
+"""The row table: what each row of a packed batch is, and what it may see.
+
+Sequences lie end to end, never padded. This one table serves encoder, causal, windowed and cross
+attention, convolutions, batches of unequal pieces, prompts and drafts. shaders/parts/rows.wgsl
+is its other half.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+COLUMNS = (
+    "token",  # the row to embed
+    "position",  # the rotary position; a negative one turns back
+    "slot",  # where in a cache the row is stored
+    "start",  # the row's own sequence is [start, end)
+    "end",
+    "audio_start",  # the keys of cross-attention
+    "audio_end",
+    "source",  # the first row to gather
+    "source_start",  # rows before this one gather as zero: a convolution's left padding
+    "step",  # how many tokens the row has picked in this run
+)
+ROW = np.dtype([(name, np.int32) for name in COLUMNS])
+Table = NDArray[np.void]
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A set of rows whose number and table are given when a tape runs."""
+
+    dense: bool = False  # long runs of one sequence (audio frames, a prompt), not a few rows of each
+
+
+def table(count: int, **columns: ArrayLike) -> Table:
+    rows = np.zeros(count, ROW)
+    for name, values in columns.items():
+        rows[name] = values
+    return rows
+
+
+def packed(lengths: Sequence[int]) -> Table:
+    """Sequences of these lengths end to end, each row seeing the whole of its own."""
+    ends = np.cumsum(lengths)
+    start, end = np.repeat(ends - lengths, lengths), np.repeat(ends, lengths)
+    slot = np.arange(len(start))
+    return table(len(slot), position=slot - start, slot=slot, start=start, end=end, source=slot)
+
+
+def strided(lengths: Sequence[int], source_lengths: Sequence[int], stride: int, padding: int = 0) -> Table:
+    """The output rows of a convolution over packed sequences."""
+    rows = packed(lengths)
+    rows["source_start"] = np.repeat(np.cumsum(source_lengths) - source_lengths, lengths)
+    rows["source"] = rows["source_start"] + rows["position"] * stride - padding
+    return rows

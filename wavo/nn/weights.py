@@ -1,0 +1,83 @@
+"""Weights as they lie in a file: rows of blocks, in one of GGML's tensor types."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class TensorType:
+    name: str
+    ggml_id: int
+    block_values: int
+    block_bytes: int
+
+
+F32 = TensorType("F32", 0, 1, 4)
+F16 = TensorType("F16", 1, 1, 2)
+BF16 = TensorType("BF16", 30, 1, 2)
+Q8_0 = TensorType("Q8_0", 8, 32, 34)
+TENSOR_TYPES = (
+    F32,
+    F16,
+    BF16,
+    Q8_0,
+    TensorType("Q4_0", 2, 32, 18),
+    TensorType("Q5_0", 6, 32, 22),
+    TensorType("Q5_1", 7, 32, 24),
+    TensorType("Q4_K", 12, 256, 144),
+    TensorType("Q5_K", 13, 256, 176),
+    TensorType("Q6_K", 14, 256, 210),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A [rows, width] matrix. Back ends keep one copy per object, so tied weights share the object."""
+
+    type: TensorType
+    blocks: Bytes  # [rows, bytes per row], usually a view of the mapped file
+
+    @classmethod
+    def from_floats(cls, values: NDArray[Any]) -> Weight:
+        return cls(F32, np.ascontiguousarray(values, np.float32).view(np.uint8))
+
+    @property
+    def rows(self) -> int:
+        return len(self.blocks)
+
+    @property
+    def width(self) -> int:
+        return int(self.blocks.shape[1]) // self.type.block_bytes * self.type.block_values
+
+    def __getitem__(self, rows: slice | NDArray[Any]) -> Weight:
+        return Weight(self.type, self.blocks[rows])
+
+    def floats(self, out: Floats | None = None) -> Floats:
+        """The values as float32, written to the contiguous `out` if given."""
+        if out is None:
+            out = np.empty((self.rows, self.width), np.float32)
+        if self.type == F32:
+            out[:] = self.blocks.view(np.float32)
+        elif self.type == F16:
+            out[:] = self.blocks.view(np.float16)
+        elif self.type == BF16:
+            np.left_shift(self.blocks.view(np.uint16), 16, out=out.view(np.uint32), dtype=np.uint32)
+        elif self.type == Q8_0:
+            # The usual type is decoded here: importing gguf takes longer than decoding a whole model.
+            blocks = self.blocks.reshape(-1, Q8_0.block_bytes)
+            values = out.reshape(-1, Q8_0.block_values)
+            values[:] = blocks[:, 2:].view(np.int8)
+            values *= blocks[:, :2].view(np.float16).astype(np.float32)
+        else:
+            from gguf import GGMLQuantizationType, quants
+
+            out[:] = quants.dequantize(self.blocks, GGMLQuantizationType(self.type.ggml_id))
+        return out

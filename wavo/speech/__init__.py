@@ -1,0 +1,1 @@
+"""From a recording or a microphone to a transcript."""

@@ -1,0 +1,1 @@
+"""Tokenizers, sampling, chat and text generation."""
