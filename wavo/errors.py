@@ -2,9 +2,14 @@
 
 import warnings
 
+from wavo.printable import one_line
+
 
 class WavoError(Exception):
     """Base of every error that wavo raises on purpose. Its message is one line that names the cause."""
+
+    def __str__(self) -> str:
+        return one_line(super().__str__())  # it may quote a file
 
 
 class ModelError(WavoError):
@@ -40,7 +45,7 @@ class WavoWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, WavoWarning, stacklevel=2)
+    warnings.warn(one_line(message), WavoWarning, stacklevel=2)
 
 
 def reason(error: BaseException) -> str:

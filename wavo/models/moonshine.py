@@ -22,6 +22,7 @@ def load(file: ModelFile) -> SpeechModel:
     return SpeechModel(
         record_encoder=lambda incremental: EncoderTape(encoder),
         frames=lambda samples: _stem_lengths(samples)[-1],
+        is_incremental=False,
         frame_samples=int(np.prod(STRIDES)),
         max_samples=MAX_SECONDS * SAMPLE_RATE,
         decoder=decoder,

@@ -25,6 +25,7 @@ def load(file: ModelFile) -> SpeechModel:
     return SpeechModel(
         record_encoder=functools.partial(EncoderTape, encoder),
         frames=lambda samples: -(-samples // FRAME),
+        is_incremental=True,
         frame_samples=FRAME,
         max_samples=encoder.positions.rows * FRAME,
         decoder=decoder,

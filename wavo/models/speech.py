@@ -36,6 +36,7 @@ class EncoderTape(Protocol):
 class SpeechModel:
     record_encoder: Callable[[bool], EncoderTape]  # given whether to keep state between runs
     frames: Callable[[int], int]  # from samples
+    is_incremental: bool  # whether its encoder can extend what it has computed
     frame_samples: int
     max_samples: int  # in one pass
     decoder: Decoder

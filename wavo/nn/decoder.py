@@ -77,6 +77,8 @@ class DecoderState:
         self._steps = Rows()
         self._runs = Rows(dense=True)
         self._maps: dict[int, Program] = {}
+        logits = self._record(self._steps)
+        self._pick = backend.compile(logits.tape, [record(Pick(logits.like(2 * MAX_STEPS), logits))])
 
     def reserve(self, tokens: int = 0, frames: int = 0) -> None:
         for caches, slots in ((self.token_caches, tokens), (self.audio_caches, frames)):
@@ -131,11 +133,6 @@ class DecoderState:
     @cached_property
     def _read(self) -> Program:
         return self.backend.compile(self._record(self._runs).tape, [])
-
-    @cached_property
-    def _pick(self) -> Program:
-        logits = self._record(self._steps)
-        return self.backend.compile(logits.tape, [record(Pick(logits.like(2 * MAX_STEPS), logits))])
 
     @cached_property
     def _logits(self) -> Program:

@@ -1,5 +1,8 @@
 """Threads for the work that BLAS would leave on one core."""
 
+from __future__ import annotations
+
+import collections
 import contextlib
 import os
 import queue
@@ -13,7 +16,8 @@ from threadpoolctl import ThreadpoolController
 T = TypeVar("T")
 MAX_THREADS = 8  # beyond this, threads mostly wait for the interpreter's lock
 
-_blas_lock = threading.Lock()  # BLAS's thread count belongs to the whole process
+# BLAS's thread count belongs to the whole process. A forked child must not inherit a held lock.
+_blas_locks: collections.defaultdict[int, threading.Lock] = collections.defaultdict(threading.Lock)
 
 
 class Workers:
@@ -29,7 +33,7 @@ class Workers:
 
     @contextlib.contextmanager
     def replacing_blas_threads(self) -> Iterator[None]:
-        with _blas_lock, self._blas.limit(limits=1):
+        with _blas_locks[os.getpid()], self._blas.limit(limits=1):
             yield
 
     def each(self, function: Callable[[T], object], items: Sequence[T]) -> None:

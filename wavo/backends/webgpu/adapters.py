@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from wavo.backends.webgpu import native
+from wavo.errors import DeviceError
 
 _KINDS = {"DiscreteGPU": "discrete", "IntegratedGPU": "integrated", "Unknown": "other", "CPU": "software"}
 # Vulkan goes before DX12, whose compiler in the wgpu wheel is slow and lacks f16 and subgroups.
 _APIS = ["Metal", "Vulkan", "D3D12", "OpenGL"]
 _SOFTWARE_NAMES = ("llvmpipe", "softpipe", "swiftshader", "basic render")
+_importing_process = os.getpid()  # wgpu hangs in any other
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Adapter:
 
 def find_adapters() -> list[Adapter]:
     """As in wgpu itself, WGPU_BACKEND_TYPE keeps to one API."""
+    if _importing_process != os.getpid():
+        raise DeviceError("the GPU cannot be used after a fork; start workers with multiprocessing's 'spawn'")
     adapters = [_describe(handle) for handle in native.binding().gpu.enumerate_adapters_sync()]
     wanted = os.environ.get("WGPU_BACKEND_TYPE", "").lower()
     return sorted((adapter for adapter in adapters if wanted in ("", adapter.api.lower())), key=_rank)

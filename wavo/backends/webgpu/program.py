@@ -56,6 +56,10 @@ class WebGpuProgram:
         self._plan: list[_Submission] = []
         self._results: list[tuple[Any, int]] = []
         self._recorded_ahead: Any = None
+        with self._device.guard():  # now, so that a model too large for the device fails as it loads
+            for launch in launches:
+                if shard := launch.buffers.get("weights"):
+                    self._buffer(shard)
 
     def run(
         self, tables: Mapping[Rows, Table], inputs: Mapping[ops.Tensor, Floats] = {}, steps: int = 1

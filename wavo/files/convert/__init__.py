@@ -1,0 +1,23 @@
+"""Reads other people's formats as GGUF's keys and tensors. Nothing here needs PyTorch, or unpickles."""
+
+from pathlib import Path
+
+from wavo.errors import ModelError
+from wavo.files.convert import llama, moonshine, moonshine_voice
+from wavo.files.convert.checkpoint import read_checkpoint
+from wavo.files.model_file import ModelFile
+
+
+def read_source(folder: Path, name: str, language: str | None = None) -> ModelFile:
+    """`language` is a speech model's; by default it is taken from a name such as moonshine-tiny-ja."""
+    if (folder / moonshine_voice.ENCODER).exists():
+        return moonshine_voice.convert(folder, name, language or moonshine.language_in(name))
+    if not (folder / "config.json").exists():
+        raise ModelError(f"{name}: not a Hugging Face checkpoint (no config.json) or a Moonshine Voice folder")
+    checkpoint = read_checkpoint(folder, name)
+    kind = checkpoint.text("model_type")
+    if kind in ("moonshine", "moonshine_streaming"):
+        return moonshine.convert(checkpoint, folder, language or moonshine.language_in(name))
+    if kind not in ("llama", "mistral"):
+        checkpoint.refuse(f"model type {kind!r:.60} cannot be converted; moonshine, moonshine_streaming and llama can")
+    return llama.convert(checkpoint, folder)

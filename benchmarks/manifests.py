@@ -1,0 +1,57 @@
+"""Recordings with their transcripts, and the word error rate over them."""
+
+import codecs
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+DATA = Path(os.environ.get("WAVO_TEST_DATA", Path(__file__).resolve().parents[2] / "shared"))
+TINY = DATA / "models" / "moonshine-tiny-Q8_0.gguf"
+
+
+@dataclass(frozen=True)
+class Clip:
+    path: Path
+    text: str
+    words: list[tuple[str, float, float]]  # with their start and end, if the manifest has them
+
+
+def read_manifest(name: str) -> list[Clip]:
+    """A JSON Lines file of {"file", "text"}, its paths relative to itself; or the name of a set in the test data."""
+    path = Path(name) if Path(name).is_file() else DATA / "speech" / f"{name}.jsonl"
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SystemExit(f"{name}: not a readable manifest, nor a set in {DATA} (WAVO_TEST_DATA): {error}") from error
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    clips = [_clip(line, path, number) for number, line in enumerate(lines, 1) if line.strip()]
+    if not clips:
+        raise SystemExit(f"{path}: it lists no recordings")
+    return clips
+
+
+def _clip(line: str, path: Path, number: int) -> Clip:
+    try:
+        entry = json.loads(line.strip().lstrip("\ufeff"))
+    except ValueError as error:
+        raise SystemExit(f"{path}, line {number}: not JSON: {error}") from error
+    match entry:
+        case {"file": str(file), "text": str(text)}:
+            return Clip(path.parent / file, text, [(word, start, end) for word, start, end in entry.get("words", [])])
+    raise SystemExit(f'{path}, line {number}: each line needs a "file" and a "text", both strings')
+
+
+def error_rate(references: Sequence[str], hypotheses: Sequence[str], language: str = "en") -> float:
+    """Percent, over the whole set, after Whisper's normaliser; by character where the published figures are."""
+    import jiwer
+    from whisper_normalizer.basic import BasicTextNormalizer
+    from whisper_normalizer.english import EnglishTextNormalizer
+
+    normalise = EnglishTextNormalizer() if language == "en" else BasicTextNormalizer()
+    sides = [[normalise(text) for text in texts] for texts in (references, hypotheses)]
+    if language in ("ja", "ko", "zh"):
+        sides = [[" ".join("".join(text.split())) for text in texts] for texts in sides]
+    return 100 * float(jiwer.wer(*sides))

@@ -1,0 +1,150 @@
+"""Small tapes on seeded inputs, whose answers NumPy knows. A device that gives others is not used."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from wavo.backends.cpu import CpuBackend
+from wavo.nn import ops
+from wavo.nn.backend import Backend
+from wavo.nn.layers import rotary
+from wavo.nn.rows import Rows, Table, packed, strided, table
+from wavo.nn.weights import BF16, F16, F32, Q8_0, TENSOR_TYPES, Floats, TensorType, Weight
+
+TOLERANCE = 5e-4  # of the largest value in an output
+
+
+@dataclass
+class Case:
+    """Builds a tape with random inputs and weights."""
+
+    random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+    tape: list[ops.Op] = field(default_factory=list)
+    tables: dict[Rows, Table] = field(default_factory=dict)
+    inputs: dict[ops.Tensor, Floats] = field(default_factory=dict)
+    slots: dict[ops.Cache, int] = field(default_factory=dict)
+    outputs: list[ops.Tensor] = field(default_factory=list)
+
+    def floats(self, *shape: int) -> Floats:
+        return self.random.standard_normal(shape, np.float32)
+
+    def rows(self, rows_table: Table, dense: bool) -> Rows:
+        self.tables[rows := Rows(dense)] = rows_table
+        return rows
+
+    def input(self, rows: Rows, width: int, scale: float = 1.0) -> ops.Tensor:
+        tensor = ops.Tensor(rows, width, self.tape)
+        self.inputs[tensor] = scale * (self.floats(len(self.tables[rows]), width) + 0.25)
+        return tensor
+
+    def cache(self, width: int, slots: int) -> ops.Cache:
+        self.slots[cache := ops.Cache(width)] = slots
+        return cache
+
+    def weight(self, kind: TensorType, rows: int, width: int) -> Weight:
+        values = self.floats(rows, width) / np.float32(width**0.5)
+        if kind.block_values == 1:
+            halves = {F16: values.astype(np.float16), BF16: (values.view(np.uint32) >> 16).astype(np.uint16)}
+            return Weight(kind, halves.get(kind, values).view(np.uint8))
+        # Any bytes are a valid block, once its one or two f16 factors are sane.
+        blocks = self.random.integers(0, 256, (values.size // kind.block_values, kind.block_bytes), np.uint8)
+        factors = slice(-2, None) if kind.name == "Q6_K" else slice(0, 4)
+        blocks[:, factors].view(np.float16)[:] = self.random.uniform(1, 2, (len(blocks), 1)) / 16 / kind.block_values
+        return Weight(kind, blocks.reshape(rows, -1))
+
+    def run(self, backend: Backend) -> list[Floats]:
+        for cache, slots in self.slots.items():
+            backend.reserve(cache, slots)
+        return backend.compile(self.tape, self.outputs).run(self.tables, self.inputs)
+
+
+def linear(case: Case, kind: TensorType, count: int, width: int, columns: int, dense: bool) -> None:
+    rows = case.rows(packed([count]), dense)
+    x = ops.Norm(case.floats(width), 1e-5, centred=True)(case.input(rows, width))
+    x = ops.Activation("gelu")(ops.Linear((case.weight(kind, columns, width),), case.floats(columns))(x))
+    case.outputs.append(case.input(rows, columns) + x)
+
+
+def gated(case: Case, kind: TensorType, count: int, width: int, columns: int, dense: bool) -> None:
+    x = ops.Norm(case.floats(width), 1e-5, centred=False)(case.input(case.rows(packed([count]), dense), width))
+    weights = case.weight(kind, columns, width), case.weight(kind, columns, width)
+    case.outputs.append(ops.Linear(weights, case.floats(2 * columns), gate="silu")(x))
+
+
+def embed(case: Case, kind: TensorType, tokens: int, width: int) -> None:
+    rows = case.rows(table(3, token=[tokens - 1, 0, tokens // 2]), dense=False)
+    case.outputs.append(ops.record(ops.Embed(ops.Tensor(rows, width, case.tape), case.weight(kind, tokens, width), 1.5)))
+
+
+def activation(case: Case, function: ops.Function) -> None:
+    """Up to values at which careless drivers overflow."""
+    rows = case.rows(packed([5]), dense=False)
+    case.outputs += [ops.Activation(function)(case.input(rows, 132, scale)) for scale in (1, 100)]
+
+
+def stem(case: Case, lengths: list[int], width: int) -> None:
+    x = case.input(case.rows(packed(lengths), dense=True), width)
+    sequences = case.rows(table(len(lengths), start=np.cumsum(lengths) - lengths, end=np.cumsum(lengths)), False)
+    x = ops.record(ops.GroupNorm(x.like(width), x, sequences, case.floats(width), case.floats(width), 1e-5))
+    frames = case.rows(strided([-(-length // 2) for length in lengths], lengths, 2, padding=2), dense=True)
+    case.outputs += [x, ops.Linear((case.weight(F32, 20, 3 * width),))(ops.gather(x, 3, frames, case.tape))]
+
+
+def attention(case: Case, heads: ops.Heads, lengths: list[int], dense: bool) -> None:
+    rows_table = packed(lengths)
+    rows_table["audio_start"], rows_table["audio_end"] = rows_table["start"], rows_table["end"]
+    rows_table["position"] = rows_table["position"] * 37 - 5  # both levels of the rotary table, and turning back
+    cache = case.cache(heads.cache_width, sum(lengths))
+    x = case.input(case.rows(rows_table, dense), heads.count * heads.size + cache.width, scale=1.5)
+    queries = ops.Store(cache, rotary(heads.size, heads.size - 4, 1e4))(x)
+    case.outputs.append(ops.record(ops.Attend(queries.like(queries.width), queries, cache, heads)))
+    if heads.cross:
+        case.outputs.append(ops.record(ops.AttentionMap(queries.like(max(lengths) + 3), queries, cache, heads)))
+
+
+def pick(case: Case, count: int, tokens: int) -> None:
+    logits = case.input(case.rows(table(count, step=ops.MAX_STEPS - 1), dense=False), tokens, scale=3)
+    picks = ops.record(ops.Pick(logits.like(2 * ops.MAX_STEPS), logits))
+    case.outputs.append(picks)
+
+
+def difference(backend: Backend, case: Case) -> float:
+    """The largest error in any output, as a part of that output's largest value."""
+    with contextlib.closing(CpuBackend()) as cpu:
+        expected = case.run(cpu)
+    errors = []
+    for tensor, right, actual in zip(case.outputs, expected, case.run(backend), strict=True):
+        if any(isinstance(op, ops.Pick) and op.out is tensor for op in case.tape):
+            errors.append(np.abs(actual - right)[:, -2:].max())  # only this step is written, and ids are exact
+        else:
+            errors.append(np.abs(actual - right).max() / np.abs(right).max())
+    return float(np.max(errors))
+
+
+def failures(backend: Backend, thorough: bool) -> list[str]:
+    found = []
+    for name, build, arguments in checks(thorough):
+        build(case := Case(), *arguments)
+        if not (error := difference(backend, case)) <= TOLERANCE:
+            found.append(f"{name}: off by {error:.2g}")
+    return found
+
+
+def checks(thorough: bool) -> Iterator[tuple[str, Callable[..., None], tuple[object, ...]]]:
+    """The quick ones reach every kernel; the thorough ones also every tensor type and function."""
+    cross = ops.Heads(2, 2, 36, 1 / 6, cross=True)
+    for kind in TENSOR_TYPES if thorough else (Q8_0,):
+        yield f"matmul {kind.name}", linear, (kind, 65, 256, 67, True)
+        yield f"matvec {kind.name}", gated, (kind, 5, 512, 18, False)
+        yield f"embed {kind.name}", embed, (kind, 9, 512)
+    yield "matvec F16, one row", linear, (F16, 1, 288, 35, False)
+    yield "group norm and convolution", stem, ([130, 7], 36)
+    yield "attention by tile, and its map", attention, (cross, [70, 3], True)
+    yield "attention by row", attention, (ops.Heads(4, 2, 36, 1 / 6, ahead=0, soft_cap=5), [140], False)
+    yield "pick", pick, (2, 1001)
+    for function in ("tanh", "asinh", "gelu", "gelu_tanh", "silu") if thorough else ("tanh",):
+        yield function, activation, (function,)

@@ -1,0 +1,111 @@
+"""A Hugging Face checkpoint: its config, with nested keys joined by dots, and its mapped safetensors."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from wavo.errors import ModelError, reason
+from wavo.files import hub
+from wavo.files.model_file import Buffer, ModelFile, StoredTensor, map_file
+from wavo.nn.weights import BF16, F16, F32
+
+MAX_JSON_BYTES = 64 << 20
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_TYPES = {"F32": F32, "F16": F16, "BF16": BF16}
+
+
+def download_checkpoint(repository: str) -> Path:
+    folder = hub.download(repository, "config.json").parent
+    for filename in ("tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"):
+        hub.download_if_present(repository, filename)
+    if not hub.download_if_present(repository, _SINGLE) and hub.download_if_present(repository, _INDEX):
+        for filename in _shards(folder):
+            hub.download(repository, filename)
+    return folder
+
+
+def read_checkpoint(folder: Path, name: str) -> ModelFile:
+    if not (folder / _SINGLE).exists() and not (folder / _INDEX).exists():
+        raise ModelError(f"{name}: it has no {_SINGLE}; wavo does not read pickled weights")
+    tensors: dict[str, StoredTensor] = {}
+    for filename in [_SINGLE] if (folder / _SINGLE).exists() else _shards(folder):
+        tensors |= parse_safetensors(map_file(folder / filename), str(folder / filename))
+    return ModelFile(name, _flattened(read_json(folder / "config.json")), tensors)
+
+
+def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+    return {} if optional and not path.exists() else parse_json(map_file(path)[: MAX_JSON_BYTES + 1], str(path))
+
+
+def parse_json(data: bytes, name: str) -> dict[str, Any]:
+    if len(data) > MAX_JSON_BYTES:
+        raise ModelError(f"{name}: over the limit of {MAX_JSON_BYTES >> 20} MiB")
+    try:
+        content = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{name}: not valid JSON: {reason(error)}") from error
+    if not isinstance(content, dict):
+        raise ModelError(f"{name}: not a JSON object")
+    return content
+
+
+def parse_safetensors(data: Buffer, name: str) -> dict[str, StoredTensor]:
+    """By hand, because the library's NumPy reader neither maps tensors nor knows BF16."""
+    base = 8 + int.from_bytes(data[:8], "little")
+    if base > len(data):
+        raise ModelError(f"{name}: the file is truncated, or is not safetensors")
+    tensors = {}
+    for key, entry in parse_json(data[8 : min(base, MAX_JSON_BYTES + 9)], name).items():
+        match entry:
+            case {"dtype": str(kind), "shape": list(shape), "data_offsets": [int(start), int(stop)]}:
+                if kind not in _TYPES:
+                    raise ModelError(f"{name}: tensor {key:.80} has unsupported type {kind:.20}")
+                is_shape = len(shape) <= 4 and all(type(size) is int and size > 0 for size in shape)
+                if not is_shape or start < 0 or stop - start != math.prod(shape) * _TYPES[kind].block_bytes:
+                    raise ModelError(f"{name}: tensor {key:.80} has a shape that does not fit its bytes")
+                if base + stop > len(data):
+                    raise ModelError(f"{name}: the file is truncated: it ends before tensor {key:.80} does")
+                values = np.frombuffer(data, np.uint8, stop - start, base + start)
+                tensors[key] = StoredTensor(_TYPES[kind], tuple(shape) or (1,), values)
+            case _ if key != "__metadata__":
+                raise ModelError(f"{name}: tensor {key:.80} has no valid entry")
+    if sum(tensor.data.size for tensor in tensors.values()) > len(data):
+        raise ModelError(f"{name}: its tensors overlap")
+    return tensors
+
+
+def renamed(checkpoint: ModelFile, rules: Mapping[str, str]) -> dict[str, StoredTensor]:
+    """Applies each pattern in turn to every name. A rule that leaves nothing drops the tensor."""
+    tensors = {}
+    for name, tensor in checkpoint.tensors.items():
+        for pattern, replacement in rules.items():
+            name = re.sub(pattern, replacement, name)
+        if name:
+            tensors[name] = tensor
+    return tensors
+
+
+def rotary_key(checkpoint: ModelFile, name: str) -> str:
+    """transformers has moved its rotary settings twice."""
+    keys = (f"rope_parameters.{name}", f"rope_scaling.{name}")
+    return next((key for key in keys if key in checkpoint.metadata), name)
+
+
+def _shards(folder: Path) -> list[str]:
+    places = read_json(folder / _INDEX).get("weight_map")
+    names = list(places.values()) if isinstance(places, dict) else [None]
+    if not all(isinstance(name, str) and re.fullmatch(r"[\w.-]+\.safetensors", name) for name in names):
+        raise ModelError(f"{folder / _INDEX}: it does not list safetensors files of its own folder")
+    return sorted(set(map(str, names)))
+
+
+def _flattened(config: dict[str, Any]) -> dict[str, Any]:
+    flat = {}
+    for key, value in config.items():
+        flat |= {f"{key}.{inner}": item for inner, item in value.items()} if isinstance(value, dict) else {key: value}
+    return {key: value for key, value in flat.items() if value is not None}

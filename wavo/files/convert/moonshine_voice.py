@@ -1,0 +1,90 @@
+"""A Moonshine Voice folder: two quantised ONNX Runtime graphs and a tokenizer.bin."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wavo.errors import ModelError
+from wavo.files import token_types
+from wavo.files.convert.moonshine import with_tokens
+from wavo.files.convert.ort import Graph, parse_ort
+from wavo.files.convert.vocabulary import MAX_TOKENS, Tokens
+from wavo.files.model_file import Buffer, ModelFile, StoredTensor, map_file
+
+ENCODER, DECODER = "encoder_model.ort", "decoder_model_merged.ort"
+_ROTARY_FACTORS = {288: 0.9, 416: 0.62}  # by width; the graphs do not state it
+_FIRST_TEXT, _FIRST_CONTROL = 259, 32000
+_EMBEDDING = "model.decoder.embed_tokens.weight"
+
+
+def convert(folder: Path, name: str, language: str) -> ModelFile:
+    graphs = [parse_ort(map_file(folder / file), str(folder / file)) for file in (ENCODER, DECODER)]
+    tokens = parse_tokenizer(map_file(folder / "tokenizer.bin"), str(folder / "tokenizer.bin"))
+    return with_tokens(as_checkpoint(graphs[0], graphs[1], name), tokens, language)
+
+
+def as_checkpoint(encoder: Graph, decoder: Graph, name: str) -> ModelFile:
+    """The graphs' weights under the names that transformers gives them."""
+    weights = _weights(encoder, "encoder", name) | _weights(decoder, "decoder", name)
+    weights[_EMBEDDING] = _dequantised(decoder, f"{_EMBEDDING}_merged_0_quantized", name)
+    width = weights[_EMBEDDING].shape[1]
+    if width not in _ROTARY_FACTORS:
+        raise ModelError(f"{name}: a width of {width} is neither Moonshine tiny nor base")
+    config: dict[str, Any] = {"model_type": "moonshine", "hidden_size": width, "intermediate_size": 4 * width}
+    config |= {"max_position_embeddings": 194, "pad_head_dim_to_multiple_of": 8}
+    config["partial_rotary_factor"] = _ROTARY_FACTORS[width]
+    for side in ("encoder", "decoder"):
+        config[f"{side}_num_attention_heads"] = 8
+        config[f"{side}_num_hidden_layers"] = sum(side in key and key.endswith("fc2.weight") for key in weights)
+    return ModelFile(name, config, {key: StoredTensor.from_floats(values) for key, values in weights.items()})
+
+
+def _weights(graph: Graph, side: str, name: str) -> dict[str, NDArray[np.float32]]:
+    if sum(values.nbytes for values in graph.initializers.values()) > 1 << 28:
+        raise ModelError(f"{name}: its {side} is far larger than any Moonshine's")
+    weights = {}
+    for key, values in graph.initializers.items():
+        if values.dtype != np.float32 or not values.size:
+            continue
+        key = re.sub(r"^model\.decoder\.|_merged_0$|_add_tensor$", "", key)
+        if re.fullmatch(r"(layers\.\d+\.[\w.]+|conv\d|(layer_)?norm)\.(weight|bias)", key):
+            weights[key] = values
+        elif side == "encoder" and (role := re.fullmatch(r"onnx::(Mul|Add)_\d+", key)) and values.shape[1:] == (1,):
+            weights["groupnorm." + {"Mul": "weight", "Add": "bias"}[role[1]]] = values[:, 0]
+    # Matrices have anonymous names; each is found through the node that multiplies by it.
+    for node, inputs in graph.node_inputs.items():
+        found = re.fullmatch(r"(?:/model/decoder)?/(layers\.\d\d?/(?:\w+_attn/[qkvo]_proj|mlp/fc[12]))/MatMul_quant", node)
+        if found and len(inputs) > 1:
+            weights[found[1].replace("/", ".") + ".weight"] = _dequantised(graph, inputs[1], name).T
+            if sum(values.size for values in weights.values()) > 1 << 27:
+                raise ModelError(f"{name}: its {side} is far larger than any Moonshine's")
+    return {f"model.{side}.{key}": values for key, values in weights.items()}
+
+
+def _dequantised(graph: Graph, key: str, name: str) -> NDArray[np.float32]:
+    stem = key.removesuffix("quantized")
+    values, zero, scale = (graph.initializers.get(stem + part) for part in ("quantized", "zero_point", "scale"))
+    if values is None or zero is None or scale is None or values.ndim != 2 or zero.size != 1 or scale.size != 1:
+        raise ModelError(f"{name}: {key:.80} is missing, or is not quantised as Moonshine Voice 0.1.0 does it")
+    with np.errstate(all="ignore"):
+        return (values.astype(np.float32) - np.float32(zero.item())) * np.float32(scale.item())
+
+
+def parse_tokenizer(data: Buffer, name: str) -> Tokens:
+    pieces, offset = [], 0
+    while offset < len(data) and len(pieces) < MAX_TOKENS // 8:
+        length, offset = data[offset], offset + 1
+        if length >= 128:
+            length, offset = length - 128 + 128 * int.from_bytes(data[offset : offset + 1]), offset + 1
+        pieces.append(data[offset : offset + length].decode("utf-8", "replace"))
+        offset += length
+    if offset != len(data) or len(pieces) < _FIRST_TEXT:
+        raise ModelError(f"{name}: truncated, or not a Moonshine tokenizer")
+    pieces[3:_FIRST_TEXT] = [f"<0x{byte:02X}>" for byte in range(256)]
+    text = {piece: index for index, piece in enumerate(pieces) if _FIRST_TEXT <= index < _FIRST_CONTROL}
+    types = [token_types.UNKNOWN, *[token_types.CONTROL] * 2, *[token_types.BYTE] * 256]
+    types += [token_types.NORMAL if index < _FIRST_CONTROL else token_types.CONTROL for index in range(_FIRST_TEXT, len(pieces))]
+    return Tokens(pieces, types, token_types.merges_of(text), has_byte_fallback=True)

@@ -1,0 +1,59 @@
+"""Writes a model as GGUF, one tensor at a time."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from wavo.files.convert.vocabulary import encodable
+from wavo.files.model_file import ModelFile, StoredTensor
+from wavo.files.store import replacing
+from wavo.nn.weights import F16, F32, Q8_0, TensorType
+
+_TYPES = {"f32": F32, "f16": F16, "q8_0": Q8_0}
+_FILE_TYPES = {F32: 0, F16: 1, Q8_0: 7}
+
+
+def write_gguf(model: ModelFile, path: Path, type_name: str | None) -> None:
+    """By default speech models are Q8_0, as published, and text models F16."""
+    wanted = _TYPES[type_name or ("f16" if model.architecture == "llama" else "q8_0")]
+    types = {name: _stored_type(model, tensor, wanted) for name, tensor in model.tensors.items()}
+    with replacing(path) as scratch:
+        writer = gguf.GGUFWriter(scratch, model.architecture)
+        for key, value in {**model.metadata, "general.file_type": _FILE_TYPES[wanted]}.items():
+            if key != "general.architecture":
+                _add(writer, key, value)
+        for name, tensor in model.tensors.items():
+            size = math.prod(tensor.shape) // types[name].block_values * types[name].block_bytes
+            kind = gguf.GGMLQuantizationType(types[name].ggml_id)
+            writer.add_tensor_info(encodable(name), tensor.shape, np.dtype(np.float32), size, kind)
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            for name, tensor in model.tensors.items():
+                values = tensor.floats()
+                if not np.abs(values).max() < (np.inf if types[name] == F32 else np.finfo(np.float16).max):
+                    model.refuse(f"tensor {name:.80} holds values that are not finite in {types[name].name}")
+                writer.write_tensor_data(gguf.quants.quantize(values, gguf.GGMLQuantizationType(types[name].ggml_id)))
+        finally:
+            writer.close()
+
+
+def _stored_type(model: ModelFile, tensor: StoredTensor, wanted: TensorType) -> TensorType:
+    """As in the published files: vectors and the first family's kernels stay F32, and odd rows become F16."""
+    if len(tensor.shape) == 1 or (len(tensor.shape) == 3 and model.architecture == "moonshine"):
+        return F32
+    return F16 if tensor.shape[-1] % wanted.block_values else wanted
+
+
+def _add(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
+    if isinstance(value, list | np.ndarray):
+        if len(value):
+            writer.add_array(key, value if isinstance(value, list) else value.tolist())
+    elif isinstance(value, str):
+        writer.add_string(key, encodable(value))
+    else:
+        {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}[type(value)](key, value)

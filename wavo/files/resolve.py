@@ -1,0 +1,95 @@
+"""From what a user typed (a path, a name, a folder, a repository, or nothing) to an open model file."""
+
+import importlib.util
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from wavo.errors import ModelError, UsageError, warn
+from wavo.files import catalog, gguf
+from wavo.files.model_file import ModelFile, map_file
+
+Source = str | os.PathLike[str]
+
+
+def open_speech_model(source: Source | None, language: str | None) -> ModelFile:
+    if source is None and language not in (None, "en"):
+        source = catalog.best_for(str(language)).name
+    source = os.environ.get("WAVO_MODEL") or None if source is None else source
+    if source is None:
+        return gguf.read_gguf(_default_speech_model())
+    _refuse_before_fetching(source, wants_speech=True, language=language)
+    return replace(gguf.read_gguf(locate(source)), name=os.fspath(source))
+
+
+def open_model(source: Source, tokenizer: Source | None = None) -> ModelFile:
+    """A GGUF file, or else a llama2.c checkpoint."""
+    path = locate(source)
+    data, name = map_file(path), os.fspath(source)
+    if data[:4] != gguf.MAGIC:
+        from wavo.files.llama2c import parse_checkpoint
+
+        return parse_checkpoint(data, name, Path(tokenizer) if tokenizer else path.with_name("tokenizer.bin"))
+    if tokenizer:
+        raise UsageError(f"{name}: a GGUF file has its own tokenizer; `tokenizer` is for llama2.c checkpoints")
+    return gguf.parse_gguf(data, name)
+
+
+def open_text_model(source: Source | None, tokenizer: Source | None) -> ModelFile:
+    source = catalog.DEFAULT_TEXT if source is None else source
+    _refuse_before_fetching(source, wants_speech=False)
+    return open_model(source, tokenizer)
+
+
+def locate(source: Source) -> Path:
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        raise UsageError(f"a model is a path or a name, not {source!r:.60}")
+    text = os.fspath(source)
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    if os.path.isfile(path):  # noqa: PTH113 (pathlib's raises for a name that is too long)
+        return path
+    from wavo.files import installed
+
+    if os.path.isdir(path):  # noqa: PTH112
+        return installed.from_folder(path)
+    if isinstance(source, str) and is_repository(text):
+        repository, tensor_type = catalog.split_type(text)
+        return installed.from_repository(repository, tensor_type)
+    if not isinstance(source, str) or re.search(r"[/\\]|\.(gguf|bin)$", text.lower()):
+        return path  # opening it says what is wrong
+    entry, tensor_type = catalog.look_up(text)
+    return installed.find(entry, tensor_type) or installed.pull(entry, tensor_type)
+
+
+def is_repository(text: str) -> bool:
+    """OWNER/NAME, unless it looks more like a path that was mistyped."""
+    has_shape = re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}(:\w+)?", text)
+    return bool(has_shape) and not text.lower().endswith((".gguf", ".bin")) and not Path(text).parent.exists()
+
+
+def _refuse_before_fetching(source: Source, wants_speech: bool, language: str | None = None) -> None:
+    entry = catalog.CATALOG.get(source.partition(":")[0].lower()) if isinstance(source, str) else None
+    if entry and entry.is_speech != wants_speech:
+        raise ModelError(f"{source}: a {'text model cannot transcribe' if wants_speech else 'speech model cannot generate text'}")
+    if entry and language not in (None, entry.language):
+        raise UsageError(f"{source}: its language is {entry.language!r}, not {language!r}")
+
+
+def _default_speech_model() -> Path:
+    from wavo.files import installed
+
+    entries = [catalog.CATALOG[name] for name in catalog.DEFAULT_SPEECH]
+    for entry in entries:
+        if path := installed.find(entry, None):
+            return path
+    try:
+        return installed.pull(entries[0], None)
+    except ModelError as error:
+        package = importlib.util.find_spec("moonshine_voice")
+        folder = Path(package.origin).parent / "assets" / "tiny-en" if package and package.origin else None
+        if not folder or not folder.is_dir():
+            ways = "pass a GGUF file with -m, set HF_ENDPOINT to a mirror, or `pip install moonshine-voice==0.1.0`"
+            raise ModelError(f"{error}; {ways} (wavo's `offline` extra), which ships the tiny model") from error
+        warn(f"{error}; using the tiny model from the moonshine-voice package")
+        return installed.from_folder(folder)

@@ -1,0 +1,65 @@
+"""Word times: dynamic time warping over the decoder's cross-attention, trimmed to where there is sound."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wavo.models.speech import SAMPLE_RATE
+from wavo.nn.weights import Floats
+
+ATTENTION_LEAD = 0.05  # seconds by which a token looks at the audio before its sound begins
+_TICK = 0.01
+_PAUSE_TICKS = 15  # longer than the closure of a stop consonant
+_LEAST_TICKS = 2
+
+
+def token_frames(attention: Floats) -> list[int]:
+    """The frame at which each row begins, on the monotonic path through [rows, frames] with most attention."""
+    rows, frames = attention.shape
+    running = np.cumsum(attention, axis=1, dtype=np.float64)
+    entering = np.empty((rows, frames))  # the best total on entering a row at a frame, less the row's sum so far
+    best = running[0]
+    for row in range(1, rows):
+        entering[row, 0] = best[0]
+        entering[row, 1:] = np.maximum(best[1:], best[:-1]) - running[row, :-1]
+        best = np.maximum.accumulate(entering[row]) + running[row]
+    starts = [frames - 1]
+    for row in range(rows - 1, 0, -1):
+        starts.append(int(entering[row, : starts[-1] + 1].argmax()))
+    return [0, *starts[:0:-1]]
+
+
+def trim_to_sound(spans: Sequence[tuple[float, float]], samples: Floats) -> list[tuple[float, float]]:
+    """Warping hands every pause to some word. Each keeps only its longest stretch between pauses."""
+    sound = ~_pauses(samples)
+    trimmed, earliest, length = [], 0, len(sound)
+    for index, (start, end) in enumerate(spans):
+        latest = max(length - (len(spans) - index) * _LEAST_TICKS, 0)
+        first = min(max(round(start / _TICK), earliest), latest)
+        stop = min(max(round(end / _TICK), first + _LEAST_TICKS), latest + _LEAST_TICKS)
+        if len(stretches := _runs(sound[first:stop]) + first):
+            first, stop = stretches[np.diff(stretches).argmax()].tolist()
+        earliest = min(stop, length)
+        trimmed.append((first * _TICK, earliest * _TICK))
+    return trimmed
+
+
+def _pauses(samples: Floats) -> NDArray[np.bool_]:
+    """For each tick, whether it lies in a long stretch near the noise floor."""
+    size = round(_TICK * SAMPLE_RATE)
+    ticks = np.diff(samples[: len(samples) // size * size].reshape(-1, size))  # lifts the weak, high consonants
+    decibels = 10 * np.log10(np.vecdot(ticks, ticks) + 1e-20)
+    pauses = np.zeros(len(ticks), bool)
+    if len(ticks):
+        floor, loud = np.sort(decibels)[[len(ticks) // 20, len(ticks) * 9 // 10]]
+        floor = max(floor, loud - 45)
+        is_quiet = np.convolve(np.pad(decibels, 1, "edge"), np.ones(3) / 3, "valid") < floor + 0.25 * (loud - floor)
+        for first, stop in _runs(is_quiet):
+            pauses[first:stop] = stop - first >= _PAUSE_TICKS or first == 0 or stop == len(ticks)
+    return pauses
+
+
+def _runs(flags: NDArray[np.bool_]) -> NDArray[np.intp]:
+    """[runs, 2]: the start and stop of each run of true values."""
+    return np.flatnonzero(np.diff(np.concatenate([[False], flags, [False]]))).reshape(-1, 2)

@@ -1,0 +1,125 @@
+"""From recordings to segments: reads, splits and batches across files, in bounded memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from wavo.errors import AudioError
+from wavo.models.speech import SAMPLE_RATE
+from wavo.nn.weights import Floats
+from wavo.speech.audio import Audio, Recording
+from wavo.speech.audio.samples import SILENCE, Mono16k, checked_channel, checked_rate
+from wavo.speech.pieces import Piece, Splitter
+from wavo.speech.prefetch import prefetch
+from wavo.speech.reader import Reader, warn_if_truncated
+from wavo.speech.recognizer import MAX_LANES, batch_seconds
+from wavo.speech.transcript import Segment
+
+
+@dataclass(frozen=True)
+class Options:
+    sample_rate: int = SAMPLE_RATE
+    channel: int | None = None
+    vad: bool = True
+    single_pass: bool = False
+    word_timestamps: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sample_rate", checked_rate(self.sample_rate))
+        object.__setattr__(self, "channel", checked_channel(self.channel))
+
+
+@dataclass(frozen=True)
+class Update:
+    """A recording is done up to `position`. Updates come in order, and each recording has one that is last."""
+
+    recording: Recording
+    position: float
+    segments: tuple[Segment, ...] = ()
+    is_last: bool = False
+    error: AudioError | None = None
+
+
+_Item = tuple[Update, Piece | None]
+
+
+def transcribe(reader: Reader, audios: Iterable[Audio], options: Options) -> Iterator[Update]:
+    reader.engine.require_open()
+    items: Iterator[_Item] = (item for audio in audios for item in _split(reader, audio, options))
+    batches = _batches(reader, items, options)
+    # On the CPU the model already keeps every core busy.
+    for batch in batches if reader.engine.is_on_cpu else prefetch(batches, ahead=1):
+        pieces = [piece for _, piece in batch if piece]
+        if options.single_pass:
+            results = iter([[reader.single_pass(piece, options.word_timestamps)] for piece in pieces])
+        else:
+            results = iter(reader.read(pieces) if pieces else [])
+        for update, piece in batch:
+            segments: list[Segment] = []
+            for reading in next(results) if piece else []:
+                warn_if_truncated(update.recording.name, reading)
+                if not options.single_pass:
+                    segments += reader.phraser.sentences(reading)
+                elif reading.hypothesis.tokens:
+                    segments.append(reader.phraser.whole(reading))
+            if not options.word_timestamps:
+                segments = [replace(segment, words=[]) for segment in segments]
+            yield replace(update, segments=tuple(segments))
+
+
+def _batches(reader: Reader, items: Iterator[_Item], options: Options) -> Iterator[list[_Item]]:
+    batch: list[_Item] = []
+    seconds = 0.0
+    for update, piece in items:
+        if piece:  # a view would keep alive all the audio that it was cut from
+            piece = replace(piece, samples=piece.samples.copy())
+        batch.append((update, piece))
+        seconds += piece.seconds + 1 if piece else 0
+        is_full = seconds + reader.longest_seconds > batch_seconds(reader.model, reader.engine.backend)
+        if is_full or not seconds or options.single_pass or len(batch) >= 2 * MAX_LANES:
+            yield batch
+            batch, seconds = [], 0.0
+    yield batch
+
+
+def _split(reader: Reader, audio: Audio, options: Options) -> Iterator[_Item]:
+    recording = Recording(audio, options.sample_rate)
+    splitter = _Whole(recording.name, reader) if options.single_pass else Splitter(reader.longest_seconds, options.vad)
+    blocks, count, failure = _mono(recording, options.channel), 0, None
+    try:
+        # Decoders call back into Python, where a Ctrl-C would be lost; only the main thread gets one.
+        for samples in blocks if recording.is_array else prefetch(blocks, ahead=8):
+            count += len(samples)
+            yield from ((Update(recording, piece.end), piece) for piece in splitter.push(samples))
+    except AudioError as error:
+        failure = error
+    if not (failure and options.single_pass):
+        yield from ((Update(recording, piece.end), piece) for piece in splitter.finish())
+    yield Update(recording, count / SAMPLE_RATE, is_last=True, error=failure), None
+
+
+def _mono(recording: Recording, channel: int | None) -> Iterator[Floats]:
+    mono = Mono16k(recording.name, channel)
+    yield from map(mono.push, recording.blocks())
+    yield mono.flush()
+
+
+class _Whole:
+    """A splitter that does not split."""
+
+    def __init__(self, name: str, reader: Reader) -> None:
+        self._name, self._most = name, reader.model.max_samples
+        self._blocks = [SILENCE]
+
+    def push(self, samples: Floats) -> Iterable[Piece]:
+        self._blocks.append(samples)
+        if sum(map(len, self._blocks)) > self._most:
+            limit = self._most / SAMPLE_RATE
+            raise AudioError(f"{self._name}: a single pass takes at most {limit:g} s; without one, any length works")
+        return ()
+
+    def finish(self) -> Iterable[Piece]:
+        return [Piece(0, np.concatenate(self._blocks), SILENCE)]

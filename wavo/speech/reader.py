@@ -1,0 +1,91 @@
+"""Reads pieces with the model, and tries again where it loops, runs on or says nothing."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from wavo.engine import Engine, Session
+from wavo.errors import warn
+from wavo.models.speech import SAMPLE_RATE, SpeechModel
+from wavo.speech import loops
+from wavo.speech.phrases import Phraser, Reading
+from wavo.speech.pieces import Piece, chunks
+from wavo.speech.recognizer import Recognizer, Request
+from wavo.speech.vocabulary import Vocabulary
+
+_PADDING = int(0.3 * SAMPLE_RATE)  # the model loops on speech that touches the edge of its input
+_RMS = 0.06
+_RETRIES = 3
+_SHORTEST_HALF = chunks(1.0)
+_CLEAR_SPEECH = chunks(0.6)
+
+
+class Reader:
+    def __init__(self, model: SpeechModel, vocabulary: Vocabulary, engine: Engine, live: bool = False) -> None:
+        self.model, self.engine, self.language = model, engine, vocabulary.language
+        self.phraser = Phraser(vocabulary, model.frame_samples)
+        most_seconds = model.max_samples / SAMPLE_RATE - 2 * _PADDING * (_RETRIES + 1) / SAMPLE_RATE
+        self.longest_seconds = min(self.language.longest_piece(model.decoder.max_positions), max(most_seconds, 0.2))
+        self._incremental = live and model.is_incremental
+        self._session = Session(functools.partial(Recognizer, model, incremental=self._incremental))
+        engine.run(self._session, lambda recognizer: None)
+
+    def single_pass(self, piece: Piece, align: bool) -> Reading:
+        request = Request(piece.samples, self.model.pass_budget(len(piece.samples)))
+        (hypothesis,) = self.engine.run(self._session, lambda model: model.recognize([request], loops.REFERENCE, align))
+        return Reading(piece, hypothesis)
+
+    def glance(self, piece: Piece, draft: Sequence[int]) -> Reading:
+        """One try with no word times, for a phrase that is still being spoken."""
+        return self._attempt([piece], draft, _PADDING, align=False)[0]
+
+    def read(self, pieces: Sequence[Piece], draft: Sequence[int] = (), retry: int = 0) -> list[list[Reading]]:
+        """For each piece, its reading or those of its parts."""
+        results = [[reading] for reading in self._attempt(pieces, draft, _PADDING * (retry + 1), align=True)]
+        failed = [result for result in results if result[0].hypothesis.truncated]
+        if failed and retry < _RETRIES:
+            splits = [_halves(result[0].piece) for result in failed]
+            again = iter(self.read([part for parts in splits for part in parts], retry=retry + 1))
+            for result, parts in zip(failed, splits, strict=True):
+                readings = [reading for _ in parts for reading in next(again)]
+                if any(reading.hypothesis.tokens for reading in readings):
+                    result[:] = readings
+        return results
+
+    def _attempt(self, pieces: Sequence[Piece], draft: Sequence[int], padding: int, align: bool) -> list[Reading]:
+        requests = [
+            Request(np.pad(self._levelled(piece), padding)[: self.model.max_samples], self.language.token_budget(piece.seconds), draft)
+            for piece in pieces
+        ]
+        hypotheses = self.engine.run(self._session, lambda model: model.recognize(requests, loops.TIGHT, align))
+        readings = []
+        for piece, hypothesis in zip(pieces, hypotheses, strict=True):
+            is_missed = not hypothesis.tokens and (piece.voice > 0.9).sum() >= _CLEAR_SPEECH
+            readings.append(Reading(piece, replace(hypothesis, truncated=True) if is_missed else hypothesis, padding))
+        return readings
+
+    def _levelled(self, piece: Piece) -> np.typing.NDArray[np.float32]:
+        if self._incremental:  # it levels each frame itself, and a new gain would unsettle them all
+            return piece.samples
+        samples = piece.samples - piece.samples.mean()
+        return samples * (_RMS / max(float(np.sqrt(samples.dot(samples) / len(samples))), 1e-6))
+
+
+def warn_if_truncated(name: str, reading: Reading) -> None:
+    if reading.hypothesis.truncated:
+        span = f"{reading.piece.start:.1f} to {reading.piece.end:.1f} s"
+        warn(f"{name}: words may be missing from {span}: the model looped, ran out of tokens or gave nothing")
+
+
+def _halves(piece: Piece) -> list[Piece]:
+    """A piece too short to split stays whole; more silence around it is often enough."""
+    count = len(piece.voice)
+    edge = max(_SHORTEST_HALF, count // 4)
+    if count <= 2 * edge:
+        return [piece]
+    cut = piece.quietest(edge, count - edge)
+    return [piece.part(0, cut), piece.part(cut)]

@@ -1,0 +1,37 @@
+"""Voice detection on a stream, at any level and offset."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from wavo.nn.weights import Floats
+from wavo.speech.silero import CHUNK, CONTEXT, Silero
+
+SURE, POSSIBLE = 0.5, 0.25  # speech begins above the first probability, and lasts while above the second
+
+_TARGET_RMS = 0.1
+_QUIETEST_RMS = 3e-4  # no sound is raised by more than brings this to the target
+_RELEASE = 0.004  # how fast the level's logarithm falls in a chunk: about 1 dB a second
+
+
+class VoiceDetector:
+    """Silero misses quiet speech that Moonshine still reads, so its input follows the recent peak level."""
+
+    def __init__(self) -> None:
+        self._silero = Silero()
+        self._context: Floats | None = None
+        self._log_level = float(np.log(_QUIETEST_RMS))
+
+    def probabilities(self, samples: Floats) -> Floats:
+        """One for each chunk; the samples must be whole chunks."""
+        if not len(samples):
+            return np.zeros(0, np.float32)
+        context = np.full(CONTEXT, samples[0]) if self._context is None else self._context
+        self._context = samples[-CONTEXT:].copy()
+        windows = sliding_window_view(np.concatenate([context, samples]), CONTEXT + CHUNK)[::CHUNK]
+        windows = windows - np.einsum("ij->i", windows)[:, None] / windows.shape[1]
+        log_rms = 0.5 * np.log(np.maximum(np.vecdot(windows, windows) / windows.shape[1], _QUIETEST_RMS**2))
+        fall = _RELEASE * np.arange(1, len(windows) + 1)
+        log_level = np.maximum(np.maximum.accumulate(log_rms + fall), self._log_level) - fall
+        self._log_level = float(log_level[-1])
+        windows *= (_TARGET_RMS / np.exp(log_level)).astype(np.float32)[:, None]
+        return self._silero.probabilities(windows)
