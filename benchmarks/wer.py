@@ -28,7 +28,10 @@ def time_errors(clips: Sequence[Clip], results: Sequence[Transcript]) -> np.typi
     errors = []
     for clip, result in zip(clips, results, strict=True):
         heard = result.words
-        sides = [[re.sub(r"\W", "", text.lower()) for text in texts] for texts in ([word[0] for word in clip.words], [word.word for word in heard])]
+        sides = [
+            [re.sub(r"\W", "", text.lower()) for text in texts]
+            for texts in ([word[0] for word in clip.words], [word.word for word in heard])
+        ]
         for first, second, size in difflib.SequenceMatcher(None, *sides, autojunk=False).get_matching_blocks():
             pairs = zip(clip.words[first : first + size], heard[second : second + size], strict=True)
             errors += [(word.start - start, word.end - end) for (_, start, end), word in pairs]
@@ -61,7 +64,9 @@ def main() -> None:
                 results = [live(model, clip) for clip in clips]
             else:
                 paths = [clip.path for clip in clips]
-                results = model.transcribe_many(paths, single_pass=arguments.mode == "single-pass", word_timestamps=True)
+                results = model.transcribe_many(
+                    paths, single_pass=arguments.mode == "single-pass", word_timestamps=True
+                )
             speed = sum(result.duration for result in results) / (time.perf_counter() - began)
             print(f"{name}: {report(clips, results, model.language)} ({speed:.0f}× real time)", flush=True)
 

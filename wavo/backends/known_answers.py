@@ -77,7 +77,9 @@ def gated(case: Case, kind: TensorType, count: int, width: int, columns: int, de
 
 def embed(case: Case, kind: TensorType, tokens: int, width: int) -> None:
     rows = case.rows(table(3, token=[tokens - 1, 0, tokens // 2]), dense=False)
-    case.outputs.append(ops.record(ops.Embed(ops.Tensor(rows, width, case.tape), case.weight(kind, tokens, width), 1.5)))
+    case.outputs.append(
+        ops.record(ops.Embed(ops.Tensor(rows, width, case.tape), case.weight(kind, tokens, width), 1.5))
+    )
 
 
 def activation(case: Case, function: ops.Function) -> None:

@@ -24,20 +24,19 @@ def cached(repository: str, filename: str) -> Path | None:
 def download(repository: str, filename: str) -> Path:
     if path := download_if_present(repository, filename):
         return path
-    raise ModelError(f"{repository}: the hub has no file {filename} there")
+    raise ModelError(f"{repository}: the hub has no such repository, or no {filename} in it")
 
 
 def download_if_present(repository: str, filename: str) -> Path | None:
     if path := cached(repository, filename):
         return path
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import hf_hub_download
 
     try:
         return Path(hf_hub_download(repository, filename))
-    except errors.RemoteEntryNotFoundError:
-        return None
     except Exception as error:  # the client lets through whatever its HTTP library of the day raises
-        if any(_folder(repository).glob(f".no_exist/*/{filename}")):  # offline, but known to be absent
+        is_known_absent = any(_folder(repository).glob(f".no_exist/*/{filename}"))  # which holds offline too
+        if is_known_absent or _status(error) == 404:
             return None
         raise ModelError(f"{repository}: cannot download {filename}: {_explain(error)}") from error
 
@@ -63,16 +62,17 @@ def _folder(repository: str) -> Path:
     return Path(constants.HF_HUB_CACHE, "models--" + repository.replace("/", "--"))
 
 
-def _explain(error: BaseException) -> str:
+def _status(error: BaseException | None) -> int | None:
     """The client reports a refusal as a lost connection, and keeps the status on the error's cause."""
+    status: int | None = getattr(getattr(error, "response", None), "status_code", None)
+    return status or (_status(error.__cause__) if error else None)
+
+
+def _explain(error: Exception) -> str:
     if constants.HF_HUB_OFFLINE:
         return "it is not on this machine, and HF_HUB_OFFLINE is set"
-    cause = error
-    while not (status := getattr(getattr(cause, "response", None), "status_code", None)) and cause.__cause__:
-        cause = cause.__cause__
-    if status in _REFUSALS:
-        return f"the hub refused the request (HTTP {status})"
-    if status:
-        return f"the hub has no such repository (HTTP {status})" if status == 404 else f"the hub failed (HTTP {status})"
-    is_local = isinstance(error, OSError) and error.errno is not None
-    return reason(error) if is_local else f"the connection to {constants.ENDPOINT} failed ({reason(cause)})"
+    if status := _status(error):
+        return f"the hub {'refused the request' if status in _REFUSALS else 'failed'} (HTTP {status})"
+    if isinstance(error, OSError) and error.errno:
+        return reason(error)
+    return f"the connection to {constants.ENDPOINT} failed ({reason(error.__cause__ or error)})"

@@ -56,7 +56,9 @@ def from_repository(repository: str, tensor_type: str | None) -> Path:
 def from_folder(folder: Path) -> Path:
     """Converts again when a file in the folder has changed, and then drops the older result."""
     try:
-        files = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in folder.iterdir() if path.is_file())
+        files = sorted(
+            (path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in folder.iterdir() if path.is_file()
+        )
     except OSError as error:
         raise ModelError(f"{folder}: {reason(error)}") from error
     label = f"{folder.resolve().name[:60]}-{zlib.crc32(bytes(folder.resolve())):08x}"

@@ -71,7 +71,9 @@ def is_repository(text: str) -> bool:
 def _refuse_before_fetching(source: Source, wants_speech: bool, language: str | None = None) -> None:
     entry = catalog.CATALOG.get(source.partition(":")[0].lower()) if isinstance(source, str) else None
     if entry and entry.is_speech != wants_speech:
-        raise ModelError(f"{source}: a {'text model cannot transcribe' if wants_speech else 'speech model cannot generate text'}")
+        raise ModelError(
+            f"{source}: a {'text model cannot transcribe' if wants_speech else 'speech model cannot generate text'}"
+        )
     if entry and language not in (None, entry.language):
         raise UsageError(f"{source}: its language is {entry.language!r}, not {language!r}")
 

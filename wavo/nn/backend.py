@@ -17,9 +17,7 @@ class Memory(NamedTuple):
 
 
 class Program(Protocol):
-    def run(
-        self, tables: Mapping[Rows, Table], inputs: Mapping[Tensor, Floats] = ..., steps: int = 1
-    ) -> list[Floats]:
+    def run(self, tables: Mapping[Rows, Table], inputs: Mapping[Tensor, Floats] = ..., steps: int = 1) -> list[Floats]:
         """Runs the tape `steps` times over, and returns its outputs. The arguments are not changed."""
 
 

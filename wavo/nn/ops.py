@@ -220,8 +220,9 @@ def reads(op: Op) -> list[Tensor]:
 
 def describe(op: Op) -> str:
     """A label for profiles."""
+    rows = "many rows" if op.out.rows.dense else "steps"
     if isinstance(op, Chain):
-        return f"linear {op.in_width} → {op.linear.columns}" if op.linear else "row-wise"
+        return f"linear {op.in_width} → {op.linear.columns}, {rows}" if op.linear else f"row-wise, {rows}"
     if isinstance(op, Attend):
-        return "cross-attention" if op.heads.cross else "self-attention"
+        return f"{'cross' if op.heads.cross else 'self'}-attention, {rows}"
     return {Embed: "embed", GroupNorm: "group norm", AttentionMap: "attention map", Pick: "pick"}[type(op)]

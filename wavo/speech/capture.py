@@ -93,7 +93,9 @@ class Microphone(Source):
         device = _choose(wanted)
         self.name: str = device["name"]
         self._rate = round(device["default_samplerate"])
-        channels = min(device["max_input_channels"], max(2, channel or 0) if self.name in _SOUND_SERVERS else MAX_CHANNELS)
+        channels = min(
+            device["max_input_channels"], max(2, channel or 0) if self.name in _SOUND_SERVERS else MAX_CHANNELS
+        )
         self._overflowed = False
         sounddevice = _sounddevice()
         try:
@@ -122,7 +124,9 @@ class Microphone(Source):
             block = _joined(audio)
             seconds = len(block.samples) / block.rate
             if seconds > BACKLOG_SECONDS and not was_behind:
-                warn(f"transcription is {seconds:.0f} s behind the microphone; no audio is lost, but try a smaller model")
+                warn(
+                    f"transcription is {seconds:.0f} s behind the microphone; no audio is lost, but try a smaller model"
+                )
             if self._overflowed:
                 warn(f"microphone {self.name}: the system dropped some audio before wavo could take it")
             silent = -np.inf if block.samples.any() else silent + seconds

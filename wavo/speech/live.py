@@ -52,7 +52,9 @@ class Stream:
         require_finite(samples, _NAME)
         if len(samples):
             if self._unmixed and samples.shape[1] != self._unmixed[0].shape[1]:
-                raise UsageError(f"a block has {samples.shape[1]} channels, after others with {self._unmixed[0].shape[1]}")
+                raise UsageError(
+                    f"a block has {samples.shape[1]} channels, after others with {self._unmixed[0].shape[1]}"
+                )
             self._unmixed.append(samples)
         size, events = round(self._rate * _BLOCK_SECONDS), []
         if sum(map(len, self._unmixed)) >= size:

@@ -148,5 +148,7 @@ class Moonshine(LoadedModel):
                 raise update.error
             if progress:
                 stated = update.recording.seconds
-                progress(update.position, update.position if update.is_last else stated and max(stated, update.position))
+                progress(
+                    update.position, update.position if update.is_last else stated and max(stated, update.position)
+                )
             yield update

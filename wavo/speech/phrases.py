@@ -67,7 +67,10 @@ class Phraser:
     def _words(self, reading: Reading) -> list[Word]:
         hypothesis, piece = reading.hypothesis, reading.piece
         spellings = self._vocabulary.words(hypothesis.tokens)
-        times = [(frame * self._frame_samples - reading.padding) / SAMPLE_RATE + ATTENTION_LEAD for frame in hypothesis.frames]
+        times = [
+            (frame * self._frame_samples - reading.padding) / SAMPLE_RATE + ATTENTION_LEAD
+            for frame in hypothesis.frames
+        ]
         spans = trim_to_sound([(times[word.first], times[word.stop]) for word in spellings], piece.samples)
         return [
             Word(
@@ -109,6 +112,8 @@ def _phrases(words: Sequence[Word], first: int, stop: int) -> Iterator[tuple[int
         yield first, stop
         return
     middle, count = (first + stop) / 2, stop - first
-    cut = max(range(first + 1, stop), key=lambda at: break_strength(words[at - 1], words[at]) - 4 * abs(at - middle) / count)
+    cut = max(
+        range(first + 1, stop), key=lambda at: break_strength(words[at - 1], words[at]) - 4 * abs(at - middle) / count
+    )
     yield from _phrases(words, first, cut)
     yield from _phrases(words, cut, stop)

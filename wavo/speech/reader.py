@@ -58,7 +58,11 @@ class Reader:
 
     def _attempt(self, pieces: Sequence[Piece], draft: Sequence[int], padding: int, align: bool) -> list[Reading]:
         requests = [
-            Request(np.pad(self._levelled(piece), padding)[: self.model.max_samples], self.language.token_budget(piece.seconds), draft)
+            Request(
+                np.pad(self._levelled(piece), padding)[: self.model.max_samples],
+                self.language.token_budget(piece.seconds),
+                draft,
+            )
             for piece in pieces
         ]
         hypotheses = self.engine.run(self._session, lambda model: model.recognize(requests, loops.TIGHT, align))

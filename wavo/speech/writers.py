@@ -20,7 +20,12 @@ LINE_WIDTH, LINE_COUNT = 42, 2
 
 
 def format_transcript(
-    transcript: Transcript, /, output_format: str = "txt", *, max_line_width: int = LINE_WIDTH, max_line_count: int = LINE_COUNT
+    transcript: Transcript,
+    /,
+    output_format: str = "txt",
+    *,
+    max_line_width: int = LINE_WIDTH,
+    max_line_count: int = LINE_COUNT,
 ) -> str:
     """The transcript as "txt", "json", "srt", "vtt" or "tsv". Subtitles are best with word times."""
     writer = Writer(output_format, transcript.language, max_line_width, max_line_count)
@@ -51,7 +56,9 @@ def format_of(path: Path) -> str:
 class Writer:
     """Formats segments as they come. The opening, all that was added, and the closing make a whole file."""
 
-    def __init__(self, output_format: str, language: str, width: int = LINE_WIDTH, line_count: int = LINE_COUNT) -> None:
+    def __init__(
+        self, output_format: str, language: str, width: int = LINE_WIDTH, line_count: int = LINE_COUNT
+    ) -> None:
         if output_format not in FORMATS:
             raise UsageError(f"output_format must be one of {', '.join(FORMATS)}, not {output_format!r}")
         self._format, self._language = output_format, Language(language)

@@ -147,7 +147,11 @@ class Device:
             self.allow_interrupt()
             built = shader.build(kernel, constants)
             entries = [
-                {"binding": index, "visibility": "COMPUTE", "buffer": {"type": "storage" if writes else "read-only-storage"}}
+                {
+                    "binding": index,
+                    "visibility": "COMPUTE",
+                    "buffer": {"type": "storage" if writes else "read-only-storage"},
+                }
                 for index, (_, writes) in enumerate(built.bindings)
             ]
             layout = self.handle.create_bind_group_layout(entries=entries)

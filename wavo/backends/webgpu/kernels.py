@@ -177,7 +177,11 @@ class Kernels:
         sequences = Launch("group_norm", {"SEQUENCES": True}, {"source": by_row, "out": by_sequence}, op.sequences)
         apply = replace(rows, constants=sizes | {"APPLY": True}, buffers={"source": op.source, "out": op.out, **last})
         lanes = self.tuning.lanes
-        return [self._by_lanes(rows, lanes), self._by_lanes(sequences, self.tuning.threads), self._by_lanes(apply, lanes)]
+        return [
+            self._by_lanes(rows, lanes),
+            self._by_lanes(sequences, self.tuning.threads),
+            self._by_lanes(apply, lanes),
+        ]
 
     def _attention(self, op: ops.Attend | ops.AttentionMap) -> Launch:
         heads, rows = op.heads, op.out.rows

@@ -71,5 +71,7 @@ def assign_arena(launches: Sequence[Launch], outputs: Sequence[Tensor]) -> dict[
         for tensor in tensors:
             if tensor not in places:
                 places[tensor], count = (free.pop(), count) if free else (count, count + 1)
-        free += [places[tensor] for tensor in dict.fromkeys(tensors) if last_use[tensor] == index and tensor not in lasting]
+        free += [
+            places[tensor] for tensor in dict.fromkeys(tensors) if last_use[tensor] == index and tensor not in lasting
+        ]
     return places

@@ -139,7 +139,9 @@ class WebGpuProgram:
         for first in range(0, count, most):
             stop = min(first + most, count)
             dispatch = (pipeline, group, launch.groups, -(-(stop - first) // launch.group_rows))
-            yield _Submission([dispatch], work * (stop - first), (launch.rows, first, stop) if count > most else None, label)
+            yield _Submission(
+                [dispatch], work * (stop - first), (launch.rows, first, stop) if count > most else None, label
+            )
 
     def _bind(self, launch: Launch) -> tuple[Launch, Any, Any]:
         pipeline, layout, shader = self._device.pipeline(launch.kernel, launch.constants)

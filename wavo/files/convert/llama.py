@@ -47,7 +47,9 @@ def convert(checkpoint: ModelFile, folder: Path) -> ModelFile:
     if window := checkpoint.integer("sliding_window", 0, low=0):
         keys["attention.sliding_window"] = window
 
-    tensors = renamed(checkpoint, _NAMES | ({r"^output\.weight": ""} if checkpoint.flag("tie_word_embeddings", False) else {}))
+    tensors = renamed(
+        checkpoint, _NAMES | ({r"^output\.weight": ""} if checkpoint.flag("tie_word_embeddings", False) else {})
+    )
     for name, tensor in tensors.items():
         if name.endswith(("attn_q.weight", "attn_k.weight")):
             if size % 2 or tensor.shape[0] % size:
@@ -56,9 +58,14 @@ def convert(checkpoint: ModelFile, folder: Path) -> ModelFile:
             rows = tensor.data.reshape(tensor.shape[0] // size, 2, size // 2, -1).swapaxes(1, 2)
             tensors[name] = StoredTensor(tensor.type, tensor.shape, rows.reshape(-1))
 
-    scaling = checkpoint.text(rotary_key(checkpoint, "rope_type"), checkpoint.text(rotary_key(checkpoint, "type"), "default"))
+    scaling = checkpoint.text(
+        rotary_key(checkpoint, "rope_type"), checkpoint.text(rotary_key(checkpoint, "type"), "default")
+    )
     if scaling == "linear":
-        keys |= {"rope.scaling.type": "linear", "rope.scaling.factor": checkpoint.number(rotary_key(checkpoint, "factor"))}
+        keys |= {
+            "rope.scaling.type": "linear",
+            "rope.scaling.factor": checkpoint.number(rotary_key(checkpoint, "factor")),
+        }
     elif scaling == "llama3":
         tensors["rope_freqs.weight"] = _llama3_factors(checkpoint, size, keys["rope.freq_base"])
     elif scaling != "default":
@@ -118,7 +125,9 @@ def _byte_level(content: dict[str, Any], tokens: Tokens, checkpoint: ModelFile) 
     match content.get("pre_tokenizer"), content.get("normalizer"):
         case {"pretokenizers": [{"individual_digits": True}, {"type": "ByteLevel", "add_prefix_space": False}]}, None:
             rule = "smollm"
-        case {"pretokenizers": [{"pattern": {"Regex": pattern}}, {"type": "ByteLevel"}]}, None if pattern == LLAMA3_PATTERN:
+        case {"pretokenizers": [{"pattern": {"Regex": pattern}}, {"type": "ByteLevel"}]}, None if (
+            pattern == LLAMA3_PATTERN
+        ):
             rule = "llama-bpe"
         case {"type": "ByteLevel", "add_prefix_space": False}, None:
             rule = "gpt-2"
@@ -134,4 +143,6 @@ def _named(settings: dict[str, Any], key: str, tokens: Tokens) -> int | None:
 
 
 def _ids(value: object) -> list[int]:
-    return [item for item in (value if isinstance(value, list) else [value]) if type(item) is int and 0 <= item < 1 << 24]
+    return [
+        item for item in (value if isinstance(value, list) else [value]) if type(item) is int and 0 <= item < 1 << 24
+    ]

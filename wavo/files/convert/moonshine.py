@@ -67,7 +67,8 @@ def with_tokens(checkpoint: ModelFile, tokens: Tokens, language: str) -> ModelFi
         "pad_token_id": 0 if is_streaming else 2,
         "partial_rotary_factor": checkpoint.number(rotary_key(checkpoint, "partial_rotary_factor")),
         "rope_theta": checkpoint.number(rotary_key(checkpoint, "rope_theta"), 10000.0),
-        "attention_bias": checkpoint.flag("attention_bias", False) or checkpoint.flag("encoder_config.attention_bias", False),
+        "attention_bias": checkpoint.flag("attention_bias", False)
+        or checkpoint.flag("encoder_config.attention_bias", False),
     }
     sizes = {288: "tiny", 416: "base"} if not is_streaming else {320: "tiny", 620: "small", 768: "medium"}
     variant = f"{architecture.replace('_', '-')}-{sizes.get(keys['encoder.d_model'], 'custom')}"
@@ -125,7 +126,9 @@ def _keys(config: ModelFile) -> dict[str, Any]:
 
 
 def _streaming_keys(config: ModelFile) -> dict[str, Any]:
-    keys = _side(config, "encoder", "encoder_config.", "encoder_config.", "gelu") | _side(config, "decoder", "", "", "silu")
+    keys = _side(config, "encoder", "encoder_config.", "encoder_config.", "gelu") | _side(
+        config, "decoder", "", "", "silu"
+    )
     for side, key in (("encoder", "encoder_config.head_dim"), ("decoder", "head_dim")):
         keys[f"{side}.head_dim"] = config.integer(key, keys[f"{side}.d_model"] // keys[f"{side}.n_heads"])
     try:

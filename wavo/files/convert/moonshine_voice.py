@@ -56,7 +56,9 @@ def _weights(graph: Graph, side: str, name: str) -> dict[str, NDArray[np.float32
             weights["groupnorm." + {"Mul": "weight", "Add": "bias"}[role[1]]] = values[:, 0]
     # Matrices have anonymous names; each is found through the node that multiplies by it.
     for node, inputs in graph.node_inputs.items():
-        found = re.fullmatch(r"(?:/model/decoder)?/(layers\.\d\d?/(?:\w+_attn/[qkvo]_proj|mlp/fc[12]))/MatMul_quant", node)
+        found = re.fullmatch(
+            r"(?:/model/decoder)?/(layers\.\d\d?/(?:\w+_attn/[qkvo]_proj|mlp/fc[12]))/MatMul_quant", node
+        )
         if found and len(inputs) > 1:
             weights[found[1].replace("/", ".") + ".weight"] = _dequantised(graph, inputs[1], name).T
             if sum(values.size for values in weights.values()) > 1 << 27:
@@ -86,5 +88,8 @@ def parse_tokenizer(data: Buffer, name: str) -> Tokens:
     pieces[3:_FIRST_TEXT] = [f"<0x{byte:02X}>" for byte in range(256)]
     text = {piece: index for index, piece in enumerate(pieces) if _FIRST_TEXT <= index < _FIRST_CONTROL}
     types = [token_types.UNKNOWN, *[token_types.CONTROL] * 2, *[token_types.BYTE] * 256]
-    types += [token_types.NORMAL if index < _FIRST_CONTROL else token_types.CONTROL for index in range(_FIRST_TEXT, len(pieces))]
+    types += [
+        token_types.NORMAL if index < _FIRST_CONTROL else token_types.CONTROL
+        for index in range(_FIRST_TEXT, len(pieces))
+    ]
     return Tokens(pieces, types, token_types.merges_of(text), has_byte_fallback=True)

@@ -88,7 +88,9 @@ class _Reader:
             if dtype := _DTYPES.get(at and self.number("<i", at)):
                 graph.initializers[self.text(self.child(tensor, _NAME))] = self.values(tensor, np.dtype(dtype))
         for node in self.children(table, _GRAPH_NODES):
-            graph.node_inputs[self.text(self.child(node, _NAME))] = list(map(self.text, self.children(node, _NODE_INPUTS)))
+            graph.node_inputs[self.text(self.child(node, _NAME))] = list(
+                map(self.text, self.children(node, _NODE_INPUTS))
+            )
             for attribute in self.children(node, _NODE_ATTRIBUTES):
                 if branch := self.child(attribute, _ATTRIBUTE_GRAPH):
                     self.read_graph(branch, graph, depth + 1)

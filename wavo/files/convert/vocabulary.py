@@ -38,7 +38,11 @@ def read_tokens(content: dict[str, Any], name: str, size: int) -> Tokens:
         place(piece, index, token_types.NORMAL)
     for token in added if isinstance(added, list) else [None]:
         token = token if isinstance(token, dict) else {}
-        place(token.get("content"), token.get("id"), token_types.CONTROL if token.get("special") else token_types.USER_DEFINED)
+        place(
+            token.get("content"),
+            token.get("id"),
+            token_types.CONTROL if token.get("special") else token_types.USER_DEFINED,
+        )
     return Tokens(pieces, types, [_pair(merge, name) for merge in merges], has_bytes)
 
 

@@ -33,7 +33,7 @@ class Recording:
         self._raw = raw
         self.is_array = not isinstance(audio, str | os.PathLike) and not hasattr(audio, "read")
         name = os.fspath(audio) if isinstance(audio, str | os.PathLike) else getattr(audio, "name", None)
-        self.name = name if isinstance(name, str) and not self.is_array else "audio"
+        self.name = "stdin" if name == 0 and not self.is_array else name if isinstance(name, str) else "audio"
         self.seconds: float | None = None  # as the header states it, once it is open
 
     def blocks(self) -> Iterator[Block]:

@@ -89,7 +89,9 @@ def read_samples(file: BinaryIO, pcm: Pcm, name: str, pending: bytes = b"", eage
         whole = len(pending) // pcm.frame_bytes * pcm.frame_bytes
         if whole:
             layout = {"samplerate": pcm.rate, "channels": pcm.channels, "subtype": pcm.encoding, "endian": "LITTLE"}
-            samples, _ = soundfile.read(io.BytesIO(pending[:whole]), dtype="float32", always_2d=True, format="RAW", **layout)
+            samples, _ = soundfile.read(
+                io.BytesIO(pending[:whole]), dtype="float32", always_2d=True, format="RAW", **layout
+            )
             pending = pending[whole:]
             yield Block(samples, pcm.rate)
 

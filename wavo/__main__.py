@@ -1,0 +1,3 @@
+from wavo.cli import main
+
+raise SystemExit(main())

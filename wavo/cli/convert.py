@@ -1,0 +1,38 @@
+"""wavo convert"""
+
+import argparse
+from pathlib import Path
+
+from wavo import models
+from wavo.cli import console
+from wavo.errors import ModelError
+from wavo.files import catalog
+from wavo.files.convert import read_source
+from wavo.files.convert.checkpoint import download_checkpoint
+from wavo.files.convert.writer import write_gguf
+from wavo.files.resolve import is_repository
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    sources = "a Hugging Face folder or repository (Moonshine or Llama), or a Moonshine Voice folder"
+    parser.add_argument("source", metavar="SOURCE", help=sources)
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT.gguf", help="the file to write")
+    parser.add_argument("--type", type=str.lower, choices=catalog.TYPES, help="default: q8_0 for speech, f16 for text")
+    parser.add_argument(
+        "--language", type=str.lower, help="a speech model's (default: from a name like moonshine-tiny-ja, or en)"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    source = arguments.source
+    entry = catalog.CATALOG.get(source)
+    if Path(source).is_dir():
+        folder = Path(source)
+    elif repository := (entry and entry.checkpoint) or (is_repository(source) and source):
+        folder = download_checkpoint(repository)
+    else:
+        raise ModelError(f"{source}: not a folder, nor the name of a repository")
+    model = read_source(folder, source, arguments.language)
+    (models.SPEECH | models.TEXT)[model.architecture](model)  # refuses now what could not be run later
+    write_gguf(model, arguments.output, arguments.type)
+    console.say(f"wavo: wrote {arguments.output} ({console.megabytes(arguments.output.stat().st_size)})")

@@ -1,0 +1,33 @@
+"""wavo devices"""
+
+import argparse
+
+from wavo.backends import list_adapters
+from wavo.cli import console
+from wavo.errors import WavoError
+from wavo.speech.capture import microphones
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "--device and --mic take an index or a part of a name from these lists."
+
+
+def run(arguments: argparse.Namespace) -> None:
+    console.output("Devices (--device)\n")
+    rows = [("", "cpu", "NumPy", "")]
+    try:
+        rows += [("", str(index), str(adapter), adapter.kind) for index, adapter in enumerate(list_adapters())]
+    except WavoError as error:
+        rows.append(("", "-", str(error), ""))
+    console.table(rows)
+
+    console.output("\nMicrophones (--mic)\n")
+    try:
+        inputs = [
+            ("", mic["index"], mic["name"], f"{mic['default_samplerate']:.0f} Hz", "default" * mic["is_default"])
+            for mic in microphones()
+        ]
+    except WavoError as error:
+        console.table([("", error)])
+    else:
+        console.table(inputs or [("", "none found")])

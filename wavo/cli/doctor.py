@@ -1,0 +1,108 @@
+"""wavo doctor"""
+
+import argparse
+import importlib.metadata
+import os
+import platform
+import threading
+
+import numpy as np
+from threadpoolctl import threadpool_info
+
+import wavo
+from wavo import models
+from wavo.backends import list_adapters
+from wavo.cli import console
+from wavo.errors import WavoError
+from wavo.files import installed
+from wavo.files.catalog import CATALOG
+from wavo.files.gguf import read_gguf
+from wavo.files.store import cache_folder
+from wavo.speech.capture import Microphone
+
+_PACKAGES = ("numpy", "wgpu", "av", "soundfile", "sounddevice", "soxr", "gguf", "tokenizers", "huggingface_hub")
+_SETTINGS = ("WAVO_", "WGPU_", "VK_", "OPENBLAS_", "OMP_", "HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_HOME")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "The exit status is 1 if a GPU computes wrongly or a model is damaged. Attach the output to a bug report."
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    _describe_system()
+    failures = _check_adapters() + _check_models()
+    _check_microphone()
+    return int(failures > 0)
+
+
+def _report(line: str) -> None:
+    console.table([("", line)])
+
+
+def _describe_system() -> None:
+    console.output("System\n")
+    _report(
+        f"wavo {wavo.__version__}, Python {platform.python_version()}, {platform.platform()}, {os.cpu_count()} CPUs"
+    )
+    _report(", ".join(f"{name} {importlib.metadata.version(name)}" for name in _PACKAGES))
+    for library in threadpool_info():
+        _report(
+            f"{library['internal_api']} {library['version']} ({library.get('architecture')}), {library['num_threads']} threads"
+        )
+    for name in sorted(name for name in os.environ if name.startswith(_SETTINGS)):
+        _report(f"{name}={os.environ[name]}")
+
+
+def _check_adapters() -> int:
+    console.output("\nGPUs\n")
+    try:
+        adapters = list_adapters()
+    except WavoError as error:
+        _report(str(error))
+        return 1
+    from wavo.backends import verdicts
+
+    failures = 0
+    for index, adapter in enumerate(adapters):
+        _report(f"{index}: {adapter}, {adapter.kind}, driver {adapter.driver or 'unknown'}")
+        for portable in (True, False):
+            found = verdicts.check(adapter, portable, thorough=True)
+            kernels = "portable kernels" if portable else "with optional features"
+            _report(f"   {kernels}: " + ("FAILED: " + "; ".join(found) if found else "ok"))
+            failures += len(found)
+    if all(adapter.is_software for adapter in adapters):
+        _report("no hardware GPU was found; wavo uses the CPU")
+    return failures
+
+
+def _check_models() -> int:
+    console.output(f"\nModels (converted ones are kept in {cache_folder()})\n")
+    named = [installed.find(entry, name) for entry in CATALOG.values() for name in entry.types]
+    paths = dict.fromkeys([*filter(None, named), *sorted(cache_folder().glob("models/*.gguf"))])
+    failures = 0
+    for path in paths:
+        try:
+            file = read_gguf(path)
+            (models.load_text_model if file.architecture in models.TEXT else models.load_speech_model)(file)
+            _report(f"{path.name}: ok")
+        except WavoError as error:
+            _report(f"FAILED: {error}; remove it, and it will be fetched or converted again")
+            failures += 1
+    if not paths:
+        _report("none yet")
+    return failures
+
+
+def _check_microphone() -> None:
+    console.output("\nMicrophone\n")
+    try:
+        with Microphone(None) as microphone:
+            threading.Timer(1.0, microphone.stop).start()
+            peak = max((float(np.abs(block.samples).max()) for block in microphone.blocks()), default=0.0)
+    except WavoError as error:
+        _report(str(error))
+    else:
+        silent = "only digital silence; is it muted, or is a permission missing?"
+        _report(f"{microphone.name}: " + (f"ok, peak {20 * np.log10(peak):.0f} dBFS" if peak else silent))
