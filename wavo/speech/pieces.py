@@ -22,6 +22,7 @@ MARGIN = chunks(0.5)  # kept on each side of speech: the detector is late, and d
 _LONG_GAP = chunks(2.0)  # shorter pauses stay inside a piece, because context helps
 _SHORTEST_REST = chunks(3.0)  # a cut leaves at least this much after it
 _PAUSE = chunks(0.3)
+_LEAST_SAMPLES = 895  # the bare model has no frame for fewer, and padded it would only invent a word
 _DETECTED_AT_ONCE = 256 * CHUNK
 
 
@@ -101,7 +102,8 @@ class Splitter:
             if length > self._longest:
                 half = self._longest // 2
                 length = held.quietest(half, max(half + 1, min(self._longest, length - _SHORTEST_REST)))
-            yield held.part(0, length)
+            if len(held.samples) >= _LEAST_SAMPLES:
+                yield held.part(0, length)
             self._held = held.part(length)
 
 

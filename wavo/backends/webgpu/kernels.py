@@ -179,7 +179,7 @@ class Kernels:
         lanes = self.tuning.lanes
         return [
             self._by_lanes(rows, lanes),
-            self._by_lanes(sequences, self.tuning.threads),
+            self._by_lanes(sequences, 64),
             self._by_lanes(apply, lanes),
         ]
 

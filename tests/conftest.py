@@ -1,0 +1,144 @@
+"""Real weights and speech come from the moonshine-voice package; the wider reference data is optional."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import soundfile
+from hypothesis import HealthCheck, settings
+
+from benchmarks.manifests import DATA
+from wavo import Moonshine
+from wavo.backends import list_adapters
+from wavo.backends.cpu import CpuBackend
+from wavo.files.convert import read_source
+from wavo.files.convert.writer import write_gguf
+
+ROOT = Path(__file__).parents[1]
+VOICE_ASSETS = Path(importlib.util.find_spec("moonshine_voice").origin).parent / "assets"
+SAMPLE = ROOT / "assets" / "sample.wav"
+SAMPLE_TEXT = (
+    "The morning train is waiting at the old station by the river. "
+    "Please bring a warm coat, because it is always cold near the water."
+)
+DEVICES = ("cpu", "gpu")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=150, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # One cache for the whole run, workers and subprocesses included, and never the user's own.
+    if not hasattr(config, "workerinput"):
+        config.cache_folder = tempfile.TemporaryDirectory(prefix="wavo-tests-")
+        os.environ["WAVO_CACHE"] = config.cache_folder.name
+    os.environ.pop("WAVO_MODEL", None)
+
+
+def words_of(text):
+    return "".join(character if character.isalnum() else " " for character in text.lower().replace("'", "")).split()
+
+
+def shared(relative):
+    path = DATA / relative
+    if not path.exists():
+        pytest.skip(f"the reference data is absent: set WAVO_TEST_DATA (looked in {DATA})")
+    return path
+
+
+def once(name, make):
+    """A file that is made on first use and shared by all workers; `make` must write it atomically."""
+    path = Path(os.environ["WAVO_CACHE"]) / "tests" / name
+    if not path.exists():
+        make(path)
+    return path
+
+
+def wavo(*arguments, check=True, env=(), **options):
+    """Runs the command line in a process of its own."""
+    if "input" not in options:
+        options.setdefault("stdin", subprocess.DEVNULL)
+    command = [sys.executable, "-m", "wavo", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, env=os.environ | dict(env), timeout=400, **options)
+    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+    assert "Traceback" not in done.stderr, done.stderr
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def python(script, *arguments, env=()):
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | dict(env), timeout=500)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def open_gpu(portable=True, tuning=None):
+    from wavo.backends.webgpu import WebGpuBackend
+
+    adapters = list_adapters()
+    assert adapters, "there is no WebGPU adapter; `make test` installs a software one on Debian"
+    return WebGpuBackend(adapters[0], portable, tuning)
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    """Held to WebGPU's guaranteed limits, with no optional feature."""
+    backend = open_gpu()
+    yield backend
+    backend.close()
+
+
+@pytest.fixture(params=DEVICES)
+def backend(request):
+    return request.getfixturevalue("gpu") if request.param == "gpu" else CpuBackend()
+
+
+@pytest.fixture(scope="session")
+def tiny_path():
+    return once("tiny.gguf", lambda path: write_gguf(read_source(VOICE_ASSETS / "tiny-en", "tiny"), path, "q8_0"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_path):
+    with Moonshine.load(tiny_path, device="cpu") as model:
+        yield model
+
+
+@pytest.fixture(scope="session")
+def tiny_gpu(tiny_path):
+    with Moonshine.load(tiny_path, device="gpu") as model:
+        yield model
+
+
+@pytest.fixture(params=DEVICES)
+def model(request):
+    return request.getfixturevalue("tiny" if request.param == "cpu" else "tiny_gpu")
+
+
+@pytest.fixture(scope="session")
+def speech():
+    samples, rate = soundfile.read(SAMPLE, dtype="float32")
+    assert rate == 16000
+    samples.flags.writeable = False
+    return samples
+
+
+@pytest.fixture(scope="session")
+def first_sentence(speech):
+    return speech[: int(3.7 * 16000)]
+
+
+@pytest.fixture(scope="session")
+def reading():
+    """44 s of a person reading the opening of A Tale of Two Cities."""
+    import soxr
+
+    samples, rate = soundfile.read(VOICE_ASSETS / "two_cities.wav", dtype="float32", always_2d=True)
+    return soxr.resample(samples[:, 0], rate, 16000)

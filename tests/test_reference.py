@@ -1,0 +1,151 @@
+"""The bare model with real weights, against outputs that transformers gave.
+
+On WebGPU only the shortest clips run, as a software adapter is slow; WAVO_FULL_SIZE=1 runs them all.
+"""
+
+import json
+import os
+
+import numpy as np
+import pytest
+import soundfile
+from conftest import SAMPLE_TEXT, shared, words_of
+
+from wavo import Moonshine
+from wavo.backends.webgpu import native
+from wavo.backends.webgpu.device import Device
+from wavo.files.gguf import read_gguf
+from wavo.models import load_speech_model
+from wavo.nn.decoder import DecoderState, Lane
+from wavo.speech.loops import REFERENCE
+from wavo.speech.recognizer import Recognizer, Request
+
+IS_FULL_SIZE = bool(os.environ.get("WAVO_FULL_SIZE"))
+
+
+def tokens_of(result):
+    return [token for segment in result.segments for token in segment.tokens]
+
+
+def test_the_sample(model, speech):
+    result = model.transcribe(speech, single_pass=True)
+    assert words_of(result.text) == words_of(SAMPLE_TEXT)
+    (segment,) = result.segments
+    assert (segment.start, segment.end, result.duration) == (0, len(speech) / 16000, len(speech) / 16000)
+    assert -0.3 < segment.avg_logprob < 0 and not segment.truncated
+
+
+def test_reference_tokens(model):
+    cases = [json.loads(line) for line in shared("models/moonshine-tiny-reference.jsonl").read_text().splitlines()]
+    assert len(cases) == 50
+    if model.device != "cpu" and not IS_FULL_SIZE:
+        cases = sorted(cases, key=lambda case: len(case["ids"]))[:5]
+    exact = 0
+    for case in cases:
+        result = model.transcribe(shared(case["file"]), single_pass=True)
+        pairs = enumerate(zip([*tokens_of(result), 2], [*case["ids"], 2], strict=False))
+        parting = next((step for step, (ours, theirs) in pairs if ours != theirs), None)
+        assert result.text == case["text"] if parting is None else case["margins"][parting] < 0.05, case["file"]
+        exact += parting is None
+    print(f"{exact} of {len(cases)} exact on {model.device}")
+
+
+def test_reference_stages(backend):
+    expected = np.load(shared("models/moonshine-tiny-stages.npz"))
+    clip, _ = soundfile.read(shared("speech/utterances/1688-142285-0002.flac"), dtype="float32")
+    model = load_speech_model(read_gguf(shared("models/moonshine-tiny-Q8_0.gguf")))
+    encoder, state, frames = model.record_encoder(False), DecoderState(model.decoder, backend), model.frames(len(clip))
+    state.store_audio(encoder.output)
+    state.reserve(2, frames)
+    stages = backend.compile(encoder.output.tape, list(encoder.stages.values())).run(*encoder.feed(backend, [clip], 0))
+    logits = state.logits(Lane(0, 2, range(frames)).rows(0, [1, expected["logits"][0].argmax()]))
+    for name, values in zip([*encoder.stages, "logits"], [*stages, logits], strict=True):
+        np.testing.assert_allclose(values, expected[name], atol=1e-3, err_msg=name)
+
+
+def test_a_clip_does_not_depend_on_the_one_before(tiny_path, tiny, model, speech):
+    short, long = speech[:20000], speech[30000:90000]
+    with Moonshine.load(tiny_path, "cpu" if model is tiny else "gpu") as fresh:
+        short_first, long_after_short, short_after_long = (fresh.transcribe(clip, single_pass=True) for clip in (short, long, short))
+    with Moonshine.load(tiny_path, "cpu" if model is tiny else "gpu") as fresh:
+        assert fresh.transcribe(long, single_pass=True) == long_after_short
+    assert short_first == short_after_long and short_first.text
+
+
+def test_a_batch_equals_its_pieces_alone(tiny_path, backend, reading):
+    recognizer = Recognizer(load_speech_model(read_gguf(tiny_path)), backend)
+    requests = [Request(reading[start * 16000 : stop * 16000], 40) for start, stop in ((0, 2), (2, 2), (4, 8), (9, 10))]
+    together = recognizer.recognize(requests, REFERENCE, align=True)
+    assert sum(len(hypothesis.tokens) for hypothesis in together) > 15
+    for request, batched in zip(requests, together, strict=True):
+        (alone,) = recognizer.recognize([request], REFERENCE, align=True)
+        assert (alone.tokens, alone.frames) == (batched.tokens, batched.frames)
+        np.testing.assert_allclose(alone.logprobs, batched.logprobs, atol=1e-3)
+
+
+def test_a_draft_changes_no_token(tiny_path, backend, speech):
+    recognizer, clip = Recognizer(load_speech_model(read_gguf(tiny_path)), backend), speech[:26000]
+    (fresh,) = recognizer.recognize([Request(clip, 20)], REFERENCE, align=False)
+    right = fresh.tokens
+    for draft in (right, right[:2], [*right[:2], 500, *right[3:]], [*right, 2, 600], [700] * 60):
+        assert recognizer.recognize([Request(clip, 20, draft)], REFERENCE, align=False)[0].tokens == right
+
+
+@pytest.mark.skipif(not IS_FULL_SIZE, reason="minutes on a software adapter; WAVO_FULL_SIZE=1 runs it")
+@pytest.mark.filterwarnings("ignore:.*words may be missing")
+def test_two_minutes_in_one_pass_match_between_back_ends(tiny, tiny_gpu, reading):
+    clip = np.resize(reading, 120 * 16000)
+    on_cpu, on_gpu = (model.transcribe(clip, single_pass=True) for model in (tiny, tiny_gpu))
+    assert tokens_of(on_cpu) == tokens_of(on_gpu) != []
+    assert on_cpu.segments[0].avg_logprob == pytest.approx(on_gpu.segments[0].avg_logprob, abs=1e-3)
+
+
+def test_dispatches_readbacks_and_reuse(tiny_gpu, speech, monkeypatch):
+    clip = speech[:60000]
+    tiny_gpu.transcribe(clip, single_pass=True)
+    device = tiny_gpu._engine.backend.device
+    created, runs, readbacks = [], [], []
+    for name in ("create_buffer", "create_compute_pipeline", "create_bind_group"):
+        real = getattr(device.handle, name)
+        monkeypatch.setattr(device.handle, name, lambda real=real, **options: created.append(real) or real(**options))
+    pick, wait = DecoderState.pick, native.map_for_reading
+
+    def counting(state, rows, steps):
+        before = len(readbacks)
+        picks = pick(state, rows, steps)
+        runs.append((steps, sum(len(part.dispatches) for part in state._pick._plan), len(readbacks) - before))
+        return picks
+
+    monkeypatch.setattr(DecoderState, "pick", counting)
+    monkeypatch.setattr(native, "map_for_reading", lambda *arguments: readbacks.append(wait(*arguments)))
+    tokens = tokens_of(tiny_gpu.transcribe(clip, single_pass=True))
+    steps, dispatches, waits = np.sum(runs, axis=0)
+    assert dispatches / steps <= 56 and 0 < waits <= len(tokens) / 4
+    assert tiny_gpu.transcribe(clip[:15000], single_pass=True).text
+    assert created == []
+
+
+def test_the_next_run_is_recorded_while_the_last_is_in_flight(tiny_gpu, speech, monkeypatch):
+    tiny_gpu.transcribe(speech[:20000], single_pass=True)
+    idle_recordings, record = [], Device.record
+
+    def watching(device, dispatches, results=()):
+        idle_recordings.append(device._in_flight is None)
+        return record(device, dispatches, results)
+
+    monkeypatch.setattr(Device, "record", watching)
+    assert len(tokens_of(tiny_gpu.transcribe(speech[:60000], single_pass=True))) > 8
+    assert sum(idle_recordings) <= 2 < len(idle_recordings)  # only the encoder's first, and the decoder's
+
+
+@pytest.mark.parametrize("length", [0, 1, 894])
+def test_audio_too_short_for_a_frame_is_empty(model, speech, length):
+    for single_pass in (True, False):
+        result = model.transcribe(speech[8000 : 8000 + length], single_pass=single_pass, vad=False)
+        assert (result.text, result.segments, result.duration) == ("", [], length / 16000)
+
+
+@pytest.mark.filterwarnings("ignore:.*words may be missing")
+def test_one_frame_runs(tiny, tiny_gpu, speech):
+    on_cpu, on_gpu = (model.transcribe(speech[8000:8895], single_pass=True) for model in (tiny, tiny_gpu))
+    assert tokens_of(on_cpu) == tokens_of(on_gpu)
