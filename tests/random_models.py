@@ -49,17 +49,31 @@ def moonshine(size, layers=None, vocabulary=32768):
         max_position_embeddings=194,
         rope_parameters=rope(partial_rotary_factor=factor),
     )
-    return seeded(transformers.MoonshineForConditionalGeneration(config))
+    model = seeded(transformers.MoonshineForConditionalGeneration(config))
+    # Left alone it would say one token for ever. Let each token sway the next, and not vote for itself.
+    model.model.decoder.embed_tokens.weight.data *= width**0.5
+    model.model.decoder.norm.weight.data *= (-1) ** torch.arange(width) / width**0.5
+    return model
 
 
 def streaming(size, layers=None, vocabulary=32768):
     encoder_width, width, published_layers, heads, head_size = STREAMING[size]
     layers = layers or published_layers
     edge = min(2, (layers - 1) // 2) or 1
-    common = {"num_hidden_layers": layers, "num_attention_heads": heads, "num_key_value_heads": heads, "head_dim": head_size}
+    common = {
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads,
+        "head_dim": head_size,
+    }
     windows = [[16, 0 if edge <= index < layers - edge else 4] for index in range(layers)]
     config = transformers.MoonshineStreamingConfig(
-        encoder_config={"hidden_size": encoder_width, "intermediate_size": 4 * encoder_width, "sliding_windows": windows, **common},
+        encoder_config={
+            "hidden_size": encoder_width,
+            "intermediate_size": 4 * encoder_width,
+            "sliding_windows": windows,
+            **common,
+        },
         vocab_size=vocabulary,
         hidden_size=width,
         intermediate_size=4 * width,
@@ -88,7 +102,9 @@ def small_sentencepiece():
     pieces += [*map("".join, merges), "▁", *"abcdefghijklmnopqrstuvwxyz"]
     pieces += [f"▁w{index}" for index in range(320 - len(pieces))]
     tokenizer = sentencepiece(3)
-    tokenizer.model = models.BPE({piece: index for index, piece in enumerate(pieces)}, merges, unk_token="<unk>", byte_fallback=True)
+    tokenizer.model = models.BPE(
+        {piece: index for index, piece in enumerate(pieces)}, merges, unk_token="<unk>", byte_fallback=True
+    )
     return tokenizer
 
 
@@ -121,7 +137,9 @@ def gemma2():
 def save(model, folder, **tokenizer_settings):
     model.save_pretrained(folder)
     is_speech = "moonshine" in model.config.model_type
-    (sentencepiece(model.config.vocab_size) if is_speech else small_sentencepiece()).save(str(folder / "tokenizer.json"))
+    (sentencepiece(model.config.vocab_size) if is_speech else small_sentencepiece()).save(
+        str(folder / "tokenizer.json")
+    )
     (folder / "tokenizer_config.json").write_text(json.dumps({"add_bos_token": True, **tokenizer_settings}))
     return folder
 

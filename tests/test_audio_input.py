@@ -44,7 +44,9 @@ def encode(path, samples, codec, rate=48000, video=False, layout="mono", delay=l
             container.mux(stream.encode(None))
         if video:
             for _ in range(24):  # longer than the audio
-                container.mux(picture.encode(av.VideoFrame.from_ndarray(np.zeros((32, 32, 3), np.uint8), format="rgb24")))
+                container.mux(
+                    picture.encode(av.VideoFrame.from_ndarray(np.zeros((32, 32, 3), np.uint8), format="rgb24"))
+                )
             container.mux(picture.encode(None))
     return path
 
@@ -52,7 +54,10 @@ def encode(path, samples, codec, rate=48000, video=False, layout="mono", delay=l
 @pytest.mark.parametrize(
     ("container", "subtype"),
     [
-        *(("WAV", subtype) for subtype in ("PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW", "IMA_ADPCM")),
+        *(
+            ("WAV", subtype)
+            for subtype in ("PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW", "IMA_ADPCM")
+        ),
         *((container, "PCM_24") for container in ("WAVEX", "RF64", "W64", "FLAC", "AIFF", "CAF")),
         ("OGG", "VORBIS"),
         ("OGG", "OPUS"),
@@ -90,7 +95,9 @@ def test_sample_rates(tiny, speech, tmp_path, rate):
     hears_sample(tiny, resampled, sample_rate=rate)
 
 
-@pytest.mark.parametrize("name", ["A.WAV", "really flac.mp3", "wrong.raw", "会議 запись.m4a", "http:talk", "concat:a|b"])
+@pytest.mark.parametrize(
+    "name", ["A.WAV", "really flac.mp3", "wrong.raw", "会議 запись.m4a", "http:talk", "concat:a|b"]
+)
 def test_names_do_not_matter(tiny, speech, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     for made in (encode(tmp_path / "x.flac", speech, "flac"), encode(tmp_path / "x.webm", speech, "libopus")):
@@ -216,7 +223,10 @@ def test_times_follow_the_containers_clock(tiny, speech, tmp_path, name, codec):
     gap = 6 if name == "a.mkv" else 0  # the AAC encoder closes gaps
     path = encode(tmp_path / name, speech, codec, video=True, delay=lambda seconds: 3 + gap * (seconds > pause))
     moved = hears_sample(tiny, path, word_timestamps=True).words
-    errors = [after.start - before.start - 3 - gap * (before.start > pause) for before, after in zip(plain, moved, strict=True)]
+    errors = [
+        after.start - before.start - 3 - gap * (before.start > pause)
+        for before, after in zip(plain, moved, strict=True)
+    ]
     assert np.abs(errors).max() < 0.15
 
 
@@ -224,7 +234,9 @@ def test_files_that_are_not_audio(tiny, tmp_path):
     (tmp_path / "empty.wav").touch()
     (tmp_path / "notes.mp3").write_text("These are only notes.\n" * 99)
     (tmp_path / "header.wav").write_bytes(SAMPLE.read_bytes()[:30])
-    (tmp_path / "fast.wav").write_bytes(SAMPLE.read_bytes().replace(struct.pack("<I", 16000), struct.pack("<I", 10**9), 1))
+    (tmp_path / "fast.wav").write_bytes(
+        SAMPLE.read_bytes().replace(struct.pack("<I", 16000), struct.pack("<I", 10**9), 1)
+    )
     encode(tmp_path / "mute.mp4", None, None, video=True)
     causes = {
         "empty.wav": "is empty",
@@ -276,7 +288,9 @@ def test_bad_arrays(tiny, audio, cause):
             tiny.transcribe(audio, single_pass=single_pass)
 
 
-@pytest.mark.parametrize("options", [{"sample_rate": 0}, {"sample_rate": "16k"}, {"sample_rate": np.nan}, {"channel": 0}])
+@pytest.mark.parametrize(
+    "options", [{"sample_rate": 0}, {"sample_rate": "16k"}, {"sample_rate": np.nan}, {"channel": 0}]
+)
 def test_bad_options(tiny, speech, options):
     with pytest.raises(UsageError, match=next(iter(options))):
         tiny.transcribe(speech, **options)

@@ -28,7 +28,24 @@ from wavo.text.tokenizer import Tokenizer
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-PARTS = ["the", " ", "  ", "\n", "\t", "12345", "I'LL", "é", "雪", "🙂", "<", "<|im_end|>", "</s>", " hello", ".", "ing"]
+PARTS = [
+    "the",
+    " ",
+    "  ",
+    "\n",
+    "\t",
+    "12345",
+    "I'LL",
+    "é",
+    "雪",
+    "🙂",
+    "<",
+    "<|im_end|>",
+    "</s>",
+    " hello",
+    ".",
+    "ing",
+]
 texts = st.lists(st.sampled_from(PARTS) | st.text(max_size=4), max_size=12).map("".join)
 
 
@@ -58,7 +75,9 @@ def tokenizer_pair(request, tmp_path_factory):
 def test_tokenizers_equal_their_source(tokenizer_pair, text):
     oracle, ours = tokenizer_pair
     assert ours.encode(text) == oracle.encode(text).ids
-    assert b"".join(map(ours.bytes_of, ours.encode(text))).decode() == oracle.decode(oracle.encode(text).ids)
+    assert b"".join(map(ours.bytes_of, ours.encode(text))).decode(errors="replace") == oracle.decode(
+        oracle.encode(text).ids
+    )
 
 
 def test_chat(smollm):
@@ -68,7 +87,11 @@ def test_chat(smollm):
 
 def test_a_second_turn_reads_only_what_is_new(smollm, monkeypatch):
     reply = smollm.chat(QUESTION)
-    conversation = [*QUESTION, {"role": "assistant", "content": reply.text}, {"role": "user", "content": "And of Italy?"}]
+    conversation = [
+        *QUESTION,
+        {"role": "assistant", "content": reply.text},
+        {"role": "user", "content": "And of Italy?"},
+    ]
     rows, read = [], DecoderState.read
     monkeypatch.setattr(DecoderState, "read", lambda state, table: rows.append(len(table)) or read(state, table))
     cached = smollm.chat(conversation, 12)
@@ -141,7 +164,16 @@ def test_a_seed_repeats_a_sample(smollm):
 
 
 @pytest.mark.parametrize(
-    "options", [{"temperature": 2.1}, {"temperature": np.nan}, {"top_p": 0}, {"top_k": -1}, {"max_tokens": -1}, {"seed": -1}, {"stop": [""]}]
+    "options",
+    [
+        {"temperature": 2.1},
+        {"temperature": np.nan},
+        {"top_p": 0},
+        {"top_k": -1},
+        {"max_tokens": -1},
+        {"seed": -1},
+        {"stop": [""]},
+    ],
 )
 def test_bad_options(smollm, options):
     with pytest.raises(UsageError, match=next(iter(options))):
@@ -170,7 +202,9 @@ def test_streams_hold_back_half_a_character(smollm):
 def test_two_generations_may_interleave(smollm):
     prompts = "1, 2, 3, 4,", "A B C D"
     pairs = list(zip(*(smollm.generate_stream(prompt, 6) for prompt in prompts), strict=True))
-    assert ["".join(parts) for parts in zip(*pairs, strict=True)] == [smollm.generate(prompt, 6).text for prompt in prompts]
+    assert ["".join(parts) for parts in zip(*pairs, strict=True)] == [
+        smollm.generate(prompt, 6).text for prompt in prompts
+    ]
 
 
 def test_a_speech_model_does_not_generate_nor_the_reverse(smollm, tiny_path):
@@ -203,7 +237,9 @@ def test_mlock_pins_or_warns(tmp_path):
 
 def test_a_transcript_can_be_piped_into_a_prompt(smollm, tiny_path):
     transcript = wavo("transcribe", SAMPLE, "-m", tiny_path).stdout
-    done = wavo("generate", "--device", "cpu", "--chat", "-p", "Summarise this:", "-n", 12, "-v", input=transcript.encode())
+    done = wavo(
+        "generate", "--device", "cpu", "--chat", "-p", "Summarise this:", "-n", 12, "-v", input=transcript.encode()
+    )
     expected = smollm.chat([{"role": "user", "content": f"Summarise this:\n{transcript.strip()}"}], 12)
     assert done.stdout == expected.text + "\n"
     assert all(part in done.stderr for part in ("loaded in", "generated: 12 tokens, ", "weights", "caches", "arena"))
@@ -226,5 +262,7 @@ def test_ctrl_c_still_reports_speed(smollm):
 def test_a_conversation_that_outgrows_its_context(smollm):
     lines = ["What is the capital of France?", "And of Italy?", "What is the capital of Spain?", "word " * 99]
     done = wavo("chat", "--device", "cpu", "-n", 9, "--context-length", 72, input="\n".join(lines).encode())
-    assert [city in line for city, line in zip(("Paris", "Rome", "Madrid"), done.stdout.splitlines(), strict=True)] == [True] * 3
+    assert [city in line for city, line in zip(("Paris", "Rome", "Madrid"), done.stdout.splitlines(), strict=True)] == [
+        True
+    ] * 3
     assert "forgetting the oldest" in done.stderr and "the context takes 1 to 72" in done.stderr

@@ -220,4 +220,6 @@ def test_cpu_attention_survives_scores_beyond_the_range_of_exp():
     scores = x[:, :8].astype(np.float64) @ x[:, 8:16].T
     weights = np.exp(scores - scores.max(1, keepdims=True))
     assert scores.max() > 200
-    np.testing.assert_allclose(case.run(CpuBackend())[0], weights / weights.sum(1, keepdims=True) @ x[:, 16:], atol=1e-3)
+    np.testing.assert_allclose(
+        case.run(CpuBackend())[0], weights / weights.sum(1, keepdims=True) @ x[:, 16:], atol=1e-3
+    )

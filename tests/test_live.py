@@ -41,7 +41,11 @@ def run(stream, audio, size):
 
 
 def finals(events):
-    return [(event.text, event.start, event.end, [(word.word, word.start) for word in event.words]) for event in events if event.final]
+    return [
+        (event.text, event.start, event.end, [(word.word, word.start) for word in event.words])
+        for event in events
+        if event.final
+    ]
 
 
 def heard(events):
@@ -148,7 +152,9 @@ def test_raw_pcm_on_stdin_gives_plain_lines(tiny_path, speech):
 
 
 def test_a_file_as_json_lines(tiny_path, tmp_path):
-    lines = wavo("listen", "-m", tiny_path, "--input", SAMPLE, "--json", "--output", tmp_path / "a.srt").stdout.splitlines()
+    lines = wavo(
+        "listen", "-m", tiny_path, "--input", SAMPLE, "--json", "--output", tmp_path / "a.srt"
+    ).stdout.splitlines()
     events = [json.loads(line) for line in lines]
     assert all(event.keys() >= {"final", "text", "start", "end"} for event in events) and not events[0]["final"]
     assert words_of(" ".join(event["text"] for event in events if event["final"])) == WORDS
@@ -158,7 +164,9 @@ def test_a_file_as_json_lines(tiny_path, tmp_path):
 @contextlib.contextmanager
 def listening(*arguments, **options):
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-    with subprocess.Popen([sys.executable, "-m", "wavo", "listen", "--device", "cpu", *map(str, arguments)], **options) as process:
+    with subprocess.Popen(
+        [sys.executable, "-m", "wavo", "listen", "--device", "cpu", *map(str, arguments)], **options
+    ) as process:
         try:
             yield process
         finally:
@@ -233,14 +241,28 @@ class Room:
         assert shutil.which("pulseaudio"), "pulseaudio is missing; `make test` installs it on Debian"
         self.file = folder / "speech.wav"
         soundfile.write(self.file, np.pad(stereo, ((24000, 48000), (0, 0))), 48000)
-        self.env = os.environ | {"PULSE_SERVER": f"unix:{folder}/pulse", "PULSE_RUNTIME_PATH": str(folder), "PULSE_STATE_PATH": str(folder)}
+        self.env = os.environ | {
+            "PULSE_SERVER": f"unix:{folder}/pulse",
+            "PULSE_RUNTIME_PATH": str(folder),
+            "PULSE_STATE_PATH": str(folder),
+        }
         modules = (
             f"module-native-protocol-unix socket={folder}/pulse auth-anonymous=1",
             "module-null-sink sink_name=room rate=48000 channels=2 norewinds=1",
         )
-        command = ["pulseaudio", "-n", "--daemonize=no", "--exit-idle-time=-1", "--use-pid-file=no", *(f"--load={name}" for name in modules)]
+        command = [
+            "pulseaudio",
+            "-n",
+            "--daemonize=no",
+            "--exit-idle-time=-1",
+            "--use-pid-file=no",
+            *(f"--load={name}" for name in modules),
+        ]
         self.server = subprocess.Popen(command, env=self.env, stderr=subprocess.DEVNULL)
-        while b"room" not in subprocess.run(["pactl", "list", "short", "sources"], env=self.env, capture_output=True).stdout:
+        while (
+            b"room"
+            not in subprocess.run(["pactl", "list", "short", "sources"], env=self.env, capture_output=True).stdout
+        ):
             assert self.server.poll() is None
             time.sleep(0.1)
 
@@ -304,7 +326,9 @@ def test_no_sample_is_lost_while_decoding_stalls(tiny_path, room):
                 break
         print(words[-1].start - words[1].start, max(map(len, blocks)), *(word.word for word in words))
     """
-    done = subprocess.run([sys.executable, "-c", script, tiny_path, room.file], env=room.env, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(
+        [sys.executable, "-c", script, tiny_path, room.file], env=room.env, capture_output=True, text=True, timeout=120
+    )
     span, longest_block, *words = done.stdout.split()
     assert words_of(" ".join(words)) == WORDS and "dropped" not in done.stderr
     assert int(longest_block) > 1.9 * 44100 and float(span) == pytest.approx(7.61, abs=0.06)

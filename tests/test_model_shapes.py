@@ -54,7 +54,9 @@ def oracle_outputs(oracle, clip):
     samples, stages = torch.from_numpy(clip)[None], {}
     inputs = {"input_values": samples, "attention_mask": torch.ones_like(samples, dtype=torch.long)}
     encoder = oracle.model.encoder
-    hook = encoder.layers[0].register_forward_pre_hook(lambda module, given: stages.update(stem=given[0][0].numpy().copy()))
+    hook = encoder.layers[0].register_forward_pre_hook(
+        lambda module, given: stages.update(stem=given[0][0].numpy().copy())
+    )
     with torch.no_grad():
         stages["encoder"] = encoder(**inputs).last_hidden_state[0].numpy()
         stages["logits"] = oracle(**inputs, decoder_input_ids=torch.tensor([TOKENS])).logits[0].numpy()
@@ -110,7 +112,7 @@ def test_transcribe_cpp_reads_our_files_and_agrees(checkpoint, clip, device):
     if "streaming" in oracle.config.model_type:
         assert result.segments[0].tokens == [token.id for token in expected.tokens] != []
     else:
-        assert printing(result.text) == printing(expected.text) != ""
+        assert printing(result.text) == printing(expected.text) and len(set(result.segments[0].tokens)) > 5
 
 
 def printing(text):

@@ -42,7 +42,9 @@ def test_silero_equals_its_own_runtime(reading):
     expected = [oracle.process(memoryview(chunk)) for chunk in chunks]
     windows = np.hstack([np.vstack([np.zeros((1, 64), np.float32), chunks[:-1, -64:]]), chunks])
     ours = Silero()
-    np.testing.assert_allclose(np.r_[ours.probabilities(windows[:77]), ours.probabilities(windows[77:])], expected, atol=0.02)
+    np.testing.assert_allclose(
+        np.r_[ours.probabilities(windows[:77]), ours.probabilities(windows[77:])], expected, atol=0.02
+    )
     assert min(expected) < 0.05 and max(expected) > 0.95
 
 
@@ -79,7 +81,9 @@ def test_without_detection_everything_reaches_the_model(tiny):
 
 def test_speech_between_two_minutes_of_music(tiny, speech):
     mono = Mono16k("music", None)
-    music = np.concatenate([mono.push(block) for block in Recording(shared("speech/nonspeech/music-jazz.ogg"), 16000).blocks()])
+    music = np.concatenate(
+        [mono.push(block) for block in Recording(shared("speech/nonspeech/music-jazz.ogg"), 16000).blocks()]
+    )
     music = np.resize(music, 120 * 16000)
     result = tiny.transcribe(np.concatenate([music, speech, music]), word_timestamps=True)
     assert words_of(result.text) == WORDS
@@ -97,8 +101,12 @@ def test_word_times_against_a_forced_aligner(tiny):
     errors = np.abs(time_errors(clips, results)[:, 0])
     assert len(errors) > 650 and np.median(errors) <= 0.04 and np.mean(errors <= 0.15) >= 0.9
     for clip, result in zip(clips, results, strict=True):
-        pauses = [(before[2], after[1]) for before, after in itertools.pairwise(clip.words) if after[1] - before[2] >= 0.3]
-        assert [word for word in result.words for start, end in pauses if word.start < start and word.end > end - 0.05] == []
+        pauses = [
+            (before[2], after[1]) for before, after in itertools.pairwise(clip.words) if after[1] - before[2] >= 0.3
+        ]
+        assert [
+            word for word in result.words for start, end in pauses if word.start < start and word.end > end - 0.05
+        ] == []
 
 
 def test_words_keep_clear_of_a_pause_on_both_back_ends(model, speech):
@@ -113,7 +121,9 @@ def test_warping_finds_the_best_of_all_paths():
 
     def total(starts):
         ends = [*starts[1:], 6]
-        return sum(attention[row, start : end + 1].sum() for row, (start, end) in enumerate(zip(starts, ends, strict=True)))
+        return sum(
+            attention[row, start : end + 1].sum() for row, (start, end) in enumerate(zip(starts, ends, strict=True))
+        )
 
     paths = [(0, *rest) for rest in itertools.combinations_with_replacement(range(7), 3)]
     assert tuple(token_frames(attention)) == max(paths, key=total)
@@ -122,7 +132,9 @@ def test_warping_finds_the_best_of_all_paths():
 @given(st.lists(st.integers(1, 400_000), min_size=1, max_size=5), st.sampled_from([14.0, 20.0]))
 def test_pieces_cover_the_audio_once(reading, sizes, longest):
     audio, splitter = np.resize(reading, sum(sizes) + 895), Splitter(longest, vad=False)
-    pieces = [piece for block in np.split(audio, np.cumsum(sizes)) for piece in splitter.push(block)] + list(splitter.finish())
+    pieces = [piece for block in np.split(audio, np.cumsum(sizes)) for piece in splitter.push(block)] + list(
+        splitter.finish()
+    )
     assert np.array_equal(np.concatenate([piece.samples for piece in pieces]), audio)
     assert [piece.start for piece in pieces[1:]] == [piece.end for piece in pieces[:-1]]
     assert all(piece.seconds <= longest + 0.02 for piece in pieces)
@@ -170,7 +182,9 @@ def test_many_recordings_share_batches_and_keep_their_order(tiny, speech, readin
     audios = [reading, np.zeros(100), SAMPLE, speech[:30000]]
     alone = [tiny.transcribe(audio).text for audio in audios]
     lanes, pick = [], DecoderState.pick
-    monkeypatch.setattr(DecoderState, "pick", lambda state, rows, steps: lanes.append(len(rows)) or pick(state, rows, steps))
+    monkeypatch.setattr(
+        DecoderState, "pick", lambda state, rows, steps: lanes.append(len(rows)) or pick(state, rows, steps)
+    )
     assert [result.text for result in tiny.transcribe_many(iter(audios))] == alone
     assert lanes[0] >= 5 and tiny.transcribe_many([]) == []
 

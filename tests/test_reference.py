@@ -66,7 +66,9 @@ def test_reference_stages(backend):
 def test_a_clip_does_not_depend_on_the_one_before(tiny_path, tiny, model, speech):
     short, long = speech[:20000], speech[30000:90000]
     with Moonshine.load(tiny_path, "cpu" if model is tiny else "gpu") as fresh:
-        short_first, long_after_short, short_after_long = (fresh.transcribe(clip, single_pass=True) for clip in (short, long, short))
+        short_first, long_after_short, short_after_long = (
+            fresh.transcribe(clip, single_pass=True) for clip in (short, long, short)
+        )
     with Moonshine.load(tiny_path, "cpu" if model is tiny else "gpu") as fresh:
         assert fresh.transcribe(long, single_pass=True) == long_after_short
     assert short_first == short_after_long and short_first.text

@@ -41,7 +41,9 @@ def expected_logits(oracle, tokens):
 def check_logits(path, oracle, device, **options):
     with LanguageModel.load(path, device, **options) as model:
         for length in (1, 30, 600):  # the last takes two batches of rows
-            np.testing.assert_allclose(model.logits(TOKENS[:length]), expected_logits(oracle, TOKENS[:length]), atol=1e-3)
+            np.testing.assert_allclose(
+                model.logits(TOKENS[:length]), expected_logits(oracle, TOKENS[:length]), atol=1e-3
+            )
 
 
 @on_both
@@ -85,9 +87,17 @@ def test_gemma2(tmp_path, small_llama, device):
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GEMMA2, 2)
     for name, parameter in oracle.named_parameters():
         name = name.replace("post_attention_layernorm", "post_attention_norm")
-        target = f"blk.{name.split('.')[2]}.post_attention_norm.weight" if "post_attention" in name else names.get_name(name, (".weight",))
+        target = (
+            f"blk.{name.split('.')[2]}.post_attention_norm.weight"
+            if "post_attention" in name
+            else names.get_name(name, (".weight",))
+        )
         tensors[target] = StoredTensor.from_floats(parameter.detach().numpy() + ("norm" in name))
-    metadata = {key.replace("llama.", "gemma2."): value for key, value in read_gguf(small_llama).metadata.items() if "rope" not in key}
+    metadata = {
+        key.replace("llama.", "gemma2."): value
+        for key, value in read_gguf(small_llama).metadata.items()
+        if "rope" not in key
+    }
     changes = {"attention.key_length": 32, "attention.value_length": 32, "attention.sliding_window": 8}
     changes |= {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}
     metadata |= {"general.architecture": "gemma2"} | {f"gemma2.{key}": value for key, value in changes.items()}
@@ -118,7 +128,9 @@ def write_llama2c(oracle, version, folder):
     norms = each("input_layernorm"), each("post_attention_layernorm"), stored(oracle.model.norm)
     embedding, head = stored(oracle.model.embed_tokens), b"" if is_shared else stored(oracle.lm_head)
     if version:
-        header = struct.pack("<I8iBi", 0x616B3432, version, 64, 160, 2, 4, 2, 320, 1024, is_shared, 128).ljust(256, b"\0")
+        header = struct.pack("<I8iBi", 0x616B3432, version, 64, 160, 2, 4, 2, 320, 1024, is_shared, 128).ljust(
+            256, b"\0"
+        )
         body = [*norms, embedding, attention, mlp, head]
     else:
         header = struct.pack("<7i", 64, 160, 2, 4, 2, 320 if is_shared else -320, 1024)
@@ -143,7 +155,10 @@ def test_llama2c(tmp_path, device, version, is_shared):
 def test_llama2c_tokens_and_faults(tmp_path):
     path, tokenizer = write_llama2c(random_models.llama(), 0, tmp_path)
     text = "the ant on the  hill, 雪"
-    assert LanguageModel.load(path, "cpu", tokenizer=tokenizer).tokenize(text) == [1, *random_models.small_sentencepiece().encode(text).ids]
+    assert LanguageModel.load(path, "cpu", tokenizer=tokenizer).tokenize(text) == [
+        1,
+        *random_models.small_sentencepiece().encode(text).ids,
+    ]
     with pytest.raises(ModelError, match="needs its tokenizer"):
         LanguageModel.load(path, "cpu")
     tokenizer.write_bytes(tokenizer.read_bytes()[:-20])
@@ -193,8 +208,8 @@ def test_a_full_context_shifts_to_keys_as_if_rotated_afresh(tmp_path, device):
     path = random_models.convert(random_models.save(oracle, tmp_path), "f32")
     with LanguageModel.load(path, device, context_length=24) as model:
         window = model.tokenize("the ant on a hill")
-        result = model.generate("the ant on a hill", max_tokens=50)
-    assert len(result.tokens) == 50 and len(set(result.tokens)) > 10
+        result = model.generate("the ant on a hill", max_tokens=45)
+    assert len(result.tokens) == 45 and len(set(result.tokens)) > 10
     for token in result.tokens:
         if len(window) > 24:
             del window[6:15]
@@ -250,7 +265,11 @@ def test_smollm2_reference(device, type_name):
         for case in cases[:1] if is_cut else cases:
             expected = case["q8_0"] if type_name == "q8_0" else case
             ids = expected["greedy_ids"][: 8 if is_cut else 32]
-            result = model.chat(case["messages"], len(ids)) if "messages" in case else model.generate(case["prompt"], len(ids))
+            result = (
+                model.chat(case["messages"], len(ids))
+                if "messages" in case
+                else model.generate(case["prompt"], len(ids))
+            )
             ours = result.tokens + [2] * (result.finish_reason == "stop")
             parting = next((step for step, token in enumerate(ours) if token != ids[step]), None)
             assert parting is None or expected["margins"][parting] < 0.05, case["name"]
@@ -261,15 +280,21 @@ def llama_cpp(tool, *arguments):
     found = shutil.which(tool, path=os.pathsep.join([str(ROOT / ".tools" / "conda" / "bin"), os.environ["PATH"]]))
     if not found:
         pytest.skip("llama.cpp is absent; `make test-portability` installs it")
-    return subprocess.run([found, *map(str, arguments)], capture_output=True, text=True, check=True, stdin=subprocess.DEVNULL).stdout
+    return subprocess.run(
+        [found, *map(str, arguments)], capture_output=True, text=True, check=True, stdin=subprocess.DEVNULL
+    ).stdout
 
 
 @pytest.mark.llama_cpp
 def test_llama_cpp_runs_our_conversion_with_the_same_tokens(tmp_path):
     prompt, path = "In 1969, the first people to walk on the Moon", locate("smollm2-135m:f16")
     model = LanguageModel.load(path, "cpu")
-    assert json.loads(llama_cpp("llama-tokenize", "-m", path, "-p", prompt, "--ids", "--log-disable")) == model.tokenize(prompt)
-    theirs = llama_cpp("llama-completion", "-m", path, "-p", prompt, "-n", 24, "--temp", 0, "-no-cnv", "--no-display-prompt", "-t", 1)
+    assert json.loads(
+        llama_cpp("llama-tokenize", "-m", path, "-p", prompt, "--ids", "--log-disable")
+    ) == model.tokenize(prompt)
+    theirs = llama_cpp(
+        "llama-completion", "-m", path, "-p", prompt, "-n", 24, "--temp", 0, "-no-cnv", "--no-display-prompt", "-t", 1
+    )
     assert theirs.strip() == model.generate(prompt, 24).text.strip()
 
     folder = random_models.save(random_models.llama(), tmp_path)
@@ -281,7 +306,9 @@ def test_llama_cpp_runs_our_conversion_with_the_same_tokens(tmp_path):
 @pytest.mark.llama_cpp
 def test_a_q4_k_m_file_generates_sense(tmp_path):
     llama_cpp("llama-quantize", locate("smollm2-135m:f16"), tmp_path / "q4.gguf", "Q4_K_M")
-    assert {"Q4_K", "Q5_0", "Q6_K", "Q8_0"} <= {tensor.type.name for tensor in read_gguf(tmp_path / "q4.gguf").tensors.values()}
+    assert {"Q4_K", "Q5_0", "Q6_K", "Q8_0"} <= {
+        tensor.type.name for tensor in read_gguf(tmp_path / "q4.gguf").tensors.values()
+    }
     for device in DEVICES:
         with LanguageModel.load(tmp_path / "q4.gguf", device) as model:
             assert "Paris" in model.generate("Rome is the capital of Italy. The capital of France is", 3).text

@@ -192,4 +192,7 @@ def test_a_language_sets_the_budget_and_the_longest_piece():
 
 def test_control_characters_never_become_text(tiny_path):
     escape, bell, word = 3 + 0x1B, 3 + 7, 450
-    assert "".join(part.text for part in vocabulary_for(tiny_path, "en").words([word, escape, bell, 32001, word])) == " The The"
+    assert (
+        "".join(part.text for part in vocabulary_for(tiny_path, "en").words([word, escape, bell, 32001, word]))
+        == " The The"
+    )

@@ -11,13 +11,15 @@ import numpy as np
 from wavo.engine import Engine, Session
 from wavo.errors import warn
 from wavo.models.speech import SAMPLE_RATE, SpeechModel
+from wavo.nn.weights import Floats
 from wavo.speech import loops
 from wavo.speech.phrases import Phraser, Reading
 from wavo.speech.pieces import Piece, chunks
 from wavo.speech.recognizer import Recognizer, Request
 from wavo.speech.vocabulary import Vocabulary
 
-_PADDING = int(0.3 * SAMPLE_RATE)  # the model loops on speech that touches the edge of its input
+_PADDING = int(0.3 * SAMPLE_RATE)
+_SHORT_SECONDS = 8.0
 _RMS = 0.06
 _RETRIES = 3
 _SHORTEST_HALF = chunks(1.0)
@@ -30,6 +32,7 @@ class Reader:
         self.phraser = Phraser(vocabulary, model.frame_samples)
         most_seconds = model.max_samples / SAMPLE_RATE - 2 * _PADDING * (_RETRIES + 1) / SAMPLE_RATE
         self.longest_seconds = min(self.language.longest_piece(model.decoder.max_positions), max(most_seconds, 0.2))
+        self._is_live = live
         self._incremental = live and model.is_incremental
         self._session = Session(functools.partial(Recognizer, model, incremental=self._incremental))
         engine.run(self._session, lambda recognizer: None)
@@ -41,11 +44,11 @@ class Reader:
 
     def glance(self, piece: Piece, draft: Sequence[int]) -> Reading:
         """One try with no word times, for a phrase that is still being spoken."""
-        return self._attempt([piece], draft, _PADDING, align=False)[0]
+        return self._attempt([piece], draft, retry=0, align=False)[0]
 
     def read(self, pieces: Sequence[Piece], draft: Sequence[int] = (), retry: int = 0) -> list[list[Reading]]:
         """For each piece, its reading or those of its parts."""
-        results = [[reading] for reading in self._attempt(pieces, draft, _PADDING * (retry + 1), align=True)]
+        results = [[reading] for reading in self._attempt(pieces, draft, retry, align=True)]
         failed = [result for result in results if result[0].hypothesis.truncated]
         if failed and retry < _RETRIES:
             splits = [_halves(result[0].piece) for result in failed]
@@ -56,27 +59,27 @@ class Reader:
                     result[:] = readings
         return results
 
-    def _attempt(self, pieces: Sequence[Piece], draft: Sequence[int], padding: int, align: bool) -> list[Reading]:
+    def _attempt(self, pieces: Sequence[Piece], draft: Sequence[int], retry: int, align: bool) -> list[Reading]:
+        paddings = [self._padding(piece, retry) for piece in pieces]
         requests = [
-            Request(
-                np.pad(self._levelled(piece), padding)[: self.model.max_samples],
-                self.language.token_budget(piece.seconds),
-                draft,
-            )
-            for piece in pieces
+            Request(self._as_heard(piece, padding), self.language.token_budget(piece.seconds), draft)
+            for piece, padding in zip(pieces, paddings, strict=True)
         ]
         hypotheses = self.engine.run(self._session, lambda model: model.recognize(requests, loops.TIGHT, align))
-        readings = []
         for piece, hypothesis in zip(pieces, hypotheses, strict=True):
-            is_missed = not hypothesis.tokens and (piece.voice > 0.9).sum() >= _CLEAR_SPEECH
-            readings.append(Reading(piece, replace(hypothesis, truncated=True) if is_missed else hypothesis, padding))
-        return readings
+            hypothesis.truncated |= not hypothesis.tokens and int((piece.voice > 0.9).sum()) >= _CLEAR_SPEECH
+        return list(map(Reading, pieces, hypotheses, paddings))
 
-    def _levelled(self, piece: Piece) -> np.typing.NDArray[np.float32]:
-        if self._incremental:  # it levels each frame itself, and a new gain would unsettle them all
-            return piece.samples
-        samples = piece.samples - piece.samples.mean()
-        return samples * (_RMS / max(float(np.sqrt(samples.dot(samples) / len(samples))), 1e-6))
+    def _padding(self, piece: Piece, retry: int) -> int:
+        """Silence on both sides keeps the model from looping on a short or abrupt phrase. Long ones do better without."""
+        return _PADDING * (retry + (self._is_live or piece.seconds < _SHORT_SECONDS))
+
+    def _as_heard(self, piece: Piece, padding: int) -> Floats:
+        samples = piece.samples
+        if not self._incremental:  # such a model levels each frame itself, and a new gain would unsettle them all
+            samples = samples - samples.mean()
+            samples *= _RMS / max(float(np.sqrt(np.square(samples).mean())), 1e-6)
+        return np.pad(samples, padding)[: self.model.max_samples]
 
 
 def warn_if_truncated(name: str, reading: Reading) -> None:

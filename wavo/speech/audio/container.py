@@ -34,6 +34,9 @@ class Container:
         if self._container.format.name.startswith(_CLOCK_FROM_ZERO):
             self._origin = 0.0
         self.seconds: float | None = (self._container.duration or 0) / av.time_base or None
+        if self._container.format.name == "caf" and self._stream.codec_context.name.startswith("pcm"):
+            # FFmpeg measures such a file by what is there; the header's count tells what should be.
+            self.seconds = self._stream.frames / max(self._stream.rate, 1) or self.seconds
 
     def blocks(self) -> Iterator[Block]:
         """Joins the codec's frames, which are too short to be worth a pass each."""
