@@ -1,0 +1,119 @@
+"""wavo and its peers behind one interface, and timing them in turns."""
+
+import importlib.util
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import soundfile
+
+from wavo import Moonshine
+from wavo.backends.cpu.workers import Workers
+from wavo.nn.weights import Floats
+from wavo.speech.pieces import Splitter
+
+T = TypeVar("T")
+_SETTLE_SECONDS = 0.25  # every engine's threads spin for a while after its turn, and would slow the next
+
+
+class Engine(Protocol):
+    name: str
+
+    def one_pass(self, samples: Floats) -> str: ...
+
+    def files(self, paths: Sequence[Path]) -> Callable[[], list[str]]:
+        """The work to time for long recordings."""
+
+
+def read(path: Path) -> Floats:
+    samples: Floats = soundfile.read(path, dtype="float32")[0]
+    return samples
+
+
+def thread_count() -> int:
+    workers = Workers()
+    workers.close()
+    return workers.count
+
+
+class Wavo:
+    def __init__(self, model: Path, device: str) -> None:
+        self.model = Moonshine.load(model, device)
+        self.name = f"wavo, {self.model.device}"
+
+    def one_pass(self, samples: Floats) -> str:
+        return self.model.transcribe(samples, single_pass=True).text
+
+    def files(self, paths: Sequence[Path]) -> Callable[[], list[str]]:
+        return lambda: [result.text for result in self.model.transcribe_many(paths)]
+
+
+class TranscribeCpp:
+    def __init__(self, model: Path, backend: str) -> None:
+        import transcribe_cpp
+
+        transcribe_cpp.set_log_callback(lambda level, message: None)
+        self._library: Any = transcribe_cpp
+        self._model = self._library.Model(str(model), backend=backend)
+        self._session = self._model.session(n_threads=thread_count())
+        self.name = f"transcribe.cpp, {backend}"
+
+    def one_pass(self, samples: Floats) -> str:
+        try:
+            return str(self._session.run(samples).text)
+        except self._library.TranscribeError as error:  # a loop, or the end of its positions
+            return str(error.partial_result.text)
+
+    def files(self, paths: Sequence[Path]) -> Callable[[], list[str]]:
+        """It has no splitter, so it is handed wavo's pieces, and reading and detection cost it nothing."""
+        recordings = []
+        for path in paths:
+            splitter = Splitter(20.0, vad=True)
+            recordings.append([piece.samples for piece in (*splitter.push(read(path)), *splitter.finish())])
+        return lambda: [" ".join(map(self.one_pass, pieces)) for pieces in recordings]
+
+
+class MoonshineVoice:
+    name = "Moonshine Voice"
+
+    def __init__(self) -> None:
+        self._bare = self.open({"vad_threshold": "0", "vad_max_segment_duration": "1000"})
+        self._detecting = self.open({})
+
+    @staticmethod
+    def is_installed() -> bool:
+        return importlib.util.find_spec("moonshine_voice") is not None
+
+    @staticmethod
+    def open(options: dict[str, str]) -> Any:
+        import moonshine_voice
+
+        folder = Path(moonshine_voice.__file__).parent / "assets" / "tiny-en"
+        return moonshine_voice.Transcriber(folder, moonshine_voice.ModelArch.TINY, options=options)
+
+    def one_pass(self, samples: Floats) -> str:
+        return _text(self._bare, samples)
+
+    def files(self, paths: Sequence[Path]) -> Callable[[], list[str]]:
+        return lambda: [_text(self._detecting, read(path)) for path in paths]
+
+
+def _text(transcriber: Any, samples: Floats) -> str:
+    return " ".join(line.text for line in transcriber.transcribe_without_streaming(samples.tolist(), 16000).lines)
+
+
+def in_turns(works: Mapping[str, Callable[[], T]], rounds: int, calls: int = 1) -> dict[str, tuple[dict[str, float], T]]:
+    """Each work's median, least and greatest milliseconds, and its result. Turns share out the machine's drift."""
+    times: dict[str, list[float]] = {name: [] for name in works}
+    results = {}
+    for _ in range(rounds):
+        for name, work in works.items():
+            time.sleep(_SETTLE_SECONDS)
+            for _ in range(calls):
+                began = time.perf_counter()
+                results[name] = work()
+                times[name].append(1000 * (time.perf_counter() - began))
+    summaries = {"ms": statistics.median, "least_ms": min, "most_ms": max}
+    return {name: ({key: round(summary(times[name]), 2) for key, summary in summaries.items()}, results[name]) for name in works}  # type: ignore[operator]

@@ -1,0 +1,95 @@
+"""The host's share of the WebGPU back end, which any adapter can measure, a software one too."""
+
+import contextlib
+import functools
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+
+from benchmarks.engines import in_turns
+from benchmarks.manifests import read_manifest
+from wavo import Moonshine
+from wavo.backends import list_adapters
+from wavo.backends.webgpu import WebGpuBackend
+from wavo.files.gguf import read_gguf
+from wavo.models import load_speech_model
+from wavo.nn.decoder import DecoderState, Lane
+from wavo.speech import pipeline, recognizer
+
+_FIRST_RESULT = """import time
+began = time.perf_counter()
+import numpy as np
+from wavo.backends import open_backend
+from wavo.nn import ops, rows
+x = ops.Tensor(rows.Rows(), 4)
+program = open_backend("gpu").compile(x.tape, [ops.Activation("tanh")(x)])
+program.run({x.rows: rows.table(1)}, {x: np.ones((1, 4), np.float32)})
+print(time.perf_counter() - began)"""
+
+
+def measure(path: Path) -> dict[str, dict[str, float]]:
+    return {
+        "host time for a decoder step": step_time(path),
+        "import to first GPU result": first_result(),
+        "row-steps wasted on finished pieces": wasted_steps(path),
+        "reading, resampling and voice detection": front_end(path),
+    }
+
+
+def step_time(path: Path) -> dict[str, float]:
+    """Processor time of the calling thread, so the wait for the GPU is not in it."""
+    figures = {}
+    with contextlib.closing(WebGpuBackend(list_adapters()[0])) as backend:
+        state, steps = DecoderState(load_speech_model(read_gguf(path)).decoder, backend), backend.steps_per_run
+        for count in (1, 8):
+            state.reserve(count * steps, 8)
+            rows = np.concatenate([Lane(index * steps, steps, range(8)).rows(0, [1]) for index in range(count)])
+            times = []
+            for _ in range(6):
+                backend.device.work_limit = 1e11  # as a hardware GPU's soon is
+                began = time.thread_time()
+                state.pick(rows, steps)
+                times.append((time.thread_time() - began) / steps)
+            figures[f"ms_with_{count}_rows"] = round(1000 * statistics.median(times[1:]), 3)
+    return figures
+
+
+def first_result() -> dict[str, float]:
+    def median(setting: str) -> float:
+        script = f"import os; os.environ['WAVO_STOCK_WGPU'] = '{setting}'\n{_FIRST_RESULT}"
+        return round(1000 * statistics.median(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(5)))
+
+    return {"ms": median(""), "ms_with_stock_wgpu": median("1")}
+
+
+def wasted_steps(path: Path) -> dict[str, float]:
+    """The token loop is the same on both back ends, so it is counted on the CPU, with the GPU's steps per run."""
+    with Moonshine.load(path, "cpu") as model:
+        model._engine.backend.steps_per_run = WebGpuBackend.steps_per_run
+        with (
+            patch.object(DecoderState, "pick", autospec=True, side_effect=DecoderState.pick) as picks,
+            patch.object(recognizer._Writer, "accept", autospec=True, side_effect=recognizer._Writer.accept) as accepts,
+        ):
+            model.transcribe_many(clip.path for clip in read_manifest("chapters"))
+    return {"percent": round(100 - 100 * accepts.call_count / sum(len(call.args[1]) * call.args[2] for call in picks.mock_calls), 1)}
+
+
+def front_end(path: Path) -> dict[str, float]:
+    import io
+
+    import soundfile
+    import soxr
+
+    files = [clip.path for clip in read_manifest("chapters")]
+    samples, wav = np.concatenate([soundfile.read(file, dtype="float32")[0] for file in files]), io.BytesIO()
+    soundfile.write(wav, np.repeat(soxr.resample(samples, 16000, 48000)[:, None], 2, axis=1), 48000, format="WAV")
+    with Moonshine.load(path, "cpu") as model:
+        split = functools.partial(pipeline.split, model._reader, options=pipeline.Options())
+        works = {"16_khz_flac": lambda: list(split(files)), "48_khz_stereo_wav": lambda: list(split([io.BytesIO(wav.getvalue())]))}
+        timed = in_turns(works, rounds=5)
+    return {f"times_real_time_{name}": round(len(samples) / 16 / figures["ms"]) for name, (figures, _) in timed.items()}

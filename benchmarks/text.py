@@ -1,0 +1,48 @@
+"""SmolLM2-135M on the CPU, beside transformers in float32 and, if it is on the PATH, llama.cpp."""
+
+import json
+import shutil
+import subprocess
+
+import numpy as np
+import torch
+import transformers
+
+from benchmarks.engines import in_turns, thread_count
+from wavo import LanguageModel
+from wavo.files.catalog import CATALOG, DEFAULT_TEXT
+from wavo.files.resolve import locate
+
+PROMPT_TOKENS, NEW_TOKENS = 256, 64
+STORY = "Once upon a time"
+
+
+def main() -> None:
+    path, random = locate(DEFAULT_TEXT), np.random.default_rng(0)
+    ours = LanguageModel.load(path, "cpu")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(CATALOG[DEFAULT_TEXT].repository, dtype=torch.float32)
+    start = torch.tensor([ours.tokenize(STORY)])
+
+    def prompt() -> list[int]:
+        """A new one each time, since wavo would not read the same one twice."""
+        return [int(token) for token in random.integers(100, 49000, PROMPT_TOKENS)]
+
+    works = {
+        "prompt, wavo": lambda: len(tokens := prompt()) * bool(ours.logits(tokens).size),
+        "prompt, transformers": lambda: len(tokens := prompt()) * bool(theirs(torch.tensor([tokens]), logits_to_keep=1)),
+        "generation, wavo": lambda: len(ours.generate(STORY, NEW_TOKENS).tokens),
+        "generation, transformers": lambda: theirs.generate(start, max_new_tokens=NEW_TOKENS, do_sample=False, pad_token_id=2).shape[1] - start.shape[1],
+    }
+    with torch.inference_mode():
+        in_turns(works, rounds=1)
+        for name, (figures, count) in in_turns(works, rounds=5).items():
+            print(f"{name}: {1000 * count / figures['ms']:.0f} tokens/s", flush=True)
+    if tool := shutil.which("llama-bench"):
+        options = ["-p", str(PROMPT_TOKENS), "-n", str(NEW_TOKENS), "-t", str(thread_count()), "-r", "3", "-o", "json"]
+        done = subprocess.run([tool, "-m", str(path), *options], capture_output=True, check=True)
+        for name, result in zip(("prompt", "generation"), json.loads(done.stdout), strict=True):
+            print(f"{name}, llama.cpp: {result['avg_ts']:.0f} tokens/s")
+
+
+if __name__ == "__main__":
+    main()
