@@ -90,7 +90,10 @@ def an_hour(engine: Wavo) -> Table:
     works = {"in the model": lambda: engine.model.transcribe_many(recordings, vad=False)}
     works["with voice detection"] = lambda: engine.model.transcribe_many(recordings)
     timed = in_turns(works, rounds=3).items()
-    return {f"{backend.name}, {name}": figures | {"times_real_time": round(1000 * seconds / figures["ms"])} for name, (figures, _) in timed}
+    return {
+        f"{backend.name}, {name}": figures | {"times_real_time": round(1000 * seconds / figures["ms"])}
+        for name, (figures, _) in timed
+    }
 
 
 def parts(model: Path, software: bool) -> Iterator[tuple[str, Callable[[], Table]]]:
@@ -117,16 +120,26 @@ def parts(model: Path, software: bool) -> Iterator[tuple[str, Callable[[], Table
     yield "whole process", lambda: whole_process(model)
     yield "word times", lambda: word_times(ours)
     if adapter:
-        yield "11 s clip, both back ends", lambda: one_pass([*engines[:2], *other], JFK, 11, JFK_TEXT, rounds=2, calls=1)
+        yield (
+            "11 s clip, both back ends",
+            lambda: one_pass([*engines[:2], *other], JFK, 11, JFK_TEXT, rounds=2, calls=1),
+        )
         yield "host", lambda: host.measure(model)
 
 
 def machine() -> dict[str, object]:
     cpu_file = Path("/proc/cpuinfo")
-    names = [line.partition(": ")[2] for line in cpu_file.read_text().splitlines() if "model name" in line] if cpu_file.exists() else []
+    names = (
+        [line.partition(": ")[2] for line in cpu_file.read_text().splitlines() if "model name" in line]
+        if cpu_file.exists()
+        else []
+    )
     return {
         "cpu": f"{names[0] if names else platform.processor()}, {os.cpu_count()} cores",
-        "blas": [f"{library['internal_api']} {library['version']} ({library.get('architecture')})" for library in threadpool_info()],
+        "blas": [
+            f"{library['internal_api']} {library['version']} ({library.get('architecture')})"
+            for library in threadpool_info()
+        ],
         "adapters": [f"{adapter}, {adapter.kind}" for adapter in list_adapters()],
     }
 

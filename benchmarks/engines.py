@@ -104,7 +104,9 @@ def _text(transcriber: Any, samples: Floats) -> str:
     return " ".join(line.text for line in transcriber.transcribe_without_streaming(samples.tolist(), 16000).lines)
 
 
-def in_turns(works: Mapping[str, Callable[[], T]], rounds: int, calls: int = 1) -> dict[str, tuple[dict[str, float], T]]:
+def in_turns(
+    works: Mapping[str, Callable[[], T]], rounds: int, calls: int = 1
+) -> dict[str, tuple[dict[str, float], T]]:
     """Each work's median, least and greatest milliseconds, and its result. Turns share out the machine's drift."""
     times: dict[str, list[float]] = {name: [] for name in works}
     results = {}
@@ -116,4 +118,7 @@ def in_turns(works: Mapping[str, Callable[[], T]], rounds: int, calls: int = 1) 
                 results[name] = work()
                 times[name].append(1000 * (time.perf_counter() - began))
     summaries = {"ms": statistics.median, "least_ms": min, "most_ms": max}
-    return {name: ({key: round(summary(times[name]), 2) for key, summary in summaries.items()}, results[name]) for name in works}  # type: ignore[operator]
+    return {
+        name: ({key: round(summary(times[name]), 2) for key, summary in summaries.items()}, results[name])
+        for name in works
+    }  # type: ignore[operator]

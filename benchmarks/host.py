@@ -62,7 +62,9 @@ def step_time(path: Path) -> dict[str, float]:
 def first_result() -> dict[str, float]:
     def median(setting: str) -> float:
         script = f"import os; os.environ['WAVO_STOCK_WGPU'] = '{setting}'\n{_FIRST_RESULT}"
-        return round(1000 * statistics.median(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(5)))
+        return round(
+            1000 * statistics.median(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(5))
+        )
 
     return {"ms": median(""), "ms_with_stock_wgpu": median("1")}
 
@@ -76,7 +78,11 @@ def wasted_steps(path: Path) -> dict[str, float]:
             patch.object(recognizer._Writer, "accept", autospec=True, side_effect=recognizer._Writer.accept) as accepts,
         ):
             model.transcribe_many(clip.path for clip in read_manifest("chapters"))
-    return {"percent": round(100 - 100 * accepts.call_count / sum(len(call.args[1]) * call.args[2] for call in picks.mock_calls), 1)}
+    return {
+        "percent": round(
+            100 - 100 * accepts.call_count / sum(len(call.args[1]) * call.args[2] for call in picks.mock_calls), 1
+        )
+    }
 
 
 def front_end(path: Path) -> dict[str, float]:
@@ -90,6 +96,9 @@ def front_end(path: Path) -> dict[str, float]:
     soundfile.write(wav, np.repeat(soxr.resample(samples, 16000, 48000)[:, None], 2, axis=1), 48000, format="WAV")
     with Moonshine.load(path, "cpu") as model:
         split = functools.partial(pipeline.split, model._reader, options=pipeline.Options())
-        works = {"16_khz_flac": lambda: list(split(files)), "48_khz_stereo_wav": lambda: list(split([io.BytesIO(wav.getvalue())]))}
+        works = {
+            "16_khz_flac": lambda: list(split(files)),
+            "48_khz_stereo_wav": lambda: list(split([io.BytesIO(wav.getvalue())])),
+        }
         timed = in_turns(works, rounds=5)
     return {f"times_real_time_{name}": round(len(samples) / 16 / figures["ms"]) for name, (figures, _) in timed.items()}

@@ -28,7 +28,9 @@ def main() -> None:
     wheel = [sys.executable, "-m", "pip", "wheel", "--quiet", "--wheel-dir", str(folder / "wheels")]
     subprocess.run([*wheel, *_PACKAGES], check=True)
     subprocess.run([*wheel, "--no-deps", str(root), *_WITHOUT_DEPENDENCIES], check=True)
-    shutil.copytree(root / "benchmarks", folder / "benchmarks", ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
+    shutil.copytree(
+        root / "benchmarks", folder / "benchmarks", ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True
+    )
     for path in (TINY, DATA / "speech/jfk.wav", DATA / "speech/chapters.jsonl", *DATA.glob("speech/chapters/*")):
         (folder / "data" / path.relative_to(DATA)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, folder / "data" / path.relative_to(DATA))

@@ -39,7 +39,10 @@ def sweep(adapter: Adapter, path: Path, samples: Floats) -> dict[str, dict[str, 
         for label, tuning in tunings.items():
             backend.kernels = Kernels(tuning, backend.largest_buffer)
             recognize = functools.partial(Recognizer(model, backend).recognize, guards=REFERENCE, align=False)
-            works = {f"{count} at once": functools.partial(recognize, [Request(samples, 194)] * count) for count in (1, batch)}
+            works = {
+                f"{count} at once": functools.partial(recognize, [Request(samples, 194)] * count)
+                for count in (1, batch)
+            }
             in_turns(works, rounds=1)
             for name, (figures, hypotheses) in in_turns(works, rounds=1, calls=1 if adapter.is_software else 7).items():
                 expected = expected or hypotheses[0].tokens
@@ -59,7 +62,9 @@ def text_speed(adapter: Adapter, count: int) -> dict[str, dict[str, float]]:
         works = {"prompt": lambda: state.read(lane.rows(0, range(count))), "generation": generate}
         in_turns(works, rounds=1)
         timed = in_turns(works, rounds=3).items()
-    return {name: figures | {"tokens_per_second": round(1000 * count / figures["ms"], 1)} for name, (figures, _) in timed}
+    return {
+        name: figures | {"tokens_per_second": round(1000 * count / figures["ms"], 1)} for name, (figures, _) in timed
+    }
 
 
 def _random_smollm2() -> ModelFile:
@@ -76,4 +81,6 @@ def _random_smollm2() -> ModelFile:
     sizes = {"embedding_length": width, "feed_forward_length": hidden, "block_count": layers, "context_length": 8192}
     attention = {"attention.head_count": 9, "attention.head_count_kv": 3, "attention.layer_norm_rms_epsilon": 1e-5}
     metadata: dict[str, Any] = {f"llama.{key}": value for key, value in (sizes | attention).items()}
-    return ModelFile("random", metadata | {"general.architecture": "llama", "tokenizer.ggml.tokens": [""] * tokens}, tensors)
+    return ModelFile(
+        "random", metadata | {"general.architecture": "llama", "tokenizer.ggml.tokens": [""] * tokens}, tensors
+    )

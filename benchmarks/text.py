@@ -29,9 +29,13 @@ def main() -> None:
 
     works = {
         "prompt, wavo": lambda: len(tokens := prompt()) * bool(ours.logits(tokens).size),
-        "prompt, transformers": lambda: len(tokens := prompt()) * bool(theirs(torch.tensor([tokens]), logits_to_keep=1)),
+        "prompt, transformers": lambda: (
+            len(tokens := prompt()) * bool(theirs(torch.tensor([tokens]), logits_to_keep=1))
+        ),
         "generation, wavo": lambda: len(ours.generate(STORY, NEW_TOKENS).tokens),
-        "generation, transformers": lambda: theirs.generate(start, max_new_tokens=NEW_TOKENS, do_sample=False, pad_token_id=2).shape[1] - start.shape[1],
+        "generation, transformers": lambda: (
+            theirs.generate(start, max_new_tokens=NEW_TOKENS, do_sample=False, pad_token_id=2).shape[1] - start.shape[1]
+        ),
     }
     with torch.inference_mode():
         in_turns(works, rounds=1)

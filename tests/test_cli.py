@@ -45,7 +45,9 @@ def test_a_cpu_run_imports_nothing_heavy(tiny_path):
     script = "import sys, wavo.cli; wavo.cli.main(sys.argv[1:]); print(*sys.modules)"
     modules = python(script, "transcribe", SAMPLE, "-m", tiny_path, "--device", "cpu").split()
     assert "river." in modules
-    assert not {"wgpu", "av", "gguf", "huggingface_hub", "sounddevice", "tokenizers", "torch", "onnxruntime"} & set(modules)
+    assert not {"wgpu", "av", "gguf", "huggingface_hub", "sounddevice", "tokenizers", "torch", "onnxruntime"} & set(
+        modules
+    )
 
 
 def test_choosing_a_device(tiny_path):
@@ -55,7 +57,9 @@ def test_choosing_a_device(tiny_path):
     assert python(script, tiny_path, adapter.name[:6].upper()).splitlines() == [str(adapter)] * 3
     done = wavo("transcribe", SAMPLE, "-m", tiny_path, "--device", "voodoo", check=False)
     assert done.returncode == 1 and "'voodoo' is not" in done.stderr and str(adapter) in done.stderr
-    done = wavo("transcribe", SAMPLE, "-m", tiny_path, "--device", "gpu", env={"WGPU_BACKEND_TYPE": "WebGPU"}, check=False)
+    done = wavo(
+        "transcribe", SAMPLE, "-m", tiny_path, "--device", "gpu", env={"WGPU_BACKEND_TYPE": "WebGPU"}, check=False
+    )
     assert done.returncode == 1 and "no WebGPU adapter" in done.stderr
 
 
@@ -63,11 +67,26 @@ def test_files_in_several_formats_with_clashing_names(tiny_path, speech, tmp_pat
     (tmp_path / "b").mkdir()
     shutil.copy(SAMPLE, tmp_path / "talk.wav")
     soundfile.write(tmp_path / "b" / "Talk.flac", speech[:56000], 16000)
-    files, out = (tmp_path / "talk.wav", tmp_path / "gone.wav", tmp_path / "b", tmp_path / "b" / "Talk.flac"), tmp_path / "out"
-    options = "--output_format", "srt,txt", "-f", "json", "--output_dir", out, "--max_line_width=20", "--max_line_count", 1
+    files, out = (
+        (tmp_path / "talk.wav", tmp_path / "gone.wav", tmp_path / "b", tmp_path / "b" / "Talk.flac"),
+        tmp_path / "out",
+    )
+    options = (
+        "--output_format",
+        "srt,txt",
+        "-f",
+        "json",
+        "--output_dir",
+        out,
+        "--max_line_width=20",
+        "--max_line_count",
+        1,
+    )
     done = wavo("transcribe", *files[:2], "-m", tiny_path, *options, *files[2:], check=False)
     assert done.returncode == 1 and "gone.wav: No such file" in done.stderr and "is a folder" in done.stderr
-    assert {path.name for path in out.iterdir()} == {f"{stem}.{kind}" for stem in ("talk", "Talk-2") for kind in ("srt", "txt", "json")}
+    assert {path.name for path in out.iterdir()} == {
+        f"{stem}.{kind}" for stem in ("talk", "Talk-2") for kind in ("srt", "txt", "json")
+    }
     assert (words_of((out / "talk.txt").read_text()), words_of((out / "Talk-2.txt").read_text())) == (WORDS, WORDS[:12])
     assert max(len(cue.content) for cue in srt.parse((out / "talk.srt").read_text())) <= 20
     assert "words" not in json.loads((out / "talk.json").read_text())["segments"][0]

@@ -39,7 +39,9 @@ def fresh_cache(monkeypatch, tmp_path, tiny_path):
 
 def miscompile(monkeypatch, old, new):
     build = shader.build
-    monkeypatch.setattr(shader, "build", lambda *kernel: replace(built := build(*kernel), source=built.source.replace(old, new)))
+    monkeypatch.setattr(
+        shader, "build", lambda *kernel: replace(built := build(*kernel), source=built.source.replace(old, new))
+    )
 
 
 def test_auto_passes_over_a_software_adapter(tiny_path, monkeypatch):
@@ -51,7 +53,9 @@ def test_auto_passes_over_a_software_adapter(tiny_path, monkeypatch):
 
 def test_a_wrong_gpu_is_caught_remembered_and_cleared_by_doctor(hardware, fresh_cache, tiny_path, monkeypatch, capsys):
     quick = known_answers.checks
-    monkeypatch.setattr(known_answers, "checks", lambda thorough: (check for check in quick(False) if check[0] == "pick"))
+    monkeypatch.setattr(
+        known_answers, "checks", lambda thorough: (check for check in quick(False) if check[0] == "pick")
+    )
     monkeypatch.setattr("wavo.cli.doctor.list_adapters", lambda: [hardware])
     monkeypatch.setattr("wavo.cli.console.set_up", lambda: None)
     monkeypatch.setattr("wavo.cli.signal.signal", lambda *handler: None)
@@ -78,7 +82,9 @@ def test_wrong_subgroups_fall_back_to_the_portable_kernels(hardware, fresh_cache
 
 def test_the_quick_checks_reach_every_kernel(gpu, monkeypatch):
     used, pipeline = set(), gpu.device.pipeline
-    monkeypatch.setattr(gpu.device, "pipeline", lambda kernel, constants: used.add(kernel) or pipeline(kernel, constants))
+    monkeypatch.setattr(
+        gpu.device, "pipeline", lambda kernel, constants: used.add(kernel) or pipeline(kernel, constants)
+    )
     assert known_answers.failures(gpu, thorough=False) == []
     assert used == {path.stem for path in (SAMPLE.parents[1] / "shaders").glob("*.wgsl")}
 
@@ -183,7 +189,7 @@ def test_use_after_close_raises(tiny_path, speech, device):
 
 def test_use_after_a_fork_raises(tiny_path):
     script = """if True:
-        import os, sys, wavo
+        import gc, os, sys, wavo
         models = [wavo.Moonshine.load(sys.argv[1], device) for device in ("cpu", "gpu")]
         if os.fork() == 0:
             for use in (*(lambda model=model: model.transcribe(sys.argv[2]) for model in models), lambda: wavo.Moonshine.load(sys.argv[1], "gpu")):
@@ -192,7 +198,10 @@ def test_use_after_a_fork_raises(tiny_path):
                 except wavo.WavoError as error:
                     print(error)
             print(wavo.Moonshine.load(sys.argv[1], "cpu").transcribe(sys.argv[2]).text)
-            sys.exit(0)
+            del models, use
+            gc.collect()
+            sys.stdout.flush()
+            os._exit(0)
         sys.exit(os.wait()[1])
     """
     *errors, text = python(script, tiny_path, SAMPLE).splitlines()
@@ -215,7 +224,9 @@ def test_ctrl_c_leaves_the_model_usable(model, speech, reading, monkeypatch):
 
 @pytest.mark.parametrize("device", ["cpu", "gpu"])
 def test_memory_is_flat_over_calls_and_loads(tmp_path, device):
-    path = random_models.convert(random_models.save(random_models.llama(num_hidden_layers=1, intermediate_size=2048), tmp_path), "f32")
+    path = random_models.convert(
+        random_models.save(random_models.llama(num_hidden_layers=1, intermediate_size=2048), tmp_path), "f32"
+    )
     script = """if True:
         import json, os, sys, threading, wavo
         def usage():

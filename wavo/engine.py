@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import threading
 import weakref
@@ -78,6 +79,7 @@ class Engine:
                 self._is_closed = True
                 self._states.clear()
                 self.backend.close()
+            gc.collect()  # wgpu's objects refer to one another, and hold their memory until this runs
 
 
 class LoadedModel:

@@ -7,6 +7,9 @@ from numpy.typing import NDArray
 
 from wavo.models.speech import SAMPLE_RATE
 from wavo.nn.weights import Floats
+from wavo.speech.pieces import Piece
+from wavo.speech.silero import CHUNK
+from wavo.speech.voice import SURE
 
 ATTENTION_LEAD = 0.05  # seconds by which a token looks at the audio before its sound begins
 _TICK = 0.01
@@ -30,9 +33,9 @@ def token_frames(attention: Floats) -> list[int]:
     return [0, *starts[:0:-1]]
 
 
-def trim_to_sound(spans: Sequence[tuple[float, float]], samples: Floats) -> list[tuple[float, float]]:
+def trim_to_sound(spans: Sequence[tuple[float, float]], piece: Piece) -> list[tuple[float, float]]:
     """Warping hands every pause to some word. Each keeps only its longest stretch between pauses."""
-    sound = ~_pauses(samples)
+    sound = ~_pauses(piece)
     trimmed, earliest, length = [], 0, len(sound)
     for index, (start, end) in enumerate(spans):
         latest = max(length - (len(spans) - index) * _LEAST_TICKS, 0)
@@ -45,16 +48,19 @@ def trim_to_sound(spans: Sequence[tuple[float, float]], samples: Floats) -> list
     return trimmed
 
 
-def _pauses(samples: Floats) -> NDArray[np.bool_]:
-    """For each tick, whether it lies in a long stretch near the noise floor."""
-    size = round(_TICK * SAMPLE_RATE)
+def _pauses(piece: Piece) -> NDArray[np.bool_]:
+    """For each tick, whether it lies in a long stretch of quiet, or of breath."""
+    samples, size = piece.samples, round(_TICK * SAMPLE_RATE)
     ticks = np.diff(samples[: len(samples) // size * size].reshape(-1, size))  # lifts the weak, high consonants
     decibels = 10 * np.log10(np.vecdot(ticks, ticks) + 1e-20)
     pauses = np.zeros(len(ticks), bool)
     if len(ticks):
         floor, loud = np.sort(decibels)[[len(ticks) // 20, len(ticks) * 9 // 10]]
         floor = max(floor, loud - 45)
-        is_quiet = np.convolve(np.pad(decibels, 1, "edge"), np.ones(3) / 3, "valid") < floor + 0.25 * (loud - floor)
+        is_quiet = np.convolve(np.pad(decibels, 1, "edge"), np.ones(3) / 3, "valid") < floor + 0.4 * (loud - floor)
+        if piece.voice.any():  # the detector knows a loud breath from a word, a chunk or so late
+            voice = np.interp(np.arange(len(ticks)) * size / CHUNK + 1, np.arange(len(piece.voice)), piece.voice)
+            is_quiet |= (voice < SURE) & (decibels < loud - 10)
         for first, stop in _runs(is_quiet):
             pauses[first:stop] = stop - first >= _PAUSE_TICKS or first == 0 or stop == len(ticks)
     return pauses

@@ -48,8 +48,7 @@ _Item = tuple[Update, Piece | None]
 
 def transcribe(reader: Reader, audios: Iterable[Audio], options: Options) -> Iterator[Update]:
     reader.engine.require_open()
-    items: Iterator[_Item] = (item for audio in audios for item in _split(reader, audio, options))
-    batches = _batches(reader, items, options)
+    batches = _batches(reader, split(reader, audios, options), options)
     # On the CPU the model already keeps every core busy.
     for batch in batches if reader.engine.is_on_cpu else prefetch(batches, ahead=1):
         pieces = [piece for _, piece in batch if piece]
@@ -85,7 +84,12 @@ def _batches(reader: Reader, items: Iterator[_Item], options: Options) -> Iterat
     yield batch
 
 
-def _split(reader: Reader, audio: Audio, options: Options) -> Iterator[_Item]:
+def split(reader: Reader, audios: Iterable[Audio], options: Options) -> Iterator[_Item]:
+    for audio in audios:
+        yield from _split_one(reader, audio, options)
+
+
+def _split_one(reader: Reader, audio: Audio, options: Options) -> Iterator[_Item]:
     recording = Recording(audio, options.sample_rate)
     splitter = _Whole(recording.name, reader) if options.single_pass else Splitter(reader.longest_seconds, options.vad)
     blocks, count, failure = _mono(recording, options.channel), 0, None

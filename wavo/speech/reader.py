@@ -15,15 +15,18 @@ from wavo.nn.weights import Floats
 from wavo.speech import loops
 from wavo.speech.phrases import Phraser, Reading
 from wavo.speech.pieces import Piece, chunks
-from wavo.speech.recognizer import Recognizer, Request
+from wavo.speech.recognizer import Hypothesis, Recognizer, Request
 from wavo.speech.vocabulary import Vocabulary
+from wavo.speech.voice import POSSIBLE, SURE
 
 _PADDING = int(0.3 * SAMPLE_RATE)
 _SHORT_SECONDS = 8.0
 _RMS = 0.06
 _RETRIES = 3
 _SHORTEST_HALF = chunks(1.0)
+_CERTAIN = 0.95  # a probability of speech
 _CLEAR_SPEECH = chunks(0.6)
+_MODELS_VOTE = 0.3  # what a mean log-probability of -1 takes off the detector's probability
 
 
 class Reader:
@@ -66,9 +69,7 @@ class Reader:
             for piece, padding in zip(pieces, paddings, strict=True)
         ]
         hypotheses = self.engine.run(self._session, lambda model: model.recognize(requests, loops.TIGHT, align))
-        for piece, hypothesis in zip(pieces, hypotheses, strict=True):
-            hypothesis.truncated |= not hypothesis.tokens and int((piece.voice > 0.9).sum()) >= _CLEAR_SPEECH
-        return list(map(Reading, pieces, hypotheses, paddings))
+        return list(map(Reading, pieces, map(_judged, pieces, hypotheses), paddings))
 
     def _padding(self, piece: Piece, retry: int) -> int:
         """Silence on both sides keeps the model from looping on a short or abrupt phrase. Long ones do better without."""
@@ -86,6 +87,17 @@ def warn_if_truncated(name: str, reading: Reading) -> None:
     if reading.hypothesis.truncated:
         span = f"{reading.piece.start:.1f} to {reading.piece.end:.1f} s"
         warn(f"{name}: words may be missing from {span}: the model looped, ran out of tokens or gave nothing")
+
+
+def _judged(piece: Piece, hypothesis: Hypothesis) -> Hypothesis:
+    """Sets the model against the voice detector: neither alone is right about music, or about a mumble."""
+    is_clear = int((piece.voice > _CERTAIN).sum()) >= _CLEAR_SPEECH
+    if not hypothesis.tokens:
+        return Hypothesis(truncated=is_clear)
+    voiced = piece.voice[piece.voice > POSSIBLE]
+    if is_clear or not len(voiced):
+        return hypothesis
+    return hypothesis if voiced.mean() + _MODELS_VOTE * np.mean(hypothesis.logprobs) > SURE else Hypothesis()
 
 
 def _halves(piece: Piece) -> list[Piece]:

@@ -10,7 +10,7 @@ SURE, POSSIBLE = 0.5, 0.25  # speech begins above the first probability, and las
 
 _TARGET_RMS = 0.1
 _QUIETEST_RMS = 3e-4  # no sound is raised by more than brings this to the target
-_RELEASE = 0.004  # how fast the level's logarithm falls in a chunk: about 1 dB a second
+_RELEASE = 0.02  # how fast the level's logarithm falls in a chunk: about 5 dB a second
 
 
 class VoiceDetector:

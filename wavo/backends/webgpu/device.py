@@ -115,6 +115,8 @@ class Device:
         try:  # binding an empty buffer aborts
             return self.handle.create_buffer(size=max(16, -(-size // 16) * 16), usage=usage)
         except wgpu.GPUError as error:
+            if "lost" in str(error):
+                raise self._fail("was lost") from error
             raise DeviceMemoryError(f"{self.name} is out of memory ({size >> 20} MiB more were needed)") from error
 
     def _staging_buffer(self, size: int) -> Any:

@@ -38,6 +38,8 @@ def binding() -> Any:
     if sys.platform == "linux":  # without it, Mesa prints errors while it looks for a display
         os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())
     logging.getLogger("wgpu").addHandler(logging.NullHandler())  # what matters is raised, not logged
+    if is_trusted() and hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_abandon_objects)
     if not is_trusted() or _BINDING in sys.modules:
         return importlib.import_module(_BINDING)
 
@@ -54,6 +56,11 @@ def binding() -> Any:
     module = importlib.import_module(_BINDING)
     _save_declarations(path, module.ffi)
     return module
+
+
+def _abandon_objects() -> None:
+    """A forked child hangs if it releases what the driver gave its parent."""
+    binding()._api.GPUObjectBase.__del__ = lambda self: None
 
 
 def _load_declarations(path: Path) -> SimpleNamespace | None:
