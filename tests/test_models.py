@@ -49,7 +49,9 @@ def test_a_moonshine_voice_folder_becomes_the_published_layout(tiny_path):
             assert np.array_equal(ours.metadata[key], value), key
     # tokenizer.bin has no order for its merges, which only encoding needs, and leaves U+2028 empty.
     assert sorted(ours.texts("tokenizer.ggml.merges")) == sorted(published.texts("tokenizer.ggml.merges"))
-    assert ours.texts("tokenizer.ggml.tokens") == [token.replace("\u2028", "") for token in published.texts("tokenizer.ggml.tokens")]
+    assert ours.texts("tokenizer.ggml.tokens") == [
+        token.replace("\u2028", "") for token in published.texts("tokenizer.ggml.tokens")
+    ]
 
 
 @pytest.mark.parametrize("type_name", ["f16", "f32"])

@@ -57,7 +57,7 @@ class Lane:
 
     def rows(self, first: int, tokens: Sequence[int]) -> Table:
         """The rows that put `tokens` at positions from `first` on."""
-        position = np.arange(first, first + len(tokens))
+        position = np.arange(first, first + len(tokens), dtype=np.int32)
         slot = self.start + position
         audio = {"audio_start": self.audio.start, "audio_end": self.audio.stop}
         return table(len(slot), token=tokens, position=position, slot=slot, start=self.start, end=slot + 1, **audio)

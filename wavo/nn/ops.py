@@ -218,6 +218,15 @@ def reads(op: Op) -> list[Tensor]:
     return [operand for operand in operands if isinstance(operand, Tensor)]
 
 
+def caches(op: Op) -> list[Cache]:
+    operands = (
+        getattr(op, "source", None),
+        getattr(op, "cache", None),
+        getattr(getattr(op, "store", None), "cache", None),
+    )
+    return [operand for operand in operands if isinstance(operand, Cache)]
+
+
 def describe(op: Op) -> str:
     """A label for profiles."""
     rows = "many rows" if op.out.rows.dense else "steps"

@@ -1,14 +1,15 @@
 """The NumPy back end: the reference for every kernel, and the engine where there is no GPU."""
 
+import itertools
 import os
 import weakref
 from collections.abc import Sequence
 
 import numpy as np
 
-from wavo.backends.cpu.matrix import Matrix
+from wavo.backends.cpu.matrix import Matrix, values_in
 from wavo.backends.cpu.program import CpuProgram
-from wavo.backends.cpu.workers import Workers
+from wavo.backends.cpu.workers import Workers, each
 from wavo.errors import DeviceMemoryError
 from wavo.nn.backend import Memory
 from wavo.nn.ops import Cache, Op, Tensor
@@ -29,26 +30,30 @@ class CpuBackend:
         self.workers = Workers()
         self._stop_workers = weakref.finalize(self, self.workers.close)
         self._room_for_floats = physical_memory() // 2
+        # glibc hands freed blocks back to the system, to be faulted in again, until it has seen a larger one go.
+        np.empty(30 << 20, np.uint8)
 
     def compile(self, tape: Sequence[Op], outputs: Sequence[Tensor]) -> CpuProgram:
         return CpuProgram(self, tape, outputs)
 
     def prepare(self, stacks: Sequence[tuple[Weight, ...]]) -> None:
         """Expands matrices to floats while they fit in half the machine's memory."""
-        expanded = {}
+        sizes = {}
         for weights in dict.fromkeys(stack for stack in stacks if stack not in self.matrices):
-            size = 4 * sum(weight.rows * weight.width for weight in weights)
-            expanded[weights] = size <= self._room_for_floats
-            self._room_for_floats -= size * expanded[weights]
-
-        def add(weights: tuple[Weight, ...]) -> None:
-            try:
-                self.matrices[weights] = Matrix(weights, expanded[weights])
-            except MemoryError:
-                self.matrices[weights] = Matrix(weights, expand=False)
-
+            sizes[weights] = values_in(weights) if 4 * values_in(weights) <= self._room_for_floats else 0
+            self._room_for_floats -= 4 * sizes[weights]
+        try:  # one allocation, which gets huge pages: a step then streams it a fifth faster
+            slab = np.empty(sum(sizes.values()) + 16, np.float32)
+        except MemoryError:
+            slab, sizes = np.empty(16, np.float32), dict.fromkeys(sizes, 0)
+        rooms = np.split(slab[-slab.ctypes.data % 64 // 4 :], list(itertools.accumulate(sizes.values())))
+        new = {
+            weights: Matrix(weights, room if room.size else None) for weights, room in zip(sizes, rooms, strict=False)
+        }
         with np.errstate(all="ignore"):
-            self.workers.each(add, list(expanded)[::-1])  # the head is last and largest: start it first
+            jobs = [(matrix, block) for matrix in new.values() for block in matrix.blocks]
+            each(self.workers, lambda job: job[0].expand(*job[1]), jobs)
+        self.matrices |= new
 
     def reserve(self, cache: Cache, slots: int) -> None:
         old = self.caches.get(cache, np.empty((cache.width, 0), np.float32))

@@ -27,10 +27,41 @@ class Block:
     visible: NDArray[np.bool_] | None  # [rows, keys]; None when all are
 
 
+def _visible(table: Table, heads: Heads) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.int32]]:
+    """For each row: where its sequence starts, and the slots [low, high) that it sees."""
+    if heads.cross:
+        return table["audio_start"], table["audio_start"], table["audio_end"]
+    start, slot = table["start"], table["slot"]
+    return start, np.maximum(start, slot - heads.behind), np.minimum(table["end"], slot + heads.ahead + 1)
+
+
+def plan_steps(table: Table, heads: Heads) -> list[tuple[int, int]]:
+    """The slots that each row sees, if no two rows are of one sequence."""
+    start, low, high = (column.tolist() for column in _visible(table, heads))
+    return list(zip(low, high, strict=True)) if len(set(start)) == len(start) else []
+
+
+def attend_steps(spans: list[tuple[int, int]], queries: Floats, cache: Floats, heads: Heads, out: Floats) -> None:
+    """One query for each sequence. Calls cost more than arithmetic here, so the rows share one softmax."""
+    keys, values = cache.reshape(2, heads.kv_count, heads.size, -1)
+    scaled = queries.reshape(len(spans), heads.kv_count, -1, heads.size) * (heads.scale / (heads.soft_cap or 1))
+    scores = np.empty((*scaled.shape[:3], max(high - low for low, high in spans)), np.float32)
+    for row, (low, high) in enumerate(spans):
+        own = np.matmul(scaled[row], keys[:, :, low:high], out=scores[row, :, :, : high - low])
+        if heads.soft_cap:
+            np.multiply(np.tanh(own), heads.soft_cap, out=own)
+        scores[row, :, :, high - low :] = -np.inf
+    scores -= np.maximum.reduce(scores, axis=3, keepdims=True)
+    np.exp(scores, out=scores)
+    for row, (low, high) in enumerate(spans):
+        np.matmul(scores[row, :, :, : high - low], values[:, :, low:high].mT, out=scaled[row])
+    np.divide(scaled, np.add.reduce(scores, axis=3, keepdims=True), out=out.reshape(scaled.shape))
+
+
 def plan(table: Table, heads: Heads) -> list[Block]:
-    start, end = (table["audio_start"], table["audio_end"]) if heads.cross else (table["start"], table["end"])
-    low = np.maximum(start, table["slot"] - heads.behind)
-    high = np.minimum(end, table["slot"] + heads.ahead + 1)
+    if not len(table):
+        return []
+    start, low, high = _visible(table, heads)
     edges = [0, *(np.flatnonzero(start[1:] != start[:-1]) + 1).tolist(), len(table)]
     lows, highs, group = low.tolist(), high.tolist(), heads.count // heads.kv_count
     blocks = []
@@ -85,8 +116,5 @@ def _weights(block: Block, queries: Floats, cache: Floats, heads: Heads) -> tupl
         return scores, np.einsum("...k->...", scores)[..., None]
 
     # Finding and subtracting each row's maximum is two passes in five, and rarely needed: try without.
-    if scaled.shape[2] > 1:
-        weights, totals = numerators(shift=False)
-        if totals.min() > 1e-15 and totals.max() < 1e30:
-            return weights, totals
-    return numerators(shift=True)
+    weights, totals = numerators(shift=False)
+    return (weights, totals) if totals.min() > 1e-15 and totals.max() < 1e30 else numerators(shift=True)

@@ -1,5 +1,6 @@
 """Element-wise arithmetic, in place and in few passes."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -42,7 +43,7 @@ _BLOCK = 1 << 15  # values that stay in a core's cache, with their temporaries
 
 
 def activate(x: Floats, function: Function, scale: float = 1.0) -> None:
-    rows = max(1, _BLOCK // x.shape[1])
+    rows = _BLOCK // x.shape[1] or 1
     for start in range(0, len(x), rows):
         block = x[start : start + rows]
         if scale != 1:
@@ -52,14 +53,17 @@ def activate(x: Floats, function: Function, scale: float = 1.0) -> None:
             block *= scale
 
 
+@functools.cache
+def _ones(width: int) -> Floats:
+    return np.ones(width, np.float32)
+
+
 def normalise(x: Floats, norm: Norm) -> Floats:
     width = x.shape[1]
     if len(x) == 1:  # a decoder step: Python's scalars are several times cheaper than NumPy's
-        row = x[0] - float(np.add.reduce(x[0])) / width if norm.centred else x[0]
-        x = x * norm.weight if not norm.centred else (row * norm.weight)[None]
-        x *= ((float(row.dot(row)) / width + norm.epsilon) or np.nan) ** -0.5
-        return x
-    x = x - np.einsum("ij->i", x)[:, None] / width if norm.centred else x.copy()
+        row = x[0] - float(x[0].dot(_ones(width))) / width if norm.centred else x[0]
+        return (row * norm.weight * ((float(row.dot(row)) / width + norm.epsilon) or np.nan) ** -0.5)[None]
+    x = x - (x.dot(_ones(width)) / width)[:, None] if norm.centred else x.copy()
     x *= ((np.vecdot(x, x) / width + norm.epsilon) ** -0.5)[:, None]
     x *= norm.weight
     return x

@@ -2,46 +2,51 @@
 
 import numpy as np
 
-from wavo.nn.weights import F32, Floats, Weight
+from wavo.backends.cpu.workers import Workers, each, parts
+from wavo.nn.weights import Floats, Weight
 
 _BLOCK_VALUES = 1 << 17  # decoded at a time: they stay in a core's cache
-_FEW_ROWS = 32
+_SHARE_BYTES = 1_800_000  # streamed in the time it takes to wake a thread
+
+
+def values_in(weights: tuple[Weight, ...]) -> int:
+    return sum(weight.rows * weight.width for weight in weights)
 
 
 class Matrix:
-    """Several weights stacked, as one [columns, width] matrix."""
+    """Several weights stacked. Expanded, it is [width, columns], the order in which BLAS streams it fastest."""
 
-    def __init__(self, weights: tuple[Weight, ...], expand: bool) -> None:
-        self.weights = weights
-        self.columns = sum(weight.rows for weight in weights)
-        self.floats: Floats | None = None
-        if len(weights) == 1 and weights[0].type == F32 and weights[0].blocks.ctypes.data % 4 == 0:
-            self.floats = weights[0].blocks.view(np.float32)
-        elif expand:
-            self.floats = np.empty((self.columns, weights[0].width), np.float32)
-            for columns, block in self._blocks():
-                block.floats(out=self.floats[columns])
-
-    @property
-    def nbytes(self) -> int:
-        return sum(weight.blocks.nbytes for weight in self.weights) if self.floats is None else self.floats.nbytes
-
-    def multiply(self, x: Floats) -> Floats:
-        if self.floats is not None:
-            if 1 < len(x) <= _FEW_ROWS:  # BLAS is up to twice as fast this way round
-                return np.ascontiguousarray((self.floats @ x.T).T)
-            return x @ self.floats.T
-        out = np.empty((len(x), self.columns), np.float32)
-        for columns, block in self._blocks():
-            out[:, columns] = x @ block.floats().T
-        return out
-
-    def _blocks(self) -> list[tuple[slice, Weight]]:
-        blocks, column = [], 0
-        for weight in self.weights:
-            rows = max(1, _BLOCK_VALUES // weight.width)
+    def __init__(self, weights: tuple[Weight, ...], room: Floats | None) -> None:
+        self.blocks: list[tuple[slice, Weight]] = []
+        self._columns = 0
+        for weight in weights:
+            rows = max(16, _BLOCK_VALUES // weight.width)
             for start in range(0, weight.rows, rows):
                 block = weight[start : start + rows]
-                blocks.append((slice(column, column + block.rows), block))
-                column += block.rows
-        return blocks
+                self.blocks.append((slice(self._columns, self._columns + block.rows), block))
+                self._columns += block.rows
+        self._floats = None if room is None else room.reshape(-1, self._columns)
+        self.nbytes = sum(weight.blocks.nbytes for weight in weights) if room is None else room.nbytes
+
+    def expand(self, columns: slice, block: Weight) -> None:
+        """Must be called for each of `blocks` before the first product."""
+        if self._floats is not None:
+            self._floats[:, columns] = block.floats().T
+
+    def multiply(self, x: Floats, workers: Workers | None) -> Floats:
+        """Given workers, a product that is worth it is shared among them, by columns."""
+        floats = self._floats
+        # Several rows cost thrice what one does: BLAS then repacks the matrix.
+        shares = min(workers.count, self.nbytes * min(len(x), 4) // _SHARE_BYTES) if workers else 1
+        if floats is not None and shares < 2:
+            return x.dot(floats)  # type: ignore[no-any-return]
+        out = np.empty((len(x), self._columns), np.float32)
+        if floats is None:
+            each(workers, lambda job: np.matmul(x, job[1].floats().T, out=out[:, job[0]]), self.blocks)
+        else:
+            each(
+                workers,
+                lambda columns: np.matmul(x, floats[:, columns], out=out[:, columns]),
+                parts(self._columns, shares),
+            )
+        return out

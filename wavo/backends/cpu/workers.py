@@ -24,8 +24,8 @@ class Workers:
     """As many threads as BLAS was allowed, so OMP_NUM_THREADS and its like limit these too."""
 
     def __init__(self) -> None:
-        self._blas = ThreadpoolController().select(user_api="blas")
-        allowed = [library["num_threads"] for library in self._blas.info()]
+        self._blas = ThreadpoolController().select(user_api="blas").lib_controllers
+        allowed = [library.num_threads for library in self._blas]
         self.count = min(max(allowed, default=os.cpu_count() or 1), MAX_THREADS)
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         for _ in range(self.count - 1):
@@ -33,10 +33,17 @@ class Workers:
 
     @contextlib.contextmanager
     def replacing_blas_threads(self) -> Iterator[None]:
-        with _blas_locks[os.getpid()], self._blas.limit(limits=1):
-            yield
+        with _blas_locks[os.getpid()]:
+            counts = [library.num_threads for library in self._blas]
+            try:
+                for library in self._blas:
+                    library.set_num_threads(1)
+                yield
+            finally:
+                for library, count in zip(self._blas, counts, strict=True):
+                    library.set_num_threads(count)
 
-    def each(self, function: Callable[[T], object], items: Sequence[T]) -> None:
+    def share(self, function: Callable[[T], object], items: Sequence[T]) -> None:
         """Calls the function on every item, here and on the other threads."""
         pending = iter(items)
         outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
@@ -49,7 +56,7 @@ class Workers:
             except BaseException as error:
                 outcomes.put(error)
 
-        helpers = max(0, min(self.count, len(items)) - 1)
+        helpers = min(self.count, len(items)) - 1
         for _ in range(helpers):
             self._jobs.put(help_out)
         try:
@@ -65,6 +72,19 @@ class Workers:
     def close(self) -> None:
         for _ in range(self.count - 1):
             self._jobs.put(None)
+
+
+def each(workers: Workers | None, function: Callable[[T], object], items: Sequence[T]) -> None:
+    if workers and len(items) > 1:
+        workers.share(function, items)
+    else:
+        for item in items:
+            function(item)
+
+
+def parts(length: int, count: int) -> list[slice]:
+    """`count` slices of nearly one size that cover the length."""
+    return [slice(length * index // count, length * (index + 1) // count) for index in range(count)]
 
 
 def _serve(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
