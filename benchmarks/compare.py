@@ -19,9 +19,10 @@ from typing import Any
 from threadpoolctl import threadpool_info
 
 from benchmarks import chart, host, sweep
-from benchmarks.engines import Engine, MoonshineVoice, TranscribeCpp, Wavo, in_turns, read, thread_count
+from benchmarks.engines import Engine, MoonshineVoice, TranscribeCpp, Wavo, in_turns, read
 from benchmarks.manifests import DATA, TINY, error_rate, read_manifest
 from wavo.backends import list_adapters
+from wavo.blas import thread_count
 
 JFK = DATA / "speech" / "jfk.wav"
 JFK_TEXT = "And so my fellow Americans, ask not what your country can do for you, ask what you can do for your country."

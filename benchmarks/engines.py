@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 import soundfile
 
 from wavo import Moonshine
-from wavo.backends.cpu.workers import Workers
+from wavo.blas import thread_count
 from wavo.nn.weights import Floats
 from wavo.speech.pieces import Splitter
 
@@ -30,12 +30,6 @@ class Engine(Protocol):
 def read(path: Path) -> Floats:
     samples: Floats = soundfile.read(path, dtype="float32")[0]
     return samples
-
-
-def thread_count() -> int:
-    workers = Workers()
-    workers.close()
-    return workers.count
 
 
 class Wavo:
@@ -117,8 +111,8 @@ def in_turns(
                 began = time.perf_counter()
                 results[name] = work()
                 times[name].append(1000 * (time.perf_counter() - began))
-    summaries = {"ms": statistics.median, "least_ms": min, "most_ms": max}
-    return {
-        name: ({key: round(summary(times[name]), 2) for key, summary in summaries.items()}, results[name])
-        for name in works
-    }  # type: ignore[operator]
+    return {name: (_spread(times[name]), results[name]) for name in works}
+
+
+def _spread(times: list[float]) -> dict[str, float]:
+    return {"ms": round(statistics.median(times), 2), "least_ms": round(min(times), 2), "most_ms": round(max(times), 2)}

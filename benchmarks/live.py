@@ -74,7 +74,8 @@ def an_hour(model: Moonshine) -> None:
             times.append(time.perf_counter() - began)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         print(
-            f"{lap * len(samples) / 960_000:.0f} min: {1000 * statistics.median(times):.0f} ms for a 2 s block, peak {peak:.0f} MiB",
+            f"{lap * len(samples) / 960_000:.0f} min: {1000 * statistics.median(times):.0f} ms for a 2 s block,",
+            f"peak {peak:.0f} MiB",
             flush=True,
         )
 

@@ -54,4 +54,4 @@ def error_rate(references: Sequence[str], hypotheses: Sequence[str], language: s
     sides = [[normalise(text) for text in texts] for texts in (references, hypotheses)]
     if language in ("ja", "ko", "zh"):
         sides = [[" ".join("".join(text.split())) for text in texts] for texts in sides]
-    return 100 * float(jiwer.wer(*sides))
+    return 100 * float(jiwer.wer(sides[0], sides[1]))

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.engines import in_turns, thread_count
+from benchmarks.engines import in_turns
 from wavo import LanguageModel
+from wavo.blas import thread_count
 from wavo.files.catalog import CATALOG, DEFAULT_TEXT
 from wavo.files.resolve import locate
 

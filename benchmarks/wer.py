@@ -32,7 +32,9 @@ def time_errors(clips: Sequence[Clip], results: Sequence[Transcript]) -> np.typi
             [re.sub(r"\W", "", text.lower()) for text in texts]
             for texts in ([word[0] for word in clip.words], [word.word for word in heard])
         ]
-        for first, second, size in difflib.SequenceMatcher(None, *sides, autojunk=False).get_matching_blocks():
+        for first, second, size in difflib.SequenceMatcher(
+            None, sides[0], sides[1], autojunk=False
+        ).get_matching_blocks():
             pairs = zip(clip.words[first : first + size], heard[second : second + size], strict=True)
             errors += [(word.start - start, word.end - end) for (_, start, end), word in pairs]
     return np.array(errors).reshape(-1, 2)

@@ -53,7 +53,7 @@ def test_a_cpu_run_imports_nothing_heavy(tiny_path):
 def test_choosing_a_device(tiny_path):
     adapter = list_adapters()[0]
     assert f"0    {adapter}" in wavo("devices").stdout
-    script = "import sys, wavo; print(*(wavo.Moonshine.load(sys.argv[1], name).device for name in ('gpu', 0, sys.argv[2])), sep='\\n')"
+    script = "import sys, wavo\nfor it in 'gpu', 0, sys.argv[2]: print(wavo.Moonshine.load(sys.argv[1], it).device)"
     assert python(script, tiny_path, adapter.name[:6].upper()).splitlines() == [str(adapter)] * 3
     done = wavo("transcribe", SAMPLE, "-m", tiny_path, "--device", "voodoo", check=False)
     assert done.returncode == 1 and "'voodoo' is not" in done.stderr and str(adapter) in done.stderr

@@ -192,13 +192,14 @@ def test_use_after_a_fork_raises(tiny_path):
         import gc, os, sys, wavo
         models = [wavo.Moonshine.load(sys.argv[1], device) for device in ("cpu", "gpu")]
         if os.fork() == 0:
-            for use in (*(lambda model=model: model.transcribe(sys.argv[2]) for model in models), lambda: wavo.Moonshine.load(sys.argv[1], "gpu")):
+            uses = [lambda model=model: model.transcribe(sys.argv[2]) for model in models]
+            for use in (*uses, lambda: wavo.Moonshine.load(sys.argv[1], "gpu")):
                 try:
                     use()
                 except wavo.WavoError as error:
                     print(error)
             print(wavo.Moonshine.load(sys.argv[1], "cpu").transcribe(sys.argv[2]).text)
-            del models, use
+            del models, uses
             gc.collect()
             sys.stdout.flush()
             os._exit(0)
@@ -230,7 +231,8 @@ def test_memory_is_flat_over_calls_and_loads(tmp_path, device):
     script = """if True:
         import json, os, sys, threading, wavo
         def usage():
-            return int(open("/proc/self/statm").read().split()[1]) * 4096 / 1e6, threading.active_count(), len(os.listdir("/proc/self/fd"))
+            pages = int(open("/proc/self/statm").read().split()[1])
+            return pages * 4096 / 1e6, threading.active_count(), len(os.listdir("/proc/self/fd"))
         def repeat(work, warm_up, count):
             for _ in range(warm_up):
                 work()

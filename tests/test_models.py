@@ -125,9 +125,9 @@ def test_damaged_files(tiny_path, tmp_path):
 @pytest.mark.parametrize("name", ["dec.final_norm.weight", "enc.conv.norm.bias"])
 def test_logits_that_are_not_finite_never_become_text(tiny_path, speech, device, name):
     values = np.r_[np.nan, np.ones(287)].astype(np.float32)
-    with Moonshine(altered(tiny_path, tensors={name: StoredTensor.from_floats(values)}), device, None) as model:
-        with pytest.raises(ModelError, match=r"altered\.gguf: .*not finite"):
-            model.transcribe(speech[:9000], single_pass=True)
+    model = Moonshine(altered(tiny_path, tensors={name: StoredTensor.from_floats(values)}), device, None)
+    with model, pytest.raises(ModelError, match=r"altered\.gguf: .*not finite"):
+        model.transcribe(speech[:9000], single_pass=True)
 
 
 def test_names_and_languages(tiny_path):

@@ -285,7 +285,7 @@ def llama_cpp(tool, *arguments):
     ).stdout
 
 
-@pytest.mark.llama_cpp
+@pytest.mark.portability
 def test_llama_cpp_runs_our_conversion_with_the_same_tokens(tmp_path):
     prompt, path = "In 1969, the first people to walk on the Moon", locate("smollm2-135m:f16")
     model = LanguageModel.load(path, "cpu")
@@ -303,7 +303,7 @@ def test_llama_cpp_runs_our_conversion_with_the_same_tokens(tmp_path):
     assert json.loads(llama_cpp("llama-tokenize", "-m", path, "-p", text, "--ids", "--log-disable")) == expected
 
 
-@pytest.mark.llama_cpp
+@pytest.mark.portability
 def test_a_q4_k_m_file_generates_sense(tmp_path):
     llama_cpp("llama-quantize", locate("smollm2-135m:f16"), tmp_path / "q4.gguf", "Q4_K_M")
     assert {"Q4_K", "Q5_0", "Q6_K", "Q8_0"} <= {

@@ -17,6 +17,7 @@ from wavo.nn.backend import Backend
 
 S = TypeVar("S")
 T = TypeVar("T")
+_LEAST_BATCH_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,12 +58,13 @@ class Engine:
                         self._states[session] = session.build(self.backend)
                     return work(self._states[session])
                 except (DeviceError, NonFiniteError) as error:
-                    self._states.clear()
-                    self._recover(error)
+                    self._recover(error, did_load=session in self._states)
 
-    def _recover(self, error: DeviceError | NonFiniteError) -> None:
+    def _recover(self, error: DeviceError | NonFiniteError, did_load: bool) -> None:
+        self._states.clear()
         backend = self.backend
-        if self._may_adapt and isinstance(error, DeviceMemoryError) and backend.batch_bytes > 16 << 20:
+        may_shrink = did_load and isinstance(error, DeviceMemoryError) and backend.batch_bytes > _LEAST_BATCH_BYTES
+        if self._may_adapt and may_shrink:
             backend.batch_bytes //= 4
             backend.encoder_seconds /= 4
             warn(f"{error}; trying a smaller batch")

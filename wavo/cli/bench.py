@@ -4,7 +4,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
+from importlib import resources
 
 import numpy as np
 
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    clip = _clip(arguments.file or _sample())
+    clip = _clip(arguments.file or str(resources.files("wavo.assets") / "sample.wav"))
     seconds, began = len(clip) / SAMPLE_RATE, time.perf_counter()
     with loading.load_speech(arguments) as model:
         load = time.perf_counter() - began
@@ -59,14 +59,8 @@ def run(arguments: argparse.Namespace) -> None:
             _profile(model, clip)
 
 
-def _sample() -> Path:
-    from wavo import assets
-
-    return Path(assets.__file__).with_name("sample.wav")
-
-
-def _clip(path: str | Path) -> Floats:
-    mono, blocks = Mono16k(str(path), None), [np.zeros(0, np.float32)]
+def _clip(path: str) -> Floats:
+    mono, blocks = Mono16k(path, None), [np.zeros(0, np.float32)]
     for block in Recording(path, SAMPLE_RATE).blocks():
         blocks.append(mono.push(block))
         if sum(map(len, blocks)) >= _CLIP_SECONDS * SAMPLE_RATE:

@@ -23,8 +23,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     console.output("\nMicrophones (--mic)\n")
     try:
-        inputs = [
-            ("", mic["index"], mic["name"], f"{mic['default_samplerate']:.0f} Hz", "default" * mic["is_default"])
+        inputs: list[tuple[str, ...]] = [
+            ("", str(mic["index"]), mic["name"], f"{mic['default_samplerate']:.0f} Hz", "default" * mic["is_default"])
             for mic in microphones()
         ]
     except WavoError as error:

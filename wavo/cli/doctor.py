@@ -48,9 +48,8 @@ def _describe_system() -> None:
     )
     _report(", ".join(f"{name} {importlib.metadata.version(name)}" for name in _PACKAGES))
     for library in threadpool_info():
-        _report(
-            f"{library['internal_api']} {library['version']} ({library.get('architecture')}), {library['num_threads']} threads"
-        )
+        name = f"{library['internal_api']} {library['version']} ({library.get('architecture')})"
+        _report(f"{name}, {library['num_threads']} threads")
     for name in sorted(name for name in os.environ if name.startswith(_SETTINGS)):
         _report(f"{name}={os.environ[name]}")
 

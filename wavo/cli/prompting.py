@@ -56,9 +56,8 @@ def report_speed(completion: Completion) -> None:
     """The prompt's last token is read by the first step, so its time counts as generation."""
     prompt = _rate(completion.prompt_tokens, completion.prompt_seconds)
     generation = _rate(completion.steps, completion.step_seconds) if completion.tokens else ""
-    console.say(
-        f"wavo: prompt: {_count(completion.prompt_length)}{prompt}; generated: {_count(len(completion.tokens))}{generation}"
-    )
+    read, written = _count(completion.prompt_length), _count(len(completion.tokens))
+    console.say(f"wavo: prompt: {read}{prompt}; generated: {written}{generation}")
 
 
 def _count(tokens: int) -> str:

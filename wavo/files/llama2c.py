@@ -99,7 +99,8 @@ def _layout(config: _Config, version: int, is_shared: bool) -> list[tuple[str, t
 
 
 def parse_tokenizer(data: Buffer, name: str, size: int) -> dict[str, Any]:
-    tokens, scores, offset = [], [], 4
+    tokens: list[str] = []
+    scores, offset = [], 4
     while offset + 8 <= len(data) and len(tokens) < size:
         score, length = struct.unpack_from("<fI", data, offset)
         offset += 8 + length

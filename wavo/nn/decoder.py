@@ -116,7 +116,8 @@ class DecoderState:
         if width not in self._maps:
             self._maps[width] = self._compile_map(width)
         (total,) = self._maps[width].run({self._runs: rows})
-        return total[:, :frames] / total[:, :frames].sum(axis=1, keepdims=True)
+        averaged: Floats = total[:, :frames] / total.sum(axis=1, keepdims=True)
+        return averaged
 
     def shift(self, first: int, stop: int, distance: int) -> None:
         """Moves slots [first, stop) back by `distance`, turning their keys to the new positions."""

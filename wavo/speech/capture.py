@@ -6,7 +6,7 @@ import contextlib
 import queue
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -72,19 +72,21 @@ class Playback(Source):
             self._queue.put(failure)
 
     def blocks(self) -> Iterator[Block]:
-        rest = None  # how many more blocks to take, once stopped
-        while rest is None or rest > 0:
-            if self._is_stopped and rest is None:
-                rest = min(self._queue.qsize(), 10 * int(BACKLOG_SECONDS))
-                continue
-            items = self._take(most=10)
-            rest = rest and rest - max(len(items), 1)
-            if audio := [item for item in items if isinstance(item, Block)]:
-                yield _joined(audio)
-            if len(audio) < len(items):
-                if isinstance(items[-1], AudioError):
-                    raise items[-1]
+        while not self._is_stopped:
+            if (yield from self._next_second()):
                 return
+        for _ in range(min(-(-self._queue.qsize() // 10), int(BACKLOG_SECONDS))):  # what had already been spoken
+            if (yield from self._next_second()):
+                return
+
+    def _next_second(self) -> Generator[Block, None, bool]:
+        """Yields as much of it as is waiting, and returns whether the audio has ended."""
+        items = self._take(most=10)
+        if audio := [item for item in items if isinstance(item, Block)]:
+            yield _joined(audio)
+        if items and isinstance(items[-1], AudioError):
+            raise items[-1]
+        return len(audio) < len(items)
 
 
 class Microphone(Source):

@@ -71,7 +71,7 @@ class Phraser:
             (frame * self._frame_samples - reading.padding) / SAMPLE_RATE + ATTENTION_LEAD
             for frame in hypothesis.frames
         ]
-        spans = trim_to_sound([(times[word.first], times[word.stop]) for word in spellings], piece)
+        spans = trim_to_sound([(times[word.first], times[word.silent]) for word in spellings], piece)
         return [
             Word(
                 word.text,

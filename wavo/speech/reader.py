@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -72,7 +71,7 @@ class Reader:
         return list(map(Reading, pieces, map(_judged, pieces, hypotheses), paddings))
 
     def _padding(self, piece: Piece, retry: int) -> int:
-        """Silence on both sides keeps the model from looping on a short or abrupt phrase. Long ones do better without."""
+        """Silence around a short or abrupt phrase keeps the model from looping. Long ones do better without."""
         return _PADDING * (retry + (self._is_live or piece.seconds < _SHORT_SECONDS))
 
     def _as_heard(self, piece: Piece, padding: int) -> Floats:

@@ -35,7 +35,8 @@ class Silero:
         for matrix, bias in weights.convs:
             x = np.maximum(x @ matrix + bias, 0)
         states = self._lstm(x @ weights.input + weights.bias)
-        return 0.5 + 0.5 * np.tanh(0.5 * (np.maximum(states, 0) @ weights.out + weights.out_bias))
+        logits = np.maximum(states, 0) @ weights.out + weights.out_bias
+        return (0.5 + 0.5 * np.tanh(0.5 * logits)).astype(np.float32)
 
     def _lstm(self, inputs: Floats) -> Floats:
         """One tanh serves all four gates, as sigmoid(x) = (1 + tanh(x / 2)) / 2; the halves are in the weights."""

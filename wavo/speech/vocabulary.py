@@ -20,6 +20,7 @@ class Spelling(NamedTuple):
     text: str
     first: int
     stop: int
+    silent: int  # the token that begins its closing punctuation; with none, `stop`
 
 
 class Vocabulary:
@@ -39,9 +40,11 @@ class Vocabulary:
                 continue
             text = " " + pending.lstrip() if pending[0].isspace() else pending
             if words and not self._begins_word(words[-1].text, text):
-                words[-1] = Spelling(words[-1].text + text, words[-1].first, index + 1)
+                word, is_spoken = words[-1], any(map(str.isalnum, text))
+                words[-1] = Spelling(word.text + text, word.first, index + 1, index + 1 if is_spoken else word.silent)
             else:
-                words.append(Spelling(text if words else self.language.space + text.lstrip(), first, index + 1))
+                text = text if words else self.language.space + text.lstrip()
+                words.append(Spelling(text, first, index + 1, index + 1))
             pending, first = "", index + 1
         if words:
             words[-1] = words[-1]._replace(stop=len(tokens))

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from wavo import blas
 from wavo.nn.weights import Floats
 from wavo.speech.silero import CHUNK, CONTEXT, Silero
 
@@ -34,4 +35,5 @@ class VoiceDetector:
         log_level = np.maximum(np.maximum.accumulate(log_rms + fall), self._log_level) - fall
         self._log_level = float(log_level[-1])
         windows *= (_TARGET_RMS / np.exp(log_level)).astype(np.float32)[:, None]
-        return self._silero.probabilities(windows)
+        with blas.single_threaded():
+            return self._silero.probabilities(windows)

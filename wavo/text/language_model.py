@@ -109,7 +109,7 @@ class LanguageModel(LoadedModel):
         seed: int | None = None,
         stop: str | Sequence[str] = (),
     ) -> Generation:
-        """The assistant's reply to [{"role": ..., "content": ...}, ...]. What the last call shares is not read again."""
+        """The assistant's reply to [{"role": ..., "content": ...}, ...]. Earlier turns are not read again."""
         return self._whole(self._reply(messages, Sampling(max_tokens, temperature, top_k, top_p, seed, stop)))
 
     def tokenize(self, prompt: str) -> list[int]:

@@ -113,7 +113,9 @@ class Tokenizer:
     def _byte_level(self, file: ModelFile, vocabulary: dict[str, int], rule: str) -> Merger:
         is_llama3 = rule == "llama-bpe"
         merger = Merger(models.BPE(vocabulary, _stored_merges(file, vocabulary), ignore_merges=is_llama3))
-        steps = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not is_llama3)]
+        steps: list[pre_tokenizers.PreTokenizer] = [
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not is_llama3)
+        ]
         if is_llama3:
             steps.insert(0, pre_tokenizers.Split(Regex(token_types.LLAMA3_PATTERN), "isolated"))
         elif rule == "smollm":

@@ -62,8 +62,9 @@ def normalise(x: Floats, norm: Norm) -> Floats:
     width = x.shape[1]
     if len(x) == 1:  # a decoder step: Python's scalars are several times cheaper than NumPy's
         row = x[0] - float(x[0].dot(_ones(width))) / width if norm.centred else x[0]
-        return (row * norm.weight * ((float(row.dot(row)) / width + norm.epsilon) or np.nan) ** -0.5)[None]
-    x = x - (x.dot(_ones(width)) / width)[:, None] if norm.centred else x.copy()
-    x *= ((np.vecdot(x, x) / width + norm.epsilon) ** -0.5)[:, None]
-    x *= norm.weight
-    return x
+        out: Floats = (row * ((float(row.dot(row)) / width + norm.epsilon) or np.nan) ** -0.5)[None]
+    else:
+        out = x - (x.dot(_ones(width)) / width)[:, None] if norm.centred else x.copy()
+        out *= ((np.vecdot(out, out) / width + norm.epsilon) ** -0.5)[:, None]
+    out *= norm.weight
+    return out

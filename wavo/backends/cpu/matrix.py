@@ -39,7 +39,7 @@ class Matrix:
         # Several rows cost thrice what one does: BLAS then repacks the matrix.
         shares = min(workers.count, self.nbytes * min(len(x), 4) // _SHARE_BYTES) if workers else 1
         if floats is not None and shares < 2:
-            return x.dot(floats)  # type: ignore[no-any-return]
+            return x @ floats
         out = np.empty((len(x), self._columns), np.float32)
         if floats is None:
             each(workers, lambda job: np.matmul(x, job[1].floats().T, out=out[:, job[0]]), self.blocks)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from wavo import blas
 from wavo.backends.cpu.matrix import values_in
 from wavo.backends.cpu.run import THREADED_ROWS, Relay, Run
 from wavo.errors import DeviceMemoryError
@@ -38,7 +39,7 @@ class CpuProgram:
         stacks = [op.linear.weights for op in self._ops if isinstance(op, ops.Chain) and op.linear]
         backend.prepare(stacks)
         # BLAS's threads answer faster than ours, which suits the many large products of a large model's step.
-        # But they spin for a tenth of a second afterwards, and would rob a small model's next encoder pass.
+        # A small model would gain less from them than its next encoder pass loses to their spinning.
         self._steps_on_blas = sum(map(values_in, stacks)) > _SMALL_MODEL_VALUES
         self._caches = {cache for op in self._ops for cache in ops.caches(op)}
         self._calls = self._compile(_grouped(self._ops))
@@ -52,7 +53,7 @@ class CpuProgram:
         for index, group in enumerate(groups):
             dying = [tensor for op in group for tensor in (*ops.reads(op), op.out) if last_use[tensor] == index]
             if chains := [op for op in group if isinstance(op, ops.Chain)]:
-                matrices = [chain.linear and self._backend.matrices[chain.linear.weights] for chain in chains]
+                matrices = [self._backend.matrices[chain.linear.weights] if chain.linear else None for chain in chains]
                 results = [chain.out for chain in chains if last_use[chain.out] > index]
                 calls.append((Run.relay, Relay(list(zip(chains, matrices, strict=True)), results), dying))
             else:
@@ -67,7 +68,7 @@ class CpuProgram:
         workers = None if is_on_blas else backend.workers
         run = Run(tables, {cache: backend.caches[cache] for cache in self._caches}, workers)
         try:
-            with workers.replacing_blas_threads() if workers else contextlib.nullcontext(), np.errstate(all="ignore"):
+            with blas.single_threaded() if workers else contextlib.nullcontext(), np.errstate(all="ignore"):
                 for _ in range(steps):
                     run.values.update(inputs)
                     if backend.timings is None:

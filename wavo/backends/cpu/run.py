@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -177,9 +177,9 @@ def _gather(source: Floats, table: Table, taps: int) -> Floats:
     first = table["source"]
     if source.flags.c_contiguous and (first >= table["source_start"]).all():
         width = source.shape[1]
-        windows: Floats = sliding_window_view(source.reshape(-1), taps * width)[::width]
-        return windows[first]
+        gathered: Floats = sliding_window_view(source.reshape(-1), taps * width)[::width][first]
+        return gathered
     index = first[:, None] + np.arange(taps)
-    gathered: Floats = np.ascontiguousarray(source[np.maximum(index, 0)])
+    gathered = np.ascontiguousarray(source[np.maximum(index, 0)])
     gathered[index < table["source_start"][:, None]] = 0
     return gathered.reshape(len(table), -1)

@@ -2,46 +2,25 @@
 
 from __future__ import annotations
 
-import collections
-import contextlib
-import os
 import queue
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
+
+from wavo import blas
 
 T = TypeVar("T")
 MAX_THREADS = 8  # beyond this, threads mostly wait for the interpreter's lock
 
-# BLAS's thread count belongs to the whole process. A forked child must not inherit a held lock.
-_blas_locks: collections.defaultdict[int, threading.Lock] = collections.defaultdict(threading.Lock)
-
 
 class Workers:
-    """As many threads as BLAS was allowed, so OMP_NUM_THREADS and its like limit these too."""
-
     def __init__(self) -> None:
-        self._blas = ThreadpoolController().select(user_api="blas").lib_controllers
-        allowed = [library.num_threads for library in self._blas]
-        self.count = min(max(allowed, default=os.cpu_count() or 1), MAX_THREADS)
+        self.count = min(blas.thread_count(), MAX_THREADS)
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         for _ in range(self.count - 1):
             threading.Thread(target=_serve, args=(self._jobs,), name="wavo-cpu", daemon=True).start()
-
-    @contextlib.contextmanager
-    def replacing_blas_threads(self) -> Iterator[None]:
-        with _blas_locks[os.getpid()]:
-            counts = [library.num_threads for library in self._blas]
-            try:
-                for library in self._blas:
-                    library.set_num_threads(1)
-                yield
-            finally:
-                for library, count in zip(self._blas, counts, strict=True):
-                    library.set_num_threads(count)
 
     def share(self, function: Callable[[T], object], items: Sequence[T]) -> None:
         """Calls the function on every item, here and on the other threads."""

@@ -10,10 +10,8 @@ import functools
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from importlib import resources
 from string import Template
-
-import wavo.shaders
 
 Constants = Mapping[str, bool | int | float | str]
 
@@ -46,7 +44,7 @@ def build(kernel: str, constants: Constants) -> Shader:
 
 @functools.cache
 def _lines(name: str) -> list[str]:
-    text = (Path(wavo.shaders.__file__).parent / f"{name}.wgsl").read_text("utf-8")
+    text = resources.files("wavo.shaders").joinpath(f"{name}.wgsl").read_text("utf-8")
     return [line for line in _COMMENT.sub("", text).splitlines() if line]
 
 

@@ -105,7 +105,7 @@ def _shards(folder: Path) -> list[str]:
 
 
 def _flattened(config: dict[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         flat |= {f"{key}.{inner}": item for inner, item in value.items()} if isinstance(value, dict) else {key: value}
     return {key: value for key, value in flat.items() if value is not None}

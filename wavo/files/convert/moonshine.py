@@ -71,7 +71,7 @@ def with_tokens(checkpoint: ModelFile, tokens: Tokens, language: str) -> ModelFi
         or checkpoint.flag("encoder_config.attention_bias", False),
     }
     sizes = {288: "tiny", 416: "base"} if not is_streaming else {320: "tiny", 620: "small", 768: "medium"}
-    variant = f"{architecture.replace('_', '-')}-{sizes.get(keys['encoder.d_model'], 'custom')}"
+    variant = f"{architecture.replace('_', '-')}-{sizes.get(int(keys['encoder.d_model']), 'custom')}"
     metadata = {
         "general.architecture": architecture,
         "general.name": variant.replace("-", " ").title(),

@@ -76,7 +76,8 @@ def _dequantised(graph: Graph, key: str, name: str) -> NDArray[np.float32]:
 
 
 def parse_tokenizer(data: Buffer, name: str) -> Tokens:
-    pieces, offset = [], 0
+    pieces: list[str] = []
+    offset = 0
     while offset < len(data) and len(pieces) < MAX_TOKENS // 8:
         length, offset = data[offset], offset + 1
         if length >= 128:

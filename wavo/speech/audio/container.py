@@ -29,7 +29,7 @@ class Container:
         streams = self._container.streams
         if not streams.audio:
             raise AudioError(f"{name}: it has no audio track")
-        self._stream = streams.best("audio") or streams.audio[0]
+        self._stream: Any = streams.best("audio") or streams.audio[0]
         self._origin = (self._container.start_time or 0) / av.time_base
         if self._container.format.name.startswith(_CLOCK_FROM_ZERO):
             self._origin = 0.0

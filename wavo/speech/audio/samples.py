@@ -104,7 +104,7 @@ class Mono16k:
             self._covariance, self._signs = np.zeros((channels, channels)), np.ones(channels, np.float32)
         probe = samples[:: max(1, block.rate // 4000)].T.astype(np.float64, order="C")
         probe -= probe.mean(axis=1, keepdims=True)
-        self._covariance = self._covariance * 0.5 ** (len(samples) / block.rate) + probe @ probe.T
+        self._covariance = self._covariance * 0.5 ** (len(samples) / block.rate) + np.einsum("ik,jk->ij", probe, probe)
         power = np.diag(self._covariance)
         loudest = power.argmax()
         opposed = self._covariance[loudest] < -0.5 * np.sqrt(power * power[loudest])
@@ -112,4 +112,5 @@ class Mono16k:
             self._signs = np.where(opposed, -1, 1).astype(np.float32) * self._signs[loudest]
         else:
             self._signs = np.ones(channels, np.float32)
-        return samples @ (self._signs / channels)
+        mixed: Floats = np.einsum("ij,j->i", samples, self._signs / channels)  # not BLAS, whose threads would spin
+        return mixed

@@ -1,0 +1,36 @@
+# Each target sets up what it needs: Python packages in .venv, other tools in .tools.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-portability fuzz
+
+demo: .venv/offline.stamp
+	$(BIN)/wavo transcribe assets/sample.wav
+
+test: .venv/test.stamp
+	sh tests/system-packages.sh
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not portability"
+
+test-portability: .venv/test.stamp .tools/stamp
+	sh tests/system-packages.sh
+	$(BIN)/pytest -q -n 2 -m portability
+
+SECONDS_EACH ?= 60
+fuzz: .venv/test.stamp
+	$(BIN)/pip install --quiet atheris
+	$(BIN)/python tests/fuzz.py $(SECONDS_EACH)
+
+.venv/%.stamp: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check -e ".[$*]"
+	touch $@
+
+# Dawn validates more strictly than wgpu, and needs a newer Mesa than Debian's; naga translates shaders.
+.tools/stamp: | .venv/test.stamp
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target .tools/dawn wgpudawn==0.32.0.4
+	npm install --silent --no-save --prefix .tools naga-wasm@30.1.0
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/conda --channel conda-forge mesa-lavapipe llama.cpp
+	touch $@

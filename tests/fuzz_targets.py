@@ -1,0 +1,249 @@
+"""Each parser that we wrote, with small valid inputs to mutate. A target returns or raises a WavoError."""
+
+import io
+import json
+import struct
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from wavo import LanguageModel, Moonshine
+from wavo.files import llama2c
+from wavo.files.convert import moonshine_voice, read_source
+from wavo.files.convert.checkpoint import parse_json, parse_safetensors
+from wavo.files.convert.moonshine import with_tokens
+from wavo.files.convert.ort import parse_ort
+from wavo.files.convert.vocabulary import read_tokens
+from wavo.files.convert.writer import write_gguf
+from wavo.files.gguf import parse_gguf
+from wavo.files.model_file import ModelFile, StoredTensor
+from wavo.models import SPEECH
+from wavo.speech.audio import wav
+
+NOISE = np.random.default_rng(0).normal(0, 0.1, 2000).astype(np.float32)
+PIECES = ["<unk>", "<s>", "</s>", "<0x41>", "▁", "a", "▁a", "Ġ"]
+TOKENIZER_JSON = {
+    "model": {"vocab": {piece: index for index, piece in enumerate(PIECES)}, "merges": ["▁ a"], "byte_fallback": True},
+    "added_tokens": [{"id": 1, "content": "<s>", "special": True}],
+}
+LLAMA_CONFIG = {"model_type": "llama", "hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1}
+LLAMA_CONFIG |= {"num_attention_heads": 1, "vocab_size": 8, "max_position_embeddings": 9, "eos_token_id": [2]}
+
+
+def gguf_file(data):
+    """Whatever loads must also run."""
+    file = parse_gguf(data, "fuzz")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if file.architecture in SPEECH:
+            Moonshine(file, "cpu", None).transcribe(NOISE, single_pass=True, word_timestamps=True)
+        else:
+            LanguageModel(file, "cpu", None).generate("a a<s>é", 2)
+
+
+def ort_file(data):
+    graph = parse_ort(data, "fuzz")
+    moonshine_voice.as_checkpoint(graph, graph, "fuzz")
+
+
+def llama_folder(data):
+    config, _, tokenizer = data.partition(b"\n")
+    with tempfile.TemporaryDirectory() as name:
+        for file, content in (
+            ("config.json", config),
+            ("tokenizer.json", tokenizer),
+            ("model.safetensors", SAFETENSORS),
+        ):
+            Path(name, file).write_bytes(content)
+        read_source(Path(name), "fuzz")
+
+
+def wav_file(data):
+    file = io.BytesIO(data)
+    pcm, _ = wav.read_header(file, file.read(12), "fuzz")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return pcm and list(wav.read_samples(file, pcm, "fuzz"))
+
+
+def _ones(shapes):
+    return {name: StoredTensor.from_floats(np.full(shape, 0.5, np.float32)) for name, shape in shapes.items()}
+
+
+def _as_gguf(model):
+    with tempfile.TemporaryDirectory() as name:
+        write_gguf(model, Path(name, "a.gguf"), "f16")
+        return Path(name, "a.gguf").read_bytes()
+
+
+def _text_seed(architecture, tokenizer):
+    norms = ["attn_norm", "ffn_norm", *(["post_attention_norm", "post_ffw_norm"] * (architecture == "gemma2"))]
+    matrices = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_up", "ffn_gate", "ffn_down"]
+    shapes = {f"blk.0.{name}.weight": (4,) if name in norms else (4, 4) for name in norms + matrices}
+    keys = {
+        "embedding_length": 4,
+        "feed_forward_length": 4,
+        "block_count": 1,
+        "context_length": 64,
+        "rope.freq_base": 1e4,
+    }
+    keys |= {"attention.head_count": 1, "attention.layer_norm_rms_epsilon": 1e-5, "attention.sliding_window": 2}
+    words = {
+        "model": tokenizer,
+        "pre": "smollm",
+        "tokens": PIECES,
+        "merges": ["▁ a"],
+        "bos_token_id": 1,
+        "unknown_token_id": 0,
+    }
+    words |= {"token_type": np.array([2, 3, 3, 6, 1, 1, 1, 4]), "scores": -np.arange(8.0)}
+    metadata = {f"{architecture}.{key}": value for key, value in keys.items()} | {"general.architecture": architecture}
+    metadata |= {f"tokenizer.ggml.{key}": value for key, value in words.items()}
+    return _as_gguf(ModelFile("", metadata, _ones(shapes | {"token_embd.weight": (8, 4), "output_norm.weight": (4,)})))
+
+
+def _speech_seed(architecture):
+    side = {"num_hidden_layers": 1, "num_attention_heads": 1, "hidden_size": 4, "intermediate_size": 4}
+    config = {
+        prefix + key: value for prefix in ("", "encoder_", "decoder_", "encoder_config.") for key, value in side.items()
+    }
+    config |= {"model_type": architecture, "max_position_embeddings": 8, "partial_rotary_factor": 0.5}
+    config |= {"tie_word_embeddings": True, "encoder_config.sliding_windows": [[2, 2]]}
+    attention = [
+        f"{block}.{part}.weight"
+        for block in ("enc.blocks.0.attn", "dec.blocks.0.self_attn", "dec.blocks.0.cross_attn")
+        for part in ("q", "k", "v", "out")
+    ]
+    shapes = dict.fromkeys(
+        [*attention, "enc.blocks.0.ffn.fc1.weight", "enc.blocks.0.ffn.fc2.weight", "dec.blocks.0.ffn.fc2.weight"],
+        (4, 4),
+    )
+    norms = ["enc.blocks.0.norm_attn", "enc.blocks.0.norm_ffn", "enc.final_norm", "dec.final_norm"]
+    norms += [f"dec.blocks.0.norm_{name}" for name in ("self", "cross", "ffn")]
+    shapes |= {f"{name}.weight": (4,) for name in norms}
+    shapes |= {
+        f"{name}.bias": (4,) for name in ("enc.blocks.0.ffn.fc1", "enc.blocks.0.ffn.fc2", "dec.blocks.0.ffn.fc2")
+    }
+    shapes |= {
+        "dec.blocks.0.ffn.fc1.weight": (8, 4),
+        "dec.blocks.0.ffn.fc1.bias": (8,),
+        "dec.token_embd.weight": (8, 4),
+    }
+    if architecture == "moonshine":
+        stem = {"0.weight": (4, 1, 127), "1.weight": (8, 4, 7), "1.bias": (8,), "2.weight": (4, 8, 3), "2.bias": (4,)}
+        shapes |= {
+            f"enc.conv.{name}": shape for name, shape in (stem | {"norm.weight": (4,), "norm.bias": (4,)}).items()
+        }
+    else:
+        stem = {
+            "comp.log_k": (1,),
+            "linear.weight": (4, 80),
+            "conv1.weight": (8, 4, 5),
+            "conv1.bias": (8,),
+            "conv2.weight": (4, 8, 5),
+            "conv2.bias": (4,),
+        }
+        shapes |= {f"enc.embedder.{name}": shape for name, shape in stem.items()} | {"adapter.pos_emb.weight": (8, 4)}
+    return _as_gguf(with_tokens(ModelFile("", config, _ones(shapes)), read_tokens(TOKENIZER_JSON, "", 8), "en"))
+
+
+def _ort_seed():
+    """A flatbuffer: dicts are tables, lists are vectors of offsets, and (count, bytes) pairs plain vectors."""
+    data = bytearray(b"\0\0\0\0ORTM")
+
+    def point(at, value):
+        fields = max(value) + 1 if isinstance(value, dict) else 0
+        if fields:
+            data.extend(
+                struct.pack(
+                    f"<{fields + 2}H",
+                    4 + 2 * fields,
+                    0,
+                    *((4 + 4 * index) * (index in value) for index in range(fields)),
+                )
+            )
+        start = len(data)
+        struct.pack_into("<I", data, at, start - at)
+        if isinstance(value, str | tuple):
+            count, content = (len(value), value.encode()) if isinstance(value, str) else value
+            data.extend(struct.pack("<I", count) + content)
+            return
+        data.extend(struct.pack("<I", 4 + 2 * fields if fields else len(value)) + bytes(4 * (fields or len(value))))
+        for index, item in value.items() if fields else enumerate(value):
+            struct.pack_into("<i", data, start + 4 + 4 * index, item) if isinstance(item, int) else point(
+                start + 4 + 4 * index, item
+            )
+
+    def tensor(name, values):
+        return {
+            0: name,
+            2: (values.ndim, struct.pack(f"<{values.ndim}q", *values.shape)),
+            3: 1 + (values.itemsize == 1),
+            4: (values.nbytes, values.tobytes()),
+        }
+
+    stem = "model.decoder.embed_tokens.weight_merged_0_"
+    parts = {
+        "quantized": np.ones((1, 288), np.uint8),
+        "zero_point": np.ones((), np.uint8),
+        "scale": np.ones((), np.float32),
+    }
+    tensors = [
+        *(tensor(stem + name, values) for name, values in parts.items()),
+        tensor("onnx::Mul_1", np.ones((2, 1), np.float32)),
+    ]
+    branch = {2: [{0: "/layers.0/mlp/fc2/MatMul_quant", 8: ["x", stem + "quantized"]}]}
+    point(0, {1: {7: {0: tensors, 2: [{0: "If", 10: [{7: branch}]}]}}})
+    return bytes(data)
+
+
+def _llama2c_seeds():
+    fields, vectors, matrices = (4, 4, 1, 1, 1, 2, 2), 3 * 4, 8 + 7 * 16
+    yield struct.pack("<7i", *fields) + bytes(4 * (vectors + matrices + 8))
+    for version, size in ((1, 4 * matrices), (2, 2 * matrices)):
+        yield (b"24ka" + struct.pack("<8iBi", version, *fields, 1, 4)).ljust(256 + 4 * vectors + size, b"\0")
+
+
+_HEADER = json.dumps(
+    {
+        "__metadata__": {},
+        "model.layers.0.self_attn.q_proj.weight": {"dtype": "BF16", "shape": [4, 4], "data_offsets": [0, 32]},
+    }
+)
+SAFETENSORS = struct.pack("<Q", len(_HEADER)) + _HEADER.encode() + bytes(32)
+_WAV = (
+    b"RIFF\0\0\0\0WAVEfmt "
+    + struct.pack("<IHHIIHH", 16, 1, 2, 8000, 32000, 4, 16)
+    + b"LIST\1\0\0\0a\0data\x08\0\0\0"
+    + bytes(80)
+)
+
+# Name: the target, and a function that makes its seeds.
+TARGETS = {
+    "gguf": (
+        gguf_file,
+        lambda: [_text_seed("llama", "llama"), _text_seed("gemma2", "gpt2"), *map(_speech_seed, SPEECH)],
+    ),
+    "llama2c": (lambda data: llama2c.parse_weights(data, "fuzz"), lambda: list(_llama2c_seeds())),
+    "llama2c-tokenizer": (
+        lambda data: llama2c.parse_tokenizer(data, "fuzz", 260),
+        lambda: [bytes(4) + (struct.pack("<fI", 0, 1) + b"a") * 260],
+    ),
+    "ort": (ort_file, lambda: [_ort_seed()]),
+    "moonshine-tokenizer": (
+        lambda data: moonshine_voice.parse_tokenizer(data, "fuzz"),
+        lambda: [b"\1a" * 260 + b"\2aa\x81\1" + b"b" * 129],
+    ),
+    "tokenizer-json": (
+        lambda data: read_tokens(parse_json(data, "fuzz"), "fuzz", 8),
+        lambda: [json.dumps(TOKENIZER_JSON).encode()],
+    ),
+    "safetensors": (
+        lambda data: [tensor.floats() for tensor in parse_safetensors(data, "fuzz").values()],
+        lambda: [SAFETENSORS],
+    ),
+    "llama-folder": (llama_folder, lambda: [f"{json.dumps(LLAMA_CONFIG)}\n{json.dumps(TOKENIZER_JSON)}".encode()]),
+    "wav": (wav_file, lambda: [_WAV]),
+}

@@ -1,0 +1,15 @@
+#!/bin/sh
+# On Debian and its kin, installs what the tests lack: software Vulkan and OpenGL, and a sound server.
+set -e
+command -v apt-get > /dev/null || exit 0
+missing=
+for package in mesa-vulkan-drivers libvulkan1 libegl1 libgl1-mesa-dri \
+    pulseaudio pulseaudio-utils libasound2-plugins libportaudio2; do
+    dpkg-query --show --showformat '${Status}' "$package" 2> /dev/null | grep -q "ok installed" || missing="$missing $package"
+done
+[ -n "$missing" ] || exit 0
+sudo=
+[ "$(id -u)" = 0 ] || sudo=sudo
+echo "Installing$missing"
+$sudo apt-get update -qq
+$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing > /dev/null

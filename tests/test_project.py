@@ -1,0 +1,127 @@
+"""The package as installed, the direction of its imports, and the examples in its docs."""
+
+import ast
+import os
+import re
+import shutil
+import site
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from conftest import ROOT, SAMPLE, SAMPLE_TEXT, VOICE_ASSETS, words_of
+
+import wavo
+
+# What each part may import, besides itself and the small modules at the top of the package.
+MAY_IMPORT = {
+    "cli": {"speech", "text", "models", "nn", "files", "backends", "engine"},
+    "speech": {"models", "nn", "files", "engine"},
+    "text": {"models", "nn", "files", "engine"},
+    "engine": {"backends", "nn"},
+    "models": {"nn", "files"},
+    "backends": {"nn", "files"},
+    "files": {"nn"},
+    "nn": set(),
+}
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from ((prefix + name.name).split(".") for name in node.names)
+
+
+def test_imports_run_one_way():
+    for path in (ROOT / "wavo").rglob("*.py"):
+        part = path.relative_to(ROOT / "wavo").parts[0].removesuffix(".py")
+        for names in imports_of(path):
+            assert names[0] != "wgpu" or "webgpu" in path.parts, path
+            assert names[0] not in ("torch", "onnxruntime", "pickle"), path
+            if names[0] == "wavo" and part in MAY_IMPORT and names[1:2] and names[1] in MAY_IMPORT:
+                assert names[1] in MAY_IMPORT[part] | {part}, (path, names)
+
+
+def test_every_exported_name_exists_and_is_documented():
+    manual = (ROOT / "docs" / "api.md").read_text("utf-8")
+    assert [name for name in wavo.__all__ if not (getattr(wavo, name) and name in manual)] == []
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, stdin=subprocess.DEVNULL, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_transcribes_outside_the_checkout(tiny_path, speech, tmp_path, source):
+    copy, target = tmp_path / "repository", tmp_path / "installed"
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__"))
+    pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+    if source == "wheel":
+        run(*pip, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, copy)
+        (package,) = tmp_path.glob("wavo-*.whl")
+        names = zipfile.ZipFile(package).namelist()
+        assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {
+            "wavo"
+        } and "wavo/py.typed" in names
+        expected = [
+            path
+            for folder, kind in (("wavo", "py"), ("shaders", "wgsl"))
+            for path in (ROOT / folder).rglob(f"*.{kind}")
+        ]
+        assert {f"wavo/{path.relative_to(ROOT)}".replace("wavo/wavo/", "wavo/") for path in expected} <= set(names)
+    else:
+        for command in ("init -q", "add .", "-c user.name=test -c user.email=test@localhost commit -qm test"):
+            run("git", *command.split(), cwd=copy)
+        package = f"git+{copy.as_uri()}"
+    run(*pip, "install", "--no-deps", "--no-build-isolation", "--target", target, package)
+
+    # With -S the checkout's editable install is out of sight, while its dependencies are on the path.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(target), *site.getsitepackages()])}
+    (tmp_path / "a.wav").write_bytes(SAMPLE.read_bytes()[: 44 + 2 * 58000])
+    device = "gpu" if source == "wheel" else "cpu"
+    text = run(
+        sys.executable,
+        "-S",
+        target / "bin" / "wavo",
+        "transcribe",
+        "a.wav",
+        "-m",
+        tiny_path,
+        "--device",
+        device,
+        cwd=tmp_path,
+        env=environment,
+    )
+    assert words_of(text) == words_of(SAMPLE_TEXT)[:12]
+
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / link).exists(), (page.name, link)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if re.search("```(sh|python)\n", page.read_text("utf-8"))],
+    ids=lambda page: page.name,
+)
+def test_the_examples_run(page, tiny_path, tmp_path):
+    """Blocks marked `sh` and `python`. Those marked `shell` install, or need a microphone or Moonshine's hub."""
+    for name in ("talk.wav", "memo.m4a", "film.mp4"):
+        shutil.copy(SAMPLE, tmp_path / name)
+    shutil.copy(tiny_path, tmp_path / "moonshine-tiny-Q8_0.gguf")
+    shutil.copytree(VOICE_ASSETS / "tiny-en", tmp_path / "my-model")
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])  # noqa: PTH120
+    options = {"cwd": tmp_path, "env": os.environ | {"WAVO_MODEL": str(tiny_path), "PATH": path}}
+    blocks = re.findall(r"```(sh|python)\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    output = run("bash", "-eo", "pipefail", "-c", "".join(code for kind, code in blocks if kind == "sh"), **options)
+    output += run(sys.executable, "-c", "".join(code for kind, code in blocks if kind == "python"), **options)
+    assert output.strip()
