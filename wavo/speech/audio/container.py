@@ -26,10 +26,10 @@ class Container:
             self._container: Any = av.open(file, "r", container_options=options, metadata_errors="replace")
         except (av.FFmpegError, ValueError) as error:
             raise AudioError(f"{name}: not audio or video in a known format, or damaged at its start") from error
-        streams = self._container.streams
+        streams: Any = self._container.streams
         if not streams.audio:
             raise AudioError(f"{name}: it has no audio track")
-        self._stream: Any = streams.best("audio") or streams.audio[0]
+        self._stream = streams.best("audio") or streams.audio[0]
         self._origin = (self._container.start_time or 0) / av.time_base
         if self._container.format.name.startswith(_CLOCK_FROM_ZERO):
             self._origin = 0.0
