@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from wavo.files.model_file import ModelFile
+from wavo.models.attention import MAX_HEAD_SIZE, MAX_LAYERS, projections, supported
 from wavo.nn.backend import Backend
 from wavo.nn.decoder import Decoder
 from wavo.nn.layers import CrossAttention, Layer, SelfAttention, rotary, sequence
@@ -16,7 +17,6 @@ from wavo.nn.weights import Floats, Weight
 
 SAMPLE_RATE = 16000
 START_TOKEN, END_TOKEN = 1, 2
-MAX_LAYERS = 256
 
 
 class EncoderTape(Protocol):
@@ -64,10 +64,8 @@ class Side:
     def heads(self, *, cross: bool = False, behind: int = UNLIMITED, ahead: int = UNLIMITED) -> Heads:
         count = self.integer("n_heads")
         kv_count = self.integer("n_kv_heads", count)
-        size = self.integer("head_dim", self.width // count, high=256)
-        if size % 4 or count % kv_count:
-            self.file.refuse(f"{count} {self.name} heads of size {size} on {kv_count} key heads are not supported")
-        return Heads(count, kv_count, size, size**-0.5, cross, behind, ahead)
+        size = self.integer("head_dim", self.width // count, high=MAX_HEAD_SIZE)
+        return supported(self.file, Heads(count, kv_count, size, size**-0.5, cross, behind, ahead))
 
     def rotary(self) -> Rotary:
         prefix, size = f"stt.{self.file.architecture}", self.heads().size
@@ -83,15 +81,8 @@ class Side:
     def linear(self, name: str, rows: int, width: int) -> Linear:
         return Linear((self.file.matrix(f"{name}.weight", rows, width),), self.file.floats(f"{name}.bias", rows))
 
-    def projections(self, name: str) -> tuple[Weight, Weight, Weight, Weight]:
-        heads, width = self.heads(), self.width
-        inner, kv_inner = heads.count * heads.size, heads.kv_count * heads.size
-        return (
-            self.file.matrix(f"{name}.q.weight", inner, width),
-            self.file.matrix(f"{name}.k.weight", kv_inner, width),
-            self.file.matrix(f"{name}.v.weight", kv_inner, width),
-            self.file.matrix(f"{name}.out.weight", width, inner),
-        )
+    def projections(self, name: str) -> tuple[Weight, ...]:
+        return projections(self.file, [f"{name}.{part}" for part in ("q", "k", "v", "out")], self.heads(), self.width)
 
     def self_attention(self, name: str, heads: Heads, turn: Rotary | None) -> SelfAttention:
         query, key, value, out = self.projections(name)

@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from wavo.files.model_file import ModelFile
+from wavo.models.attention import MAX_HEAD_SIZE, MAX_LAYERS, projections, supported
 from wavo.nn.layers import Module, rotary, sequence
 from wavo.nn.ops import MAX_POSITIONS, UNLIMITED, Function, Heads, Linear, Norm, Rotary
 from wavo.nn.weights import Weight
-
-MAX_LAYERS = 256
 
 
 @dataclass(frozen=True)
@@ -40,11 +39,9 @@ class TextFile:
     def heads(self) -> Heads:
         count = self.file.integer(self.key("attention.head_count"))
         kv_count = self.file.integer(self.key("attention.head_count_kv"), count)
-        size = self.file.integer(self.key("attention.key_length"), self.width // count, high=256)
+        size = self.file.integer(self.key("attention.key_length"), self.width // count, high=MAX_HEAD_SIZE)
         self.file.require(self.key("attention.value_length"), size)
-        if size % 4 or count % kv_count:
-            self.file.refuse(f"{count} heads of size {size} on {kv_count} key heads are not supported")
-        return Heads(count, kv_count, size, size**-0.5)
+        return supported(self.file, Heads(count, kv_count, size, size**-0.5))
 
     def rotary(self) -> Rotary:
         file, size = self.file, self.heads().size
@@ -68,15 +65,9 @@ class TextFile:
         epsilon = self.file.number(self.key("attention.layer_norm_rms_epsilon"))
         return Norm(self.file.floats(f"{name}.weight", self.width), epsilon, centred=False)
 
-    def projections(self, block: str) -> tuple[Weight, Weight, Weight, Weight]:
-        heads, width = self.heads(), self.width
-        inner, kv_inner = heads.count * heads.size, heads.kv_count * heads.size
-        return (
-            self.file.matrix(f"{block}.attn_q.weight", inner, width),
-            self.file.matrix(f"{block}.attn_k.weight", kv_inner, width),
-            self.file.matrix(f"{block}.attn_v.weight", kv_inner, width),
-            self.file.matrix(f"{block}.attn_output.weight", width, inner),
-        )
+    def projections(self, block: str) -> tuple[Weight, ...]:
+        names = [f"{block}.attn_{part}" for part in ("q", "k", "v", "output")]
+        return projections(self.file, names, self.heads(), self.width)
 
     def mlp(self, block: str, gate: Function) -> Module:
         hidden, width = self.file.integer(self.key("feed_forward_length")), self.width
