@@ -25,7 +25,7 @@ def main() -> None:
             began, process = time.perf_counter(), subprocess.Popen(command, stdout=subprocess.DEVNULL)
             _, status, usage = os.wait4(process.pid, 0)
             spent, seconds = time.perf_counter() - began, soundfile.info(path).duration
-            report = f"{spent:.0f} s, {seconds / spent:.0f}× real time, peak {usage.ru_maxrss * 1024 / 1e6:.0f} MB"
+            report = f"{spent:.0f} s, {seconds / spent:.0f} times real time, peak {usage.ru_maxrss * 1024 / 1e6:.0f} MB"
             print(f"{seconds / 60:.0f} min: {report if status == 0 else 'failed'}", flush=True)
 
 

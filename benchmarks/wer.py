@@ -70,7 +70,7 @@ def main() -> None:
                     paths, single_pass=arguments.mode == "single-pass", word_timestamps=True
                 )
             speed = sum(result.duration for result in results) / (time.perf_counter() - began)
-            print(f"{name}: {report(clips, results, model.language)} ({speed:.0f}× real time)", flush=True)
+            print(f"{name}: {report(clips, results, model.language)} ({speed:.0f} times real time)", flush=True)
 
 
 if __name__ == "__main__":

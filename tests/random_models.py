@@ -53,6 +53,9 @@ def moonshine(size, layers=None, vocabulary=32768):
     # Left alone it would say one token for ever. Let each token sway the next, and not vote for itself.
     model.model.decoder.embed_tokens.weight.data *= width**0.5
     model.model.decoder.norm.weight.data *= (-1) ** torch.arange(width) / width**0.5
+    for layer in model.model.decoder.layers:  # sharp attention lets the position sway it too
+        layer.self_attn.q_proj.weight.data *= 3
+        layer.encoder_attn.q_proj.weight.data *= 3
     return model
 
 

@@ -5,6 +5,7 @@ The cases are cut to three layers and a small vocabulary; WAVO_FULL_SIZE=1 runs 
 
 import copy
 import os
+import re
 
 import gguf
 import numpy as np
@@ -116,7 +117,8 @@ def test_transcribe_cpp_reads_our_files_and_agrees(checkpoint, clip, device):
 
 
 def printing(text):
-    """Random byte tokens make control characters and broken UTF-8, which we drop."""
+    """Random models say control tokens, control characters and broken UTF-8, which only we leave out."""
+    text = re.sub(r"<<ST_\d+>>", "", text)
     return "".join(character for character in text if character.isprintable() and character not in " \ufffd")
 
 

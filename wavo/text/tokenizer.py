@@ -113,13 +113,12 @@ class Tokenizer:
     def _byte_level(self, file: ModelFile, vocabulary: dict[str, int], rule: str) -> Merger:
         is_llama3 = rule == "llama-bpe"
         merger = Merger(models.BPE(vocabulary, _stored_merges(file, vocabulary), ignore_merges=is_llama3))
-        steps: list[pre_tokenizers.PreTokenizer] = [
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not is_llama3)
-        ]
+        steps: list[pre_tokenizers.PreTokenizer] = []
         if is_llama3:
-            steps.insert(0, pre_tokenizers.Split(Regex(token_types.LLAMA3_PATTERN), "isolated"))
+            steps.append(pre_tokenizers.Split(Regex(token_types.LLAMA3_PATTERN), "isolated"))
         elif rule == "smollm":
-            steps.insert(0, pre_tokenizers.Digits(individual_digits=True))
+            steps.append(pre_tokenizers.Digits(individual_digits=True))
+        steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not is_llama3))
         merger.pre_tokenizer = pre_tokenizers.Sequence(steps)
         return merger
 
