@@ -1,6 +1,6 @@
 """Packs the comparison into a folder that runs on a machine with no network: `sh FOLDER/run.sh`.
 
-The wheels are for this platform and Python. Only what the comparison imports is packed.
+The wheels are for this platform. Only what the comparison imports is packed.
 """
 
 import argparse
@@ -24,10 +24,21 @@ PYTHONPATH="$PWD/packages" WAVO_TEST_DATA="${WAVO_TEST_DATA:-$PWD/data}" exec py
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, nargs="?", default=Path("build/kit"))
-    folder, root = parser.parse_args().folder, Path(__file__).parents[1]
-    wheel = [sys.executable, "-m", "pip", "wheel", "--quiet", "--wheel-dir", str(folder / "wheels")]
-    subprocess.run([*wheel, *_PACKAGES], check=True)
-    subprocess.run([*wheel, "--no-deps", str(root), *_WITHOUT_DEPENDENCIES], check=True)
+    parser.add_argument("--python-version", default="{}.{}".format(*sys.version_info), help="of the other machine")
+    arguments, root = parser.parse_args(), Path(__file__).parents[1]
+    folder, pip = arguments.folder, [sys.executable, "-m", "pip", "--quiet"]
+    download = [
+        *pip,
+        "download",
+        "--only-binary=:all:",
+        "--python-version",
+        arguments.python_version,
+        "--dest",
+        str(folder / "wheels"),
+    ]
+    subprocess.run([*download, *_PACKAGES], check=True)
+    subprocess.run([*download, "--no-deps", *_WITHOUT_DEPENDENCIES], check=True)
+    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", str(folder / "wheels"), str(root)], check=True)
     shutil.copytree(
         root / "benchmarks", folder / "benchmarks", ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True
     )

@@ -156,23 +156,29 @@ def test_the_tight_guard_keeps_what_people_say():
     assert loops.TIGHT.each_token.without_loop(list(range(8)) * 3) == 8
 
 
-def test_a_sentence_really_said_five_times_is_kept(tiny, first_sentence):
+@pytest.mark.parametrize("times", [2, 3, 5, 9])
+def test_a_sentence_really_said_again_is_kept(tiny, first_sentence, times):
     once = WORDS[: WORDS.index("please")]
-    assert words_of(tiny.transcribe(np.tile(first_sentence, 5)).text) == once * 5
+    assert words_of(tiny.transcribe(np.tile(first_sentence, times)).text) == once * times
 
 
-@pytest.mark.parametrize("failure", [Hypothesis(), Hypothesis([450], [-1.0], True, [0, 9])], ids=["nothing", "loop"])
+@pytest.mark.parametrize(
+    "failure",
+    [Hypothesis(), Hypothesis([450], [-1.0], True, [0, 9]), Hypothesis([450], [-0.1], False, [0, 9])],
+    ids=["nothing", "loop", "early end"],
+)
 def test_a_failed_piece_is_split_and_what_still_fails_is_marked(tiny, speech, monkeypatch, failure):
     recognize, longest = Recognizer.recognize, 7 * 16000
 
     def failing(recognizer, requests, guards, align):
         results = zip(requests, recognize(recognizer, requests, guards, align), strict=True)
-        return [failure if len(request.samples) > longest else result for request, result in results]
+        return [replace(failure) if len(request.samples) > longest else result for request, result in results]
 
     monkeypatch.setattr(Recognizer, "recognize", failing)
     result = tiny.transcribe(speech)
     assert words_of(result.text) == WORDS and not any(segment.truncated for segment in result.segments)
     longest = 0
+    monkeypatch.setattr("wavo.speech.reader._RETRIES", 1)
     with pytest.warns(WavoWarning, match="words may be missing from"):
         segments = tiny.transcribe(speech).segments
     assert segments and all(segment.truncated for segment in segments)

@@ -1,4 +1,4 @@
-"""Reads pieces with the model, and tries again where it loops, runs on or says nothing."""
+"""Reads pieces with the model, and tries again where it loops, runs on or passes over speech."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from wavo.speech import loops
 from wavo.speech.phrases import Phraser, Reading
 from wavo.speech.pieces import Piece, chunks
 from wavo.speech.recognizer import Hypothesis, Recognizer, Request
+from wavo.speech.silero import CHUNK
 from wavo.speech.vocabulary import Vocabulary
 from wavo.speech.voice import POSSIBLE, SURE
 
@@ -25,6 +26,7 @@ _RETRIES = 3
 _SHORTEST_HALF = chunks(1.0)
 _CERTAIN = 0.95  # a probability of speech
 _CLEAR_SPEECH = chunks(0.6)
+_SKIPPED_SPEECH = chunks(2.5)  # no token lasts so long: the model has jumped over words, or stopped early
 _MODELS_VOTE = 0.3  # what a mean log-probability of -1 takes off the detector's probability
 
 
@@ -68,7 +70,25 @@ class Reader:
             for piece, padding in zip(pieces, paddings, strict=True)
         ]
         hypotheses = self.engine.run(self._session, lambda model: model.recognize(requests, loops.TIGHT, align))
-        return list(map(Reading, pieces, map(_judged, pieces, hypotheses), paddings))
+        return [
+            Reading(piece, self._judged(piece, hypothesis, padding), padding)
+            for piece, hypothesis, padding in zip(pieces, hypotheses, paddings, strict=True)
+        ]
+
+    def _judged(self, piece: Piece, hypothesis: Hypothesis, padding: int) -> Hypothesis:
+        """Sets the model against the voice detector: neither alone is right about music, or about a mumble."""
+        speech_before = np.cumsum([0, *(piece.voice > _CERTAIN)])  # each chunk
+        is_clear = bool(speech_before[-1] >= _CLEAR_SPEECH)
+        if not hypothesis.tokens:
+            return Hypothesis(truncated=is_clear)
+        if is_clear and hypothesis.frames:
+            starts = (np.array(hypothesis.frames) * self.model.frame_samples - padding) // CHUNK
+            speech_per_token = np.diff(speech_before[starts.clip(0, len(piece.voice))], append=speech_before[-1])
+            hypothesis.truncated |= bool(speech_per_token.max() >= _SKIPPED_SPEECH)
+        voiced = piece.voice[piece.voice > POSSIBLE]
+        if is_clear or not len(voiced):
+            return hypothesis
+        return hypothesis if voiced.mean() + _MODELS_VOTE * np.mean(hypothesis.logprobs) > SURE else Hypothesis()
 
     def _padding(self, piece: Piece, retry: int) -> int:
         """Silence around a short or abrupt phrase keeps the model from looping. Long ones do better without."""
@@ -85,18 +105,7 @@ class Reader:
 def warn_if_truncated(name: str, reading: Reading) -> None:
     if reading.hypothesis.truncated:
         span = f"{reading.piece.start:.1f} to {reading.piece.end:.1f} s"
-        warn(f"{name}: words may be missing from {span}: the model looped, ran out of tokens or gave nothing")
-
-
-def _judged(piece: Piece, hypothesis: Hypothesis) -> Hypothesis:
-    """Sets the model against the voice detector: neither alone is right about music, or about a mumble."""
-    is_clear = int((piece.voice > _CERTAIN).sum()) >= _CLEAR_SPEECH
-    if not hypothesis.tokens:
-        return Hypothesis(truncated=is_clear)
-    voiced = piece.voice[piece.voice > POSSIBLE]
-    if is_clear or not len(voiced):
-        return hypothesis
-    return hypothesis if voiced.mean() + _MODELS_VOTE * np.mean(hypothesis.logprobs) > SURE else Hypothesis()
+        warn(f"{name}: words may be missing from {span}: the model looped, ran on or passed over speech")
 
 
 def _halves(piece: Piece) -> list[Piece]:
