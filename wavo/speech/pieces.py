@@ -21,6 +21,7 @@ def chunks(seconds: float) -> int:
 MARGIN = chunks(0.5)  # kept on each side of speech: the detector is late, and deaf to soft endings
 _LONG_GAP = chunks(2.0)  # shorter pauses stay inside a piece, because context helps
 _SHORTEST_REST = chunks(3.0)  # a cut leaves at least this much after it
+_EARLIEST_CUT = 0.7  # as a share of the latest: long enough for context, with room to find a pause
 _PAUSE = chunks(0.3)
 _LEAST_SAMPLES = 895  # the bare model has no frame for fewer, and padded it would only invent a word
 _DETECTED_AT_ONCE = 256 * CHUNK
@@ -100,8 +101,8 @@ class Splitter:
                 self._held = held
                 return
             if length > self._longest:
-                half = self._longest // 2
-                length = held.quietest(half, max(half + 1, min(self._longest, length - _SHORTEST_REST)))
+                latest = max(min(self._longest, length - _SHORTEST_REST), self._longest // 2 + 1)
+                length = held.quietest(int(latest * _EARLIEST_CUT), latest)
             if len(held.samples) >= _LEAST_SAMPLES:
                 yield held.part(0, length)
             self._held = held.part(length)

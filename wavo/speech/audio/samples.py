@@ -112,5 +112,8 @@ class Mono16k:
             self._signs = np.where(opposed, -1, 1).astype(np.float32) * self._signs[loudest]
         else:
             self._signs = np.ones(channels, np.float32)
-        mixed: Floats = np.einsum("ij,j->i", samples, self._signs / channels)  # not BLAS, whose threads would spin
+        weights = self._signs / channels  # applied without BLAS, whose threads would spin
+        mixed: Floats = samples[:, 0] * weights[0]
+        for index in range(1, channels):
+            mixed += samples[:, index] * weights[index]
         return mixed

@@ -1,6 +1,6 @@
 """Reads WAV and raw PCM as they arrive.
 
-libsndfile decodes the samples, but it believes a header's sizes, and a pipe's are wrong.
+libsndfile believes a header's sizes, and a pipe's are wrong.
 """
 
 import io
@@ -9,8 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
+import numpy as np
+
 from wavo.errors import warn
-from wavo.speech.audio.samples import Block, require_sane_format
+from wavo.nn.weights import Floats
+from wavo.speech.audio.samples import Block, as_floats, require_sane_format
 
 _ENCODINGS = {  # by format tag and bytes per sample
     (1, 1): "PCM_U8", (1, 2): "PCM_16", (1, 3): "PCM_24", (1, 4): "PCM_32",
@@ -82,18 +85,21 @@ def _format(chunks: dict[bytes, bytes], size: int, name: str) -> Pcm | None:
 
 def read_samples(file: BinaryIO, pcm: Pcm, name: str, pending: bytes = b"", eager: bool = False) -> Iterator[Block]:
     """With `eager`, yields whatever has arrived and does not wait for a full block."""
-    import soundfile
-
     for data in _payload(file, pcm.size, name, eager):
         pending += data
-        whole = len(pending) // pcm.frame_bytes * pcm.frame_bytes
-        if whole:
-            layout = {"samplerate": pcm.rate, "channels": pcm.channels, "subtype": pcm.encoding, "endian": "LITTLE"}
-            samples, _ = soundfile.read(
-                io.BytesIO(pending[:whole]), dtype="float32", always_2d=True, format="RAW", **layout
-            )
+        if whole := len(pending) // pcm.frame_bytes * pcm.frame_bytes:
+            yield Block(_decoded(pending[:whole], pcm), pcm.rate)
             pending = pending[whole:]
-            yield Block(samples, pcm.rate)
+
+
+def _decoded(data: bytes, pcm: Pcm) -> Floats:
+    if pcm.encoding == "PCM_16":  # nearly every WAV, and several times faster than through libsndfile's callbacks
+        return as_floats(np.frombuffer(data, "<i2").reshape(-1, pcm.channels))
+    import soundfile
+
+    layout = {"samplerate": pcm.rate, "channels": pcm.channels, "subtype": pcm.encoding, "endian": "LITTLE"}
+    samples: Floats = soundfile.read(io.BytesIO(data), dtype="float32", always_2d=True, format="RAW", **layout)[0]
+    return samples
 
 
 def _payload(file: BinaryIO, size: int | None, name: str, eager: bool) -> Iterator[bytes]:
