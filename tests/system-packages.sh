@@ -12,4 +12,4 @@ sudo=
 [ "$(id -u)" = 0 ] || sudo=sudo
 echo "Installing$missing"
 $sudo apt-get update -qq
-$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing > /dev/null
+$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $missing > /dev/null

@@ -19,6 +19,7 @@ from wavo import LanguageModel, ModelError, Moonshine, UsageError
 from wavo.files import hub
 from wavo.files.convert import read_source
 from wavo.files.model_file import ModelFile
+from wavo.files.resolve import locate
 from wavo.files.token_types import LLAMA3_PATTERN
 from wavo.nn.decoder import DecoderState
 from wavo.text.chat import chat_tokens
@@ -78,6 +79,10 @@ def test_tokenizers_equal_their_source(tokenizer_pair, text):
     assert b"".join(map(ours.bytes_of, ours.encode(text))).decode(errors="replace") == oracle.decode(
         oracle.encode(text).ids
     )
+
+
+def test_a_known_repository_and_its_name_share_one_conversion():
+    assert locate(REPOSITORY) == locate("smollm2-135m")
 
 
 def test_chat(smollm):

@@ -240,6 +240,13 @@ def test_the_default_is_fetched_once_then_used_with_no_request(hub, tiny_path):
     assert hub.present() == ["moonshine-base"] and hub.requests == []
 
 
+def test_a_model_from_an_older_revision_is_still_on_the_machine(hub, tiny_path):
+    hub.publish("moonshine-tiny", tiny_path)
+    path = Path(hub.wavo("pull", "moonshine-tiny").stdout.strip())
+    (path.parents[2] / "refs" / "main").write_text("b" * 40)
+    assert hub.present() == ["moonshine-tiny"]
+
+
 def test_the_order_of_defaults(hub, tiny_path):
     hub.publish("moonshine-tiny", tiny_path, "F16")
     hub.publish("moonshine-base", tiny_path)

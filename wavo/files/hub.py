@@ -21,6 +21,11 @@ def cached(repository: str, filename: str) -> Path | None:
     return None
 
 
+def copies(repository: str, filename: str) -> list[Path]:
+    """In every revision that was ever fetched: pulling one file moves the branch on, and leaves the others behind."""
+    return sorted(path for path in _folder(repository).glob(f"snapshots/*/{filename}") if path.is_file())
+
+
 def download(repository: str, filename: str) -> Path:
     if path := download_if_present(repository, filename):
         return path
@@ -49,7 +54,7 @@ def remove(repository: str, filename: str | None) -> bool:
             if existed := folder.exists():
                 shutil.rmtree(folder)
             return existed
-        links = list(folder.glob(f"snapshots/*/{filename}"))
+        links = copies(repository, filename)
         for link in links:
             blob = link.resolve()
             link.unlink()

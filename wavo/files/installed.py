@@ -15,9 +15,10 @@ from wavo.files.store import cache_folder, writing
 def find(entry: Entry, tensor_type: str | None) -> Path | None:
     """Without a type, whichever is here. Never touches the network."""
     for each in [tensor_type] if tensor_type else entry.types:
-        path = hub.cached(entry.repository, entry.filename(each)) if entry.is_speech else _kept(entry.repository, each)
-        if path and path.exists():
-            return path
+        place = entry.repository, entry.filename(each)
+        paths = [hub.cached(*place), *hub.copies(*place)] if entry.is_speech else [_kept(entry.repository, each)]
+        if found := next((path for path in paths if path and path.exists()), None):
+            return found
     return None
 
 

@@ -53,6 +53,9 @@ def locate(source: Source) -> Path:
 
     if os.path.isdir(path):  # noqa: PTH112
         return installed.from_folder(path)
+    for entry in catalog.CATALOG.values():  # a known repository shares the copy that its name has
+        if entry.checkpoint and text.partition(":")[0] == entry.checkpoint:
+            text = text.replace(entry.checkpoint, entry.name)
     if isinstance(source, str) and is_repository(text):
         repository, tensor_type = catalog.split_type(text)
         return installed.from_repository(repository, tensor_type)

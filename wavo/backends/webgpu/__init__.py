@@ -22,8 +22,8 @@ class WebGpuBackend:
         self.name = str(adapter)
         self.device = Device(adapter, portable)
         self.largest_buffer = self.device.largest_buffer
-        is_large = adapter.kind == "discrete"
-        self.batch_bytes = (2048 if is_large else 384) << 20
+        is_large = adapter.kind == "discrete" and self.largest_buffer >= 512 << 20
+        self.batch_bytes = (1024 if is_large else 384) << 20
         self.encoder_seconds = 300.0 if is_large else 60.0
         self.timings: dict[str, float] | None = None
         self.kernels = Kernels(tuning or _tuning_for(adapter, self.device.features), self.largest_buffer)
