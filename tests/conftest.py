@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -39,6 +40,8 @@ def pytest_configure(config):
         config.cache_folder = tempfile.TemporaryDirectory(prefix="wavo-tests-")
         os.environ["WAVO_CACHE"] = config.cache_folder.name
     os.environ.pop("WAVO_MODEL", None)
+    # A run started in the background ignores Ctrl-C, and so would every process that it starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def words_of(text):
