@@ -2,6 +2,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Two test workers share the cores, so neither's idle threads may spin.
+test test-portability: export OPENBLAS_THREAD_TIMEOUT = 4
+test test-portability: export OMP_WAIT_POLICY = passive
+
 .PHONY: demo test test-portability fuzz
 
 demo: .venv/offline.stamp

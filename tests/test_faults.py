@@ -12,8 +12,9 @@ import pytest
 import random_models
 import wgpu
 from conftest import SAMPLE, SAMPLE_TEXT, python, wavo, words_of
+from threadpoolctl import threadpool_info
 
-from wavo import DeviceError, LanguageModel, Moonshine, UsageError, WavoWarning, backends
+from wavo import DeviceError, LanguageModel, Moonshine, UsageError, WavoWarning, backends, blas
 from wavo.backends import known_answers, verdicts
 from wavo.backends.webgpu import shader
 from wavo.backends.webgpu.device import Device
@@ -168,6 +169,19 @@ def test_an_empty_buffer_is_never_bound(gpu):
     rows = case.rows(known_answers.table(0), dense=False)
     case.outputs.append(known_answers.ops.Activation("tanh")(case.input(rows, 8)))
     assert case.run(gpu)[0].shape == (0, 8)
+
+
+def test_blas_is_limited_from_any_thread_and_restored_by_the_last():
+    def counts():
+        return [library["num_threads"] for library in threadpool_info() if "numpy" in library["filepath"]]
+
+    before, limit = counts(), blas.single_threaded()
+    with concurrent.futures.ThreadPoolExecutor(1) as other:
+        with blas.single_threaded():
+            other.submit(limit.__enter__).result()
+        assert counts() == [1]
+        other.submit(limit.__exit__, None, None, None).result()
+    assert counts() == before
 
 
 def test_many_threads_share_a_model(model, speech):

@@ -43,13 +43,18 @@ def single_threaded() -> Iterator[None]:
     with (limit := _limits[os.getpid()]).lock:
         if not limit.holders:
             limit.counts_before = [library.num_threads for library in _libraries()]
-            for library in _libraries():
-                library.set_num_threads(1)
+            _set_counts([1] * len(limit.counts_before))
         limit.holders += 1
     try:
         yield
     finally:
         with limit.lock:
             limit.holders -= 1
-            for library, count in zip(_libraries(), limit.counts_before, strict=True) if not limit.holders else ():
-                library.set_num_threads(count)
+            if not limit.holders:
+                _set_counts(limit.counts_before)
+
+
+def _set_counts(counts: list[int]) -> None:
+    for library, count in zip(_libraries(), counts, strict=True):
+        # threadpoolctl 3.8 heeds only the first thread that asks, lest several fight. Ours take turns already.
+        getattr(library, "_real_set_num_threads", library.set_num_threads)(count)
