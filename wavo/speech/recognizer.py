@@ -93,7 +93,9 @@ class Recognizer:
             # Spare slots let a lane run past its budget, so that it never shortens the others' runs.
             writers.append(_Writer(Lane(slot, budget + MAX_STEPS, audio, [START_TOKEN]), budget, guards))
             slot, frame = slot + budget + MAX_STEPS, audio.stop
-        self._state.reserve(slot, frame)
+        # A large batch takes its whole allowance at once: growing by a little later would strand the old caches.
+        allowed = int(batch_seconds(self._model, self._backend) * SAMPLE_RATE / self._model.frame_samples)
+        self._state.reserve(slot, max(frame, allowed) if 2 * frame > allowed else frame)
 
         pieces = [request.samples for request in requests]
         for part in _runs([len(piece) / SAMPLE_RATE for piece in pieces], self._backend.encoder_seconds, MAX_LANES):
