@@ -70,7 +70,9 @@ class DecoderState:
         self.decoder = decoder
         self.backend = backend
         layers = decoder.layers
-        self.token_caches = [Cache(layer.self_attention.heads.cache_width) for layer in layers]
+        self.token_caches = [
+            Cache(layer.self_attention.heads.cache_width, brief=layer.cross_attention is not None) for layer in layers
+        ]
         self.audio_caches = [
             Cache(layer.cross_attention.heads.cache_width) for layer in layers if layer.cross_attention
         ]

@@ -52,6 +52,7 @@ class Cache:
     """State that outlives a run: [slots, width]. For attention a slot is [keys | values]."""
 
     width: int
+    brief: bool = False  # a hint: its sequences are a few dozen slots each, not hundreds
 
 
 @dataclass(frozen=True, eq=False)

@@ -62,7 +62,7 @@ class CpuBackend:
         # An odd number of cache lines in a row keeps a column from falling into one cache set.
         slots = max(slots, old.shape[1] * 5 // 4) // 32 * 32 + 48
         try:
-            self.caches[cache] = np.zeros((cache.width, slots), np.float32)
+            self.caches[cache] = np.zeros((cache.width, slots), np.float32, "F" if cache.brief else "C")
         except MemoryError as error:
             raise DeviceMemoryError(f"the CPU has no memory for a cache of {slots} positions") from error
         self.caches[cache][:, : old.shape[1]] = old

@@ -1,20 +1,26 @@
 """Attention in blocks that fit a core's cache.
 
 A cache is held transposed, [width, slots]: each head's keys and values are then long rows, which
-is the shape that BLAS reads fastest for one query and for many.
+is the shape that BLAS reads fastest for one query and for many. A brief cache has that
+shape too, but lies slot by slot in memory, or each of its short rows would be a cache miss.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from wavo.backends.cpu.functions import row_sums
 from wavo.nn.ops import Heads
 from wavo.nn.rows import Table
 from wavo.nn.weights import Floats
 
 _BLOCK_SCORES = 1 << 17
 _MASKED_QUERIES = 64  # a block computes the keys that any of its queries sees, so masked ones stay short
+_NEGLIGIBLE = np.array(-60, np.float32)  # lower scores give subnormal weights, at which Intel cores crawl
+
+Product = Callable[[Floats, Floats], Floats]
 
 
 @dataclass(frozen=True)
@@ -35,27 +41,10 @@ def _visible(table: Table, heads: Heads) -> tuple[NDArray[np.int32], NDArray[np.
     return start, np.maximum(start, slot - heads.behind), np.minimum(table["end"], slot + heads.ahead + 1)
 
 
-def plan_steps(table: Table, heads: Heads) -> list[tuple[int, int]]:
+def plan_steps(table: Table, heads: Heads) -> list[slice]:
     """The slots that each row sees, if no two rows are of one sequence."""
     start, low, high = (column.tolist() for column in _visible(table, heads))
-    return list(zip(low, high, strict=True)) if len(set(start)) == len(start) else []
-
-
-def attend_steps(spans: list[tuple[int, int]], queries: Floats, cache: Floats, heads: Heads, out: Floats) -> None:
-    """One query for each sequence. Calls cost more than arithmetic here, so the rows share one softmax."""
-    keys, values = cache.reshape(2, heads.kv_count, heads.size, -1)
-    scaled = queries.reshape(len(spans), heads.kv_count, -1, heads.size) * (heads.scale / (heads.soft_cap or 1))
-    scores = np.empty((*scaled.shape[:3], max(high - low for low, high in spans)), np.float32)
-    for row, (low, high) in enumerate(spans):
-        own = np.matmul(scaled[row], keys[:, :, low:high], out=scores[row, :, :, : high - low])
-        if heads.soft_cap:
-            np.multiply(np.tanh(own), heads.soft_cap, out=own)
-        scores[row, :, :, high - low :] = -np.inf
-    scores -= np.maximum.reduce(scores, axis=3, keepdims=True)
-    np.exp(scores, out=scores)
-    for row, (low, high) in enumerate(spans):
-        np.matmul(scores[row, :, :, : high - low], values[:, :, low:high].mT, out=scaled[row])
-    np.divide(scaled, np.add.reduce(scores, axis=3, keepdims=True), out=out.reshape(scaled.shape))
+    return list(map(slice, low, high)) if len(set(start)) == len(start) else []
 
 
 def plan(table: Table, heads: Heads) -> list[Block]:
@@ -79,17 +68,44 @@ def plan(table: Table, heads: Heads) -> list[Block]:
     return blocks
 
 
+def attend_step(slots: slice, query: Floats, cache: Floats, heads: Heads, product: Product, out: Floats) -> None:
+    seen = cache[:, slots].reshape(2, heads.kv_count, heads.size, -1)
+    weights, totals = _softmax(query.reshape(heads.kv_count, -1, heads.size), seen[0], heads, product=product)
+    np.divide(product(weights, seen[1].mT), totals, out=out.reshape(heads.kv_count, -1, heads.size))
+
+
+def in_halves(left: Floats, right: Floats) -> Floats:
+    """left @ right for each head, as the sum of two shorter products. It pays on a long cache, twice over.
+
+    A head's keys are then few enough streams for the prefetcher to follow. And its values give over
+    500 outputs, below which NumPy would keep the interpreter's lock from the other threads.
+    """
+    heads, rows, length = left.shape
+    even = length // 2 * 2
+    lefts = left[..., :even].reshape(heads, rows, 2, -1).swapaxes(1, 2)
+    halves = lefts @ right[:, :even].reshape(heads, 2, even // 2, -1)
+    total: Floats = halves[:, 0] + halves[:, 1]
+    if even < length:
+        total += left[..., even:] * right[:, even:]
+    return total
+
+
 def attend(block: Block, queries: Floats, cache: Floats, heads: Heads, out: Floats) -> None:
-    weights, totals = _weights(block, queries, cache, heads)
-    values = cache.reshape(2, heads.kv_count, 1, heads.size, -1)[1, block.kv_heads, ..., block.keys]
-    np.divide(weights @ values.swapaxes(2, 3), totals, out=_by_head(out, block, heads))
+    keys, values = _seen(cache, block, heads)
+    weights, totals = _softmax(_by_head(queries, block, heads), keys, heads, block.visible)
+    np.divide(weights @ values.mT, totals, out=_by_head(out, block, heads))
 
 
 def attention_map(block: Block, queries: Floats, cache: Floats, heads: Heads) -> Floats:
     """[rows, keys]: the block's weights, summed over its heads."""
-    weights, totals = _weights(block, queries, cache, heads)
+    weights, totals = _softmax(_by_head(queries, block, heads), _seen(cache, block, heads)[0], heads, block.visible)
     summed: Floats = np.einsum("hgrk,hgr->rk", weights, 1 / totals[..., 0])
     return summed
+
+
+def _seen(cache: Floats, block: Block, heads: Heads) -> Floats:
+    """A [keys and values, key heads, 1, size, slots] view."""
+    return cache.reshape(2, heads.kv_count, 1, heads.size, -1)[:, block.kv_heads, ..., block.keys]
 
 
 def _by_head(x: Floats, block: Block, heads: Heads) -> Floats:
@@ -98,23 +114,23 @@ def _by_head(x: Floats, block: Block, heads: Heads) -> Floats:
     return x.reshape(len(x), heads.kv_count, -1, heads.size).transpose(1, 2, 0, 3)[block.kv_heads]
 
 
-def _weights(block: Block, queries: Floats, cache: Floats, heads: Heads) -> tuple[Floats, Floats]:
-    """Softmax's numerators, [key heads, group, rows, keys], and their sums."""
-    keys = cache.reshape(2, heads.kv_count, 1, heads.size, -1)[0, block.kv_heads, ..., block.keys]
-    scaled = _by_head(queries, block, heads) * (heads.scale / (heads.soft_cap or 1))
-
-    def numerators(shift: bool) -> tuple[Floats, Floats]:
-        scores = scaled @ keys
+def _softmax(
+    queries: Floats, keys: Floats, heads: Heads, visible: NDArray[np.bool_] | None = None, product: Product = np.matmul
+) -> tuple[Floats, Floats]:
+    """The numerators, [..., queries, keys], and their sums."""
+    scaled = queries * (heads.scale / (heads.soft_cap or 1))
+    # Subtracting each row's maximum takes half the passes, and only cross-attention often needs it.
+    for is_shifted in (heads.cross, True):
+        scores = product(scaled, keys)
         if heads.soft_cap:
             np.tanh(scores, out=scores)
             scores *= heads.soft_cap
-        if block.visible is not None:
-            np.copyto(scores, -np.inf, where=~block.visible)
-        if shift:
-            scores -= scores.max(axis=-1, keepdims=True)
-        np.exp(scores, out=scores)
-        return scores, np.einsum("...k->...", scores)[..., None]
-
-    # Finding and subtracting each row's maximum is two passes in five, and rarely needed: try without.
-    weights, totals = numerators(shift=False)
-    return (weights, totals) if totals.min() > 1e-15 and totals.max() < 1e30 else numerators(shift=True)
+        if visible is not None:
+            np.copyto(scores, -np.inf, where=~visible)
+        if is_shifted:
+            scores -= np.maximum.reduce(scores, axis=-1, keepdims=True)
+            np.maximum(scores, _NEGLIGIBLE, out=scores)
+        totals = row_sums(np.exp(scores, out=scores).reshape(-1, scores.shape[-1]))
+        if is_shifted or (min(sums := totals.tolist()) > 1e-15 and max(sums) < 1e30):
+            break
+    return scores, totals.reshape(*scores.shape[:-1], 1)

@@ -39,7 +39,7 @@ FUNCTIONS: dict[Function, Callable[[Floats], object]] = {
     "gelu_tanh": lambda x: _gelu(x, _TANH_GELU),
     "silu": _silu,
 }
-_BLOCK = 1 << 15  # values that stay in a core's cache, with their temporaries
+_BLOCK = 1 << 16  # values that stay in a core's cache; in smaller blocks, threads queue for the interpreter
 
 
 def activate(x: Floats, function: Function, scale: float = 1.0) -> None:
@@ -54,17 +54,23 @@ def activate(x: Floats, function: Function, scale: float = 1.0) -> None:
 
 
 @functools.cache
-def _ones(width: int) -> Floats:
-    return np.ones(width, np.float32)
+def _ones(bits: int) -> Floats:
+    return np.ones(1 << bits, np.float32)
+
+
+def row_sums(x: Floats) -> Floats:
+    """Through BLAS, which is several times faster than NumPy's own sum."""
+    sums: Floats = x.dot(_ones(x.shape[1].bit_length())[: x.shape[1]])
+    return sums
 
 
 def normalise(x: Floats, norm: Norm) -> Floats:
     width = x.shape[1]
     if len(x) == 1:  # a decoder step: Python's scalars are several times cheaper than NumPy's
-        row = x[0] - float(x[0].dot(_ones(width))) / width if norm.centred else x[0]
-        out: Floats = (row * ((float(row.dot(row)) / width + norm.epsilon) or np.nan) ** -0.5)[None]
+        out = x - row_sums(x).item() / width if norm.centred else x.copy()
+        out *= ((out.dot(out[0]).item() / width + norm.epsilon) or np.nan) ** -0.5
     else:
-        out = x - (x.dot(_ones(width)) / width)[:, None] if norm.centred else x.copy()
+        out = x - (row_sums(x) / width)[:, None] if norm.centred else x.copy()
         out *= ((np.vecdot(out, out) / width + norm.epsilon) ** -0.5)[:, None]
-    out *= norm.weight
+    out *= norm.weight[None]  # with equal shapes, as for one row, NumPy sets up no iterator
     return out

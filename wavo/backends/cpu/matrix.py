@@ -10,7 +10,9 @@ _SHARE_BYTES = 1_800_000  # streamed in the time it takes to wake a thread
 
 
 def values_in(weights: tuple[Weight, ...]) -> int:
-    return sum(weight.rows * weight.width for weight in weights)
+    """When expanded. A stride of whole pages would put a column in one cache set, so such rows are padded."""
+    columns = sum(weight.rows for weight in weights)
+    return (columns if columns % 1024 else columns + 16) * weights[0].width
 
 
 class Matrix:
@@ -25,7 +27,7 @@ class Matrix:
                 block = weight[start : start + rows]
                 self.blocks.append((slice(self._columns, self._columns + block.rows), block))
                 self._columns += block.rows
-        self._floats = None if room is None else room.reshape(-1, self._columns)
+        self._floats = None if room is None else room.reshape(weights[0].width, -1)[:, : self._columns]
         self.nbytes = sum(weight.blocks.nbytes for weight in weights) if room is None else room.nbytes
 
     def expand(self, columns: slice, block: Weight) -> None:
@@ -39,7 +41,7 @@ class Matrix:
         # Several rows cost thrice what one does: BLAS then repacks the matrix.
         shares = min(workers.count, self.nbytes * min(len(x), 4) // _SHARE_BYTES) if workers else 1
         if floats is not None and shares < 2:
-            return x @ floats
+            return x.dot(floats) if floats.flags.c_contiguous else x @ floats  # dot is the quicker call, but would copy
         out = np.empty((len(x), self._columns), np.float32)
         if floats is None:
             each(workers, lambda job: np.matmul(x, job[1].floats().T, out=out[:, job[0]]), self.blocks)

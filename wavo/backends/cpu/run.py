@@ -20,7 +20,7 @@ from wavo.nn.weights import Floats
 T = TypeVar("T")
 THREADED_ROWS = 64  # below this, handing work to a thread costs more than it saves
 _CHAIN_ROWS = 400  # at a time: enough for BLAS to reach its speed, few enough to stay in cache
-_SHARE_KEYS = 2000  # read in the time it takes to wake a thread
+_LONG_KEYS = 256  # attention over fewer is mostly the interpreter's work, which threads cannot share
 _ALL = slice(None)
 
 
@@ -73,7 +73,7 @@ class Run:
         if op.linear and matrix:
             x = matrix.multiply(x, self._workers if rows is _ALL else None)
             if op.linear.bias is not None:
-                x += op.linear.bias
+                x += op.linear.bias[None]
             if op.linear.gate:
                 half = x.shape[1] // 2
                 gate = np.ascontiguousarray(x[:, half:])
@@ -125,11 +125,13 @@ class Run:
         queries, cache = self.values[op.source], self._caches[op.cache]
         self.values[op.out] = out = self._empty(op.out)
         if not op.out.rows.dense and (spans := self._plan(attention.plan_steps, op)):
-            shares = min(self._threads, len(spans), 1 + len(spans) * (spans[0][1] - spans[0][0]) // _SHARE_KEYS)
+            lengths = [span.stop - span.start for span in spans]
+            is_long = min(lengths) > 1 and sum(lengths) > _LONG_KEYS * (len(spans) + 1)
+            product = attention.in_halves if is_long else np.matmul
             each(
-                self._workers,
-                lambda rows: attention.attend_steps(spans[rows], queries[rows], cache, op.heads, out[rows]),
-                parts(len(spans), shares),
+                self._workers if is_long else None,
+                lambda row: attention.attend_step(spans[row], queries[row], cache, op.heads, product, out[row]),
+                range(len(spans)),
             )
             return
         each(
