@@ -12,7 +12,7 @@ import soundfile
 from wavo import Moonshine
 from wavo.blas import thread_count
 from wavo.nn.weights import Floats
-from wavo.speech.pieces import Splitter
+from wavo.speech.pieces import cut
 
 T = TypeVar("T")
 _SETTLE_SECONDS = 0.25  # every engine's threads spin for a while after its turn, and would slow the next
@@ -62,10 +62,7 @@ class TranscribeCpp:
 
     def files(self, paths: Sequence[Path]) -> Callable[[], list[str]]:
         """It has no splitter, so it is handed wavo's pieces, and reading and detection cost it nothing."""
-        recordings = []
-        for path in paths:
-            splitter = Splitter(20.0, vad=True)
-            recordings.append([piece.samples for piece in (*splitter.push(read(path)), *splitter.finish())])
+        recordings = [[piece.samples for piece in cut([read(path)], 20.0, vad=True)] for path in paths]
         return lambda: [" ".join(map(self.one_pass, pieces)) for pieces in recordings]
 
 

@@ -19,9 +19,9 @@ from wavo.speech import loops
 from wavo.speech.alignment import token_frames
 from wavo.speech.audio import Recording
 from wavo.speech.audio.samples import Mono16k
-from wavo.speech.pieces import Splitter
+from wavo.speech.pieces import cut
 from wavo.speech.recognizer import Hypothesis, Recognizer
-from wavo.speech.silero import Silero
+from wavo.speech.silero import Silero, features
 
 WORDS = words_of(SAMPLE_TEXT)
 DICKENS = """It was the best of times, it was the worst of times, it was the age of wisdom, it was the age of
@@ -41,9 +41,9 @@ def test_silero_equals_its_own_runtime(reading):
     oracle = SileroVAD(16000)
     expected = [oracle.process(memoryview(chunk)) for chunk in chunks]
     windows = np.hstack([np.vstack([np.zeros((1, 64), np.float32), chunks[:-1, -64:]]), chunks])
-    ours = Silero()
+    ours, inputs = Silero(), features(windows)
     np.testing.assert_allclose(
-        np.r_[ours.probabilities(windows[:77]), ours.probabilities(windows[77:])], expected, atol=0.02
+        np.r_[ours.probabilities(inputs[:77]), ours.probabilities(inputs[77:])], expected, atol=0.02
     )
     assert min(expected) < 0.05 and max(expected) > 0.95
 
@@ -134,10 +134,8 @@ def test_warping_finds_the_best_of_all_paths():
 
 @given(st.lists(st.integers(1, 400_000), min_size=1, max_size=5), st.sampled_from([14.0, 20.0]))
 def test_pieces_cover_the_audio_once(reading, sizes, longest):
-    audio, splitter = np.resize(reading, sum(sizes) + 895), Splitter(longest, vad=False)
-    pieces = [piece for block in np.split(audio, np.cumsum(sizes)) for piece in splitter.push(block)] + list(
-        splitter.finish()
-    )
+    audio = np.resize(reading, sum(sizes) + 895)
+    pieces = list(cut(np.split(audio, np.cumsum(sizes)), longest, vad=False))
     assert np.array_equal(np.concatenate([piece.samples for piece in pieces]), audio)
     assert [piece.start for piece in pieces[1:]] == [piece.end for piece in pieces[:-1]]
     assert all(piece.seconds <= longest + 0.02 for piece in pieces)

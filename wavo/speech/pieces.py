@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ from wavo.models.speech import SAMPLE_RATE
 from wavo.nn.weights import Floats
 from wavo.speech.audio.samples import SILENCE
 from wavo.speech.silero import CHUNK
-from wavo.speech.voice import POSSIBLE, SURE, VoiceDetector
+from wavo.speech.voice import POSSIBLE, SURE, with_voice
 
 
 def chunks(seconds: float) -> int:
@@ -24,7 +24,6 @@ _SHORTEST_REST = chunks(3.0)  # a cut leaves at least this much after it
 _EARLIEST_CUT = 0.7  # as a share of the latest: long enough for context, with room to find a pause
 _PAUSE = chunks(0.3)
 _LEAST_SAMPLES = 895  # the bare model has no frame for fewer, and padded it would only invent a word
-_DETECTED_AT_ONCE = 256 * CHUNK
 
 
 @dataclass(frozen=True)
@@ -65,47 +64,30 @@ class Piece:
 NOTHING = Piece(0, SILENCE, SILENCE)
 
 
-class Splitter:
-    def __init__(self, longest_seconds: float, vad: bool) -> None:
-        self._longest = chunks(longest_seconds)
-        self._detector = VoiceDetector() if vad else None
-        self._unjudged = SILENCE
-        self._held = NOTHING
+def cut(blocks: Iterable[Floats], longest_seconds: float, vad: bool) -> Iterator[Piece]:
+    held, longest = NOTHING, chunks(longest_seconds)
+    for samples, voice in with_voice(blocks, detect=vad):
+        held = yield from _settled(held.extended(samples, voice), longest, vad, is_last=False)
+    yield from _settled(held, longest, vad, is_last=True)
 
-    def push(self, samples: Floats) -> Iterator[Piece]:
-        self._unjudged = np.concatenate([self._unjudged, samples])
-        while len(self._unjudged) >= _DETECTED_AT_ONCE:
-            self._judge(_DETECTED_AT_ONCE)
-            yield from self._cut(is_last=False)
 
-    def finish(self) -> Iterator[Piece]:
-        if len(self._unjudged):
-            self._judge(len(self._unjudged))
-        yield from self._cut(is_last=True)
-
-    def _judge(self, count: int) -> None:
-        samples, self._unjudged = self._unjudged[:count], self._unjudged[count:]
-        whole = np.pad(samples, (0, -count % CHUNK), "edge")
-        voice = self._detector.probabilities(whole) if self._detector else np.zeros(len(whole) // CHUNK, np.float32)
-        self._held = self._held.extended(samples, voice)
-
-    def _cut(self, is_last: bool) -> Iterator[Piece]:
-        while count := len(self._held.voice):
-            span = _first_speech(self._held.voice) if self._detector else (0, count, False)
-            if span is None:
-                self._held = self._held.part(max(0, count - _LONG_GAP))
-                return
-            first, stop, has_ended = span
-            held, length = self._held.part(first), stop - first
-            if not (has_ended or is_last or length >= self._longest + _SHORTEST_REST):
-                self._held = held
-                return
-            if length > self._longest:
-                latest = max(min(self._longest, length - _SHORTEST_REST), self._longest // 2 + 1)
-                length = held.quietest(int(latest * _EARLIEST_CUT), latest)
-            if len(held.samples) >= _LEAST_SAMPLES:
-                yield held.part(0, length)
-            self._held = held.part(length)
+def _settled(held: Piece, longest: int, vad: bool, is_last: bool) -> Generator[Piece, None, Piece]:
+    """Yields the pieces that no later audio could change, and returns the rest."""
+    while count := len(held.voice):
+        span = _first_speech(held.voice) if vad else (0, count, False)
+        if span is None:
+            return held.part(max(0, count - _LONG_GAP))
+        first, stop, has_ended = span
+        held, length = held.part(first), stop - first
+        if not (has_ended or is_last or length >= longest + _SHORTEST_REST):
+            break
+        if length > longest:
+            latest = max(min(longest, length - _SHORTEST_REST), longest // 2 + 1)
+            length = held.quietest(int(latest * _EARLIEST_CUT), latest)
+        if len(held.samples) >= _LEAST_SAMPLES:
+            yield held.part(0, length)
+        held = held.part(length)
+    return held
 
 
 def _first_speech(voice: Floats) -> tuple[int, int, bool] | None:

@@ -12,7 +12,7 @@ from wavo.models.speech import SAMPLE_RATE
 from wavo.nn.weights import Floats
 from wavo.speech.audio import Audio, Recording
 from wavo.speech.audio.samples import SILENCE, Mono16k, checked_channel, checked_rate
-from wavo.speech.pieces import Piece, Splitter
+from wavo.speech.pieces import Piece, cut
 from wavo.speech.prefetch import prefetch
 from wavo.speech.reader import Reader, warn_if_truncated
 from wavo.speech.recognizer import MAX_LANES, batch_seconds
@@ -91,39 +91,40 @@ def split(reader: Reader, audios: Iterable[Audio], options: Options) -> Iterator
 
 def _split_one(reader: Reader, audio: Audio, options: Options) -> Iterator[_Item]:
     recording = Recording(audio, options.sample_rate)
-    splitter = _Whole(recording.name, reader) if options.single_pass else Splitter(reader.longest_seconds, options.vad)
-    blocks, count, failure = _mono(recording, options.channel), 0, None
-    try:
-        # Decoders call back into Python, where a Ctrl-C would be lost; only the main thread gets one.
-        for samples in blocks if recording.is_array else prefetch(blocks, ahead=8):
-            count += len(samples)
-            yield from ((Update(recording, piece.end), piece) for piece in splitter.push(samples))
-    except AudioError as error:
-        failure = error
-    if not (failure and options.single_pass):
-        yield from ((Update(recording, piece.end), piece) for piece in splitter.finish())
-    yield Update(recording, count / SAMPLE_RATE, is_last=True, error=failure), None
+    blocks = _Blocks(recording, options.channel, reader.model.max_samples if options.single_pass else None)
+    pieces = _whole(blocks) if options.single_pass else cut(blocks, reader.longest_seconds, options.vad)
+    yield from ((Update(recording, piece.end), piece) for piece in pieces)
+    yield Update(recording, blocks.count / SAMPLE_RATE, is_last=True, error=blocks.failure), None
 
 
-def _mono(recording: Recording, channel: int | None) -> Iterator[Floats]:
-    mono = Mono16k(recording.name, channel)
-    yield from map(mono.push, recording.blocks())
-    yield mono.flush()
+@dataclass
+class _Blocks:
+    """A recording as the model hears it. A fault only ends it, so that what came before is transcribed."""
+
+    recording: Recording
+    channel: int | None
+    pass_limit: int | None  # samples
+    count: int = 0
+    failure: AudioError | None = None
+
+    def __iter__(self) -> Iterator[Floats]:
+        try:
+            # Decoders call back into Python, where a Ctrl-C would be lost; only the main thread gets one.
+            for samples in self._mono() if self.recording.is_array else prefetch(self._mono(), ahead=8):
+                self.count += len(samples)
+                if self.pass_limit and self.count > self.pass_limit:
+                    limit = f"a single pass takes at most {self.pass_limit / SAMPLE_RATE:g} s"
+                    raise AudioError(f"{self.recording.name}: {limit}; without one, any length works")
+                yield samples
+        except AudioError as error:
+            self.failure = error
+
+    def _mono(self) -> Iterator[Floats]:
+        mono = Mono16k(self.recording.name, self.channel)
+        yield from map(mono.push, self.recording.blocks())
+        yield mono.flush()
 
 
-class _Whole:
-    """A splitter that does not split."""
-
-    def __init__(self, name: str, reader: Reader) -> None:
-        self._name, self._most = name, reader.model.max_samples
-        self._blocks = [SILENCE]
-
-    def push(self, samples: Floats) -> Iterable[Piece]:
-        self._blocks.append(samples)
-        if sum(map(len, self._blocks)) > self._most:
-            limit = self._most / SAMPLE_RATE
-            raise AudioError(f"{self._name}: a single pass takes at most {limit:g} s; without one, any length works")
-        return ()
-
-    def finish(self) -> Iterable[Piece]:
-        return [Piece(0, np.concatenate(self._blocks), SILENCE)]
+def _whole(blocks: _Blocks) -> list[Piece]:
+    samples = np.concatenate([SILENCE, *blocks])
+    return [] if blocks.failure else [Piece(0, samples, SILENCE)]

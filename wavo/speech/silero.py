@@ -13,29 +13,51 @@ from wavo.nn.weights import Floats
 
 CHUNK, CONTEXT = 512, 64  # samples judged at a time, and those before them that are heard too
 _HEADER_BYTES = 106
+_FRAME, _HOP, _FRAMES, _BINS = 256, 128, 4, 129
 _STRIDES = (1, 2, 2, 1)
 _HIDDEN = 128
 
 
+def features(windows: Floats) -> Floats:
+    """From [chunks, CONTEXT + CHUNK] samples, what the LSTM reads. Each chunk stands alone here."""
+    weights, count = _load(), len(windows)
+    x = np.empty((count, _FRAMES, _BINS), np.float32)
+    for frame, basis in enumerate(weights.bases):
+        spectrum = windows[:, frame * _HOP :][:, : len(basis)] @ basis
+        spectrum *= spectrum
+        np.add(spectrum[:, :_BINS], spectrum[:, _BINS:], out=x[:, frame])
+    np.sqrt(x, out=x)
+    for (kernel, bias), stride in zip(weights.convs, _STRIDES, strict=True):
+        x = _convolved(x, kernel, stride)
+        x += bias
+        np.maximum(x, 0, out=x)
+    inputs: Floats = x[:, 0] @ weights.input
+    inputs += weights.bias
+    return inputs
+
+
+def _convolved(x: Floats, kernel: Floats, stride: int) -> Floats:
+    """[chunks, frames, inputs] by [3 taps, inputs, channels]. Taps that fall on the padding are left out."""
+    count, length, _ = x.shape
+    out = np.empty((count, -(-length // stride), kernel.shape[2]), np.float32)
+    for frame, middle in enumerate(range(0, length, stride)):
+        first, stop = max(middle - 1, 0), min(middle + 2, length)
+        taps = kernel[first - middle + 1 : stop - middle + 1].reshape(-1, kernel.shape[2])
+        np.matmul(x[:, first:stop].reshape(count, -1), taps, out=out[:, frame])
+    return out
+
+
 class Silero:
-    """One recording's detector: only its LSTM runs chunk by chunk."""
+    """One recording's LSTM, which must run chunk by chunk."""
 
     def __init__(self) -> None:
         self._weights = _load()
         self._hidden = np.zeros(_HIDDEN, np.float32)
         self._cell = np.zeros(_HIDDEN, np.float32)
 
-    def probabilities(self, windows: Floats) -> Floats:
-        """From [chunks, CONTEXT + CHUNK] samples, how likely each chunk is to be speech."""
-        weights, count = self._weights, len(windows)
-        padded = np.concatenate([windows, windows[:, -2 : -2 - CONTEXT : -1]], axis=1)
-        frames = np.stack([padded[:, start : start + 256] for start in range(0, 512, 128)], axis=1)
-        spectrum = np.square(frames.reshape(-1, 256) @ weights.basis)
-        x = np.sqrt(spectrum[:, :129] + spectrum[:, 129:]).reshape(count, -1)
-        for matrix, bias in weights.convs:
-            x = np.maximum(x @ matrix + bias, 0)
-        states = self._lstm(x @ weights.input + weights.bias)
-        logits = np.maximum(states, 0) @ weights.out + weights.out_bias
+    def probabilities(self, inputs: Floats) -> Floats:
+        """From the `features` of the next chunks, how likely each is to be speech."""
+        logits = np.maximum(self._lstm(inputs), 0) @ self._weights.out + self._weights.out_bias
         return (0.5 + 0.5 * np.tanh(0.5 * logits)).astype(np.float32)
 
     def _lstm(self, inputs: Floats) -> Floats:
@@ -56,12 +78,12 @@ class Silero:
 
 class _Weights:
     def __init__(self, tensors: dict[str, Floats]) -> None:
-        self.basis = np.ascontiguousarray(tensors["stft.forward_basis_buffer"].reshape(258, 256).T)
-        self.convs, length = [], 4
-        for index, stride in enumerate(_STRIDES):
-            kernel, bias = (tensors[f"encoder.{index}.reparam_conv.{part}"] for part in ("weight", "bias"))
-            self.convs.append((_as_matrix(kernel, length, stride), np.tile(bias, -(-length // stride))))
-            length = -(-length // stride)
+        basis = np.ascontiguousarray(tensors["stft.forward_basis_buffer"].reshape(2 * _BINS, _FRAME).T)
+        last = basis[:-CONTEXT].copy()  # the last frame ends in a mirror image of its own samples
+        last[-2 : -2 - CONTEXT : -1] += basis[-CONTEXT:]
+        self.bases = [*[basis] * (_FRAMES - 1), last]
+        layers = [f"encoder.{index}.reparam_conv" for index in range(len(_STRIDES))]
+        self.convs = [(tensors[f"{name}.weight"].T.copy(), tensors[f"{name}.bias"]) for name in layers]
 
         def gates(name: str) -> Floats:
             remember, forget, candidate, show = np.split(tensors[f"decoder.rnn.{name}"], 4)
@@ -70,15 +92,6 @@ class _Weights:
         self.input, self.recurrent = gates("weight_ih"), gates("weight_hh")
         self.bias = gates("bias_ih") + gates("bias_hh")
         self.out, self.out_bias = (tensors[f"decoder.decoder.2.{part}"].ravel() for part in ("weight", "bias"))
-
-
-def _as_matrix(kernel: Floats, length: int, stride: int) -> Floats:
-    """A padded convolution over so few frames is one matrix, from all its inputs to all its outputs."""
-    channels, inputs, _ = kernel.shape
-    matrix = np.zeros((length + 2, inputs, -(-length // stride), channels), np.float32)
-    for frame in range(matrix.shape[2]):
-        matrix[frame * stride : frame * stride + 3, :, frame] = kernel.T
-    return matrix[1:-1].reshape(length * inputs, -1)
 
 
 @functools.cache

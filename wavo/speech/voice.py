@@ -1,31 +1,63 @@
 """Voice detection on a stream, at any level and offset."""
 
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from wavo import blas
 from wavo.nn.weights import Floats
-from wavo.speech.silero import CHUNK, CONTEXT, Silero
+from wavo.speech.audio.samples import SILENCE
+from wavo.speech.prefetch import prefetch
+from wavo.speech.silero import CHUNK, CONTEXT, Silero, features
 
 SURE, POSSIBLE = 0.5, 0.25  # speech begins above the first probability, and lasts while above the second
 
 _TARGET_RMS = 0.1
 _QUIETEST_RMS = 3e-4  # no sound is raised by more than brings this to the target
 _RELEASE = 0.02  # how fast the level's logarithm falls in a chunk: about 5 dB a second
+_AT_ONCE = 256 * CHUNK
+
+
+def with_voice(blocks: Iterable[Floats], detect: bool) -> Iterator[tuple[Floats, Floats]]:
+    """The same samples, each block with its chunks' probabilities of speech; zeros without `detect`."""
+    blocks = _regrouped(blocks)
+    if not detect:
+        yield from ((samples, np.zeros(-(-len(samples) // CHUNK), np.float32)) for samples in blocks)
+        return
+    detector = VoiceDetector()
+    # The convolutions take about as long as the LSTM, and can run beside it.
+    for samples, inputs in prefetch(((samples, detector.features(samples)) for samples in blocks), ahead=4):
+        yield samples, detector.silero.probabilities(inputs)
+
+
+def _regrouped(blocks: Iterable[Floats]) -> Iterator[Floats]:
+    """Blocks of one size, so that the way a file is read cannot change a result."""
+    held = SILENCE
+    for block in blocks:
+        held = np.concatenate([held, block])
+        while len(held) >= _AT_ONCE:
+            yield held[:_AT_ONCE]
+            held = held[_AT_ONCE:]
+    if len(held):
+        yield held
 
 
 class VoiceDetector:
     """Silero misses quiet speech that Moonshine still reads, so its input follows the recent peak level."""
 
     def __init__(self) -> None:
-        self._silero = Silero()
+        self.silero = Silero()
         self._context: Floats | None = None
         self._log_level = float(np.log(_QUIETEST_RMS))
 
     def probabilities(self, samples: Floats) -> Floats:
-        """One for each chunk; the samples must be whole chunks."""
-        if not len(samples):
-            return np.zeros(0, np.float32)
+        return self.silero.probabilities(self.features(samples))
+
+    def features(self, samples: Floats) -> Floats:
+        """Only the last samples of a stream may end inside a chunk."""
+        if missing := -len(samples) % CHUNK:
+            samples = np.pad(samples, (0, missing), "edge")
         context = np.full(CONTEXT, samples[0]) if self._context is None else self._context
         self._context = samples[-CONTEXT:].copy()
         windows = sliding_window_view(np.concatenate([context, samples]), CONTEXT + CHUNK)[::CHUNK]
@@ -36,4 +68,4 @@ class VoiceDetector:
         self._log_level = float(log_level[-1])
         windows *= (_TARGET_RMS / np.exp(log_level)).astype(np.float32)[:, None]
         with blas.single_threaded():
-            return self._silero.probabilities(windows)
+            return features(windows)
