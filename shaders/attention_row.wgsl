@@ -37,12 +37,23 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
             scores[thread] = score(products);
         }
         workgroupBarrier();
-        for (var index = team; index < count && team < TEAMS; index += TEAMS) {
-            let new_peak = max(peak, scores[index]);
-            let weights = exp(vec2f(peak, scores[index]) - new_peak);
-            sum = sum * weights.x + cache[value_at(start + index, head) + quad] * weights.y;
-            total = total * weights.x + weights.y;
+        // LOADS values are fetched at once: a step has too few workgroups to hide the wait for each.
+        for (var index = team; index < count && team < TEAMS; index += LOADS * TEAMS) {
+            var new_peak = peak;
+#for i in LOADS
+            let key$i = min(index + ${i}u * TEAMS, count - 1u);
+            let value$i = cache[value_at(start + key$i, head) + quad];
+            new_peak = max(new_peak, scores[key$i]);
+#endfor
+            let decay = exp(peak - new_peak);
             peak = new_peak;
+            sum *= decay;
+            total *= decay;
+#for i in LOADS
+            let weight$i = select(0.0, exp(scores[key$i] - peak), index + ${i}u * TEAMS < count);
+            sum = fma(vec4f(weight$i), value$i, sum);
+            total += weight$i;
+#endfor
         }
     }
 

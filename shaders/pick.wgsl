@@ -22,15 +22,24 @@ fn merge(a: Best, b: Best) -> Best {
     return Best(logit, select(b.token, a.token, is_a), total, a.faults + b.faults);
 }
 
+fn candidate(logit: f32, token: u32) -> Best {
+    // By its bits: fast math folds every comparison that would find a NaN.
+    let is_finite = (bitcast<u32>(logit) & 0x7f800000u) != 0x7f800000u;
+    return Best(select(LOWEST, logit, is_finite && token < TOKENS), token, 1.0, u32(!is_finite));
+}
+
 @compute @workgroup_size(256)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let row = table.first + group.y;
     var best = Best(LOWEST, 0u, 0.0, 0u);
-    for (var token = thread; token < TOKENS; token += 256u) {
-        let logit = logits[row * TOKENS + token];
-        // By its bits: fast math folds every comparison that would find a NaN.
-        let is_finite = (bitcast<u32>(logit) & 0x7f800000u) != 0x7f800000u;
-        best = merge(best, Best(select(LOWEST, logit, is_finite), token, 1.0, u32(!is_finite)));
+    // LOADS logits are fetched at once: one workgroup cannot hide the wait for each.
+    for (var first = thread; first < TOKENS; first += 256u * LOADS) {
+#for i in LOADS
+        let logit$i = logits[row * TOKENS + min(first + 256u * ${i}u, TOKENS - 1u)];
+#endfor
+#for i in LOADS
+        best = merge(best, candidate(logit$i, first + 256u * ${i}u));
+#endfor
     }
     bests[thread] = best;
     for (var distance = 128u; distance > 0u; distance /= 2u) {

@@ -22,6 +22,7 @@ class Tuning:
     threads: int = 128  # in a workgroup of the few-row kernels
     lanes: int = 32  # threads that share a row's sum
     attention_threads: int = 128
+    loads: int = 10  # that a thread has in flight, where a kernel has few workgroups
     subgroup: int = 1  # threads known to share a subgroup; 1 uses no subgroup operation
     native_f16: bool = False
 
@@ -31,6 +32,7 @@ CANDIDATES: dict[str, tuple[object, ...]] = {
     "threads": (64, 128, 256),
     "lanes": (8, 16, 32),
     "attention_threads": (64, 128, 256),
+    "loads": (1, 5, 10),
 }
 
 
@@ -87,7 +89,13 @@ class Kernels:
             case ops.Pick():
                 sizes = {"TOKENS": op.source.width, "MAX_STEPS": ops.MAX_STEPS, "NOT_FINITE": float(ops.NOT_FINITE)}
                 buffers = {"logits": op.source, "out": op.out}
-                return [(Launch("pick", {**sizes, "ADVANCES_ROWS": True}, buffers, op.out.rows),)]
+                return [
+                    (
+                        Launch(
+                            "pick", {**sizes, "LOADS": self.tuning.loads, "ADVANCES_ROWS": True}, buffers, op.out.rows
+                        ),
+                    )
+                ]
 
     def _split(self, weights: tuple[Weight, ...], is_gated: bool) -> list[Shard]:
         if (weights, is_gated) not in self._shards:
@@ -203,7 +211,7 @@ class Kernels:
         if rows.dense and heads.size <= 64:  # a larger query and sum no longer fit a thread's registers
             constants["THREAD_KEYS"] = 8 if heads.size <= 52 else 4
             return Launch("attention_tile", constants, buffers, rows, 32, heads.count, work, heads)
-        constants["THREADS"] = self.tuning.attention_threads
+        constants |= {"THREADS": self.tuning.attention_threads, "LOADS": self.tuning.loads}
         return Launch("attention_row", constants, buffers, rows, 1, heads.count, work * _MEMORY_BOUND, heads)
 
 
