@@ -63,6 +63,14 @@ class Lane:
         return table(len(slot), token=tokens, position=position, slot=slot, start=self.start, end=slot + 1, **audio)
 
 
+def next_rows(lanes: Sequence[Lane]) -> Table:
+    """A row for each lane's last token."""
+    facts = [(lane.tokens[-1], len(lane.tokens) - 1, lane.start, lane.audio.start, lane.audio.stop) for lane in lanes]
+    token, position, start, audio_start, audio_end = np.array(facts).T
+    slot, audio = start + position, {"audio_start": audio_start, "audio_end": audio_end}
+    return table(len(lanes), token=token, position=position, slot=slot, start=start, end=slot + 1, **audio)
+
+
 class DecoderState:
     """A decoder's caches on a back end, and the programs that work on them."""
 

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from wavo.nn.decoder import DecoderState, Lane
+from wavo.nn.decoder import DecoderState, Lane, next_rows
 from wavo.nn.weights import Floats
 
 Sampler = Callable[[Floats], int]
@@ -31,7 +31,7 @@ def extend(state: DecoderState, writers: Sequence[Writer], sampler: Sampler | No
     """
     while active := [writer for writer in writers if writer.wanted]:
         lanes = [writer.lane for writer in active]
-        rows = np.concatenate([lane.rows(len(lane.tokens) - 1, lane.tokens[-1:]) for lane in lanes])
+        rows = next_rows(lanes)
         if sampler:
             for writer, logits in zip(active, state.logits(rows), strict=True):
                 writer.accept(sampler(logits), np.nan)

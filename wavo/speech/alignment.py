@@ -22,11 +22,12 @@ def token_frames(attention: Floats) -> list[int]:
     rows, frames = attention.shape
     running = np.cumsum(attention, axis=1, dtype=np.float64)
     entering = np.empty((rows, frames))  # the best total on entering a row at a frame, less the row's sum so far
-    best = running[0]
-    for row in range(1, rows):
-        entering[row, 0] = best[0]
-        entering[row, 1:] = np.maximum(best[1:], best[:-1]) - running[row, :-1]
-        best = np.maximum.accumulate(entering[row]) + running[row]
+    best = running[0].copy()
+    now, before = best[1:], best[:-1]
+    for entry, total in zip(entering[1:], running[1:], strict=True):
+        entry[0] = best[0]
+        np.subtract(np.maximum(now, before), total[:-1], out=entry[1:])
+        np.add(np.fmax.accumulate(entry), total, out=best)
     starts = [frames - 1]
     for row in range(rows - 1, 0, -1):
         starts.append(int(entering[row, : starts[-1] + 1].argmax()))
@@ -35,14 +36,14 @@ def token_frames(attention: Floats) -> list[int]:
 
 def trim_to_sound(spans: Sequence[tuple[float, float]], piece: Piece) -> list[tuple[float, float]]:
     """Warping hands every pause to some word. Each keeps only its longest stretch between pauses."""
-    sound = ~_pauses(piece)
-    trimmed, earliest, length = [], 0, len(sound)
+    pauses = _pauses(piece)
+    sounds, trimmed, earliest, length = _runs(~pauses), [], 0, len(pauses)
     for index, (start, end) in enumerate(spans):
         latest = max(length - (len(spans) - index) * _LEAST_TICKS, 0)
         first = min(max(round(start / _TICK), earliest), latest)
         stop = min(max(round(end / _TICK), first + _LEAST_TICKS), latest + _LEAST_TICKS)
-        if len(stretches := _runs(sound[first:stop]) + first):
-            first, stop = stretches[np.diff(stretches).argmax()].tolist()
+        stretches = [(max(first, low), min(stop, high)) for low, high in sounds if low < stop and high > first]
+        first, stop = max(stretches, key=lambda stretch: stretch[1] - stretch[0], default=(first, stop))
         earliest = min(stop, length)
         trimmed.append((first * _TICK, earliest * _TICK))
     return trimmed
@@ -66,6 +67,7 @@ def _pauses(piece: Piece) -> NDArray[np.bool_]:
     return pauses
 
 
-def _runs(flags: NDArray[np.bool_]) -> NDArray[np.intp]:
-    """[runs, 2]: the start and stop of each run of true values."""
-    return np.flatnonzero(np.diff(np.concatenate([[False], flags, [False]]))).reshape(-1, 2)
+def _runs(flags: NDArray[np.bool_]) -> list[tuple[int, int]]:
+    """The start and stop of each run of true values."""
+    edges = np.flatnonzero(np.diff(np.concatenate([[False], flags, [False]]))).tolist()
+    return list(zip(edges[::2], edges[1::2], strict=True))

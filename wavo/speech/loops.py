@@ -12,6 +12,8 @@ class Guard:
     def without_loop(self, tokens: Sequence[int]) -> int | None:
         """If the tokens end in a loop, their length with one copy of it kept."""
         count = len(tokens)
+        if not tokens or tokens[-1] not in tokens[-1 - self.longest_block : -1]:  # as for most, and quick to see
+            return None
         for size in range(1, min(self.longest_block, count // 2) + 1):
             if tokens[-1] != tokens[-1 - size]:
                 continue

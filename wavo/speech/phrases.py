@@ -9,7 +9,7 @@ from wavo.speech.alignment import ATTENTION_LEAD, trim_to_sound
 from wavo.speech.pieces import Piece
 from wavo.speech.recognizer import Hypothesis
 from wavo.speech.transcript import Segment, Word
-from wavo.speech.vocabulary import Vocabulary
+from wavo.speech.vocabulary import Spelling, Vocabulary
 
 _SENTENCE_ENDS = tuple(".?!…。？！؟")
 _CLAUSE_ENDS = tuple(",;:—、，；：،؛")
@@ -48,8 +48,9 @@ class Phraser:
     def whole(self, reading: Reading) -> Segment:
         """The piece as one segment, with words if the hypothesis was aligned."""
         hypothesis, piece = reading.hypothesis, reading.piece
-        text = "".join(spelling.text for spelling in self._vocabulary.words(hypothesis.tokens))
-        words = self._words(reading) if hypothesis.frames else []
+        spellings = self._vocabulary.words(hypothesis.tokens)
+        text = "".join(spelling.text for spelling in spellings)
+        words = self._timed(spellings, reading) if hypothesis.frames else []
         return _segment(piece.start, piece.end, text, hypothesis, slice(None), hypothesis.truncated, words)
 
     def sentences(self, reading: Reading) -> list[Segment]:
@@ -57,16 +58,15 @@ class Phraser:
         spellings = self._vocabulary.words(hypothesis.tokens)
         if not spellings:
             return [self.whole(reading)] if hypothesis.truncated else []
-        words, segments = self._words(reading), []
+        words, segments = self._timed(spellings, reading), []
         for first, stop in _sentences(words):
             part, tokens = words[first:stop], slice(spellings[first].first, spellings[stop - 1].stop)
             text, truncated = "".join(word.word for word in part), hypothesis.truncated and stop == len(words)
             segments.append(_segment(part[0].start, part[-1].end, text, hypothesis, tokens, truncated, part))
         return segments
 
-    def _words(self, reading: Reading) -> list[Word]:
+    def _timed(self, spellings: Sequence[Spelling], reading: Reading) -> list[Word]:
         hypothesis, piece = reading.hypothesis, reading.piece
-        spellings = self._vocabulary.words(hypothesis.tokens)
         times = [
             (frame * self._frame_samples - reading.padding) / SAMPLE_RATE + ATTENTION_LEAD
             for frame in hypothesis.frames

@@ -3,7 +3,7 @@
 import numpy as np
 
 from wavo.nn.backend import Backend
-from wavo.nn.decoder import Decoder, DecoderState, Lane
+from wavo.nn.decoder import Decoder, DecoderState, Lane, next_rows
 from wavo.nn.ops import MAX_STEPS
 from wavo.nn.token_loop import Sampler, Writer, extend
 from wavo.nn.weights import Floats
@@ -35,7 +35,7 @@ class Context:
 
     def logits(self, lane: Lane) -> Floats:
         self.read(lane)
-        logits: Floats = self._state.logits(lane.rows(len(lane.tokens) - 1, lane.tokens[-1:]))[0]
+        logits: Floats = self._state.logits(next_rows([lane]))[0]
         return logits
 
     def advance(self, writer: Writer, sampler: Sampler | None) -> None:
