@@ -276,6 +276,16 @@ def test_a_refusal_is_a_refusal_and_only_the_default_is_swapped(hub, tmp_path):
     assert done.returncode == 1 and all(way in done.stderr for way in ("with -m", "HF_ENDPOINT", "`offline` extra"))
 
 
+def test_a_file_that_an_older_revision_lacked_is_not_called_absent(hub, tiny_path):
+    hub.publish("moonshine-tiny", tiny_path)
+    folder = Path(hub.wavo("pull", "moonshine-tiny").stdout.strip()).parents[2]
+    hub.status = 403
+    for revision, cause in (("b" * 40, "refused the request"), ("a" * 40, "no moonshine-tiny-F16.gguf")):
+        (folder / ".no_exist" / revision).mkdir(parents=True)
+        (folder / ".no_exist" / revision / "moonshine-tiny-F16.gguf").touch()
+        assert cause in hub.wavo("pull", "moonshine-tiny:f16", check=False).stderr
+
+
 def test_offline_mode_makes_no_request(hub):
     done = hub.wavo("pull", "moonshine-tiny", env={"HF_HUB_OFFLINE": "1"}, check=False)
     assert "HF_HUB_OFFLINE is set" in done.stderr and hub.requests == []

@@ -81,7 +81,7 @@ class Engine:
                 self._is_closed = True
                 self._states.clear()
                 self.backend.close()
-            gc.collect()  # wgpu's objects refer to one another, and hold their memory until this runs
+            gc.collect()  # cycles hold the mapped file, and wgpu's memory, until this runs
 
 
 class LoadedModel:

@@ -14,11 +14,7 @@ _REFUSALS = (401, 403, 407, 429, 451)
 
 def cached(repository: str, filename: str) -> Path | None:
     """Looks in the cache's documented layout: importing the client takes longer than loading a model."""
-    folder = _folder(repository)
-    with contextlib.suppress(OSError, ValueError):
-        path = folder / "snapshots" / (folder / "refs" / "main").read_text().strip() / filename
-        return path if path.is_file() else None
-    return None
+    return _at_last_revision(repository, "snapshots", filename)
 
 
 def copies(repository: str, filename: str) -> list[Path]:
@@ -40,7 +36,7 @@ def download_if_present(repository: str, filename: str) -> Path | None:
     try:
         return Path(hf_hub_download(repository, filename))
     except Exception as error:  # the client lets through whatever its HTTP library of the day raises
-        is_known_absent = any(_folder(repository).glob(f".no_exist/*/{filename}"))  # which holds offline too
+        is_known_absent = _at_last_revision(repository, ".no_exist", filename)  # which holds offline too
         if is_known_absent or _status(error) == 404:
             return None
         raise ModelError(f"{repository}: cannot download {filename}: {_explain(error)}") from error
@@ -65,6 +61,14 @@ def remove(repository: str, filename: str | None) -> bool:
 
 def _folder(repository: str) -> Path:
     return Path(constants.HF_HUB_CACHE, "models--" + repository.replace("/", "--"))
+
+
+def _at_last_revision(repository: str, listing: str, filename: str) -> Path | None:
+    folder = _folder(repository)
+    with contextlib.suppress(OSError, ValueError):
+        path = folder / listing / (folder / "refs" / "main").read_text().strip() / filename
+        return path if path.is_file() else None
+    return None
 
 
 def _status(error: BaseException | None) -> int | None:

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wavo.errors import ModelError
-from wavo.files.model_file import Buffer, ModelFile, StoredTensor, map_file
+from wavo.files.model_file import MAX_LAYERS, MAX_TOKENS, Buffer, ModelFile, StoredTensor, map_file
 from wavo.files.token_types import BYTE, CONTROL, NORMAL, UNKNOWN
 from wavo.nn.weights import F32
 
 _MAGIC = b"24ka"
-_MAX_LAYERS, _MAX_TOKENS = 256, 1 << 20
 _ATTENTION, _MLP = ("attn_q", "attn_k", "attn_v", "attn_output"), ("ffn_gate", "ffn_down", "ffn_up")
 
 
@@ -54,7 +53,7 @@ def parse_weights(data: Buffer, name: str) -> tuple[_Config, dict[str, StoredTen
         version, fields, group = 0, list(struct.unpack_from("<7i", header)), 0
         is_shared, fields[5] = fields[5] > 0, abs(fields[5])
     config = _Config(*fields)
-    is_sane = min(config) > 0 and config.layers <= _MAX_LAYERS and config.vocabulary <= _MAX_TOKENS
+    is_sane = min(config) > 0 and config.layers <= MAX_LAYERS and config.vocabulary <= MAX_TOKENS
     if not is_sane or config.width % config.heads or config.heads % config.kv_heads or (version == 2 and group < 1):
         raise ModelError(f"{name}: not a GGUF file, nor a llama2.c checkpoint")
 

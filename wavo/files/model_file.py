@@ -16,6 +16,7 @@ from wavo.errors import ModelError, reason
 from wavo.nn.weights import Bytes, Floats, TensorType, Weight
 
 Buffer = mmap.mmap | bytes
+MAX_LAYERS, MAX_TOKENS = 256, 1 << 20
 
 
 def map_file(path: Path) -> Buffer:

@@ -6,7 +6,6 @@ from wavo.files.model_file import ModelFile
 from wavo.nn.ops import Heads
 from wavo.nn.weights import Weight
 
-MAX_LAYERS = 256
 MAX_HEAD_SIZE = 256
 
 

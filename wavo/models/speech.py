@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from wavo.files.model_file import ModelFile
-from wavo.models.attention import MAX_HEAD_SIZE, MAX_LAYERS, projections, supported
+from wavo.files.model_file import MAX_LAYERS, ModelFile
+from wavo.models.attention import MAX_HEAD_SIZE, projections, supported
 from wavo.nn.backend import Backend
 from wavo.nn.decoder import Decoder
 from wavo.nn.layers import CrossAttention, Layer, SelfAttention, rotary, sequence

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from wavo.files.model_file import ModelFile
-from wavo.models.attention import MAX_HEAD_SIZE, MAX_LAYERS, projections, supported
+from wavo.files.model_file import MAX_LAYERS, ModelFile
+from wavo.models.attention import MAX_HEAD_SIZE, projections, supported
 from wavo.nn.layers import Module, rotary, sequence
 from wavo.nn.ops import MAX_POSITIONS, UNLIMITED, Function, Heads, Linear, Norm, Rotary
 from wavo.nn.weights import Weight

@@ -11,8 +11,8 @@ from wavo.errors import ModelError
 from wavo.files import token_types
 from wavo.files.convert.moonshine import with_tokens
 from wavo.files.convert.ort import Graph, parse_ort
-from wavo.files.convert.vocabulary import MAX_TOKENS, Tokens
-from wavo.files.model_file import Buffer, ModelFile, StoredTensor, map_file
+from wavo.files.convert.vocabulary import Tokens
+from wavo.files.model_file import MAX_TOKENS, Buffer, ModelFile, StoredTensor, map_file
 
 ENCODER, DECODER = "encoder_model.ort", "decoder_model_merged.ort"
 _ROTARY_FACTORS = {288: 0.9, 416: 0.62}  # by width; the graphs do not state it

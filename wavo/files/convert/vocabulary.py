@@ -5,8 +5,7 @@ from typing import Any
 
 from wavo.errors import ModelError
 from wavo.files import token_types
-
-MAX_TOKENS = 1 << 20
+from wavo.files.model_file import MAX_TOKENS
 
 
 @dataclass(frozen=True)
