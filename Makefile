@@ -5,6 +5,8 @@ BIN := .venv/bin
 # Two test workers share the cores, so neither's idle threads may spin.
 test test-portability: export OPENBLAS_THREAD_TIMEOUT = 4
 test test-portability: export OMP_WAIT_POLICY = passive
+# The tests start hundreds of processes, which would each compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-portability fuzz
 

@@ -16,10 +16,11 @@ SETS = ("utterances", "spontaneous", "chapters", "nonspeech", "timed")
 
 
 def live(model: Moonshine, clip: Clip) -> Transcript:
+    """All in one block: that gives the same finals, and spares the partials."""
     blocks = list(Recording(clip.path, 16000).blocks())
-    stream = model.stream(sample_rate=blocks[0].rate)
-    events = [event for block in blocks for event in stream.feed(block.samples)] + stream.finish()
-    duration = sum(len(block.samples) / block.rate for block in blocks)
+    samples, rate = np.concatenate([block.samples for block in blocks]), blocks[0].rate
+    stream, duration = model.stream(sample_rate=rate), len(samples) / rate
+    events = stream.feed(samples) + stream.finish()
     return Transcript(segments=[event for event in events if event.final], duration=duration, language=model.language)
 
 

@@ -27,6 +27,7 @@ SAMPLE_TEXT = (
     "Please bring a warm coat, because it is always cold near the water."
 )
 DEVICES = ("cpu", "gpu")
+IS_FULL_SIZE = bool(os.environ.get("WAVO_FULL_SIZE"))
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=150, suppress_health_check=list(HealthCheck)

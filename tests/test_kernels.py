@@ -7,7 +7,6 @@ import pytest
 from conftest import open_gpu
 
 from wavo.backends import known_answers as known
-from wavo.backends.cpu import CpuBackend
 from wavo.backends.webgpu.device import Device
 from wavo.backends.webgpu.kernels import CANDIDATES, Kernels, Tuning
 from wavo.nn import ops
@@ -41,6 +40,11 @@ def check(backend, build, *arguments):
 
 def by_name(value):
     return getattr(value, "name", None)
+
+
+def test_the_known_answers(gpu):
+    for _, build, arguments in known.checks(thorough=True):
+        check(gpu, build, *arguments)
 
 
 @pytest.mark.parametrize("kind", TENSOR_TYPES, ids=by_name)
@@ -197,6 +201,7 @@ def test_every_candidate_size(gpu, monkeypatch, tuning):
     check(gpu, known.linear, Q8_0, 5, 288, 33, False)
     check(gpu, known.attention, HEADS["tiny"], [257], False)
     check(gpu, known.stem, [129, 1, 5], 288)
+    check(gpu, known.pick, 2, 3001)
 
 
 @pytest.mark.parametrize("lanes", [4, 32])
@@ -210,16 +215,3 @@ def test_subgroup_and_f16_variants_equal_the_portable_kernels(gpu, lanes):
             np.testing.assert_allclose(case.run(featured)[0], case.run(gpu)[0], atol=2e-5)
         sources = "".join(shader.source for _, _, shader in featured.device._pipelines.values())
         assert "subgroupShuffleXor" in sources and "vec4<f16>" in sources
-
-
-def test_cpu_attention_survives_scores_beyond_the_range_of_exp():
-    known.attention(case := known.Case(), ops.Heads(1, 1, 8, 1.0), [5], True)
-    (x,) = case.inputs.values()
-    case.tables[case.outputs[0].rows]["position"] = 0
-    x[:, :16] *= 20
-    scores = x[:, :8].astype(np.float64) @ x[:, 8:16].T
-    weights = np.exp(scores - scores.max(1, keepdims=True))
-    assert scores.max() > 200
-    np.testing.assert_allclose(
-        case.run(CpuBackend())[0], weights / weights.sum(1, keepdims=True) @ x[:, 16:], atol=1e-3
-    )

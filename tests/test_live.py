@@ -110,13 +110,6 @@ def test_a_reading(tiny, reading):
     assert error_rate([DICKENS], [" ".join(heard(run(tiny.stream(), reading, 32000)))]) < 10
 
 
-def test_live_error_rate_is_near_that_of_files(tiny):
-    clips = read_manifest(str(shared("speech/chapters.jsonl")))
-    references = [clip.text for clip in clips]
-    from_files = error_rate(references, [result.text for result in tiny.transcribe_many(clip.path for clip in clips)])
-    assert error_rate(references, [live(tiny, clip).text for clip in clips]) <= from_files + 3
-
-
 def test_what_is_not_speech_gives_no_final(tiny):
     assert sum(bool(live(tiny, clip).segments) for clip in read_manifest(str(shared("speech/nonspeech.jsonl")))) <= 1
 

@@ -4,7 +4,6 @@ The cases are cut to three layers and a small vocabulary; WAVO_FULL_SIZE=1 runs 
 """
 
 import copy
-import os
 import re
 
 import gguf
@@ -13,7 +12,7 @@ import pytest
 import random_models
 import torch
 import transcribe_cpp
-from conftest import DEVICES
+from conftest import DEVICES, IS_FULL_SIZE
 
 from wavo import Moonshine
 from wavo.files.gguf import read_gguf
@@ -22,7 +21,6 @@ from wavo.nn.decoder import DecoderState, Lane
 from wavo.speech.loops import REFERENCE
 from wavo.speech.recognizer import Recognizer, Request
 
-IS_FULL_SIZE = bool(os.environ.get("WAVO_FULL_SIZE"))
 TOKENS = [1, 300, 77, 512, 9]
 PUBLISHED_BYTES = {
     "tiny": 35_466_912,

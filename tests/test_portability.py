@@ -10,7 +10,7 @@ import sys
 from dataclasses import replace
 
 import pytest
-from conftest import ROOT, SAMPLE_TEXT, python, words_of
+from conftest import IS_FULL_SIZE, ROOT, SAMPLE_TEXT, python, words_of
 from test_kernels import HEADS, TUNINGS
 
 from wavo.backends import known_answers as known
@@ -178,18 +178,9 @@ def test_a_transcription_within_the_guaranteed_limits(tiny_path, api):
 
 
 def test_the_kernels_on_opengl():
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-x",
-        "-p",
-        "no:cacheprovider",
-        "tests/test_kernels.py",
-        "-k",
-        "not candidate",
-    ]
+    """The known answers reach every kernel and type. Their many awkward sizes take minutes to compile."""
+    chosen = "" if IS_FULL_SIZE else "not (candidate or every_type or width or test_attention)"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/test_kernels.py", "-k", chosen]
     done = subprocess.run(
         command, cwd=ROOT, env=os.environ | {"WGPU_BACKEND_TYPE": "OpenGL"}, capture_output=True, text=True
     )

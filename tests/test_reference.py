@@ -4,12 +4,11 @@ On WebGPU only the shortest clips run, as a software adapter is slow; WAVO_FULL_
 """
 
 import json
-import os
 
 import numpy as np
 import pytest
 import soundfile
-from conftest import SAMPLE_TEXT, shared, words_of
+from conftest import IS_FULL_SIZE, SAMPLE_TEXT, shared, words_of
 
 from wavo import Moonshine
 from wavo.backends.webgpu import native
@@ -19,8 +18,6 @@ from wavo.models import load_speech_model
 from wavo.nn.decoder import DecoderState, Lane
 from wavo.speech.loops import REFERENCE
 from wavo.speech.recognizer import Recognizer, Request
-
-IS_FULL_SIZE = bool(os.environ.get("WAVO_FULL_SIZE"))
 
 
 def tokens_of(result):

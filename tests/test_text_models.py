@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import random_models
 import torch
-from conftest import DEVICES, ROOT, shared
+from conftest import DEVICES, IS_FULL_SIZE, ROOT, shared
 
 from wavo import LanguageModel, ModelError, UsageError
 from wavo.backends import known_answers
@@ -25,7 +25,6 @@ from wavo.nn.decoder import DecoderState, Lane
 from wavo.nn.rows import table
 from wavo.nn.weights import TENSOR_TYPES
 
-IS_FULL_SIZE = bool(os.environ.get("WAVO_FULL_SIZE"))
 TOKENS = np.random.default_rng(0).integers(3, 320, 600).tolist()
 LLAMA3 = random_models.rope(
     rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64

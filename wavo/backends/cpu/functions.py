@@ -72,5 +72,6 @@ def normalise(x: Floats, norm: Norm) -> Floats:
     else:
         out = x - (row_sums(x) / width)[:, None] if norm.centred else x.copy()
         out *= ((np.vecdot(out, out) / width + norm.epsilon) ** -0.5)[:, None]
-    out *= norm.weight[None]  # with equal shapes, as for one row, NumPy sets up no iterator
-    return out
+    # With equal shapes, as for one row, NumPy sets up no iterator.
+    scaled: Floats = np.multiply(out, norm.weight[None], out=out)
+    return scaled

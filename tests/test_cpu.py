@@ -1,0 +1,48 @@
+"""The CPU's short cuts against plain arithmetic in float64."""
+
+import numpy as np
+import pytest
+
+from wavo.backends.cpu import CpuBackend
+from wavo.backends.known_answers import Case
+from wavo.nn import ops
+from wavo.nn.rows import packed
+from wavo.nn.weights import F32
+
+
+@pytest.mark.parametrize("lengths", [[5], [1, 2], [701], [600, 433]], ids=str)
+@pytest.mark.parametrize("scale", [1, 12], ids=["ordinary", "beyond the range of exp"])
+@pytest.mark.parametrize("cross", [False, True])
+@pytest.mark.parametrize("brief", [False, True])
+def test_attention(lengths, scale, cross, brief):
+    """Every row at once, and then the last row of each sequence as a decoder's step."""
+    case, backend, heads = Case(), CpuBackend(), ops.Heads(4, 2, 8, 1.0, cross=cross)
+    rows, cache, ends = packed(lengths), ops.Cache(heads.cache_width, brief=brief), np.cumsum(lengths)
+    rows["audio_start"], rows["audio_end"] = rows["start"], rows["end"]
+    backend.reserve(cache, len(rows))
+    x = case.floats(len(rows), 64) * np.repeat(np.float32([scale, 1]), [48, 16])
+
+    expected = []
+    for sequence in np.split(x.astype(np.float64), ends[:-1]):
+        queries, keys, values = np.split(sequence.reshape(len(sequence), 8, 8), [4, 6], axis=1)
+        scores = np.einsum("qhd,khd->hqk", queries, keys.repeat(2, axis=1))
+        weights = np.exp(scores - scores.max(2, keepdims=True))
+        expected.append(np.einsum("hqk,khd->qhd", weights / weights.sum(2, keepdims=True), values.repeat(2, axis=1)))
+
+    for chosen, dense in ((slice(None), True), (ends - 1, False)):
+        case = Case()
+        source = case.input(case.rows(rows[chosen], dense), 64)
+        case.inputs[source] = x[chosen]
+        stored = ops.Store(cache, None)(source)
+        case.outputs.append(ops.record(ops.Attend(stored.like(32), stored, cache, heads)))
+        np.testing.assert_allclose(case.run(backend)[0], np.concatenate(expected)[chosen].reshape(-1, 32), atol=1e-3)
+
+
+@pytest.mark.parametrize("columns", [1023, 1024, 16384], ids=["plain", "padded", "shared among threads"])
+@pytest.mark.parametrize("count", [1, 3, 65])
+def test_products(columns, count):
+    case = Case()
+    x, weight = case.input(case.rows(packed([count]), dense=False), 64), case.weight(F32, columns, 64)
+    case.outputs.append(ops.Linear((weight,))(x))
+    expected = case.inputs[x].astype(np.float64) @ weight.blocks.view(np.float32).T
+    np.testing.assert_allclose(case.run(CpuBackend())[0], expected, atol=1e-5)
