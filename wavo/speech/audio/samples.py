@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from wavo import blas
 from wavo.arguments import whole_number
 from wavo.errors import AudioError, reason
 from wavo.models.speech import SAMPLE_RATE
@@ -112,8 +113,6 @@ class Mono16k:
             self._signs = np.where(opposed, -1, 1).astype(np.float32) * self._signs[loudest]
         else:
             self._signs = np.ones(channels, np.float32)
-        weights = self._signs / channels  # applied without BLAS, whose threads would spin
-        mixed: Floats = samples[:, 0] * weights[0]
-        for index in range(1, channels):
-            mixed += samples[:, index] * weights[index]
+        with blas.single_threaded():
+            mixed: Floats = samples @ (self._signs / channels)
         return mixed
