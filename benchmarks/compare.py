@@ -4,7 +4,7 @@ It needs no network and no attention. A hardware GPU also gets the sweep of kern
 """
 
 import argparse
-import contextlib
+import compileall
 import functools
 import json
 import os
@@ -12,27 +12,27 @@ import platform
 import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from threadpoolctl import threadpool_info
 
-from benchmarks import chart, host, sweep
-from benchmarks.engines import Engine, MoonshineVoice, TranscribeCpp, Wavo, in_turns, read
+import wavo
+from benchmarks import chart, gpu, host
+from benchmarks.engines import Engine, MoonshineVoice, Table, TranscribeCpp, Wavo, in_turns, read
 from benchmarks.manifests import DATA, TINY, error_rate, read_manifest
 from wavo.backends import list_adapters
 from wavo.blas import thread_count
 
 JFK = DATA / "speech" / "jfk.wav"
 JFK_TEXT = "And so my fellow Americans, ask not what your country can do for you, ask what you can do for your country."
-BUDGET_SECONDS = 400  # no part starts after this, which keeps the whole under 8 minutes
+BUDGET_SECONDS = 390  # no part starts after this, which keeps the whole under 8 minutes
 
 _PEER_SCRIPT = """import sys, soundfile, transcribe_cpp
 with transcribe_cpp.Model(sys.argv[1], backend="cpu") as model, model.session(n_threads=int(sys.argv[3])) as session:
     print(session.run(soundfile.read(sys.argv[2], dtype="float32")[0]).text)"""
-
-Table = dict[str, dict[str, float]]
 
 
 def with_ratios(timed: dict[str, tuple[dict[str, float], Any]], errors: Callable[[Any], float]) -> Table:
@@ -56,13 +56,14 @@ def one_pass(engines: Sequence[Engine], path: Path, seconds: int, reference: str
         ends = range(len(words), len(words) + 1) if path == JFK else range(2 * seconds, 4 * seconds)
         return min(error_rate([" ".join(words[:end])], [text]) for end in ends)
 
-    return with_ratios(in_turns(works, rounds, calls), errors)
+    return with_ratios(in_turns(works, rounds, calls, seconds=45), errors)
 
 
-def ten_minutes(engines: Sequence[Engine], rounds: int) -> Table:
+def ten_minutes(engines: Sequence[Engine]) -> Table:
     clips = read_manifest("chapters")
     works = {engine.name: engine.files([clip.path for clip in clips]) for engine in engines}
-    return with_ratios(in_turns(works, rounds), lambda texts: error_rate([clip.text for clip in clips], texts))
+    timed = in_turns(works, rounds=2, seconds=150)
+    return with_ratios(timed, lambda texts: error_rate([clip.text for clip in clips], texts))
 
 
 def whole_process(model: Path) -> Table:
@@ -85,47 +86,60 @@ def word_times(engine: Wavo) -> Table:
     return {name: figures for name, (figures, _) in in_turns(works, rounds=7, calls=3).items()}
 
 
-def an_hour(engine: Wavo) -> Table:
-    recordings = [read(clip.path) for clip in read_manifest("chapters")] * 6
-    seconds, backend = sum(map(len, recordings)) / 16000, engine.model._engine.backend
-    works = {"in the model": lambda: engine.model.transcribe_many(recordings, vad=False)}
-    works["with voice detection"] = lambda: engine.model.transcribe_many(recordings)
-    timed = in_turns(works, rounds=3).items()
-    return {
-        f"{backend.name}, {name}": figures | {"times_real_time": round(1000 * seconds / figures["ms"])}
-        for name, (figures, _) in timed
-    }
+def profile(engine: Wavo) -> Table:
+    timings = engine.model._engine.backend.timings = dict[str, float]()
+    engine.one_pass(read(JFK))
+    engine.model._engine.backend.timings = None
+    return {name: {"ms": round(1000 * spent, 3)} for name, spent in sorted(timings.items(), key=lambda item: -item[1])}
 
 
-def parts(model: Path, software: bool) -> Iterator[tuple[str, Callable[[], Table]]]:
+def peers(model: Path, has_gpu: bool) -> Iterator[Engine]:
+    yield TranscribeCpp(model, "cpu")
+    if has_gpu:
+        try:
+            yield TranscribeCpp(model, "metal" if sys.platform == "darwin" else "vulkan")
+        except Exception as error:
+            print(f"transcribe.cpp cannot use the GPU: {error}", file=sys.stderr)
+    if MoonshineVoice.is_installed():
+        yield MoonshineVoice()
+
+
+def parts(model: Path, is_rehearsal: bool) -> Iterator[tuple[str, Callable[[], Table]]]:
     """The most valuable first, in case time runs out."""
     adapter = next(iter(list_adapters()), None)
-    has_gpu = adapter is not None and not adapter.is_software
+    has_gpu = adapter is not None and (is_rehearsal or not adapter.is_software)
     ours = Wavo(model, "gpu" if has_gpu else "cpu")
-    engines: list[Engine] = [ours, TranscribeCpp(model, "cpu")]
-    for backend in ("vulkan", "metal") if has_gpu else ():
-        with contextlib.suppress(Exception):  # its wheel has one of them at most
-            engines.append(TranscribeCpp(model, backend))
-    engines += [MoonshineVoice()] if MoonshineVoice.is_installed() else []
-    other = [Wavo(model, "cpu" if has_gpu else "gpu")] if adapter else []
-    chapter = next(clip for clip in read_manifest("chapters") if clip.path.stem == "7902-96592")
+    engines = [ours, *peers(model, has_gpu)]
+    chapters = read_manifest("chapters")
+    chapter = next(clip for clip in chapters if clip.path.stem == "7902-96592")
 
-    yield "11 s clip", lambda: one_pass(engines, JFK, 11, JFK_TEXT, rounds=7, calls=3)
-    yield "35 s clip", lambda: one_pass(engines, chapter.path, 35, chapter.text, rounds=5, calls=1)
-    if adapter and (has_gpu or software):
-        yield "sweep", lambda: sweep.sweep(adapter, model, read(JFK)[: (11 if has_gpu else 1) * 16000])
-        yield "text, random weights of SmolLM2-135M's shape", lambda: sweep.text_speed(adapter, 128 if has_gpu else 8)
-    if has_gpu:
-        yield "an hour of speech", lambda: an_hour(ours)
-    yield "10 minutes", lambda: ten_minutes(engines, rounds=2)
+    yield "11 s clip", lambda: one_pass(engines, JFK, 11, JFK_TEXT, rounds=7, calls=1 if is_rehearsal else 3)
+    yield "profile of the 11 s clip", lambda: profile(ours)
+    if not is_rehearsal:
+        yield "35 s clip", lambda: one_pass(engines, chapter.path, 35, chapter.text, rounds=5, calls=1)
+    if adapter and has_gpu:
+        clip = read(JFK)[: 16000 if is_rehearsal else None]
+        yield "sweep", lambda: gpu.sweep(adapter, model, clip, batch=2 if is_rehearsal else 32)
+        yield "text, random weights of SmolLM2-135M's shape", lambda: gpu.text(adapter, 8 if is_rehearsal else 128)
+        yield "an hour", lambda: gpu.hour(ours, [clip] if is_rehearsal else [read(each.path) for each in chapters] * 6)
+    if is_rehearsal:
+        return
+    yield "10 minutes", lambda: ten_minutes(engines)
     yield "whole process", lambda: whole_process(model)
     yield "word times", lambda: word_times(ours)
     if adapter:
-        yield (
-            "11 s clip, both back ends",
-            lambda: one_pass([*engines[:2], *other], JFK, 11, JFK_TEXT, rounds=2, calls=1),
-        )
         yield "host", lambda: host.measure(model)
+        both = [*engines[:2], Wavo(model, "cpu" if has_gpu else "gpu")]
+        yield "both back ends, 11 s", lambda: one_pass(both, JFK, 11, JFK_TEXT, rounds=2, calls=1)
+
+
+def attempt(measure: Callable[[], Table], is_late: bool) -> Table:
+    """One part's fault must not cost a short turn on a GPU the others."""
+    try:
+        return {"skipped: out of time": {}} if is_late else measure()
+    except Exception as error:
+        traceback.print_exc()
+        return {f"failed: {error}": {}}
 
 
 def machine() -> dict[str, object]:
@@ -150,19 +164,22 @@ def main() -> None:
     parser.add_argument("-m", "--model", type=Path, default=TINY, help="Moonshine tiny as GGUF")
     parser.add_argument("-o", "--output-dir", type=Path, default=Path("build/benchmark"))
     parser.add_argument("--only", help="run only the parts whose names match one of these, separated by commas")
-    parser.add_argument("--software", action="store_true", help="rehearse the GPU parts on a software adapter")
+    parser.add_argument("--software", action="store_true", help="rehearse the GPU's parts, cut short, on any adapter")
     arguments = parser.parse_args()
     if not (arguments.model.exists() and JFK.exists()):
         raise SystemExit(f"the model or the audio is absent: set WAVO_TEST_DATA (looked in {DATA})")
     arguments.output_dir.mkdir(parents=True, exist_ok=True)
+    compileall.compile_dir(Path(wavo.__file__).parent, quiet=2)  # as in an installed copy, for the start-up times
     began, results = time.monotonic(), dict[str, Any](machine=machine())
     for name, measure in parts(arguments.model, arguments.software):
         if arguments.only and not any(word in name for word in arguments.only.split(",")):
             continue
-        results[name] = measure() if time.monotonic() - began < BUDGET_SECONDS else {"skipped: out of time": {}}
+        results[name] = attempt(measure, is_late=time.monotonic() - began > BUDGET_SECONDS)
         print(name, *(f"  {row}: {figures}" for row, figures in results[name].items()), sep="\n", flush=True)
         (arguments.output_dir / "results.json").write_text(json.dumps(results, indent=1))
         (arguments.output_dir / "chart.svg").write_text(chart.draw(results), "utf-8")
+    if failed := [name for name, table in results.items() if any(row.startswith("failed") for row in table)]:
+        raise SystemExit(f"these parts failed: {'; '.join(failed)}")
 
 
 if __name__ == "__main__":

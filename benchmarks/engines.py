@@ -15,6 +15,7 @@ from wavo.nn.weights import Floats
 from wavo.speech.pieces import cut
 
 T = TypeVar("T")
+Table = dict[str, dict[str, float]]  # figures by name, for each row
 _SETTLE_SECONDS = 0.25  # every engine's threads spin for a while after its turn, and would slow the next
 
 
@@ -96,12 +97,17 @@ def _text(transcriber: Any, samples: Floats) -> str:
 
 
 def in_turns(
-    works: Mapping[str, Callable[[], T]], rounds: int, calls: int = 1
+    works: Mapping[str, Callable[[], T]], rounds: int, calls: int = 1, seconds: float = 30.0
 ) -> dict[str, tuple[dict[str, float], T]]:
-    """Each work's median, least and greatest milliseconds, and its result. Turns share out the machine's drift."""
+    """Each work's median, least and greatest milliseconds, and its result. Turns share out the machine's drift.
+
+    A slow machine gets fewer rounds: none but the first begins that would end after `seconds`.
+    """
     times: dict[str, list[float]] = {name: [] for name in works}
-    results = {}
-    for _ in range(rounds):
+    results, start = {}, time.perf_counter()
+    for done in range(rounds):
+        if done and (time.perf_counter() - start) / done * (done + 1) > seconds:
+            break
         for name, work in works.items():
             time.sleep(_SETTLE_SECONDS)
             for _ in range(calls):
@@ -112,4 +118,5 @@ def in_turns(
 
 
 def _spread(times: list[float]) -> dict[str, float]:
-    return {"ms": round(statistics.median(times), 2), "least_ms": round(min(times), 2), "most_ms": round(max(times), 2)}
+    figures = {"ms": statistics.median(times), "least_ms": min(times), "most_ms": max(times), "calls": len(times)}
+    return {name: round(value, 2) for name, value in figures.items()}

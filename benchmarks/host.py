@@ -2,19 +2,24 @@
 
 import contextlib
 import functools
+import io
 import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
+import soundfile
+import soxr
 
-from benchmarks.engines import in_turns
+from benchmarks.engines import Table, in_turns, read
 from benchmarks.manifests import read_manifest
 from wavo import Moonshine
 from wavo.backends import list_adapters
+from wavo.backends.cpu.program import CpuProgram
 from wavo.backends.webgpu import WebGpuBackend
 from wavo.files.gguf import read_gguf
 from wavo.models import load_speech_model
@@ -32,11 +37,11 @@ program.run({x.rows: rows.table(1)}, {x: np.ones((1, 4), np.float32)})
 print(time.perf_counter() - began)"""
 
 
-def measure(path: Path) -> dict[str, dict[str, float]]:
+def measure(path: Path) -> Table:
     return {
         "host time for a decoder step": step_time(path),
         "import to first GPU result": first_result(),
-        "row-steps wasted on finished pieces": wasted_steps(path),
+        "10 minutes in a GPU's batches": batches(path),
         "reading, resampling and voice detection": front_end(path),
     }
 
@@ -69,30 +74,40 @@ def first_result() -> dict[str, float]:
     return {"ms": median(""), "ms_with_stock_wgpu": median("1")}
 
 
-def wasted_steps(path: Path) -> dict[str, float]:
-    """The token loop is the same on both back ends, so it is counted on the CPU, with the GPU's steps per run."""
+def batches(path: Path) -> dict[str, float]:
+    """The code above the back ends is the same for both, so it runs on the CPU's, with the GPU's steps per run.
+
+    Played back, the device's answers take no time: what is left is the speed that no GPU can pass.
+    """
+    recordings, answers, run = [read(clip.path) for clip in read_manifest("chapters")], [], CpuProgram.run
+
+    def remembering(*arguments: Any, **options: Any) -> Any:
+        answers.append(run(*arguments, **options))
+        return answers[-1]
+
+    def played_back() -> None:
+        with patch.object(CpuProgram, "run", side_effect=answers):
+            model.transcribe_many(recordings, vad=False)
+
     with Moonshine.load(path, "cpu") as model:
-        model._engine.backend.steps_per_run = WebGpuBackend.steps_per_run
+        model._engine.backend.steps_per_run, model._engine.backend.batch_bytes = WebGpuBackend.steps_per_run, 1 << 30
         with (
+            patch.object(CpuProgram, "run", remembering),
             patch.object(DecoderState, "pick", autospec=True, side_effect=DecoderState.pick) as picks,
             patch.object(recognizer._Writer, "accept", autospec=True, side_effect=recognizer._Writer.accept) as accepts,
         ):
-            model.transcribe_many(clip.path for clip in read_manifest("chapters"))
+            model.transcribe_many(recordings, vad=False)
+        figures, _ = in_turns({"host": played_back}, rounds=5)["host"]
+    row_steps = sum(len(call.args[1]) * call.args[2] for call in picks.mock_calls)
     return {
-        "percent": round(
-            100 - 100 * accepts.call_count / sum(len(call.args[1]) * call.args[2] for call in picks.mock_calls), 1
-        )
+        "percent_of_row_steps_wasted": round(100 - 100 * accepts.call_count / row_steps, 1),
+        "times_real_time_of_the_host_alone": round(sum(map(len, recordings)) / 16 / figures["ms"]),
     }
 
 
 def front_end(path: Path) -> dict[str, float]:
-    import io
-
-    import soundfile
-    import soxr
-
     files = [clip.path for clip in read_manifest("chapters")]
-    samples, wav = np.concatenate([soundfile.read(file, dtype="float32")[0] for file in files]), io.BytesIO()
+    samples, wav = np.concatenate([read(file) for file in files]), io.BytesIO()
     soundfile.write(wav, np.repeat(soxr.resample(samples, 16000, 48000)[:, None], 2, axis=1), 48000, format="WAV")
     with Moonshine.load(path, "cpu") as model:
         split = functools.partial(pipeline.split, model._reader, options=pipeline.Options())
@@ -100,5 +115,5 @@ def front_end(path: Path) -> dict[str, float]:
             "16_khz_flac": lambda: list(split(files)),
             "48_khz_stereo_wav": lambda: list(split([io.BytesIO(wav.getvalue())])),
         }
-        timed = in_turns(works, rounds=5)
+        timed = in_turns(works, rounds=5, seconds=12)
     return {f"times_real_time_{name}": round(len(samples) / 16 / figures["ms"]) for name, (figures, _) in timed.items()}

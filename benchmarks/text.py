@@ -40,7 +40,7 @@ def main() -> None:
     }
     with torch.inference_mode():
         in_turns(works, rounds=1)
-        for name, (figures, count) in in_turns(works, rounds=5).items():
+        for name, (figures, count) in in_turns(works, rounds=5, seconds=120).items():
             print(f"{name}: {1000 * count / figures['ms']:.0f} tokens/s", flush=True)
     if tool := shutil.which("llama-bench"):
         options = ["-p", str(PROMPT_TOKENS), "-n", str(NEW_TOKENS), "-t", str(thread_count()), "-r", "3", "-o", "json"]

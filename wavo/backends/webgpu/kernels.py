@@ -16,7 +16,7 @@ from wavo.nn.weights import F16, Floats, Weight
 
 @dataclass(frozen=True)
 class Tuning:
-    """Sizes that change the speed and never the result. benchmarks/sweep.py tries the candidates."""
+    """Sizes that change the speed and never the result. benchmarks/gpu.py tries the candidates."""
 
     tile: tuple[int, int] = (4, 4)  # matmul: rows per thread, and quads of depth
     threads: int = 128  # in a workgroup of the few-row kernels

@@ -1,4 +1,4 @@
-"""What only a hardware GPU can answer: the best kernel sizes, and the speed of text."""
+"""What only a hardware GPU can answer: the best kernel sizes, and the speed of an hour of speech and of text."""
 
 import contextlib
 import functools
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.engines import in_turns
+from benchmarks.engines import Table, Wavo, in_turns
 from wavo.backends.known_answers import Case
 from wavo.backends.webgpu import WebGpuBackend
 from wavo.backends.webgpu.adapters import Adapter
@@ -22,10 +22,9 @@ from wavo.speech.loops import REFERENCE
 from wavo.speech.recognizer import Recognizer, Request
 
 
-def sweep(adapter: Adapter, path: Path, samples: Floats) -> dict[str, dict[str, float]]:
+def sweep(adapter: Adapter, path: Path, samples: Floats, batch: int) -> Table:
     """One size at a time is changed from the default. `same_tokens` is 1 if the result did not change."""
     model, table = load_speech_model(read_gguf(path)), {}
-    batch = 2 if adapter.is_software else 32
     with contextlib.closing(WebGpuBackend(adapter)) as backend:
         default = backend.kernels.tuning
         options: dict[str, tuple[Any, ...]] = CANDIDATES | {"subgroup": (1,)}
@@ -44,13 +43,24 @@ def sweep(adapter: Adapter, path: Path, samples: Floats) -> dict[str, dict[str, 
                 for count in (1, batch)
             }
             in_turns(works, rounds=1)
-            for name, (figures, hypotheses) in in_turns(works, rounds=1, calls=1 if adapter.is_software else 7).items():
+            for name, (figures, hypotheses) in in_turns(
+                works, rounds=2, calls=1 if adapter.is_software else 3, seconds=4
+            ).items():
                 expected = expected or hypotheses[0].tokens
                 table[f"{label}, {name}"] = figures | {"same_tokens": int(hypotheses[0].tokens == expected)}
     return table
 
 
-def text_speed(adapter: Adapter, count: int) -> dict[str, dict[str, float]]:
+def hour(engine: Wavo, recordings: list[Floats]) -> Table:
+    works = {
+        "in the model": lambda: engine.model.transcribe_many(recordings, vad=False),
+        "with voice detection": lambda: engine.model.transcribe_many(recordings),
+    }
+    seconds, timed = sum(map(len, recordings)) / 16000, in_turns(works, rounds=3).items()
+    return {name: figures | {"times_real_time": round(1000 * seconds / figures["ms"])} for name, (figures, _) in timed}
+
+
+def text(adapter: Adapter, count: int) -> Table:
     with contextlib.closing(WebGpuBackend(adapter)) as backend:
         state, lane = DecoderState(load_text_model(_random_smollm2()), backend), Lane(0, 4 * count)
         state.reserve(lane.capacity)
