@@ -63,7 +63,7 @@ class Silero:
     def __init__(self) -> None:
         self._weights = _load()
         self._hidden = np.zeros(_HIDDEN, np.float32)
-        self._cell = np.zeros(_HIDDEN, np.float32)
+        self._lines = np.zeros((5, _HIDDEN), np.float32)  # show, remember, forget, candidate, and the cell
 
     def probabilities(self, inputs: Floats) -> Floats:
         """From the `features` of the next chunks, how likely each is to be speech."""
@@ -71,16 +71,20 @@ class Silero:
         return (0.5 + 0.5 * np.tanh(0.5 * logits)).astype(np.float32)
 
     def _lstm(self, inputs: Floats) -> Floats:
-        """One tanh serves all four gates, as sigmoid(x) = (1 + tanh(x / 2)) / 2; the halves are in the weights."""
-        recurrent, hidden, cell = self._weights.recurrent, self._hidden, self._cell
+        """NumPy's calls are the cost, so one tanh serves all four gates: sigmoid(x) = (1 + tanh(x / 2)) / 2.
+
+        The sigmoids are left doubled, and so are the states that come out; the weights allow for both.
+        """
+        recurrent, hidden, lines = self._weights.recurrent, self._hidden, self._lines
         states = np.empty((len(inputs), _HIDDEN), np.float32)
-        gates, half = np.empty(4 * _HIDDEN, np.float32), np.full(3 * _HIDDEN, 0.5, np.float32)
-        sigmoids, (remember, forget, show, candidate) = gates[: 3 * _HIDDEN], gates.reshape(4, -1)
+        gates, sigmoids, show, cell = lines[:4].ravel(), lines[:3].ravel(), lines[0], lines[4]
+        shares, new_and_old = lines[1:3], lines[3:]
+        ones, halves = np.ones_like(sigmoids), np.full(2, 0.5, np.float32)
         dot, add, multiply, tanh = np.dot, np.add, np.multiply, np.tanh
         for step, state in zip(inputs, states, strict=True):
             tanh(add(dot(hidden, recurrent, gates), step, gates), gates)
-            add(multiply(sigmoids, half, sigmoids), half, sigmoids)
-            add(multiply(cell, forget, cell), multiply(candidate, remember, candidate), cell)
+            add(sigmoids, ones, sigmoids)
+            dot(halves, multiply(shares, new_and_old, shares), cell)
             hidden = multiply(tanh(cell, state), show, state)
         self._hidden = hidden
         return states
@@ -96,11 +100,11 @@ class _Weights:
 
         def gates(name: str) -> Floats:
             remember, forget, candidate, show = np.split(tensors[f"decoder.rnn.{name}"], 4)
-            return np.ascontiguousarray(np.concatenate([remember / 2, forget / 2, show / 2, candidate]).T)
+            return np.ascontiguousarray(np.concatenate([show / 2, remember / 2, forget / 2, candidate]).T)
 
-        self.input, self.recurrent = gates("weight_ih"), gates("weight_hh")
+        self.input, self.recurrent = gates("weight_ih"), gates("weight_hh") / 2
         self.bias = gates("bias_ih") + gates("bias_hh")
-        self.out, self.out_bias = (tensors[f"decoder.decoder.2.{part}"].ravel() for part in ("weight", "bias"))
+        self.out, self.out_bias = tensors["decoder.decoder.2.weight"].ravel() / 2, tensors["decoder.decoder.2.bias"]
 
 
 @functools.cache
