@@ -75,7 +75,7 @@ def first_result() -> dict[str, float]:
 
 
 def batches(path: Path) -> dict[str, float]:
-    """The code above the back ends is the same for both, so it runs on the CPU's, with the GPU's steps per run.
+    """The code above the back ends is the same for both, so it runs on the CPU's, with a large GPU's sizes.
 
     Played back, the device's answers take no time: what is left is the speed that no GPU can pass.
     """
@@ -86,11 +86,13 @@ def batches(path: Path) -> dict[str, float]:
         return answers[-1]
 
     def played_back() -> None:
-        with patch.object(CpuProgram, "run", side_effect=answers):
+        remaining = iter(answers)  # a mock would keep every call's audio, and be timed for it
+        with patch.object(CpuProgram, "run", lambda *arguments, **options: next(remaining)):
             model.transcribe_many(recordings, vad=False)
 
     with Moonshine.load(path, "cpu") as model:
-        model._engine.backend.steps_per_run, model._engine.backend.batch_bytes = WebGpuBackend.steps_per_run, 1 << 30
+        backend = model._engine.backend
+        backend.steps_per_run, backend.batch_bytes, backend.encoder_seconds = WebGpuBackend.steps_per_run, 1 << 30, 300
         with (
             patch.object(CpuProgram, "run", remembering),
             patch.object(DecoderState, "pick", autospec=True, side_effect=DecoderState.pick) as picks,
