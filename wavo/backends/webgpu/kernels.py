@@ -87,15 +87,7 @@ class Kernels:
             case ops.Attend() | ops.AttentionMap():
                 return [(self._attention(op),)]
             case ops.Pick():
-                sizes = {"TOKENS": op.source.width, "MAX_STEPS": ops.MAX_STEPS, "NOT_FINITE": float(ops.NOT_FINITE)}
-                buffers = {"logits": op.source, "out": op.out}
-                return [
-                    (
-                        Launch(
-                            "pick", {**sizes, "LOADS": self.tuning.loads, "ADVANCES_ROWS": True}, buffers, op.out.rows
-                        ),
-                    )
-                ]
+                return [(_pick(op, self.tuning.loads),)]
 
     def _split(self, weights: tuple[Weight, ...], is_gated: bool) -> list[Shard]:
         if (weights, is_gated) not in self._shards:
@@ -219,6 +211,11 @@ def _embed(op: ops.Embed, shard: Shard, decoding: Constants) -> Launch:
     quads = op.out.width // 4
     sizes = {"QUADS": quads, "FIRST_TOKEN": shard.first_row, "TOKENS": shard.rows, "SCALE": float(op.scale)}
     return Launch("embed", {**decoding, **sizes}, {"weights": shard, "out": op.out}, op.out.rows, 1, -(-quads // 64))
+
+
+def _pick(op: ops.Pick, loads: int) -> Launch:
+    sizes = {"TOKENS": op.source.width, "MAX_STEPS": ops.MAX_STEPS, "NOT_FINITE": float(ops.NOT_FINITE), "LOADS": loads}
+    return Launch("pick", {**sizes, "ADVANCES_ROWS": True}, {"logits": op.source, "out": op.out}, op.out.rows)
 
 
 def _values(owner: ops.Norm | ops.Linear | ops.Rotary) -> Floats | None:
