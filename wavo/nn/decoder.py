@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from wavo.errors import NonFiniteError
 from wavo.nn.backend import Backend, Program
@@ -57,18 +57,21 @@ class Lane:
 
     def rows(self, first: int, tokens: Sequence[int]) -> Table:
         """The rows that put `tokens` at positions from `first` on."""
-        position = np.arange(first, first + len(tokens), dtype=np.int32)
-        slot = self.start + position
-        audio = {"audio_start": self.audio.start, "audio_end": self.audio.stop}
-        return table(len(slot), token=tokens, position=position, slot=slot, start=self.start, end=slot + 1, **audio)
+        position = np.arange(first, first + len(tokens))
+        return _rows(tokens, position, self.start, self.audio.start, self.audio.stop)
 
 
 def next_rows(lanes: Sequence[Lane]) -> Table:
     """A row for each lane's last token."""
     facts = [(lane.tokens[-1], len(lane.tokens) - 1, lane.start, lane.audio.start, lane.audio.stop) for lane in lanes]
-    token, position, start, audio_start, audio_end = np.array(facts).T
-    slot, audio = start + position, {"audio_start": audio_start, "audio_end": audio_end}
-    return table(len(lanes), token=token, position=position, slot=slot, start=start, end=slot + 1, **audio)
+    return _rows(*np.array(facts).T)
+
+
+def _rows(
+    token: ArrayLike, position: NDArray[np.int64], start: ArrayLike, audio_start: ArrayLike, audio_end: ArrayLike
+) -> Table:
+    slot, audio = np.add(start, position), {"audio_start": audio_start, "audio_end": audio_end}
+    return table(len(slot), token=token, position=position, slot=slot, start=start, end=slot + 1, **audio)
 
 
 class DecoderState:
