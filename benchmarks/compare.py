@@ -129,8 +129,8 @@ def parts(model: Path, is_rehearsal: bool) -> Iterator[tuple[str, Callable[[], T
     yield "word times", lambda: word_times(ours)
     if adapter:
         yield "host", lambda: host.measure(model)
-        both = [*engines[:2], Wavo(model, "cpu" if has_gpu else "gpu")]
-        yield "both back ends, 11 s", lambda: one_pass(both, JFK, 11, JFK_TEXT, rounds=2, calls=1)
+        other = functools.partial(Wavo, model, "cpu" if has_gpu else "gpu")  # loaded only if its part runs
+        yield "both back ends, 11 s", lambda: one_pass([*engines[:2], other()], JFK, 11, JFK_TEXT, rounds=2, calls=1)
 
 
 def attempt(measure: Callable[[], Table], is_late: bool) -> Table:
