@@ -22,12 +22,14 @@ def test_attention(lengths, scale, cross, brief):
     backend.reserve(cache, len(rows))
     x = case.floats(len(rows), 64) * np.repeat(np.float32([scale, 1]), [48, 16])
 
-    expected = []
+    expected, highest = [], 0
     for sequence in np.split(x.astype(np.float64), ends[:-1]):
         queries, keys, values = np.split(sequence.reshape(len(sequence), 8, 8), [4, 6], axis=1)
         scores = np.einsum("qhd,khd->hqk", queries, keys.repeat(2, axis=1))
+        highest = max(highest, scores.max())
         weights = np.exp(scores - scores.max(2, keepdims=True))
         expected.append(np.einsum("hqk,khd->qhd", weights / weights.sum(2, keepdims=True), values.repeat(2, axis=1)))
+    assert (highest > 200) == (scale > 1)
 
     for chosen, dense in ((slice(None), True), (ends - 1, False)):
         case = Case()
