@@ -26,7 +26,7 @@ def with_voice(blocks: Iterable[Floats], detect: bool) -> Iterator[tuple[Floats,
         yield from ((samples, np.zeros(-(-len(samples) // CHUNK), np.float32)) for samples in blocks)
         return
     detector = VoiceDetector()
-    # The convolutions take about as long as the LSTM, and can run beside it.
+    # The convolutions need nothing from the LSTM, and can run beside it.
     for samples, inputs in prefetch(((samples, detector.features(samples)) for samples in blocks), ahead=4):
         yield samples, detector.silero.probabilities(inputs)
 
