@@ -49,6 +49,9 @@ def words_of(text):
     return "".join(character if character.isalnum() else " " for character in text.lower().replace("'", "")).split()
 
 
+WORDS = words_of(SAMPLE_TEXT)
+
+
 def shared(relative):
     path = DATA / relative
     if not path.exists():

@@ -12,11 +12,10 @@ import numpy as np
 import pytest
 import soundfile
 import soxr
-from conftest import SAMPLE, SAMPLE_TEXT, wavo, words_of
+from conftest import SAMPLE, WORDS, wavo, words_of
 
 from wavo import AudioError, UsageError, WavoWarning
 
-WORDS = words_of(SAMPLE_TEXT)
 pytestmark = pytest.mark.filterwarnings("error::wavo.WavoWarning")
 
 

@@ -16,13 +16,11 @@ import numpy as np
 import pytest
 import soundfile
 import srt
-from conftest import ROOT, SAMPLE, SAMPLE_TEXT, python, wavo, words_of
+from conftest import ROOT, SAMPLE, SAMPLE_TEXT, WORDS, python, wavo, words_of
 
 from wavo import __version__
 from wavo.backends import list_adapters
 from wavo.cli import COMMANDS
-
-WORDS = words_of(SAMPLE_TEXT)
 
 
 def test_the_launcher_and_the_version():
@@ -97,7 +95,7 @@ def test_whispers_spelling_of_word_timestamps(tiny_path):
     assert content["segments"][0]["words"][1]["word"] == " morning"
 
 
-def test_output_is_utf8_in_any_locale(tiny_path, tmp_path):
+def test_output_is_utf8_in_any_locale(tiny_path):
     environment = {"LC_ALL": "C", "PYTHONIOENCODING": "ascii", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     assert "→" in wavo("bench", "-m", tiny_path, "--device", "cpu", "--profile", env=environment).stdout
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import random_models
 import wgpu
-from conftest import SAMPLE, SAMPLE_TEXT, python, wavo, words_of
+from conftest import SAMPLE, WORDS, python, wavo, words_of
 from threadpoolctl import threadpool_info
 
 from wavo import DeviceError, LanguageModel, Moonshine, UsageError, WavoWarning, backends, blas
@@ -20,8 +20,6 @@ from wavo.backends.webgpu import shader
 from wavo.backends.webgpu.device import Device
 from wavo.cli import main
 from wavo.nn.decoder import DecoderState
-
-WORDS = words_of(SAMPLE_TEXT)
 
 
 @pytest.fixture
@@ -264,7 +262,7 @@ def test_memory_is_flat_over_calls_and_loads(tmp_path, device):
         assert megabytes < 15 and threads <= 1 and files <= 1
 
 
-def test_stock_wgpu_and_a_damaged_declaration_cache(tiny_path, speech, tmp_path):
+def test_stock_wgpu_and_a_damaged_declaration_cache(tmp_path):
     script = """if True:
         import sys
         from wavo.backends import known_answers, list_adapters

@@ -22,7 +22,7 @@ import pytest
 import soundfile
 import soxr
 import srt
-from conftest import SAMPLE, SAMPLE_TEXT, shared, wavo, words_of
+from conftest import SAMPLE, WORDS, shared, wavo, words_of
 from test_pipeline import DICKENS
 
 from benchmarks.manifests import error_rate, read_manifest
@@ -31,8 +31,6 @@ from wavo import AudioError, UsageError, WavoWarning
 from wavo.speech import capture
 from wavo.speech.audio.samples import Block
 from wavo.speech.reader import Reader
-
-WORDS = words_of(SAMPLE_TEXT)
 
 
 def run(stream, audio, size):

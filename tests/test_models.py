@@ -15,7 +15,7 @@ import gguf
 import numpy as np
 import pytest
 import random_models
-from conftest import SAMPLE, SAMPLE_TEXT, VOICE_ASSETS, python, shared, wavo, words_of
+from conftest import SAMPLE, VOICE_ASSETS, WORDS, python, shared, wavo, words_of
 
 from wavo import ModelError, Moonshine, UsageError
 from wavo.files import catalog
@@ -23,8 +23,6 @@ from wavo.files.convert.writer import write_gguf
 from wavo.files.gguf import read_gguf
 from wavo.files.model_file import ModelFile, StoredTensor
 from wavo.nn.weights import F16
-
-WORDS = words_of(SAMPLE_TEXT)
 
 
 def test_the_reader_equals_gguf_reader(tiny_path):
@@ -326,7 +324,7 @@ def test_two_processes_pull_and_convert_at_once(hub, tiny_path, tmp_path):
     assert len(list((tmp_path / "wavo" / "models").iterdir())) == 2
 
 
-def test_the_first_download_of_another_language_names_its_licence(hub, tiny_path, tmp_path):
+def test_the_first_download_of_another_language_names_its_licence(hub, tmp_path):
     wavo("convert", VOICE_ASSETS / "tiny-en", "-o", tmp_path / "ja.gguf", "--language", "ja")
     hub.publish("moonshine-base-ja", tmp_path / "ja.gguf")
     first, second = (hub.wavo("transcribe", SAMPLE, "--language", "ja", "-f", "json") for _ in range(2))

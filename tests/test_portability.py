@@ -10,7 +10,7 @@ import sys
 from dataclasses import replace
 
 import pytest
-from conftest import IS_FULL_SIZE, ROOT, SAMPLE_TEXT, python, words_of
+from conftest import IS_FULL_SIZE, ROOT, WORDS, python, words_of
 from test_kernels import HEADS, TUNINGS
 
 from wavo.backends import known_answers as known
@@ -174,7 +174,7 @@ def test_a_transcription_within_the_guaranteed_limits(tiny_path, api):
         api,
         env={"WGPU_BACKEND_TYPE": api, "WAVO_PORTABLE": "1"},
     )
-    assert words_of(heard) == words_of(SAMPLE_TEXT)[:12]
+    assert words_of(heard) == WORDS[:12]
 
 
 def test_the_kernels_on_opengl():

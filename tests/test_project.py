@@ -10,7 +10,7 @@ import sys
 import zipfile
 
 import pytest
-from conftest import ROOT, SAMPLE, SAMPLE_TEXT, VOICE_ASSETS, words_of
+from conftest import ROOT, SAMPLE, VOICE_ASSETS, WORDS, words_of
 
 import wavo
 
@@ -56,7 +56,7 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_transcribes_outside_the_checkout(tiny_path, speech, tmp_path, source):
+def test_an_installed_copy_transcribes_outside_the_checkout(tiny_path, tmp_path, source):
     copy, target = tmp_path / "repository", tmp_path / "installed"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__"))
     pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
@@ -96,7 +96,7 @@ def test_an_installed_copy_transcribes_outside_the_checkout(tiny_path, speech, t
         cwd=tmp_path,
         env=environment,
     )
-    assert words_of(text) == words_of(SAMPLE_TEXT)[:12]
+    assert words_of(text) == WORDS[:12]
 
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -8,7 +8,7 @@ import json
 import numpy as np
 import pytest
 import soundfile
-from conftest import IS_FULL_SIZE, SAMPLE_TEXT, shared, words_of
+from conftest import IS_FULL_SIZE, WORDS, shared, words_of
 
 from wavo import Moonshine
 from wavo.backends.webgpu import native
@@ -26,7 +26,7 @@ def tokens_of(result):
 
 def test_the_sample(model, speech):
     result = model.transcribe(speech, single_pass=True)
-    assert words_of(result.text) == words_of(SAMPLE_TEXT)
+    assert words_of(result.text) == WORDS
     (segment,) = result.segments
     assert (segment.start, segment.end, result.duration) == (0, len(speech) / 16000, len(speech) / 16000)
     assert -0.3 < segment.avg_logprob < 0 and not segment.truncated

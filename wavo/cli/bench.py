@@ -13,7 +13,7 @@ from wavo.errors import AudioError
 from wavo.models.speech import SAMPLE_RATE
 from wavo.nn.weights import Floats
 from wavo.speech.audio import Recording
-from wavo.speech.audio.samples import Mono16k
+from wavo.speech.audio.samples import SILENCE, Mono16k
 from wavo.speech.moonshine import Moonshine
 
 _CLIP_SECONDS = 30
@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _clip(path: str) -> Floats:
-    mono, blocks = Mono16k(path, None), [np.zeros(0, np.float32)]
+    mono, blocks = Mono16k(path, None), [SILENCE]
     for block in Recording(path, SAMPLE_RATE).blocks():
         blocks.append(mono.push(block))
         if sum(map(len, blocks)) >= _CLIP_SECONDS * SAMPLE_RATE:

@@ -11,6 +11,7 @@ from pathlib import Path
 from wavo.cli import console, loading
 from wavo.cli.live_display import LiveDisplay
 from wavo.errors import UsageError
+from wavo.models.speech import SAMPLE_RATE
 from wavo.speech import capture
 from wavo.speech.audio import Recording
 from wavo.speech.audio.samples import checked_channel, checked_rate
@@ -35,10 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    channel, rate = (
-        checked_channel(arguments.channel),
-        checked_rate(16000 if arguments.rate is None else arguments.rate),
-    )
+    channel = checked_channel(arguments.channel)
+    rate = checked_rate(SAMPLE_RATE if arguments.rate is None else arguments.rate)
     paths = [Path(name).resolve() for name in (arguments.input, arguments.save, arguments.output) if name]
     if len(set(paths)) < len(paths):
         raise UsageError("--input, --save and --output must be different files")

@@ -66,9 +66,8 @@ def _grouped(words: list[Word], width: int, line_count: int) -> list[list[Word]]
     """The cheapest division into cues: each costs something, an unnatural or hurried one more."""
     widths = [display_width(word.word) for word in words]
     strengths = [*itertools.starmap(break_strength, itertools.pairwise(words)), 2.0]
-    best = [(0.0, 0)] + [(math.inf, 0)] * len(
-        words
-    )  # for the words before an index: the cost, and the last cue's start
+    # For the words before an index: the cost, and the last cue's start.
+    best = [(0.0, 0)] + [(math.inf, 0)] * len(words)
     for first in range(len(words)):
         lines, column, buried = 0, width, 0.0
         for last in range(first, len(words)):
