@@ -29,9 +29,10 @@ fuzz: .venv/test.stamp
 	$(BIN)/pip install --quiet atheris
 	$(BIN)/python tests/fuzz.py $(SECONDS_EACH)
 
+# Compiling all of torch and transformers takes longer than installing them, and little of either is imported.
 .venv/%.stamp: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check -e ".[$*]"
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile -e ".[$*]"
 	touch $@
 
 # Dawn validates more strictly than wgpu, and needs a newer Mesa than Debian's; naga translates shaders.
