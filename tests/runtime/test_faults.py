@@ -211,6 +211,8 @@ def test_the_profile_of_a_gpu(tiny_gpu, speech, monkeypatch):
 def test_doctor_finds_a_damaged_model(tiny_path, tmp_path):
     (tmp_path / "models").mkdir()
     (tmp_path / "models" / "cut.gguf").write_bytes(tiny_path.read_bytes()[:-99])
-    done = wavo("doctor", env={"WAVO_CACHE": str(tmp_path), "WGPU_BACKEND_TYPE": "WebGPU"}, check=False)
+    environment = {"WAVO_CACHE": str(tmp_path), "WGPU_BACKEND_TYPE": "WebGPU", "WAVO_API_KEY": "s3cret"}
+    done = wavo("doctor", env=environment, check=False)
+    assert "WAVO_API_KEY=(hidden)" in done.stdout and "s3cret" not in done.stdout
     assert done.returncode == 1 and "cut.gguf: the file is truncated" in done.stdout
     assert all(heading in done.stdout for heading in ("System", "numpy", "GPUs", "Microphone"))

@@ -11,6 +11,7 @@ import random_models
 
 from wavo import LanguageModel, Moonshine
 from wavo.nn.decoder import DecoderState
+from wavo.runtime.encoding import Encoding
 from wavo.runtime.request import Request, Wakeups
 
 
@@ -109,6 +110,20 @@ def test_a_long_files_segments_keep_up_with_its_progress(tiny, reading):
     assert max(lags) < 400
 
 
+def test_a_phrase_that_is_being_decoded_waits_for_no_newcomer(tiny, reading, monkeypatch):
+    run_part, phrases, done_before_each = Encoding.run_part, [], []
+
+    def slowly(*arguments):
+        done_before_each.append(sum(phrase.is_done for phrase in phrases))
+        time.sleep(3)
+        run_part(*arguments)
+
+    monkeypatch.setattr(Encoding, "run_part", slowly)
+    phrases += [submit(tiny, reading[: 19 * 16000], is_live=True) for _ in range(2)]
+    assert all(len(wait(tiny, phrase).tokens) > 40 for phrase in phrases)
+    assert done_before_each == [0, 1]
+
+
 def test_endless_live_work_does_not_starve_a_file(tiny, speech, reading):
     file, live = submit(tiny, reading[: 19 * 16000]), [submit(tiny, speech[:16000], is_live=True) for _ in range(50)]
     for _ in range(5000):
@@ -141,6 +156,16 @@ def test_a_completion_waits_for_its_reader_and_ends_with_it(llama_path, rows_of_
         assert len([next(unread) for _ in range(200)]) <= len(unread.tokens)
         unread.close()
         assert list(unread) == [] and unread.finish_reason is None
+
+
+@pytest.mark.parametrize("beam_size", [1, 4])
+def test_one_call_after_another_takes_no_more_memory(tiny_path, first_sentence, beam_size):
+    with Moonshine.load(tiny_path, "cpu") as model:
+        sizes = []
+        for _ in range(30):
+            model.transcribe(first_sentence, beam_size=beam_size)
+            sizes.append(model._scheduler.placement.backend.memory())
+    assert sizes[-1] == sizes[4]
 
 
 def test_a_model_that_is_dropped_ends_its_threads(tiny_path, speech):

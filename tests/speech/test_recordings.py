@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import soundfile
+from compatibility import hub
 from conftest import SAMPLE, WORDS, python, shared, words_of
 from hypothesis import given
 from hypothesis import strategies as st
@@ -304,6 +305,28 @@ def test_transcribe_async_leaves_the_loop_free_and_cancels_cleanly(tiny, speech,
             await tiny.transcribe_async("gone.wav")
 
     asyncio.run(main())
+
+
+def test_transcribe_async_gives_segments_early_on_the_loop(tiny, reading):
+    calls = []
+
+    def note(*given):
+        calls.append((threading.current_thread(), *given))
+
+    transcript = asyncio.run(tiny.transcribe_async(np.tile(reading, 4), progress=note, on_segment=note))
+    assert [call[1] for call in calls if len(call) == 2] == transcript.segments
+    assert {call[0] for call in calls} == {threading.current_thread()}
+    first = next(index for index, call in enumerate(calls) if len(call) == 2)
+    assert any(len(call) == 3 and call[1] < transcript.duration for call in calls[first:])
+
+
+def test_a_models_name(tiny_path, tmp_path):
+    (tmp_path / "Mine.v2.gguf").symlink_to(tiny_path)
+    script = "import sys, wavo; print(*(wavo.load(source, 'cpu').name for source in sys.argv[1:]))"
+    with hub.serving({"handy-computer/moonshine-tiny-gguf": {"moonshine-tiny-Q8_0.gguf": tiny_path}}) as environment:
+        environment |= {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub"), "WAVO_CACHE": str(tmp_path)}
+        names = python(script, tmp_path / "Mine.v2.gguf", "moonshine-tiny:q8_0", env=environment)
+    assert names.split() == ["Mine.v2", "moonshine-tiny"]
 
 
 def test_load_gives_the_familys_class_and_logs_the_device(tiny_path, caplog):

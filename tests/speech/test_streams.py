@@ -53,6 +53,13 @@ def stereo(speech):
     return np.repeat(soxr.resample(speech, 16000, 48000)[:, None], 2, axis=1)
 
 
+def test_phrase_start_is_set_only_while_someone_speaks(tiny, first_sentence):
+    stream, quiet = tiny.stream(partials=False), np.zeros(3 * 16000, np.float32)
+    assert stream.feed(quiet) == [] and stream.phrase_start is None
+    assert stream.feed(first_sentence[:24000]) == [] and 2.3 < stream.phrase_start < 3.3
+    assert finals(stream.feed(first_sentence[24000:]) + stream.feed(quiet)) and stream.phrase_start is None
+
+
 def test_finals_do_not_depend_on_the_blocks(tiny, stereo):
     events = run(tiny.stream(sample_rate=48000), stereo, 960)
     assert heard(events) == WORDS and len(finals(events)) == 2

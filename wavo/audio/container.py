@@ -19,6 +19,7 @@ _DRIFT_SECONDS = 0.1  # a smaller gap, by itself, is one clock drifting from ano
 _PRIMING_SECONDS = 0.5  # a decoder's first packets may give no samples
 _RESTART_SECONDS = 1  # a longer step back means that the clock began again
 _LOUDEST = 8  # a lossy codec overshoots full scale, but by this much only when it decodes garbage
+_RATE_SWING = 1.5  # by which a variable bit rate may differ from its mean, for a while
 _CLOCK_FROM_ZERO = ("matroska", "mov")  # the others begin wherever their first packet does
 
 
@@ -81,7 +82,16 @@ class Container:
         self._failure: str | None = None
         self._first_packet_time: float | None = None
         self._has_sounded = False
-        self.seconds: float | None = (self._container.duration or 0) / av.time_base or None
+        self._part, self._stated_seconds = part, (self._container.duration or 0) / av.time_base
+
+    @property
+    def seconds(self) -> float | None:
+        """Without a count of its frames, FFmpeg goes by the first one's bit rate, and can be many times too high."""
+        if self._format in BARE_FRAMES and self.bytes_used:
+            at_this_rate = (self._clock - self._origin) * self._part.size / self.bytes_used
+            if self._stated_seconds > _RATE_SWING * at_this_rate > 0:
+                return at_this_rate
+        return self._stated_seconds or None
 
     @property
     def bytes_used(self) -> int:

@@ -40,7 +40,7 @@ class Decoder:
         is_first = True
         while pcm := wav.read_header(pipe, self._name):
             require_track(self._name, self._track, 1)
-            self._add_length(pcm.size and pcm.seconds_in(pcm.size))
+            self.seconds = (self.seconds or 0) + (pcm.seconds_in(pcm.size) if pcm.size else 0) or None
             yield from wav.Samples(pipe, pcm, eager=is_live).items()
             is_first = False
         if raw_rate and is_first:
@@ -59,8 +59,10 @@ class Decoder:
         while part:
             try:
                 with contextlib.closing(self._open(part, is_first)) as reader:
-                    self._add_length(reader.seconds)
-                    yield from reader.items()
+                    before = self.seconds or 0
+                    for item in reader.items():  # it may correct its length as it goes
+                        self.seconds = before + (reader.seconds or 0) or None
+                        yield item
                     part = part.following(reader.bytes_used)
                     yield from reader.remarks_on_rest()
             except AudioError as error:
@@ -79,9 +81,6 @@ class Decoder:
 
         headerless = None if part.is_marked else _HEADERLESS.get(PurePath(self._name).suffix.lower())
         return Container(part, self._name, self._track, self._language, headerless, is_first)
-
-    def _add_length(self, seconds: float | None) -> None:
-        self.seconds = (self.seconds or 0) + (seconds or 0) or None
 
 
 def _is_encoded(pipe: Pipe) -> bool:

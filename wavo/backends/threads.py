@@ -12,12 +12,19 @@ _MOST_UNASKED = 16  # a decoder step is too little work to cut finer
 
 def thread_count(wanted: int | None = None) -> int:
     """Never more than the process has processors, as the rest could only wait. By default, what its limits allow."""
-    processors = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if wanted:
-        return min(wanted, processors)
+        return min(wanted, _affinity())
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # a list is for nested levels
     most = int(asked[:9]) if asked.isdecimal() and int(asked[:9]) else _MOST_UNASKED
-    return min(processors, most, MAX_THREADS, *map(math.ceil, container_quotas(Path("/"))))
+    return min(usable_processors(), most, MAX_THREADS)
+
+
+def usable_processors() -> int:
+    return min([_affinity(), *map(math.ceil, container_quotas(Path("/")))])
+
+
+def _affinity() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def container_quotas(root: Path) -> Iterator[float]:

@@ -60,6 +60,7 @@ class ModelFile:
     name: str
     metadata: Mapping[str, Any]
     tensors: Mapping[str, StoredTensor]
+    short_name: str = ""  # for people and clients; `name` is for messages, and may be a path
 
     def refuse(self, problem: str) -> NoReturn:
         raise ModelError(f"{self.name}: {problem}")
@@ -73,6 +74,12 @@ class ModelFile:
         """The same for all models that take the same kernels."""
         shapes = sorted({(tensor.type.name, tensor.shape) for tensor in self.tensors.values()})
         return f"{zlib.crc32(repr(shapes).encode()):08x}"
+
+    @property
+    def weights_key(self) -> str:
+        """Tells a model from others of its shapes, by the start of each tensor."""
+        starts = b"".join(tensor.data[:64].tobytes() for tensor in self.tensors.values())
+        return f"{self.shapes_key}{zlib.crc32(starts):08x}"
 
     @property
     def tensor_bytes(self) -> int:

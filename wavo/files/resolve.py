@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from wavo.errors import ModelError, UsageError, warn
@@ -19,9 +20,10 @@ def open_speech_model(source: Source | None, language: str | None) -> ModelFile:
     if source is None:
         source = os.environ.get("WAVO_MODEL") or None
     if source is None:
-        return gguf.read_gguf(_default_speech_model())
+        path, name = _default_speech_model()
+        return replace(gguf.read_gguf(path), short_name=name)
     _refuse_before_fetching(source, wants_speech=True, language=language)
-    file = read_located(locate(source), os.fspath(source))
+    file = replace(read_located(locate(source), os.fspath(source)), short_name=_short_name(os.fspath(source)))
     return labelled(file, language) if is_code(language) and not file.texts(KEY, []) else file
 
 
@@ -103,15 +105,24 @@ def _refuse_before_fetching(source: Source, wants_speech: bool, language: str | 
         raise UsageError(f"{source}: its language is {entry.language!r}, not {language!r}")
 
 
-def _default_speech_model() -> Path:
+def _short_name(source: str) -> str:
+    path = Path(os.path.expanduser(source))  # noqa: PTH111
+    if os.path.exists(path):  # noqa: PTH110
+        return path.resolve().name if path.is_dir() else path.stem
+    name = source.partition(":")[0]
+    return name.lower() if name.lower() in catalog.CATALOG else name.rpartition("/")[2]
+
+
+def _default_speech_model() -> tuple[Path, str]:
+    """And its name in the catalog."""
     from wavo.files import installed, kept
 
     entries = [catalog.CATALOG[name] for name in catalog.DEFAULT_SPEECH]
     for entry in entries:
         if path := installed.find(entry, None):
-            return path
+            return path, entry.name
     try:
-        return installed.pull(entries[0], None)
+        return installed.pull(entries[0], None), entries[0].name
     except ModelError as error:
         package = importlib.util.find_spec("moonshine_voice")
         folder = Path(package.origin).parent / "assets" / "tiny-en" if package and package.origin else None
@@ -119,4 +130,4 @@ def _default_speech_model() -> Path:
             ways = "pass a GGUF file with -m, set HF_ENDPOINT to a mirror, or `pip install moonshine-voice==0.1.0`"
             raise ModelError(f"{error}; {ways} (wavo's `offline` extra), which ships the tiny model") from error
         warn(f"{error}; using the tiny model from the moonshine-voice package")
-        return kept.from_folder(folder)
+        return kept.from_folder(folder), entries[1].name

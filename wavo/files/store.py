@@ -2,15 +2,20 @@
 
 import contextlib
 import os
+import re
 import shutil
 import stat
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from wavo.errors import OutputError, reason
 from wavo.files import backups
+
+_SCRATCH = re.compile(r"\.[0-9a-f]{16}\.partial")
+_SCRATCH_SECONDS = 2
 
 
 def cache_folder() -> Path:
@@ -71,6 +76,19 @@ def replacing(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
                 backups.keep_if_different(path, backup, scratch)
         finally:
             scratch.unlink(missing_ok=True)
+
+
+def remove_abandoned_scratch(folders: Iterable[Path]) -> None:
+    """A kill in the middle of `replacing` leaves its scratch file. One that is in use soon changes, or goes."""
+    found = {}
+    for folder in folders:
+        with contextlib.suppress(OSError), os.scandir(folder) as entries:
+            found.update({Path(each): each.stat().st_mtime_ns for each in entries if _SCRATCH.fullmatch(each.name)})
+    time.sleep(_SCRATCH_SECONDS if found else 0)
+    for path, changed in found.items():
+        with contextlib.suppress(OSError):
+            if path.stat().st_mtime_ns == changed:
+                path.unlink()
 
 
 def write_atomically(path: Path, data: bytes, *, overwrite: bool = True) -> None:

@@ -14,7 +14,7 @@ from wavo.files.store import writing
 def marking(path: Path) -> Iterator[None]:
     """Marks the file that the block writes, beforehand. If it cannot be written, the old one is not left marked."""
     marker = _marker_of(path)
-    was_marked = os.path.lexists(marker)
+    was_marked = is_marked(path)
     if not was_marked:
         with writing(path):
             marker.parent.mkdir(parents=True, exist_ok=True)
@@ -25,6 +25,21 @@ def marking(path: Path) -> Iterator[None]:
         if not was_marked:
             unmark(path)
         raise
+    with contextlib.suppress(OSError):
+        os.utime(marker)  # so that a later edit of the file shows
+
+
+def is_marked(path: str | Path) -> bool:
+    return os.path.lexists(_marker_name(path))
+
+
+def is_as_marked(path: Path) -> bool:
+    """Whether the file is unfinished, and nobody has changed it since."""
+    try:
+        marker = _marker_of(path).stat()
+        return not marker.st_size and marker.st_mtime_ns >= path.stat().st_mtime_ns
+    except OSError:
+        return False
 
 
 def unmark(path: Path) -> None:
@@ -39,4 +54,9 @@ def unmark(path: Path) -> None:
 
 
 def _marker_of(path: Path) -> Path:
-    return path.parent / backups.with_suffix_added(path.name, ".partial")
+    return Path(_marker_name(path))
+
+
+def _marker_name(path: str | Path) -> str:
+    folder, name = os.path.split(path)
+    return os.path.join(folder, backups.with_suffix_added(name, ".partial"))  # noqa: PTH118 (archives ask of millions)

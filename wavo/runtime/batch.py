@@ -31,6 +31,7 @@ class Batch:
         self._encoder = network.encoder and EncoderState(network.encoder, self._state)
         self._pools = SlotPools(self._state)
         self._encoding: Encoding | None = None  # of requests that are not live
+        self._next_live_encoding = 0.0  # by the clock; until then, those that are encoded go first
         self.running = self._pools.running
         self.in_run: Sequence[Ticket] = ()  # those that the latest run is for
 
@@ -63,8 +64,7 @@ class Batch:
         live = [ticket for ticket in self.running if ticket.request.is_live]
         others = [ticket for ticket in self.running if not ticket.request.is_live]
         if is_live_turn:
-            if encoding := self._next_encoding(live):
-                self._encode(encoding)
+            self._encode_live(live)
         elif encoding := self._encoding or self._next_encoding(others):
             self._encoding = encoding
             self._encode(encoding)
@@ -77,6 +77,15 @@ class Batch:
         self._decode([ticket for ticket in ready if ticket.tokens_wanted and not ticket.request.beams])
         self._search([ticket for ticket in ready if ticket.tokens_wanted and ticket.request.beams])
         self._finish([ticket for ticket in ready if ticket.ending])
+
+    def _encode_live(self, tickets: Sequence[Ticket]) -> None:
+        """A phrase that is nearly read waits for no newcomer, unless it takes longer than its own encoding did."""
+        began = time.perf_counter()
+        if began < self._next_live_encoding and any(map(self._is_encoded, tickets)):
+            return
+        if encoding := self._next_encoding(tickets):
+            self._encode(encoding)
+            self._next_live_encoding = 2 * time.perf_counter() - began
 
     @staticmethod
     def _may_gather(tickets: Sequence[Ticket]) -> bool:

@@ -24,7 +24,7 @@ from wavo.runtime.request import Request, Ticket, Wakeups
 from wavo.runtime.worker import Worker
 
 _OTHERS_SHARE = 0.25  # of live requests' time, which they then owe to others that were waiting
-_LONGEST_DEBT = 0.05  # seconds
+_LONGEST_DEBT = 0.4  # seconds; a burst of live phrases is over before it falls due
 _WAIT_SECONDS = 0.2  # on Windows, Ctrl-C does not end a wait that has no timeout
 _EXIT_SECONDS = 5.0
 
@@ -53,6 +53,10 @@ class Scheduler:
     @property
     def budget(self) -> Budget:
         return self.placement.backend.budget
+
+    @property
+    def has_live_work(self) -> bool:
+        return any(ticket.request.is_live for ticket in (*self._arrivals.copy(), *self._accepted()))
 
     def submit(self, request: Request, wakeups: Wakeups) -> Ticket:
         """Callers take turns by the size of their requests, so a short clip soon overtakes any number of long files."""

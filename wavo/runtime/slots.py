@@ -52,6 +52,7 @@ class SlotPools:
     def close(self, ticket: Ticket) -> None:
         lane = self.running.pop(ticket)
         if ticket.request.owner:
+            lane.search = None  # it holds the request, and so would keep the owner alive
             self._kept[ticket.request.owner] = lane
 
     def make_room(self, ticket: Ticket) -> None:

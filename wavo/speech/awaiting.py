@@ -6,12 +6,13 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from wavo.speech.job import Job, Progress
+from wavo.speech.job import Job
 
 T = TypeVar("T")
+OnLoop = Callable[..., None]  # calls a function with these arguments on the event loop, while the job is awaited
 
 
-async def run_job(new_job: Callable[[Progress], Job], work: Callable[[Job], T], progress: Progress | None) -> T:
+async def run_job(new_job: Callable[[OnLoop], Job], work: Callable[[Job, OnLoop], T]) -> T:
     """The work has a thread of its own: long recordings would keep the loop's few from all their other users."""
     loop = asyncio.get_running_loop()
     outcome: asyncio.Future[T] = loop.create_future()
@@ -20,7 +21,7 @@ async def run_job(new_job: Callable[[Progress], Job], work: Callable[[Job], T], 
         if not outcome.done():
             try:
                 action()
-            except Exception as error:  # from `progress`
+            except Exception as error:  # from the caller's function
                 outcome.set_exception(error)
 
     def on_loop(action: Callable[..., object], *arguments: object) -> None:
@@ -31,13 +32,16 @@ async def run_job(new_job: Callable[[Progress], Job], work: Callable[[Job], T], 
 
     def run() -> None:
         try:
-            on_loop(outcome.set_result, work(job))
+            jobs.append(job := new_job(on_loop))  # here, since a long list of key terms takes a while to prepare
+            if not outcome.done():
+                on_loop(outcome.set_result, work(job, on_loop))
         except BaseException as error:
             on_loop(outcome.set_exception, error)
 
-    job = new_job(functools.partial(on_loop, progress or (lambda done, total: None)))
+    jobs: list[Job] = []
     threading.Thread(target=run, name="wavo-job", daemon=True).start()
     try:
         return await outcome
     finally:
-        job.cancel()
+        for job in jobs:
+            job.cancel()

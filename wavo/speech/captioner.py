@@ -36,7 +36,7 @@ class Captioner:
         self._mono = Mono16k(STREAM_NAME, options.channel)
         longest = recognizer.model.longest_piece
         self._segmenter = Segmenter(live_rules(options.pause), longest, offset=round(start * SAMPLE_RATE))
-        self._history = History(recognizer.model)
+        self._history = History(recognizer.model, is_growing=bool(recognizer.growing_to))
         self._unmixed = np.zeros((0, 1), np.float32)
         self._draft: Sequence[int] = ()  # the last guess at the phrase in progress
         self._read_ahead: tuple[Piece, list[Hypothesis]] | None = None
@@ -44,6 +44,7 @@ class Captioner:
         self._is_partial_shown = False
         self._events: list[Event] = []
         self._partial: list[Event] = []  # the newest, until it is taken or outdated
+        self.phrase_start: float | None = None
         self.notices = Notices()
         self.doubt = Doubt(recognizer.model.language)
 
@@ -62,7 +63,9 @@ class Captioner:
             self._segmenter.add(self._mono.flush())
             self._segmenter.end()
         self._settle()
-        if phrase := self._segmenter.phrase:
+        phrase = self._segmenter.phrase
+        self.phrase_start = phrase.start if phrase else None
+        if phrase:
             self._follow(phrase)
 
     def take_events(self) -> list[Event]:
@@ -81,8 +84,12 @@ class Captioner:
                 hypothesis.note_losses(self.notices)
 
     def _follow(self, phrase: Piece) -> None:
-        """When the speaker pauses, the final is computed at once, to be sent if the pause holds."""
-        hypotheses = self._read(phrase) if self._segmenter.is_pausing else []
+        """When the speaker pauses, the final is computed at once, to be sent if the pause holds.
+
+        Half of all pauses do not, so that is only for time which no other stream needs.
+        """
+        may_read_ahead = self._segmenter.is_pausing and not self._recognizer.scheduler.has_live_work
+        hypotheses = self._read(phrase) if may_read_ahead else []
         now = self._segmenter.judged_seconds
         if not self._gives_partials or now - self._partial_at < _PARTIAL_SECONDS:
             return

@@ -3,6 +3,7 @@
 import os
 from typing import Self
 
+from wavo.files.model_file import ModelFile
 from wavo.files.resolve import open_speech_model
 from wavo.runtime.loaded_model import checked_threads
 from wavo.speech.transcriber import Transcriber
@@ -38,3 +39,8 @@ def load(
     `threads` is for the CPU; by default it is what the process may use.
     """
     return Moonshine.load(model, device, language=language, threads=threads)
+
+
+def transcriber_of(file: ModelFile, language: str | None, device: str | int, threads: int | None) -> Transcriber:
+    """For a file that is open already, perhaps on another machine."""
+    return Moonshine(file, device, language, threads)

@@ -11,13 +11,16 @@ from wavo.speech.hypothesis import Hypothesis
 from wavo.speech.pieces import Piece
 from wavo.speech.recognizer import Context
 
-_CONTEXT_SECONDS = 4.0
+_CONTEXT_SECONDS, _LEAST_CONTEXT_SECONDS = 4.0, 1.5
+_ENOUGH_SECONDS = 8.0  # of a phrase and its context together; more gains no words, and delays the final
 _FORGOTTEN_AFTER = 2.0  # seconds of quiet
 _OTHER_VOICE_DECIBELS = 10  # the model would pass over the quieter
 
 
 class History:
-    def __init__(self, model: SpeechModel) -> None:
+    def __init__(self, model: SpeechModel, is_growing: bool) -> None:
+        """An encoder that works bit by bit needs a context that stays the same as the phrase grows."""
+        self._least = _CONTEXT_SECONDS if is_growing else _LEAST_CONTEXT_SECONDS
         self._longest = model.longest_piece  # seconds of a phrase and its context together
         self._most_tokens = model.decoder.max_positions // 4  # the phrase needs the rest
         self._words: collections.deque[Context] = collections.deque(maxlen=32)
@@ -37,7 +40,8 @@ class History:
         self._end, self._level = piece.end, piece.level()
 
     def context_for(self, piece: Piece) -> Context:
-        samples_left = min(_CONTEXT_SECONDS, self._longest - piece.seconds) * SAMPLE_RATE
+        wanted = max(_ENOUGH_SECONDS - piece.seconds, self._least)
+        samples_left = min(wanted, _CONTEXT_SECONDS, self._longest - piece.seconds) * SAMPLE_RATE
         tokens_left, kept = self._most_tokens, list[Context]()
         for word in reversed(self._words) if self._leads_to(piece) else ():
             samples_left -= len(word.samples)

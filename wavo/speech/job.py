@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import collections
+import functools
 import math
+import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import wavo
 from wavo.audio.recording import Audio
 from wavo.errors import AudioError
 from wavo.notices import Notice, warn_of
@@ -14,6 +17,7 @@ from wavo.output.transcript import Segment
 from wavo.runtime.batch import MAX_LANES
 from wavo.speech import plans
 from wavo.speech.assembly import Assembly
+from wavo.speech.checkpoint import Checkpoint
 from wavo.speech.cutting import Cutter
 from wavo.speech.options import Options
 from wavo.speech.pieces import Piece
@@ -39,10 +43,13 @@ class RecordingEnd(NamedTuple):
 class Job:
     """It runs on its caller's thread, and only while the caller asks for more."""
 
-    def __init__(self, recognizer: Recognizer, options: Options, progress: Progress | None, is_watched: bool) -> None:
+    def __init__(
+        self, recognizer: Recognizer, options: Options, weights_key: str, progress: Progress | None, is_watched: bool
+    ) -> None:
         """The first piece of a job that is watched runs by itself, which gives its text soonest."""
         self._recognizer, self._options, self._progress = recognizer, options, progress
-        self._is_first_awaited = is_watched
+        self._weights_key, self._is_first_awaited = weights_key, is_watched
+        self._checkpoints: dict[Cutter, Checkpoint] = {}
         self._cutters: collections.deque[Cutter] = collections.deque()  # of the recordings not yet given out
         self._pending: collections.deque[tuple[Cutter, Recognition]] = collections.deque()
         self._assembly = Assembly(recognizer.model.language, options)  # of the first of those recordings
@@ -84,15 +91,29 @@ class Job:
                 continue
             cutter = Cutter(audio, self._recognizer.model, self._options)
             self._cutters.append(cutter)
+            checkpoint = self._open_checkpoint(cutter)
             for piece in cutter.pieces():
                 if piece:
                     # Only a first piece may be all that there is, and deserve a short recording's haste.
                     backlog = 0 if is_first else max(self._backlog(), 1)
-                    plan = self._plan(piece, Hearing() if is_first else None)
+                    known = checkpoint and checkpoint.recall(piece)
+                    plan = plans.recalled(known) if known else self._plan(piece, Hearing() if is_first else None)
                     self._pending.append((cutter, Recognition(self._recognizer, piece, plan, backlog)))
                     is_first = False
                 yield True
             yield True
+
+    @functools.cached_property
+    def _settings(self) -> int:
+        """A checksum of all that decides a piece's hypotheses, besides its audio. There may be many key terms."""
+        options = self._options
+        return zlib.crc32(f"{wavo.__version__} {self._weights_key} {options.vad} {options.decoding}".encode())
+
+    def _open_checkpoint(self, cutter: Cutter) -> Checkpoint | None:
+        options, source = self._options, cutter.recording.source
+        if options.checkpoints and source and not options.single_pass:
+            self._checkpoints[cutter] = Checkpoint(options.checkpoints, source, self._settings)
+        return self._checkpoints.get(cutter)
 
     def _plan(self, piece: Piece, hearing: Hearing | None) -> Plan:
         if self._options.single_pass:
@@ -123,7 +144,9 @@ class Job:
                 hypotheses = self._pending[0][1].poll()
                 if hypotheses is None:
                     break
-                self._pending.popleft()
+                piece = self._pending.popleft()[1].piece
+                if checkpoint := self._checkpoints.get(cutter):
+                    checkpoint.add(piece, hypotheses)
                 self._is_first_awaited = False
                 self._report_progress(cutter)
                 for hypothesis in hypotheses:
@@ -135,6 +158,8 @@ class Job:
                 return
             yield from self._assembly.finish()
             yield self._ended(self._cutters.popleft())
+            if checkpoint := self._checkpoints.pop(cutter, None):  # only now has the caller saved the transcript
+                checkpoint.remove()
 
     def _in_order(self, cutter: Cutter) -> Iterator[Segment]:
         starts = [recognition.piece.start for owner, recognition in self._pending if owner is cutter]

@@ -1,7 +1,9 @@
 """How a recording or a stream is to be transcribed. `Transcriber` describes each option."""
 
 import math
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from wavo.arguments import real_number, seconds
 from wavo.audio.samples import SAMPLE_RATE, checked_channel, checked_rate
@@ -24,6 +26,7 @@ class Keywords(DecodingKeywords, total=False):
     vad: bool
     single_pass: bool
     word_timestamps: bool
+    checkpoints: str | os.PathLike[str] | None
 
 
 class LiveKeywords(DecodingKeywords, total=False):
@@ -43,6 +46,7 @@ class Options:
     vad: bool
     single_pass: bool
     word_timestamps: bool
+    checkpoints: Path | None
     decoding: Decoding
 
 
@@ -56,7 +60,9 @@ class LiveOptions:
 
 def checked_options(given: Keywords) -> Options:
     _refuse_unknown(given.keys() - Keywords.__optional_keys__)
-    start, end = given.get("start"), given.get("end")
+    start, end, checkpoints = given.get("start"), given.get("end"), given.get("checkpoints")
+    if not isinstance(checkpoints, str | os.PathLike | None):
+        raise UsageError(f"checkpoints must be the path of a folder, not {checkpoints!r:.40}")
     options = Options(
         sample_rate=checked_rate(given.get("sample_rate", SAMPLE_RATE)),
         channel=checked_channel(given.get("channel")),
@@ -67,6 +73,7 @@ def checked_options(given: Keywords) -> Options:
         vad=given.get("vad", True),
         single_pass=given.get("single_pass", False),
         word_timestamps=given.get("word_timestamps", False),
+        checkpoints=None if checkpoints is None else Path(checkpoints),
         decoding=checked_decoding(given, prefers_greedy=given.get("single_pass", False)),
     )
     if options.end <= options.start:

@@ -115,5 +115,6 @@ def level_of(decibels: Floats) -> float:
 
 def stretches(flags: NDArray[np.bool_]) -> list[tuple[int, int]]:
     """The start and stop of each run of true values."""
-    edges = np.flatnonzero(np.diff(np.concatenate([[False], flags, [False]]))).tolist()
+    padded = np.concatenate([[False], flags, [False]])
+    edges = (padded[1:] != padded[:-1]).nonzero()[0].tolist()
     return list(zip(edges[::2], edges[1::2], strict=True))

@@ -17,6 +17,11 @@ def once(attempt: Attempt) -> Plan:
     return [hypothesis if attempt.is_single_pass else hypothesis.judged()]
 
 
+def recalled(hypotheses: list[Hypothesis]) -> Plan:
+    yield []
+    return hypotheses
+
+
 def thoroughly(recognizer: Recognizer, attempt: Attempt, looks: int = _LOOKS) -> Plan:
     completed = []
     for hypothesis in map(asides.with_strays_returned, (yield from _with_retries(recognizer, [attempt]))):

@@ -78,6 +78,7 @@ class Segmenter:
         self._detector = VoiceDetector() if vad else None
         self._unjudged = NO_SAMPLES
         self._held = Piece(offset, NO_SAMPLES, NO_SAMPLES)
+        self._found: tuple[Floats, _Speech | None] = NO_SAMPLES, None  # the first speech in these verdicts
         self._is_ended = False
 
     @property
@@ -133,7 +134,8 @@ class Segmenter:
         rules, speech = self._rules, self._first_speech()
         if not speech:
             lookback = max(rules.gap_after_short, rules.lead + rules.least_speech - 1)
-            self._held = self._held.part(max(len(self._held.voice) - lookback, 0))
+            if len(self._held.voice) > lookback:
+                self._held = self._held.part(len(self._held.voice) - lookback)
             return None
         length = speech.stop - speech.first
         is_all_judged = self._is_ended and not len(self._unjudged)
@@ -151,6 +153,12 @@ class Segmenter:
         return replace(audio.part(0, cut), overlap=most and cut - audio.quietest(cut - most, cut - most // 2))
 
     def _first_speech(self) -> _Speech | None:
+        """A stream asks several times for each chunk."""
+        if self._found[0] is not self._held.voice:
+            self._found = self._held.voice, self._find_speech()
+        return self._found[1]
+
+    def _find_speech(self) -> _Speech | None:
         rules, voice = self._rules, self._held.voice
         if not self._detector:
             return _Speech(0, len(voice), is_pausing=False, has_ended=False) if len(voice) else None

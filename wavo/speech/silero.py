@@ -9,7 +9,6 @@ import threading
 from pathlib import Path
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from wavo.backends.cpu import open_cpu
 from wavo.errors import ModelError
@@ -27,8 +26,8 @@ _HEADER_BYTES = 106
 
 def windows_of(samples: Floats) -> Floats:
     """From CONTEXT samples and then whole chunks, a row for each: its context, itself, and its end mirrored."""
-    heard = sliding_window_view(samples, CONTEXT + CHUNK)[::CHUNK]
-    return np.hstack([heard, heard[:, -2 : -2 - CONTEXT : -1]])
+    contexts, chunks = samples[:-CONTEXT].reshape(-1, CHUNK)[:, :CONTEXT], samples[CONTEXT:].reshape(-1, CHUNK)
+    return np.concatenate([contexts, chunks, chunks[:, -2 : -2 - CONTEXT : -1]], axis=1)
 
 
 class Silero:

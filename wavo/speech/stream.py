@@ -50,6 +50,11 @@ class Stream:
         """About the speech that has been settled so far."""
         return sorted(self._losses + self._doubts, key=lambda notice: notice.start)
 
+    @property
+    def phrase_start(self) -> float | None:
+        """Where the speech that is not yet settled begins, with its margin; None while nobody speaks."""
+        return self._captioner.phrase_start
+
     def feed(self, block: ArrayLike, /) -> list[Event]:
         """Takes any number of samples. A call gives at most one partial, so a caller that has fallen
         behind catches up by passing all that is waiting.

@@ -47,9 +47,15 @@ class Transcriber(LoadedModel):
         self._model = model = load_speech_model(file)
         if language not in (None, model.language):
             raise UsageError(f"{file.name}: its language is {model.language!r:.20}, not {language!r}")
+        self._name, self._weights_key = file.short_name, file.weights_key
         self._speller = Speller(Tokenizer(file), model.language)
         self._key_terms = functools.lru_cache(_TERM_LISTS_KEPT)(functools.partial(KeyTerms, self._speller))
         super().__init__(file, Network(model.decoder, model.end_tokens, model.encoder), device, threads)
+
+    @property
+    def name(self) -> str:
+        """The model's name in the catalog, or else its file's stem."""
+        return self._name
 
     @property
     def language(self) -> str:
@@ -75,6 +81,7 @@ class Transcriber(LoadedModel):
         word_timestamps: fills in each segment's `words`.
         beam_size: how many readings are weighed side by side; 4 by default, and 1 is greedy.
         keyterms, keyterm_boost: names and phrases to listen for, and how strongly they are favoured.
+        checkpoints: a folder that keeps the work on a long file until it is done, for a later call to go on from.
         """
         job = self._job(checked_options(keywords), progress)
         ((_, transcript),) = self._transcripts(job, [audio])
@@ -86,14 +93,25 @@ class Transcriber(LoadedModel):
         /,
         *,
         progress: Progress | None = None,
+        on_segment: Callable[[Segment], object] | None = None,
         **keywords: Unpack[Keywords],
     ) -> Transcript:
-        """As `transcribe`, without holding up the event loop. Cancelling the task stops the work."""
-        from wavo.speech.awaiting import run_job  # asyncio is slow to import
+        """As `transcribe`, without holding up the event loop. Cancelling the task stops the work.
 
-        new_job = functools.partial(self._job, checked_options(keywords))
-        ((_, transcript),) = await run_job(new_job, lambda job: list(self._transcripts(job, [audio])), progress)
-        return transcript
+        `on_segment` gets each segment as soon as it is done. Like `progress`, it is called on the loop.
+        """
+        from wavo.speech.awaiting import OnLoop, run_job  # asyncio is slow to import
+
+        def new_job(on_loop: OnLoop) -> Job:
+            return self._job(options, functools.partial(on_loop, progress) if progress else None, bool(on_segment))
+
+        def work(job: Job, on_loop: OnLoop) -> Transcript:
+            early = (lambda index, segment: on_loop(on_segment, segment)) if on_segment else None
+            ((_, transcript),) = self._transcripts(job, [audio], on_segment=early)
+            return transcript
+
+        options = checked_options(keywords)
+        return await run_job(new_job, work)
 
     def iter_segments(
         self,
@@ -200,7 +218,7 @@ class Transcriber(LoadedModel):
         )
 
     def _job(self, options: Options, progress: Progress | None, is_watched: bool = False) -> Job:
-        return Job(self._recognizer(options.decoding), options, progress, is_watched)
+        return Job(self._recognizer(options.decoding), options, self._weights_key, progress, is_watched)
 
     def _recognizer(self, decoding: Decoding, is_live: bool = False) -> Recognizer:
         terms = self._key_terms(decoding.keyterms, decoding.keyterm_boost) if decoding.keyterms else None

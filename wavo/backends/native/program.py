@@ -44,6 +44,7 @@ class NativeProgram:
         backend.pool.reserve_scratch(max((stage.kernel.scratch_bytes(target) for stage in self._stages), default=0))
         self._plan = BufferPlan(list(map(Use.of, fused)), outputs)
         self._picks = [op.out for op in fused if isinstance(op, ops.Pick)]
+        self._checked: object = None
         self._bound: object = None
         self._tables: dict[Rows, Table] = {}
         self._records: NDArray[np.int64] = np.zeros(0, np.int64)
@@ -53,7 +54,7 @@ class NativeProgram:
         self, tables: Mapping[Rows, Table], inputs: Mapping[ops.Tensor, Floats] = {}, steps: int = 1
     ) -> list[Floats]:
         backend = self._backend
-        bounds.check_run(self._ops, tables, inputs, backend.buffers.slots, steps)
+        self._check(tables, inputs, steps)
         counts = {rows: len(table) for rows, table in tables.items()}
         if self._bound != (counts, backend.buffers.generation):
             self._bind(counts)
@@ -70,6 +71,16 @@ class NativeProgram:
             for label, spent in zip(map(ops.describe, self._ops), seconds.tolist(), strict=True):
                 timings[label] = timings.get(label, 0.0) + spent
         return [self._values(tensor).copy() for tensor in self._outputs]
+
+    def _check(self, tables: Mapping[Rows, Table], inputs: Mapping[ops.Tensor, Floats], steps: int) -> None:
+        """The voice detector has the same tables thirty times a second, and checking them takes longer than it does."""
+        buffers, given = self._backend.buffers, None
+        if not self._picks:  # a pick's bounds also depend on the inputs
+            contents = {rows: (table.dtype, table.shape, table.tobytes()) for rows, table in tables.items()}
+            given = contents, steps, buffers.generation
+        if given is None or given != self._checked:
+            bounds.check_run(self._ops, tables, inputs, buffers.slots, steps)
+            self._checked = given
 
     def _values(self, tensor: ops.Tensor) -> Floats:
         count, buffer = len(self._tables[tensor.rows]), self._backend.buffers.arena[self._plan.places[tensor]]

@@ -1,0 +1,83 @@
+"""Keeps what the model made of a long recording's pieces, so that work which is killed need not be done again.
+
+A later run cuts the recording as before, and takes each piece's hypotheses from here. So its transcript is the very
+one of an unbroken run.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import zlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from wavo.errors import reason, warn
+from wavo.speech.hypothesis import Hypothesis
+from wavo.speech.pieces import Piece
+from wavo.speech.silero import CHUNK
+from wavo.speech.words import SpeltWord
+
+_SAVE_SECONDS = 60  # of audio; a shorter recording never has a file
+
+
+class Checkpoint:
+    """A line of JSON for each piece. One that is torn, or is for other audio or settings, is never matched."""
+
+    def __init__(self, folder: Path, source: str, settings: int) -> None:
+        self._path = folder / hashlib.sha256(os.fsencode(Path(source).absolute())).hexdigest()[:32]
+        self._settings = settings
+        self._saved: dict[str, str] = {}
+        self._unsaved, self._unsaved_seconds, self._can_save = "", 0.0, True
+        with contextlib.suppress(OSError):
+            self._saved = dict(line.partition(" ")[::2] for line in self._path.read_text("latin-1").split("\n"))
+
+    def recall(self, piece: Piece) -> list[Hypothesis] | None:
+        if self._saved:
+            with contextlib.suppress(KeyError, TypeError, ValueError):
+                return [_restored(piece, **fields) for fields in json.loads(self._saved[self._key(piece)])]
+        return None
+
+    def add(self, piece: Piece, hypotheses: list[Hypothesis]) -> None:
+        line = json.dumps([_fields(piece, hypothesis) for hypothesis in hypotheses])
+        if self._can_save and self._saved.get(key := self._key(piece)) != line:
+            self._unsaved += f"\n{key} {line}"
+            self._unsaved_seconds += piece.seconds
+            if self._unsaved_seconds > _SAVE_SECONDS:
+                self._save()
+
+    def remove(self) -> None:
+        """And the folder, with its last."""
+        with contextlib.suppress(OSError):
+            self._path.unlink()
+            self._path.parent.rmdir()
+
+    def _key(self, piece: Piece) -> str:
+        return f"{self._settings}:{piece.speaker}:{piece.offset}:{piece.overlap}:{zlib.crc32(piece.samples.data)}"
+
+    def _save(self) -> None:
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("a", encoding="ascii") as file:
+                file.write(self._unsaved)
+                file.flush()
+                os.fsync(file.fileno())
+        except FileNotFoundError:  # another job has just removed the folder; the next piece tries again
+            return
+        except OSError as error:
+            warn(f"{self._path.parent}: cannot keep a checkpoint, so a kill would lose this work: {reason(error)}")
+            self._can_save = False
+        self._unsaved, self._unsaved_seconds = "", 0.0
+
+
+def _fields(whole: Piece, hypothesis: Hypothesis) -> dict[str, Any]:
+    part = hypothesis.piece
+    place = (part.offset - whole.offset) // CHUNK, len(part.voice), part.overlap
+    return vars(hypothesis) | {"piece": place, "words": list(map(vars, hypothesis.words))}
+
+
+def _restored(whole: Piece, piece: list[int], words: list[dict[str, Any]], **rest: Any) -> Hypothesis:
+    first, count, overlap = piece
+    part = replace(whole.part(first, first + count), overlap=overlap)
+    return Hypothesis(part, words=[SpeltWord(**word) for word in words], **rest)
