@@ -35,12 +35,16 @@ def whole_process(model: Path) -> Table:
     in_turns(works, rounds=1)
     table = {}
     for name, (figures, text) in in_turns(works, rounds=9, seconds=40).items():
-        peak = float(_output([sys.executable, "-c", _MEASURE, *commands[name]]).split()[-1])
+        peak = peak_mib(commands[name])
         table[name] = figures | {"peak_mib": round(peak), "wer": round(error_rate([JFK_TEXT], [text]), 1)}
     ours, peer = table.values()
     return table | {
         "wavo, as a share of the peer's": {key: round(ours[key] / peer[key], 2) for key in ("ms", "peak_mib")}
     }
+
+
+def peak_mib(command: Sequence[object]) -> float:
+    return float(_output([sys.executable, "-c", _MEASURE, *map(str, command)]).split()[-1])
 
 
 def first_run(model: Path) -> Table:

@@ -1,0 +1,69 @@
+"""Keeps out other web sites, and callers without the key."""
+
+import hashlib
+import hmac
+import ipaddress
+import re
+from urllib.parse import unquote
+
+from starlette.requests import HTTPConnection
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from wavo.serve.refusal import RefusalError, quoted
+from wavo.serve.settings import Access
+
+_KEY_PROTOCOL = "openai-insecure-api-key."  # a browser can put no header on a WebSocket
+_OPEN_PATHS = re.compile(r"/|/health|/static/.*")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def host_name(authority: str) -> str:
+    """Without a port, or the brackets of IPv6."""
+    return re.sub(r"^\[(.*)\](:\d+)?$|^([^:]*):\d+$", r"\1\3", authority.lower())
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            self._check_site(connection := HTTPConnection(scope))
+            self._check_key(connection)
+        except RefusalError as refusal:
+            await refusal.response()(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+    def _check_site(self, connection: HTTPConnection) -> None:
+        """A site can point its own name at this machine, and would then pass for the server's own page."""
+        authority, origin = connection.headers.get("host", "").lower(), connection.headers.get("origin")
+        host = host_name(authority)
+        if not (is_loopback(host) or host == connection.scope["server"][0] or host in self._access.hosts):
+            message = f"this server does not answer to the name {quoted(host)}; start it with --allow-host"
+            raise RefusalError(403, message, code="host_not_allowed")
+        if origin is not None and origin not in (f"http://{authority}", f"https://{authority}", *self._access.origins):
+            message = f"pages from {quoted(origin)} may not use this server; start it with --allow-origin"
+            raise RefusalError(403, message, code="origin_not_allowed")
+
+    def _check_key(self, connection: HTTPConnection) -> None:
+        if not self._access.api_key or _OPEN_PATHS.fullmatch(connection.scope["path"]):
+            return
+        scheme, _, token = connection.headers.get("authorization", "").partition(" ")
+        offers = [token.strip()] if scheme.lower() == "bearer" else []
+        protocols = connection.scope.get("subprotocols", ())
+        offers += [unquote(name.removeprefix(_KEY_PROTOCOL)) for name in protocols if name.startswith(_KEY_PROTOCOL)]
+        if not (offers and hmac.compare_digest(_digest(offers[0]), _digest(self._access.api_key))):
+            message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+            raise RefusalError(401, message, code="invalid_api_key")
+
+
+def _digest(key: str) -> bytes:
+    """Of one length, so that the time taken does not give away even the key's."""
+    return hashlib.sha256(key.encode(errors="replace")).digest()

@@ -1,0 +1,115 @@
+"""The loaded models: which one a client means, and bringing one back when its GPU has failed."""
+
+import asyncio
+import contextlib
+import logging
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+import wavo
+from wavo.serve.refusal import RefusalError, quoted
+from wavo.serve.warm_up import warm_up
+
+_OPENAI_NAMES = re.compile(
+    r"whisper-1|gpt-realtime-whisper|gpt(-live|-4o|-4o-mini)?-transcribe(-diarize)?(-\d{4}-\d\d-\d\d)?"
+)
+LANGUAGE_NAMES = {
+    "ar": "arabic", "en": "english", "ja": "japanese", "ko": "korean", "uk": "ukrainian", "vi": "vietnamese",
+    "zh": "chinese",
+}  # fmt: skip
+_RELOAD_PAUSE_SECONDS = 5
+_LONGEST_WAIT_SECONDS = 30  # for a model that is coming back
+
+_log = logging.getLogger("wavo")
+
+
+class Served:
+    """One model, which is loaded anew if it must be."""
+
+    def __init__(self, load: Callable[[], wavo.Transcriber]) -> None:
+        self._load = load
+        self._model = self._loaded()
+        self.id, self.language = self._model.name, self._model.language
+        self._revival: asyncio.Task[None] | None = None
+
+    @property
+    def is_ready(self) -> bool:
+        return not self._revival
+
+    def speaks(self, language: str) -> bool:
+        """Given as "en", "en-GB" or "English". A model that states no language is taken at the client's word."""
+        named = re.split("[-_]", language.strip().lower())[0]
+        return self.language == "und" or named in (self.language, LANGUAGE_NAMES.get(self.language), "auto", "")
+
+    def require_language(self, languages: Sequence[str]) -> None:
+        """One of those that may be spoken."""
+        if languages and not any(map(self.speaks, languages)):
+            message = f"{self.id} transcribes only the language {self.language!r}, not {quoted(languages[0])}"
+            raise RefusalError(400, message, param="language", code="unsupported_language")
+
+    async def model(self) -> wavo.Transcriber:
+        if self._revival:
+            await asyncio.wait([self._revival], timeout=_LONGEST_WAIT_SECONDS)
+        if self._revival:
+            raise self._unavailable()
+        return self._model
+
+    @contextlib.contextmanager
+    def using(self, model: wavo.Transcriber) -> Iterator[None]:
+        """Turns the model's errors into refusals."""
+        try:
+            yield
+        except wavo.AudioError as error:
+            raise RefusalError(400, str(error).partition(": ")[2], param="file", code="invalid_audio") from None
+        except wavo.WavoError as error:
+            if self._revival or model is not self._model:
+                raise self._unavailable() from None
+            if isinstance(error, wavo.UsageError):
+                raise RefusalError(400, str(error)) from None
+            _log.error("%s: %s", self.id, error)
+            if not isinstance(error, wavo.DeviceError):
+                raise RefusalError(500, str(error)) from None
+            self._revival = asyncio.create_task(self._revive())
+            raise self._unavailable() from None
+
+    def close(self) -> None:
+        self._model.close()
+
+    def _unavailable(self) -> RefusalError:
+        return RefusalError(503, f"the device of {self.id} has failed; try again shortly", code="device_failed")
+
+    async def _revive(self) -> None:
+        """A device that was only short of memory still works, and others' requests are running on it."""
+        try:
+            await asyncio.to_thread(warm_up, self._model)
+        except wavo.WavoError:
+            await asyncio.to_thread(self._model.close)
+            while not await self._has_reloaded():
+                await asyncio.sleep(_RELOAD_PAUSE_SECONDS)
+        _log.warning("%s is ready again", self.id)
+        self._revival = None
+
+    async def _has_reloaded(self) -> bool:
+        try:
+            self._model = await asyncio.to_thread(self._loaded)
+        except wavo.WavoError as error:
+            _log.error("%s; trying again", error)
+            return False
+        return True
+
+    def _loaded(self) -> wavo.Transcriber:
+        with contextlib.ExitStack() as unless_it_works:
+            model = unless_it_works.enter_context(self._load())
+            warm_up(model)
+            unless_it_works.pop_all()
+        return model
+
+
+def find(models: Sequence[Served], name: object) -> Served:
+    """A client's word only ever chooses among these."""
+    if found := next((served for served in models if served.id == name), None):
+        return found
+    if not name or _OPENAI_NAMES.fullmatch(str(name)):
+        return models[0]
+    message = f"there is no model {quoted(name)} here; there is {', '.join(served.id for served in models)}"
+    raise RefusalError(404, message, param="model", code="model_not_found")

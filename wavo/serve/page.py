@@ -1,0 +1,89 @@
+"""The routes that the page alone uses. Unlike OpenAI's, they give doubts, progress and the phrase in progress."""
+
+import asyncio
+from dataclasses import asdict
+from pathlib import Path
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.websockets import WebSocket
+
+import wavo
+from wavo.serve import models
+from wavo.serve.event_stream import Emit, EventStream
+from wavo.serve.fields import Fields
+from wavo.serve.live import LiveStream, open_stream
+from wavo.serve.pcm import Decoder, Encoding
+from wavo.serve.refusal import RefusalError
+from wavo.serve.service import Service
+from wavo.serve.sockets import Socket, converse
+from wavo.serve.uploads import Form
+
+_POLICY = "default-src 'self'; media-src blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+_TYPES = {".html": "text/html; charset=utf-8", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_FILES = {path.name: path for path in Path(__file__).with_name("static").iterdir() if path.suffix in _TYPES}
+
+
+async def file(request: Request) -> Response:
+    if not (path := _FILES.get(request.path_params.get("name", "index.html"))):
+        raise RefusalError(404, "the page has no such file")
+    headers = {"Content-Security-Policy": _POLICY, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-cache"}
+    return Response(path.read_bytes(), headers=headers, media_type=_TYPES[path.suffix])
+
+
+async def transcribe(service: Service, form: Form) -> Response:
+    file, served, keyterms = form.file, models.find(service.models, form.text("model")), form.keyterms
+
+    async def stream(emit: Emit) -> None:
+        transcript = await service.transcribe(
+            served,
+            file,
+            keyterms,
+            word_timestamps=True,
+            on_progress=lambda done, total: emit({"done": done, "total": total}),
+            on_segment=lambda segment: emit({"segment": asdict(segment)}),
+        )
+        emit({"duration": transcript.duration, "notices": list(map(asdict, transcript.notices))})
+
+    return EventStream(stream)
+
+
+async def render(service: Service, form: Form) -> Response:
+    """Reading a transcript also gives corrected text its word times."""
+
+    def rendered() -> str:
+        return wavo.format_transcript(wavo.read_transcript(form.file), form.text("format"))
+
+    try:
+        return Response(await asyncio.to_thread(rendered), media_type="text/plain")
+    except wavo.WavoError as error:
+        raise RefusalError(400, str(error)) from None
+
+
+async def listen(service: Service, websocket: WebSocket) -> None:
+    await converse(service, websocket, "page", _caption)
+
+
+async def _caption(socket: Socket) -> None:
+    """After its settings, the page sends all the audio that it has whenever it is answered; then text, to stop."""
+    live = None
+    try:
+        wishes = Fields.parse(str(await socket.receive()))
+        served = models.find(socket.speaker.service.models, wishes.get("model", ""))
+        decoder = Decoder(Encoding("PCM_16", wishes.whole_number("rate", 16000, 8000, 384_000)))
+        keyterms, rate = wishes.texts("keywords"), decoder.encoding.rate
+        live = await open_stream(socket.speaker, served, rate, keyterms, pause=None, partials=True)
+        await socket.send({"events": []})
+        while isinstance(message := await socket.receive(), bytes):
+            await socket.send({"events": list(map(asdict, await live.feed(decoder.decode(message))))})
+        await _conclude(socket, live)
+    except RefusalError as refusal:
+        await socket.send({"error": refusal.details})
+        if live and refusal.code != "device_failed":
+            await _conclude(socket, live)
+        raise
+
+
+async def _conclude(socket: Socket, live: LiveStream) -> None:
+    events = list(map(asdict, await live.finish()))
+    await socket.send({"events": events, "notices": list(map(asdict, live.stream.notices))})

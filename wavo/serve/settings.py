@@ -1,0 +1,20 @@
+"""What the person who starts the server decides."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    upload_bytes: int
+    audio_seconds: float  # of one recording, or of one live connection
+    requests: int  # uploads under way
+    live: int  # streams
+    timeout: float  # seconds that a client may keep the server waiting
+
+
+@dataclass(frozen=True, kw_only=True)
+class Access:
+    api_key: str | None
+    hosts: Sequence[str]  # names by which clients may call the server, besides its own addresses
+    origins: Sequence[str]  # of web pages that may call it, besides its own

@@ -1,0 +1,100 @@
+"""POST /v1/audio/transcriptions"""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from starlette.responses import JSONResponse, Response
+
+import wavo
+from wavo.serve import models
+from wavo.serve.deltas import Deltas
+from wavo.serve.event_stream import Emit, EventStream
+from wavo.serve.refusal import RefusalError, quoted
+from wavo.serve.service import Service
+from wavo.serve.uploads import Form
+
+_FORMATS = ("json", "text", "srt", "vtt", "verbose_json")
+_TRUTH = {"": False, "false": False, "0": False, "true": True, "1": True}
+_SEGMENT_FIELDS = (
+    "id", "seek", "start", "end", "text", "tokens", "temperature", "avg_logprob", "compression_ratio", "no_speech_prob",
+)  # fmt: skip
+
+
+async def answer(service: Service, form: Form) -> Response:
+    file, served, keyterms = form.file, models.find(service.models, form.text("model")), form.keyterms
+    served.require_language(form.texts("language") + form.texts("languages"))
+    _refuse_other_tasks(form)
+    output_format = _one_of(_FORMATS, "response_format", form.text("response_format") or "json")
+    name = "timestamp_granularities"
+    granularities = {_one_of(("word", "segment"), name, each) for each in form.texts(name)} or {"segment"}
+
+    async def stream(emit: Emit) -> None:
+        deltas = Deltas(served.language)
+
+        def on_segment(segment: wavo.Segment) -> None:
+            emit({"type": "transcript.text.delta", "delta": deltas.add(segment)} if segment.text else {})
+
+        transcript = await service.transcribe(served, file, keyterms, False, lambda *_: emit({}), on_segment)
+        emit({"type": "transcript.text.done", "text": transcript.text, **_about(transcript)})
+
+    if _flag(form, "stream"):
+        _one_of(("json", "text"), "with stream=true, response_format", output_format)
+        return EventStream(stream)
+    needs_words = output_format in ("srt", "vtt") or (output_format == "verbose_json" and "word" in granularities)
+    transcript = await service.transcribe(served, file, keyterms, needs_words)
+    response = await asyncio.to_thread(_response, transcript, output_format, granularities)  # hours take a while
+    if transcript.notices:
+        response.headers["Wavo-Notices"] = ", ".join(sorted({notice.kind for notice in transcript.notices}))
+    return response
+
+
+def _response(transcript: wavo.Transcript, output_format: str, granularities: set[str]) -> Response:
+    if output_format == "text":
+        return Response(transcript.text + "\n", media_type="text/plain")
+    if output_format in ("srt", "vtt"):
+        media_type = "text/vtt" if output_format == "vtt" else "text/plain"
+        return Response(wavo.format_transcript(transcript, output_format), media_type=media_type)
+    body = {"text": transcript.text, "usage": {"type": "duration", "seconds": round(transcript.duration, 3)}}
+    return JSONResponse(
+        body | _about(transcript) | ({} if output_format == "json" else _verbose(transcript, granularities))
+    )
+
+
+def _about(transcript: wavo.Transcript) -> dict[str, Any]:
+    notices = {"notices": list(map(asdict, transcript.notices))} if transcript.notices else {}
+    return {"languages": [{"code": transcript.language}], **notices}
+
+
+def _verbose(transcript: wavo.Transcript, granularities: set[str]) -> dict[str, Any]:
+    whole, language = transcript.to_dict(), models.LANGUAGE_NAMES.get(transcript.language, transcript.language)
+    fields = {"task": "transcribe", "language": language, "duration": whole["duration"]}
+    if "segment" in granularities:
+        fields["segments"] = [{name: segment[name] for name in _SEGMENT_FIELDS} for segment in whole["segments"]]
+    if "word" in granularities:
+        fields["words"] = [asdict(word) | {"word": word.word.strip()} for word in transcript.words]
+    return fields
+
+
+def _refuse_other_tasks(form: Form) -> None:
+    """All other fields that wavo has no use for leave the meaning of the answer as it is."""
+    for name in ("known_speaker_names", "known_speaker_references"):
+        if form.texts(name):
+            raise RefusalError(400, "wavo cannot tell speakers apart", param=name, code="unsupported_parameter")
+    if _flag(form, "translate") or form.text("task") not in ("", "transcribe"):  # as other local servers have them
+        raise RefusalError(400, "wavo only transcribes, in the language spoken", code="unsupported_parameter")
+
+
+def _flag(form: Form, name: str) -> bool:
+    value = form.text(name).lower()
+    if value not in _TRUTH:
+        raise RefusalError(400, f"{name} must be true or false, not {quoted(value)}", param=name)
+    return _TRUTH[value]
+
+
+def _one_of(choices: Sequence[str], subject: str, value: str) -> str:
+    if value not in choices:
+        message = f"{subject} must be one of {', '.join(choices)}, not {quoted(value)}"
+        raise RefusalError(400, message, param=subject.split()[-1])
+    return value

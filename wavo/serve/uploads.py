@@ -1,0 +1,121 @@
+"""Takes a form with a file, within the limits, and keeps it only for as long as the client waits for its answer."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import Awaitable, Callable
+from typing import BinaryIO, cast
+
+from starlette.datastructures import FormData, UploadFile
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from wavo.serve.patience import Patience
+from wavo.serve.refusal import RefusalError
+from wavo.serve.service import MOST_KEYTERMS, Service
+
+_SLOWEST_BYTES_PER_SECOND = 4000
+_MOST_FIELDS, _LARGEST_FIELD = MOST_KEYTERMS + 100, 32 << 10  # fields stay in memory
+
+
+class _Named:
+    """Telephone audio has no header, and is known only by its extension."""
+
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        self._file, self.name = file, name
+
+    def __getattr__(self, attribute: str) -> object:
+        return getattr(self._file, attribute)
+
+
+class Form:
+    """Only a file that is large goes to disk, and it never has a name there: not even a kill leaves it behind."""
+
+    def __init__(self, data: FormData) -> None:
+        self._data = data
+
+    @property
+    def file(self) -> BinaryIO:
+        if not isinstance(upload := self._data.get("file"), UploadFile):
+            message = "a file is needed, as the part `file` of multipart/form-data; with curl, -F file=@talk.wav"
+            raise RefusalError(400, message, param="file", code="missing_required_parameter")
+        suffix = re.search(r"(\.[A-Za-z0-9]{1,5})?\Z", upload.filename or "")
+        return cast(BinaryIO, _Named(upload.file, f"upload{suffix[0] if suffix else ''}"))
+
+    def texts(self, name: str) -> list[str]:
+        """Clients write a list with brackets after its name, or without."""
+        values = self._data.getlist(f"{name}[]") + self._data.getlist(name)
+        if not all(isinstance(value, str) for value in values):
+            raise RefusalError(400, f"{name} must be text, not a file", param=name)
+        return [str(value) for value in values if value]
+
+    @property
+    def keyterms(self) -> list[str]:
+        if any(term.lstrip().startswith('["') for term in self.texts("keywords")):
+            raise RefusalError(
+                400, "send each key term as a field keywords[] of its own, not as JSON", param="keywords"
+            )
+        return self.texts("keywords")
+
+    def text(self, name: str) -> str:
+        return ["", *self.texts(name)][-1].strip()
+
+
+class UploadEndpoint:
+    def __init__(self, service: Service, protocol: str, answer: Callable[[Service, Form], Awaitable[Response]]) -> None:
+        self._service, self._protocol, self._answer = service, protocol, answer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def respond(form: Form) -> None:
+            response = await self._answer(self._service, form)
+            await response(scope, receive, send)
+
+        with contextlib.suppress(ClientDisconnect), self._service.uploads.admitted(self._protocol):
+            data = await self._read(scope, receive)
+            try:
+                await _while_connected(respond(Form(data)), receive)
+            finally:
+                await data.close()
+
+    async def _read(self, scope: Scope, receive: Receive) -> FormData:
+        patience, received = Patience(self._service.limits.timeout), 0
+
+        async def receive_within_limits() -> Message:
+            nonlocal received
+            message = await patience.wait_for(receive())
+            received += (size := len(message.get("body", b"")))
+            self._require_size(received)
+            patience.earn(size / _SLOWEST_BYTES_PER_SECOND)
+            return message
+
+        request = Request(scope, receive_within_limits)
+        self._require_size(int(request.headers.get("content-length", 0)))
+        try:
+            return await request.form(max_files=1, max_fields=_MOST_FIELDS, max_part_size=_LARGEST_FIELD)
+        except HTTPException as error:
+            raise RefusalError(400, f"the form cannot be read: {error.detail}") from None
+        except OSError as error:
+            raise RefusalError(507, f"the server cannot store the upload: {error.strerror}") from None
+
+    def _require_size(self, size: int) -> None:
+        if size > (limit := self._service.limits.upload_bytes):
+            message = f"the upload is larger than the limit of {limit / 1e6:g} MB"
+            raise RefusalError(413, message, param="file", code="upload_too_large")
+
+
+async def _while_connected(work: Awaitable[None], receive: Receive) -> None:
+    async def departure() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, watching = asyncio.ensure_future(work), asyncio.create_task(departure())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        working.result()
+    finally:
+        working.cancel()
+        watching.cancel()

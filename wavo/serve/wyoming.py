@@ -1,0 +1,162 @@
+"""The Wyoming protocol, which Home Assistant speaks."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from typing import cast
+
+from wyoming.asr import Transcript, TranscriptChunk, TranscriptStart, TranscriptStop
+from wyoming.error import Error
+from wyoming.event import Event, Eventable, async_read_event, async_write_event
+from wyoming.info import AsrModel, AsrProgram, Attribution, Info
+from wyoming.ping import Pong
+
+import wavo
+from wavo.serve import models
+from wavo.serve.deltas import Deltas
+from wavo.serve.fields import Fields
+from wavo.serve.live import UTTERANCE_PAUSE, Speaker, open_stream
+from wavo.serve.models import Served
+from wavo.serve.pcm import Decoder, Encoding
+from wavo.serve.refusal import RefusalError
+from wavo.serve.service import MOST_KEYTERMS, Service
+
+_LARGEST_PART = 16 << 20  # of an event
+_SUBTYPES = {1: "PCM_U8", 2: "PCM_16", 3: "PCM_24", 4: "PCM_32"}
+_LINGER_SECONDS = 2
+_LONGEST_TERM = 100
+
+
+class _BoundedReader:
+    """The package would read as much as an event says that it has, and take the end of the input for a bad event."""
+
+    def __init__(self, reader: asyncio.StreamReader) -> None:
+        self._reader = reader
+
+    async def readline(self) -> bytes:
+        return await self._reader.readuntil()
+
+    async def readexactly(self, size: int) -> bytes:
+        if size > _LARGEST_PART:
+            raise RefusalError(413, f"an event can have at most {_LARGEST_PART >> 20} MiB", code="event_too_large")
+        return await self._reader.readexactly(size)
+
+
+async def answer(service: Service, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    client = _Client(service, reader, writer)
+    try:
+        with contextlib.suppress(OSError, EOFError):
+            try:
+                await client.run()
+            except RefusalError as refusal:
+                await client.send(Error(str(refusal), refusal.code))
+                await _linger(reader, writer)
+    finally:
+        writer.transport.abort()
+
+
+async def _linger(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """Closing on a client that is still sending audio would reset the connection, before it has read the error."""
+    writer.write_eof()
+    async with asyncio.timeout(_LINGER_SECONDS):
+        while await reader.read(1 << 16):
+            pass
+
+
+class _Client:
+    def __init__(self, service: Service, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._service, self._writer = service, writer
+        self._reader = cast(asyncio.StreamReader, _BoundedReader(reader))
+        self._speaker = Speaker(service)
+        writer.transport.set_write_buffer_limits(0)  # so that what was sent has left, when the connection ends
+
+    async def run(self) -> None:
+        wishes = Fields({})
+        while True:
+            event = await self._receive()
+            if event.type == "transcribe":
+                wishes = Fields(event.data)
+            elif event.type in ("audio-start", "audio-chunk", "audio-stop"):
+                with self._service.streams.admitted("wyoming"):
+                    await self._transcribe(wishes, event)
+                wishes, self._speaker = Fields({}), Speaker(self._service)
+
+    async def send(self, message: Eventable) -> None:
+        try:
+            async with asyncio.timeout(self._service.limits.timeout):
+                await async_write_event(message.event(), self._writer)
+        except UnicodeError:  # in the client's own text or context, which is sent back
+            raise RefusalError(400, "an event's text is not valid Unicode", code="invalid_event") from None
+
+    async def _receive(self) -> Event:
+        """Answers on the way what needs no model."""
+        while True:
+            try:
+                event = await self._speaker.wait_for(async_read_event(self._reader))
+            except (AttributeError, KeyError, TypeError, RecursionError, asyncio.LimitOverrunError):
+                event = None
+            if not event or not isinstance(event.data, dict):
+                raise RefusalError(400, "this is not a Wyoming event", code="invalid_event")
+            if event.type == "describe":
+                await self.send(_info(self._service.models))
+            elif event.type == "ping":
+                await self.send(Pong(Fields(event.data).get("text", "") or None))
+            else:
+                return event
+
+    async def _transcribe(self, wishes: Fields, event: Event) -> None:
+        """The audio is read as it comes, so that the text is ready when the speaker is."""
+        served, context = _model_for(wishes, self._service.models), wishes.get("context", dict[str, object]()) or None
+        hints = wishes.texts("transcript_names") + wishes.texts("transcript_terms")
+        keyterms = [term for term in hints if len(term) <= _LONGEST_TERM][:MOST_KEYTERMS]  # no hint may cost a command
+        decoder, deltas = Decoder(_encoding(Fields(event.data))), Deltas(served.language)
+        live = await open_stream(self._speaker, served, decoder.encoding.rate, keyterms, UTTERANCE_PAUSE)
+
+        async def pass_on(phrases: Sequence[wavo.Event]) -> None:
+            for phrase in phrases:
+                await self.send(TranscriptChunk(deltas.add(phrase)))
+
+        await self.send(TranscriptStart(context, served.language))
+        try:
+            while event.type != "audio-stop":
+                if event.type == "audio-chunk":
+                    if _encoding(Fields(event.data)) != decoder.encoding:
+                        raise RefusalError(400, "the audio's rate, width or channels changed after it began")
+                    await pass_on(await live.feed(decoder.decode(event.payload or b"")))
+                event = await self._receive()
+        except RefusalError as refusal:
+            if refusal.code != "device_failed":
+                await pass_on(await live.finish())  # as chunks alone: half a command must not be obeyed
+            raise
+        await pass_on(await live.finish())
+        await self.send(Transcript(deltas.text, context, served.language))
+        await self.send(TranscriptStop())
+
+
+def _model_for(wishes: Fields, loaded: Sequence[Served]) -> Served:
+    name, language = wishes.get("name", ""), wishes.get("language", "")
+    speakers = [served for served in loaded if served.speaks(language)]
+    served = speakers[0] if speakers and not name else models.find(loaded, name)
+    served.require_language([language])
+    return served
+
+
+def _encoding(audio: Fields) -> Encoding:
+    subtype = _SUBTYPES[audio.whole_number("width", 2, 1, 4)]
+    return Encoding(subtype, audio.whole_number("rate", 16000, 8000, 96000), audio.whole_number("channels", 1, 1, 8))
+
+
+def _info(loaded: Sequence[Served]) -> Info:
+    credit = Attribution(name="Moonshine AI", url="https://huggingface.co/UsefulSensors/moonshine")
+    listed = [AsrModel(served.id, credit, True, served.id, None, [served.language]) for served in loaded]
+    program = AsrProgram(
+        "wavo",
+        credit,
+        installed=True,
+        description="Local speech-to-text",
+        version=wavo.__version__,
+        models=listed,
+        supports_transcript_streaming=True,
+        prefers_auto_gain_enabled=False,  # it levels the audio itself
+    )
+    return Info(asr=[program])
