@@ -41,8 +41,9 @@ fuzz: .venv/test.stamp
 	touch $@
 
 # Dawn validates more strictly than wgpu, and needs a newer Mesa than Debian's; naga translates shaders.
+# The AI SDK is the strictest of the server's clients.
 .tools/stamp: | .venv/test.stamp
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target .tools/dawn wgpudawn==0.32.0.4
-	npm install --silent --no-save --prefix .tools naga-wasm@30.1.0
+	npm install --silent --no-save --prefix .tools naga-wasm@30.1.0 @ai-sdk/openai@3.0.141 ai@6.0.347
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/conda --channel conda-forge mesa-lavapipe llama.cpp
 	touch $@

@@ -138,6 +138,14 @@ def tiny_gpu(tiny_path):
         yield model
 
 
+@pytest.fixture(scope="module")
+def server(tiny_path):
+    from servers import serving  # its clients are slow to import
+
+    with serving("-m", tiny_path) as running:
+        yield running
+
+
 @pytest.fixture(params=DEVICES)
 def model(request):
     return request.getfixturevalue("tiny" if request.param == "cpu" else "tiny_gpu")

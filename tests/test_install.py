@@ -17,11 +17,16 @@ import zipfile
 from pathlib import Path
 
 import av
+import httpx2
 import pytest
 import soundfile
 import soxr
 from compatibility import hub
 from conftest import ROOT, SAMPLE, VOICE_ASSETS, WORDS, words_of
+from networks import machine
+from servers import post
+
+from benchmarks.server import running_server
 
 pytestmark = pytest.mark.install
 
@@ -151,6 +156,16 @@ def test_transcribe_shows_progress_on_a_terminal(installed, tiny_path):
     assert process.returncode == 0 and b"\r" in shown.replace(b"\r\n", b"\n"), shown
 
 
+def test_transcribe_a_folder(installed, tiny_path, tmp_path):
+    shutil.copy(SAMPLE, tmp_path)
+    arguments = ["transcribe", tmp_path, "-o", tmp_path, "-m", tiny_path]
+    installed.wavo(*arguments)
+    assert words_of(json.loads((tmp_path / "sample.wav.json").read_text())["text"]) == WORDS
+    command = [installed.programs / "wavo", *arguments, "--ray"]
+    refused = subprocess.run(command, capture_output=True, text=True, env=installed.env)
+    assert refused.returncode == 1 and "[ray]" in refused.stderr
+
+
 def test_listen(installed, tiny_path, speech, tmp_path):
     arguments = ["--input", "-", "-m", tiny_path, "--save", tmp_path / "saved.wav"]
     assert words_of(installed.wavo("listen", *arguments, input=SAMPLE.read_bytes())) == WORDS
@@ -234,3 +249,23 @@ print(json.dumps([words, reply]))
 """
     words, reply = json.loads(installed.run("python", "-c", script, tiny_path, SAMPLE, QUESTION))
     assert words_of("".join(words)) == WORDS and "Paris" in reply
+
+
+def test_serve(installed, wheel, source, tiny_path):
+    """It comes late, since it adds an extra."""
+    refused = subprocess.run([installed.programs / "wavo", "serve"], capture_output=True, text=True, env=installed.env)
+    assert refused.returncode == 1 and "[serve]" in refused.stderr and "Traceback" not in refused.stderr
+    installed.run("pip", "install", "--no-compile", "--only-binary", ":all:", f"{wheel}[serve]")
+    with running_server("-m", tiny_path, env=installed.env, program=[installed.programs / "wavo"]) as server:
+        assert words_of(post(server, SAMPLE.read_bytes()).json()["text"]) == WORDS
+        for path in (source / "wavo/serve/static").iterdir():
+            assert httpx2.get(f"{server.url}/static/{path.name}").content == path.read_bytes()
+
+
+def test_the_ray_extra(installed, wheel, tiny_path, tmp_path):
+    installed.run("pip", "install", "--no-compile", "--only-binary", ":all:", f"{wheel}[ray]")
+    shutil.copy(SAMPLE, tmp_path)
+    with machine() as alone, contextlib.chdir(tmp_path):
+        command = [installed.programs / "wavo", "transcribe", ".", "-o", ".", "-m", tiny_path, "-f", "txt", "--ray"]
+        alone.run(*command, env=installed.env | {"PATH": os.environ["PATH"]})
+    assert words_of((tmp_path / "sample.wav.txt").read_text()) == WORDS

@@ -60,7 +60,7 @@ def test_files_in_several_formats_with_clashing_names(tiny_path, speech, tmp_pat
     shutil.copy(SAMPLE, tmp_path / "talk.wav")
     soundfile.write(tmp_path / "b" / "Talk.flac", speech[:56000], 16000)
     files, out = (
-        (tmp_path / "talk.wav", tmp_path / "gone.wav", tmp_path / "b", tmp_path / "b" / "Talk.flac"),
+        (tmp_path / "talk.wav", tmp_path / "gone.wav", tmp_path / "b" / "Talk.flac"),
         tmp_path / "out",
     )
     options = (
@@ -75,7 +75,7 @@ def test_files_in_several_formats_with_clashing_names(tiny_path, speech, tmp_pat
         1,
     )
     done = wavo("transcribe", *files[:2], "-m", tiny_path, *options, *files[2:], check=False)
-    assert done.returncode == 1 and "gone.wav: No such file" in done.stderr and "is a folder" in done.stderr
+    assert done.returncode == 1 and "gone.wav: No such file" in done.stderr
     assert {path.name for path in out.iterdir()} == {
         f"{stem}.{kind}" for stem in ("talk", "Talk-2") for kind in ("srt", "txt", "json")
     }

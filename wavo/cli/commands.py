@@ -12,13 +12,21 @@ class Command(NamedTuple):
 COMMANDS = {
     "transcribe": Command(
         "turn recordings into text or subtitles",
-        ["wavo transcribe talk.wav", "wavo transcribe film.mp4 memo.m4a -f srt,json -o transcripts"],
+        [
+            "wavo transcribe talk.wav",
+            "wavo transcribe film.mp4 memo.m4a -f srt,json -o transcripts",
+            "wavo transcribe interviews -f json,txt -o transcripts --skip-existing",
+        ],
         has_quiet=True,
     ),
     "listen": Command(
         "transcribe a microphone or a pipe as it speaks",
         ["wavo listen", "wavo listen --mic USB --save meeting.wav --output meeting.srt"],
         has_quiet=True,
+    ),
+    "serve": Command(
+        "serve OpenAI's transcription API, Home Assistant and a page",
+        ["wavo serve", "wavo serve -m moonshine-tiny --port 9000 --wyoming-port 10300"],
     ),
     "render": Command(
         "make any format from a saved JSON transcript", ["wavo render talk.json -f srt > talk.srt"], has_quiet=True

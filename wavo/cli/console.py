@@ -19,7 +19,18 @@ overlay: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nu
 # How the lines begin that only tell of progress, which -q hides.
 _PROGRESS = tuple(
     f"wavo: {start} "
-    for start in ("running on", "wrote", "removed", "listening to", "prompt:", "Ctrl-C stops", "tuning", "tuned")
+    for start in (
+        "running on",
+        "wrote",
+        "removed",
+        "listening to",
+        "prompt:",
+        "Ctrl-C stops",
+        "tuning",
+        "tuned",
+        "so far",
+        "finished:",
+    )
 )
 _is_quiet = False
 

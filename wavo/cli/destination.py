@@ -33,6 +33,12 @@ def _formats(text: str) -> list[str]:
     return names
 
 
+def checked_layout(arguments: argparse.Namespace) -> dict[str, int]:
+    layout = {"max_line_width": arguments.max_line_width, "max_line_count": arguments.max_line_count}
+    wavo.format_transcript(wavo.Transcript(segments=[], duration=0.0, language="en"), **layout)
+    return layout
+
+
 class Destination:
     def __init__(self, arguments: argparse.Namespace, *, keeps_words: bool, inputs_are_json: bool = False) -> None:
         """What would fail after the work fails now."""
@@ -40,8 +46,7 @@ class Destination:
         if self._files.count("-") > 1:
             raise wavo.UsageError("stdin (-) can be read only once")
         self._keeps_words, self._overwrite = keeps_words, arguments.overwrite
-        self._layout = {"max_line_width": arguments.max_line_width, "max_line_count": arguments.max_line_count}
-        wavo.format_transcript(wavo.Transcript(segments=[], duration=0.0, language="en"), **self._layout)
+        self._layout = checked_layout(arguments)
         self._inputs = [naming.identity(name) for name in self._files]
         self._input_set = set(self._inputs) - {None}
         self._leaves_own_json = inputs_are_json and not arguments.output  # `-f all` is no wish to rewrite the input
@@ -64,6 +69,10 @@ class Destination:
     @property
     def is_stdout(self) -> bool:
         return not self._paths
+
+    @property
+    def folder(self) -> Path | None:
+        return self._paths[0][self.formats[0]].parent if self._paths else None
 
     def add(self, index: int, segment: wavo.Segment, is_first: bool) -> None:
         """Plain text on stdout does not wait for the end of its recording."""
@@ -98,7 +107,8 @@ class Destination:
             console.say(f"wavo: error: {error}; its text follows on stdout")
             console.output(wavo.format_transcript(transcript, output_format, **self._layout))
             return False
-        console.say(f"wavo: wrote {path}" + (", which is unfinished" if transcript.partial else ""))
+        source = f" from {self._files[index]}" if len(self._files) > 1 else ""
+        console.say(f"wavo: wrote {path}{source}" + (", which is unfinished" if transcript.partial else ""))
         return True
 
 

@@ -49,9 +49,16 @@ def _describe_system() -> None:
     _report(
         f"wavo {wavo.__version__}, Python {platform.python_version()}, {platform.platform()}, {os.cpu_count()} CPUs"
     )
-    _report(", ".join(f"{name} {importlib.metadata.version(name)}" for name in _PACKAGES))
+    _report(", ".join(f"{name} {_version(name)}" for name in _PACKAGES))
     for name in sorted(name for name in os.environ if name.startswith(_SETTINGS)):
-        _report(f"{name}={os.environ[name]}")
+        _report(f"{name}={'(hidden)' if name.endswith('_KEY') else os.environ[name]}")  # reports get pasted in public
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "(missing)"
 
 
 def _check_cpu() -> int:

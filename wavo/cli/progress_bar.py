@@ -32,6 +32,11 @@ class ProgressBar:
             bar.bar_format += f", {done / elapsed:.0f}× real time"
         bar.refresh()
 
+    def show_share(self, share: float | None, figures: str) -> None:
+        self._bar.total, self._bar.n = 1, share or 0
+        self._bar.bar_format = figures if share is None else "{percentage:3.0f}% |{bar}| " + figures
+        self._bar.refresh()
+
     def reset(self) -> None:
         self._bar.bar_format = "{desc}"
         self._bar.reset()

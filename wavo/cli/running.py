@@ -31,7 +31,7 @@ def _status_of(words: list[str]) -> int:
 def _run_command(arguments: argparse.Namespace) -> int:
     options = vars(arguments)
     files = options.get("files", [])
-    if "-" in (*files, options.get("input"), options.get("file")):
+    if "-" in (*files, options.get("input"), options.get("file"), *options.get("files_from", [])):
         streams.require_stdin()
     console.set_quiet(options.get("quiet", False))
     console.stops_without_stdout = _only_prints(arguments)

@@ -2,9 +2,12 @@
 
 import argparse
 import contextlib
+import os
 import sys
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import wavo
 from wavo.cli import console, decoding, loading
@@ -14,9 +17,11 @@ from wavo.cli.notes import say_notices
 if TYPE_CHECKING:
     from wavo.cli.progress_bar import ProgressBar
 
+_CHECKPOINTS = ".wavo-checkpoints"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="FILE", help="audio or video; - for stdin")
+    parser.add_argument("files", nargs="*", metavar="FILE", help="audio or video; - for stdin; with -o, a folder")
     loading.add_speech_arguments(parser)
     add_output_arguments(parser)
     parser.add_argument("--word-timestamps", action="store_true", help="put each word's times in the JSON")
@@ -29,11 +34,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--vad", action=argparse.BooleanOptionalAction, default=True, help="drop what is not speech")
     parser.add_argument("--single-pass", action="store_true", help="run the bare model once over the whole input")
     decoding.add_arguments(parser, default_beam_size="4")
+    group = parser.add_argument_group("archives, with -o")
+    group.add_argument(
+        "--files-from", action="append", default=[], metavar="LIST", help="paths, one to a line; - for stdin"
+    )
+    group.add_argument("--skip-existing", action="store_true", help="do only what is missing, partial or out of date")
+    group.add_argument(
+        "--ray", nargs="?", const="local", metavar="ADDRESS", help="run on a Ray cluster, or start one here"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.ray not in (None, "local", "auto") and os.path.exists(arguments.ray):  # noqa: PTH110
+        arguments.files, arguments.ray = [arguments.ray, *arguments.files], "local"  # argparse took it for an address
+    if not (arguments.files or arguments.files_from):
+        raise wavo.UsageError("name a recording, a folder, or a list with --files-from")
+    has_folders = arguments.output_dir and any(map(os.path.isdir, arguments.files))
+    if has_folders or arguments.files_from or arguments.skip_existing or arguments.ray:
+        from wavo.cli import archive
+
+        return archive.run(arguments, _keywords(arguments, arguments.output_format or [], arguments.output_dir))
+    return _run_files(arguments)
+
+
+def _keywords(arguments: argparse.Namespace, formats: Sequence[str], folder: Path | None) -> dict[str, Any]:
+    names = ("channel", "split_channels", "track", "start", "end", "vad", "single_pass")
+    return decoding.keywords(arguments) | {
+        **{name: getattr(arguments, name) for name in names},
+        "word_timestamps": arguments.word_timestamps or not {"srt", "vtt"}.isdisjoint(formats),
+        "checkpoints": folder and folder / _CHECKPOINTS,
+    }
+
+
+def _run_files(arguments: argparse.Namespace) -> int:
     destination = Destination(arguments, keeps_words=arguments.word_timestamps)
-    keywords = decoding.keywords(arguments)
+    keywords = _keywords(arguments, destination.formats, destination.folder)
     # Unbuffered: a thread still waiting on Python's own stdin would abort the interpreter at exit.
     audios = [open(0, "rb", buffering=0, closefd=False) if name == "-" else name for name in arguments.files]  # noqa: SIM115
 
@@ -47,7 +82,8 @@ def run(arguments: argparse.Namespace) -> int:
             destination.add(index, segment, is_first=len(unsaved[index]) == 1)
 
         def on_error(index: int, error: wavo.AudioError) -> None:
-            console.say(f"wavo: error: {error}")
+            hint = "; for all that is in it, add -o FOLDER" if os.path.isdir(arguments.files[index]) else ""  # noqa: PTH112
+            console.say(f"wavo: error: {error}{hint}")
             failed.add(index)
 
         def on_progress(done: float, total: float | None) -> None:
@@ -57,19 +93,7 @@ def run(arguments: argparse.Namespace) -> int:
                 bar.show(done, total, has_text=bool(unsaved))
 
         transcripts = model.iter_transcripts(
-            audios,
-            channel=arguments.channel,
-            split_channels=arguments.split_channels,
-            track=arguments.track,
-            start=arguments.start,
-            end=arguments.end,
-            vad=arguments.vad,
-            single_pass=arguments.single_pass,
-            word_timestamps=arguments.word_timestamps or not {"srt", "vtt"}.isdisjoint(destination.formats),
-            progress=on_progress,
-            on_error=on_error,
-            on_segment=on_segment,
-            **keywords,
+            audios, progress=on_progress, on_error=on_error, on_segment=on_segment, **keywords
         )
         try:
             for index, transcript in transcripts:

@@ -1,0 +1,144 @@
+"""The recordings that are still to do. A thread lists them into a temporary database, while others take from it."""
+
+import contextlib
+import os
+import sqlite3
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from wavo.archive.scratch import scratch_table
+from wavo.archive.tasks import Found, Outcome, Task
+from wavo.errors import OutputError, reason
+
+_WAIT_SECONDS = 0.2  # on Windows, Ctrl-C does not end a wait that has no timeout
+_COLUMNS = "source, name, formats, size, modified, kept"
+
+
+@dataclass
+class Counts:
+    due: int = 0
+    due_bytes: int = 0
+    skipped: int = 0
+    passed_over: int = 0
+    is_whole: bool = False
+
+
+class Backlog:
+    def __init__(self, found: Iterable[Found], on_failure: Callable[[Outcome], None]) -> None:
+        """`on_failure` is called on the listing's thread."""
+        self._on_failure = on_failure
+        self._table = scratch_table("source, name UNIQUE, formats, size, modified, kept, is_due")
+        self._changed = threading.Condition()
+        self._taken_to = self._taken_bytes = 0
+        self._is_stopped = False
+        self.counts = Counts()
+        self.fault: Exception | None = None  # that ended the listing early
+        threading.Thread(target=self._list, args=(found,), name="wavo-listing", daemon=True).start()
+
+    def __iter__(self) -> Iterator[Task]:
+        while self.wait():
+            yield from self.take(1, 0)
+
+    @property
+    def waiting_bytes(self) -> int:
+        return self.counts.due_bytes - self._taken_bytes
+
+    def wait(self) -> bool:
+        """Until there is a task, or there will be no more. Returns whether there is."""
+        with self._changed:
+            while not self._next(1):
+                if self.counts.is_whole or self._is_stopped:
+                    return False
+                self._changed.wait(_WAIT_SECONDS)
+            return not self._is_stopped
+
+    def take(self, most: int, enough_bytes: float) -> list[Task]:
+        """As many as are waiting, within these limits."""
+        tasks: list[Task] = []
+        with self._changed:
+            enough_bytes += self._taken_bytes
+            for number, *row in self._next(most):
+                self._taken_to = number
+                tasks.append(_task(*row))
+                self._taken_bytes += tasks[-1].size
+                if self._taken_bytes > enough_bytes:
+                    break
+        return tasks
+
+    def stop(self) -> None:
+        with self._changed:
+            self._is_stopped = True
+
+    def skipped(self) -> Iterator[Task]:
+        """Once it has stopped."""
+        return (_task(*row) for row in self._table.execute(f"SELECT {_COLUMNS} FROM t WHERE NOT is_due"))
+
+    def output_folders(self) -> Iterator[str]:
+        """Once it has stopped."""
+        self._table.create_function("folder", 1, lambda name: name.rpartition(b"/")[0])
+        rows = self._table.execute("SELECT DISTINCT folder(name) FROM t")
+        return (os.fsdecode(folder) for (folder,) in rows)
+
+    def close(self) -> None:
+        self.stop()
+        self._table.close()
+
+    def _next(self, most: int) -> list[Any]:
+        query = f"SELECT rowid, {_COLUMNS} FROM t WHERE rowid > ? AND is_due ORDER BY rowid LIMIT ?"
+        rows = [] if self._is_stopped else self._table.execute(query, (self._taken_to, most)).fetchall()
+        if not (rows or self._is_stopped):  # or each look would go through all those that were skipped
+            self._taken_to = self._table.execute("SELECT max(rowid) FROM t").fetchone()[0] or 0
+        return rows
+
+    def _list(self, found: Iterable[Found]) -> None:
+        try:
+            for item in found:
+                if self._is_stopped:
+                    return
+                if isinstance(item, str):
+                    self.counts.passed_over += 1
+                elif failure := self._add(item) if isinstance(item, Task) else item:
+                    self._on_failure(failure)
+        except sqlite3.Error as error:
+            self.fault = OutputError(f"cannot keep the list of recordings in the temporary folder: {error}")
+        except Exception as error:
+            self.fault = error
+        with self._changed:
+            self.counts.is_whole = True
+            self._changed.notify_all()
+
+    def _add(self, task: Task) -> Outcome | None:
+        """Unless its name is taken."""
+        source, name, is_due = os.fsencode(task.source), os.fsencode(task.name), task.kept != task.formats
+        row = source, name, " ".join(task.formats), task.size, task.modified, " ".join(task.kept), is_due
+        with self._changed:
+            if self._is_stopped:
+                return None
+            if self._table.execute("INSERT OR IGNORE INTO t VALUES (?, ?, ?, ?, ?, ?, ?)", row).rowcount:
+                self.counts.skipped += not is_due
+                if is_due:
+                    self.counts.due += 1
+                    self.counts.due_bytes += task.size
+                    self._changed.notify_all()
+                return None
+            (earlier,) = self._table.execute("SELECT source FROM t WHERE name = ?", [name]).fetchone()
+        with contextlib.suppress(OSError):
+            if os.path.samefile(earlier, source):  # it was only named twice
+                return None
+        return task.clash_with(os.fsdecode(earlier))
+
+
+def measured(item: Found) -> Found:
+    if not isinstance(item, Task):
+        return item
+    try:
+        status = os.stat(item.source)
+    except OSError as error:
+        return Outcome(item, error=f"{item.source}: {reason(error)}")
+    return item._replace(size=status.st_size, modified=status.st_mtime)
+
+
+def _task(source: bytes, name: bytes, formats: str, size: int, modified: float, kept: str) -> Task:
+    return Task(os.fsdecode(source), os.fsdecode(name), tuple(formats.split()), size, modified, tuple(kept.split()))

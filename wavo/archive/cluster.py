@@ -1,0 +1,113 @@
+"""Joins a Ray cluster or starts one, and decides how large a worker is."""
+
+import contextlib
+import logging
+import os
+import secrets
+import signal
+import socket
+from collections.abc import Iterator
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from wavo.backends import list_adapters, may_have_gpu
+from wavo.backends.threads import usable_processors
+from wavo.errors import UsageError, WavoError, reason
+
+LOCAL = "local"
+_FEW_CORES = (2, 3, 4)  # more threads in one worker gain less than more workers do
+_SPARE_STORE_BYTES = 200 << 20
+_CONNECT_SECONDS = 10
+
+
+class Share(NamedTuple):
+    """What one worker holds of a node."""
+
+    cores: int
+    gpus: int
+
+    def __str__(self) -> str:
+        return "a GPU" if self.gpus else f"{self.cores} {'core' if self.cores == 1 else 'cores'}"
+
+
+@contextlib.contextmanager
+def connected(address: str, device: str, model_bytes: int) -> Iterator[None]:
+    if device not in ("auto", "gpu", "cpu"):
+        raise UsageError(f"with --ray, the device is auto, gpu or cpu, not {device!r}; Ray gives each worker its GPU")
+    with contextlib.ExitStack() as stack:
+        options = {}
+        if address == LOCAL:
+            os.environ.update(_kept_private(stack.enter_context(socket.socket())))
+            store = model_bytes + _SPARE_STORE_BYTES
+            options = {"num_cpus": usable_processors(), "num_gpus": len(gpus_for(device)), "object_store_memory": store}
+        elif address != "auto":
+            _require_listener(address)
+        import ray  # only now, since it reads the environment
+
+        on_sigterm = signal.getsignal(signal.SIGTERM)
+        stack.callback(ray.shutdown)
+        try:
+            ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.CRITICAL, **options)
+        except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+            raise WavoError(f"cannot use the Ray cluster {address!r}: {reason(error)}") from error
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's would exit before the report is settled
+        yield
+
+
+def _kept_private(dead_end: socket.socket) -> dict[str, str]:
+    """The environment of a cluster that sends nothing out, and that no other user or machine can enter."""
+    dead_end.bind(("127.0.0.1", 0))  # and it never listens
+    # With its reports off, Ray still asks three clouds' metadata services which of them it is in.
+    proxy = f"http://127.0.0.1:{dead_end.getsockname()[1]}"
+    proxies = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "127.0.0.1,localhost"}
+    return proxies | {
+        **{name.upper(): value for name, value in proxies.items()},
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: loopback, and no probe for the machine's address
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(),
+    }
+
+
+def _require_listener(address: str) -> None:
+    """Ray itself would try for many minutes."""
+    try:
+        parts = urlsplit(f"//{address}")
+        if not (parts.hostname and parts.port) or parts.path:
+            raise ValueError
+    except ValueError:
+        raise UsageError(f"--ray takes HOST:PORT or auto, on a node of the cluster, not {address!r}") from None
+    try:
+        socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise WavoError(f"no Ray cluster answers at {address}: {reason(error)}") from error
+
+
+def gpus_for(device: str) -> list[int]:
+    """This machine's, by their indexes in `wavo devices`. A GPU is listed there once for each API, so one is taken."""
+    if device == "cpu" or (device == "auto" and not may_have_gpu()):
+        return []
+    adapters = list_adapters()
+    best = [(adapter.api, adapter.kind) for adapter in adapters[:1] if device == "gpu" or not adapter.is_software]
+    return [index for index, adapter in enumerate(adapters) if (adapter.api, adapter.kind) in best]
+
+
+def share_for(device: str, threads: int | None) -> Share:
+    nodes = _nodes()
+    if device == "gpu" or (device == "auto" and any(node.gpus for node in nodes)):
+        return Share(threads or 1, gpus=1)
+    cores = [node.cores for node in nodes if node.cores]
+    fitting = [size for size in _FEW_CORES if all(size <= each for each in cores)] or [1]
+    return Share(threads or min(fitting, key=lambda size: (sum(each % size for each in cores), -size)), gpus=0)
+
+
+def worker_count(share: Share) -> int:
+    """As the cluster is now."""
+    return sum(min(node.cores // share.cores, node.gpus if share.gpus else node.cores) for node in _nodes())
+
+
+def _nodes() -> list[Share]:
+    import ray
+
+    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return [Share(int(each.get("CPU", 0)), int(each.get("GPU", 0))) for each in resources]

@@ -1,0 +1,106 @@
+"""Hands a backlog to Ray in batches. Ray places them, and starts again what a death has cut short."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from wavo.archive import cluster
+from wavo.archive.backlog import Backlog
+from wavo.archive.remote import Load, Orders, transcribe_batch, unseen
+from wavo.archive.tasks import Outcome, Task
+from wavo.errors import WavoError, warn
+
+_BATCHES_EACH = 2  # one runs and one waits, so that no worker waits for the driver
+_MOST_FILES, _ENOUGH_BYTES = 64, 32 << 20
+_GPU_FACTOR = 4  # by which its batches are larger
+_DEATHS = 3  # the first in a batch, and the others alone
+_POLL_SECONDS, _COUNT_SECONDS = 0.2, 5.0
+_DIED = (ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError, ray.exceptions.OutOfMemoryError)
+
+_log = logging.getLogger("wavo")
+
+
+@dataclass
+class _Batch:
+    unfinished: list[Task]
+    is_suspect: bool  # one file, whose worker has died before
+
+
+class Dispatcher:
+    def __init__(self, load: Load, orders: Orders, share: cluster.Share) -> None:
+        self._shared = ray.put(load), ray.put(orders)  # Ray brings each to a node once
+        self._share = share
+        # By default, Ray would end a GPU's worker after each batch.
+        self._function = ray.remote(num_cpus=share.cores, num_gpus=share.gpus, max_calls=0)(transcribe_batch)
+        self._batches: dict[Any, _Batch] = {}
+        self._workers, self._counted_at = -1, -_COUNT_SECONDS
+
+    def run(self, backlog: Backlog) -> Iterator[Outcome]:
+        while self._batches or backlog.wait():
+            self._fill(backlog)
+            streams = list(self._batches)
+            ray.wait(streams, timeout=_POLL_SECONDS)
+            for stream in ray.wait(streams, num_returns=len(streams), timeout=0)[0]:
+                yield from self._next_of(stream)
+
+    def _fill(self, backlog: Backlog) -> None:
+        """Batches shrink towards the end, so that all the workers finish together."""
+        places, scale = _BATCHES_EACH * max(self._count_workers(), 1), _GPU_FACTOR if self._share.gpus else 1
+        while len(self._batches) < places:
+            enough = min(backlog.waiting_bytes / places, scale * _ENOUGH_BYTES)
+            if not (tasks := backlog.take(scale * _MOST_FILES, enough)):
+                return
+            self._submit(tasks, is_suspect=False)
+
+    def _count_workers(self) -> int:
+        if time.monotonic() > self._counted_at + _COUNT_SECONDS:
+            count, self._counted_at = cluster.worker_count(self._share), time.monotonic()
+            if count != self._workers and count:
+                _log.info("running on Ray: %d %s of %s", count, "worker" if count == 1 else "workers", self._share)
+            elif count != self._workers:
+                warn(f"no node of the cluster has {self._share} for a worker; waiting for one to join")
+            self._workers = count
+        return self._workers
+
+    def _submit(self, tasks: list[Task], is_suspect: bool) -> None:
+        function = self._function.options(max_retries=_DEATHS - 2 if is_suspect else 0)
+        self._batches[function.remote(*self._shared, tasks)] = _Batch(tasks.copy(), is_suspect)
+
+    def _next_of(self, stream: Any) -> Iterator[Outcome]:
+        try:
+            outcome, warnings, unseen_by = ray.get(next(stream))
+        except StopIteration:
+            del self._batches[stream]
+        except _DIED:
+            yield from self._after_a_death(self._batches.pop(stream))
+        except ray.exceptions.RayError as error:
+            raise _explained(error) from None
+        else:
+            if unseen_by and os.path.exists(outcome.task.source):
+                raise unseen(outcome.task.source, unseen_by)
+            self._batches[stream].unfinished.remove(outcome.task)
+            for message in warnings:
+                warn(message)
+            yield outcome
+
+    def _after_a_death(self, batch: _Batch) -> Iterator[Outcome]:
+        """Ray would try a whole batch again, and give up on all its files for the sake of one."""
+        for task in batch.unfinished:
+            if batch.is_suspect:
+                yield Outcome(task, error=f"{task.source}: its worker died {_DEATHS} times, so it was passed over")
+            else:
+                self._submit([task], is_suspect=True)
+
+
+def _explained(error: Exception) -> WavoError:
+    cause = getattr(error, "cause", error)
+    if isinstance(cause, WavoError):
+        return cause
+    last_line = str(cause).strip().rpartition("\n")[2]
+    remedy = "; install wavo[ray] on every node" if "No module named" in str(cause) else ""
+    return WavoError(f"a worker failed: {last_line}{remedy}")

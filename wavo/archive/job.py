@@ -1,0 +1,115 @@
+"""One run over an archive: lists it, has it transcribed here or on Ray, and keeps the report and the tally."""
+
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import wavo
+from wavo.archive import cluster
+from wavo.archive.backlog import Backlog, measured
+from wavo.archive.earlier import with_done_marked
+from wavo.archive.outputs import Outputs
+from wavo.archive.report import Report
+from wavo.archive.tasks import Found, Outcome, Task
+from wavo.archive.worker import Watcher, Worker
+from wavo.errors import OutputError
+from wavo.files.store import remove_abandoned_scratch
+from wavo.speech.transcriber import Transcriber
+
+
+@dataclass
+class Tally:
+    done: int = 0
+    failed: int = 0
+    refused: int = 0  # of those that failed, the ones that never became due
+    with_notices: int = 0
+    seconds: float = 0.0  # of audio
+    bytes: float = 0.0
+    under_way: tuple[float, float] = (0.0, 0.0)  # the seconds and bytes done of the next to finish
+    began: float | None = None  # by the clock, once there is a model
+
+
+class ArchiveJob:
+    def __init__(
+        self,
+        found: Iterable[Found],
+        outputs: Outputs,
+        keywords: Mapping[str, Any],
+        on_outcome: Callable[[Outcome], None],
+    ) -> None:
+        """The listing begins at once. `keywords` are those of `transcribe`."""
+        self._outputs, self._keywords, self._on_outcome = outputs, keywords, on_outcome
+        self._recording = threading.Lock()
+        self.tally, self.report = Tally(), Report(outputs)
+        found = map(measured, found)
+        if outputs.skips_existing:
+            found = with_done_marked(found, outputs, self.report)
+        self.backlog = Backlog(found, functools.partial(self._record, was_due=False))
+
+    def run_here(self, model: Transcriber) -> None:
+        def on_progress(task: Task, done: float, total: float | None) -> None:
+            self.tally.under_way = done, task.size * done / total if total else 0.0
+
+        watcher = Watcher(on_progress, functools.partial(self._record, was_due=True))
+        self._record_all(Worker(model, self._keywords, self._outputs, watcher).run(self.backlog))
+
+    def run_on_ray(
+        self, load: Callable[[str | int, int | None], Transcriber], device: str, threads: int | None
+    ) -> None:
+        """Within `cluster.connected`."""
+        from wavo.archive.dispatch import Dispatcher
+        from wavo.archive.remote import Orders
+
+        share = cluster.share_for(device, threads)
+        orders = Orders(
+            keywords=self._keywords,
+            outputs=self._outputs,
+            device=device,
+            threads=share.cores,
+            begun_ns=self.report.begun_ns,
+            working_folder=Path.cwd(),
+            version=wavo.__version__,
+        )
+        self._record_all(Dispatcher(load, orders, share).run(self.backlog))
+
+    @contextlib.contextmanager
+    def settling(self) -> Iterator[None]:
+        """However the block ends, the report is left with one line for each recording."""
+        with contextlib.closing(self.backlog):
+            try:
+                yield
+            except BaseException:
+                with contextlib.suppress(OutputError):  # the first cause is the one to tell
+                    self._settle()
+                raise
+            self._settle()
+            remove_abandoned_scratch(self._outputs.folder / each for each in self.backlog.output_folders())
+        if self.backlog.fault:
+            raise self.backlog.fault
+
+    def _settle(self) -> None:
+        self.backlog.stop()
+        self.report.settle(self.backlog.skipped())
+
+    def _record_all(self, outcomes: Iterable[Outcome]) -> None:
+        self.tally.began = time.monotonic()
+        for outcome in outcomes:
+            self.tally.under_way = 0.0, 0.0
+            self._record(outcome, was_due=True)
+
+    def _record(self, outcome: Outcome, was_due: bool) -> None:
+        with self._recording:
+            tally = self.tally
+            tally.done += not outcome.error
+            tally.failed += bool(outcome.error)
+            tally.refused += not was_due
+            tally.with_notices += bool(outcome.notices and not outcome.error)
+            tally.seconds += outcome.duration or 0.0
+            tally.bytes += outcome.task.size
+            self._on_outcome(outcome)
+            self.report.add(outcome)

@@ -1,0 +1,47 @@
+"""Where a recording's transcripts go, and writing them."""
+
+import errno
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from wavo.archive.tasks import Outcome, Task
+from wavo.errors import OutputError
+from wavo.files.backups import with_suffix_added
+from wavo.output import markers
+from wavo.output.transcript import Transcript
+from wavo.output.writers import format_transcript, write_transcript
+
+_FOR_EVERY_FILE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outputs:
+    folder: Path
+    skips_existing: bool
+    overwrite: bool
+    keeps_words: bool  # in JSON
+    layout: Mapping[str, int]  # of subtitles
+
+    def paths(self, task: Task) -> list[str]:
+        folder, _, name = task.name.rpartition("/")
+        return [os.path.join(self.folder, folder, with_suffix_added(name, f".{each}")) for each in task.formats]
+
+    def save(self, task: Task, transcript: Transcript, error: str | None = None) -> Outcome:
+        """Raises only if no other file could be written either."""
+        saved, unsaved = [], ""
+        for output_format, path in zip(task.formats, self.paths(task), strict=True):
+            result = transcript
+            if output_format == "json" and not self.keeps_words:
+                result = replace(transcript, segments=[replace(segment, words=[]) for segment in transcript.segments])
+            try:
+                if output_format not in task.kept:
+                    overwrite = self.overwrite or (self.skips_existing and markers.is_as_marked(Path(path)))
+                    write_transcript(result, path, output_format, overwrite=overwrite, **self.layout)
+                saved.append(path)
+            except OutputError as fault:
+                if getattr(fault.__cause__, "errno", None) in _FOR_EVERY_FILE:
+                    raise
+                error, unsaved = str(fault), unsaved + format_transcript(result, output_format, **self.layout)
+        return Outcome(task, saved, round(transcript.duration, 3), transcript.notices, error, unsaved)

@@ -1,0 +1,120 @@
+"""Takes tasks through one model, in shared batches, and writes each transcript as soon as it is done."""
+
+import collections
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from wavo.archive.outputs import Outputs
+from wavo.archive.tasks import Outcome, Task
+from wavo.errors import AudioError, DeviceError, OutputError, UsageError, reason
+from wavo.output.transcript import Segment, Transcript
+from wavo.speech.transcriber import Transcriber
+
+_NOBODYS_FAULT = (DeviceError, OutputError, UsageError)
+
+
+class Watcher(NamedTuple):
+    on_progress: Callable[[Task, float, float | None], object]  # of the next to finish: its seconds done, and in all
+    on_stop: Callable[[Outcome], object]  # after Ctrl-C, for the partial transcript that was saved
+
+
+@dataclass
+class _Flight:
+    task: Task
+    recorded_ns: int
+    segments: list[Segment] = field(default_factory=list)
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Worker:
+    model: Transcriber
+    keywords: Mapping[str, Any]
+    outputs: Outputs
+    watcher: Watcher | None = None
+
+    def run(self, tasks: Iterable[Task]) -> Generator[Outcome, None, None]:
+        """After a fault that no recording owns up to, those under way go again one at a time."""
+        remaining, flights = iter(tasks), collections.deque[_Flight]()
+        while True:
+            try:
+                return (yield from self._together(remaining, flights))
+            except _NOBODYS_FAULT:
+                raise
+            except Exception:
+                if not flights:
+                    raise
+            while flights:
+                yield from self._alone(flights.popleft().task)
+
+    def _alone(self, task: Task) -> Iterator[Outcome]:
+        try:
+            yield from self._together(iter([task]), collections.deque())
+        except _NOBODYS_FAULT:
+            raise
+        except Exception as error:
+            yield Outcome(task, error=f"{task.source}: {type(error).__name__}: {reason(error)}")
+
+    def _together(self, tasks: Iterator[Task], flights: collections.deque[_Flight]) -> Iterator[Outcome]:
+        """Recordings finish in order, so all that the model tells is about the first of `flights`."""
+        taking, is_over = threading.Lock(), False
+
+        def next_source() -> str | None:  # on another thread
+            with taking:
+                if not is_over and (task := next(tasks, None)):
+                    flights.append(_Flight(task, _recorded_ns(task)))
+                    return task.source
+            return None
+
+        def on_error(index: int, error: AudioError) -> None:
+            flights[0].error = str(error)
+
+        watching: dict[str, Any] = {}
+        if watcher := self.watcher:
+            watching["progress"] = lambda done, total: watcher.on_progress(flights[0].task, done, total)
+            watching["on_segment"] = lambda index, segment: flights[0].segments.append(segment)
+        try:
+            sources = iter(next_source, None)
+            for _, transcript in self.model.iter_transcripts(sources, on_error=on_error, **watching, **self.keywords):
+                try:
+                    outcome = self._save(flights[0], transcript)
+                except KeyboardInterrupt:  # the work is done, so it gets one more try
+                    self._save(flights.popleft(), transcript)
+                    raise
+                flights.popleft()
+                yield outcome
+        except KeyboardInterrupt:
+            if self.watcher and flights and flights[0].segments:
+                with contextlib.suppress(OutputError):
+                    self.watcher.on_stop(self._save_unfinished(flights[0]))
+            raise
+        except Exception as error:
+            if not isinstance(error, _NOBODYS_FAULT):
+                with taking:  # so that no task is taken and then forgotten
+                    is_over = True
+            raise
+
+    def _save(self, flight: _Flight, transcript: Transcript) -> Outcome:
+        task, error = flight.task, flight.error
+        if not error and _recorded_ns(task) != flight.recorded_ns:  # or its transcript would pass for newer than it
+            transcript, error = replace(transcript, partial=True), f"{task.source}: it changed while it was read"
+        if error and not transcript.segments:
+            return Outcome(task, notices=transcript.notices, error=error)
+        return self.outputs.save(task, transcript, error)
+
+    def _save_unfinished(self, flight: _Flight) -> Outcome:
+        segments, language, source = flight.segments, self.model.language, flight.task.source
+        duration = max(segment.end for segment in segments)
+        unfinished = Transcript(segments=segments, duration=duration, language=language, source=source, partial=True)
+        return self.outputs.save(flight.task, unfinished, f"{source}: it was stopped, so its transcript is partial")
+
+
+def _recorded_ns(task: Task) -> int:
+    try:
+        return os.stat(task.source).st_mtime_ns
+    except OSError:
+        return 0
