@@ -26,6 +26,7 @@ class Clip:
     words: list[tuple[str, float, float]]  # with their start and end, if the manifest has them
     terms: list[str]  # to give as key terms, of which
     rare: list[str]  # these are spoken
+    language: str = "en"
 
     def samples(self) -> Floats:
         """Mono, at 16 kHz."""
@@ -57,7 +58,14 @@ def _clip(line: str, path: Path, number: int) -> Clip:
     match entry:
         case {"file": str(file), "text": str(text)}:
             words = [(word, start, end) for word, start, end in entry.get("words", [])]
-            return Clip(path.parent / file, text, words, entry.get("terms", []), entry.get("rare", []))
+            return Clip(
+                path.parent / file,
+                text,
+                words,
+                entry.get("terms", []),
+                entry.get("rare", []),
+                entry.get("language", "en"),
+            )
     raise SystemExit(f'{path}, line {number}: each line needs a "file" and a "text", both strings')
 
 

@@ -10,19 +10,21 @@ from typing import Any
 import numpy as np
 
 from benchmarks.manifests import Clip, error_rate, error_rates_by_term, read_manifest
-from wavo import Moonshine, Transcript, WavoError
+from wavo import Transcriber, Transcript, WavoError, load
 from wavo.audio.recording import Recording
 
 SETS = ("utterances", "spontaneous", "chapters", "terms", "nonspeech", "timed")
 
 
-def live(model: Moonshine, clip: Clip, **keywords: Any) -> Transcript:
+def live(model: Transcriber, clip: Clip, **keywords: Any) -> Transcript:
     """All in one block: that gives the same finals, and spares the partials."""
     blocks = list(Recording(clip.path, 16000).blocks())
     samples, rate = np.concatenate([block.samples for block in blocks]), blocks[0].rate
     stream, duration = model.stream(sample_rate=rate, **keywords), len(samples) / rate
-    events = stream.feed(samples) + stream.finish()
-    return Transcript(segments=[event for event in events if event.final], duration=duration, language=model.language)
+    finals = [event for event in stream.feed(samples) + stream.finish() if event.final]
+    return Transcript(
+        segments=list(finals), duration=duration, language=finals[-1].language if finals else model.language
+    )
 
 
 def time_errors(clips: Sequence[Clip], results: Sequence[Transcript]) -> np.typing.NDArray[np.float64]:
@@ -45,7 +47,12 @@ def time_errors(clips: Sequence[Clip], results: Sequence[Transcript]) -> np.typi
 def report(clips: Sequence[Clip], results: Sequence[Transcript], language: str) -> str:
     if not any(clip.text.strip() for clip in clips):
         return f"{sum(not result.text for result in results)} of {len(clips)} give no text"
+    spoken = {clip.language for clip in clips}
+    language = language if spoken == {"en"} and language != "und" else min(spoken) if len(spoken) == 1 else "und"
     line = f"WER {error_rate([clip.text for clip in clips], [result.text for result in results], language):.1f}"
+    if spoken != {"en"}:
+        right = sum(clip.language == result.language for clip, result in zip(clips, results, strict=True))
+        line += f"; {right} of {len(clips)} in the right language"
     if any(clip.rare for clip in clips):
         on_terms, on_others = error_rates_by_term(clips, [result.text for result in results])
         line += f"; {on_terms:.1f} on the terms, {on_others:.1f} on other words"
@@ -57,7 +64,7 @@ def report(clips: Sequence[Clip], results: Sequence[Transcript], language: str) 
 
 
 def transcripts(
-    model: Moonshine, clips: Sequence[Clip], mode: str, beam_size: int | None, terms: Sequence[str] | None
+    model: Transcriber, clips: Sequence[Clip], mode: str, beam_size: int | None, terms: Sequence[str] | None
 ) -> list[Transcript]:
     """Without `terms`, each clip has its own as key terms."""
     if mode == "live":
@@ -89,7 +96,7 @@ def main() -> None:
     arguments = parser.parse_args()
     terms = None if arguments.unspoken_terms is None else unspoken_terms(arguments.unspoken_terms)
     manifests = {name: read_manifest(name) for name in arguments.manifests}
-    with Moonshine.load(arguments.model, arguments.device) as model:
+    with load(arguments.model, arguments.device) as model:
         for name, clips in manifests.items():
             began = time.perf_counter()
             results = transcripts(model, clips, arguments.mode, arguments.beam_size, terms)

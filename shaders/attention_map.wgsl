@@ -1,12 +1,14 @@
-// Attention weights summed over the heads, in two dispatches. The first finds the logarithm of each head's softmax
-// total; in the second, each thread has a column. Four rows share each key that is loaded: they are a vector's parts.
+// Attention weights summed over SUMMED heads from FIRST_HEAD on, in two dispatches. The first finds the logarithm of each
+// head's softmax total; in the second, each thread has a column. Four rows share each key that is loaded: they are a
+// vector's parts.
 
 #include parts/keys
 
 @bind var<storage, read> queries: array<vec4f>;
 @bind var<storage, read_write> out: array<f32>;
 
-fn four_scores(first_row: u32, head: u32, slot: u32) -> vec4f {
+fn four_scores(first_row: u32, summed: u32, slot: u32) -> vec4f {
+    let head = FIRST_HEAD + summed;
     var products = vec4f();
     for (var quad = 0u; quad < HEAD_QUADS; quad++) {
         let key = load_key(slot, head, quad);
@@ -49,10 +51,10 @@ fn four_results(first_row: u32, span: vec2u, head: u32, thread: u32) -> vec4f {
 
 fn four_results(first_row: u32, span: vec2u, column: u32, thread: u32) -> vec4f {
     var weights = vec4f();
-    for (var head = 0u; head < HEADS && column < span.y - span.x; head++) {
+    for (var head = 0u; head < SUMMED && column < span.y - span.x; head++) {
         var logarithms = vec4f();
 #for r in 4
-        logarithms[$r] = totals[min(first_row + ${r}u, table.stop - 1u) * HEADS + head];
+        logarithms[$r] = totals[min(first_row + ${r}u, table.stop - 1u) * SUMMED + head];
 #endfor
         weights += exp(four_scores(first_row, head, span.x + column) - logarithms);
     }

@@ -120,6 +120,14 @@ def base_path():
     return once("base.gguf", lambda path: wavo("convert", "onnx-community/moonshine-base-ONNX", "-o", path))
 
 
+def whisper_path(size, type_name="q8_0"):
+    source = f"openai/whisper-{size}"
+    return once(
+        f"whisper-{size}-{type_name}/whisper-{size}.gguf",
+        lambda path: wavo("convert", source, "--type", type_name, "-o", path),
+    )
+
+
 @pytest.fixture(scope="session")
 def tiny(tiny_path):
     with Moonshine.load(tiny_path, device="cpu") as model:

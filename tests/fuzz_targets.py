@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from wavo import LanguageModel, Moonshine
+from wavo import LanguageModel
 from wavo.audio import wav
 from wavo.audio.pipe import Pipe
 from wavo.files import llama2c
-from wavo.files.convert import moonshine_onnx, moonshine_voice, read_source
-from wavo.files.convert.checkpoint import parse_json, parse_safetensors
+from wavo.files.convert import MOONSHINE_TYPES, moonshine_onnx, moonshine_voice, read_source, whisper
+from wavo.files.convert.checkpoint import parse_json, parse_safetensors, read_config
 from wavo.files.convert.moonshine import with_tokens
 from wavo.files.convert.onnx import parse_onnx
 from wavo.files.convert.ort import parse_ort
@@ -24,6 +24,7 @@ from wavo.files.gguf import parse_gguf
 from wavo.files.language import labelled
 from wavo.files.model_file import ModelFile, StoredTensor
 from wavo.models import SPEECH
+from wavo.speech.families import transcriber_of
 
 NOISE = np.random.default_rng(0).normal(0, 0.1, 2000).astype(np.float32)
 PIECES = ["<unk>", "<s>", "</s>", "<0x41>", "▁", "a", "▁a", "Ġ"]
@@ -47,7 +48,7 @@ def gguf_file(data):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if file.architecture in SPEECH:
-            Moonshine(file, "cpu", None).transcribe(NOISE, single_pass=True, word_timestamps=True)
+            transcriber_of(file, None, "cpu", None).transcribe(NOISE, single_pass=True, word_timestamps=True)
         else:
             LanguageModel(file, "cpu", None).generate("a a<s>é", 2)
 
@@ -161,6 +162,38 @@ def _speech_seed(architecture):
         shapes |= {f"enc.embedder.{name}": shape for name, shape in stem.items()} | {"adapter.pos_emb.weight": (8, 4)}
     model = with_tokens(ModelFile("", config, _ones(shapes)), read_tokens(TOKENIZER_JSON, "", 8))
     return _as_gguf(labelled(model, "en"))
+
+
+def whisper_folder(data, tensors=()):
+    names = "config.json", "generation_config.json", "vocab.json", "added_tokens.json", "merges.txt"
+    with tempfile.TemporaryDirectory() as name:
+        for filename, content in zip(names, data.split(b"\n", len(names) - 1), strict=False):
+            Path(name, filename).write_bytes(content)
+        config = read_config(Path(name), "fuzz")
+        return whisper.convert(ModelFile("fuzz", config.metadata, dict(tensors)), Path(name))
+
+
+def _whisper_files():
+    config = {f"{side}coder_{size}": 1 for side in ("en", "de") for size in ("layers", "attention_heads")}
+    config |= dict.fromkeys(("d_model", "num_mel_bins", "encoder_ffn_dim", "decoder_ffn_dim"), 4)
+    config |= {"vocab_size": 11, "max_source_positions": 100, "max_target_positions": 32}
+    settings = {"suppress_tokens": [1], "begin_suppress_tokens": [3], "alignment_heads": [[0, 0]]}
+    marks = "endoftext", "startoftranscript", "en", "de", "translate", "transcribe", "startofprev", "notimestamps"
+    added = {f"<|{mark}|>": token for token, mark in enumerate(marks, 3)}
+    return "\n".join([*map(json.dumps, (config, settings, {"a": 0, "Ġ": 1, "Ġa": 2}, added)), "Ġ a"]).encode()
+
+
+def _whisper_seed():
+    attentions = "enc.blocks.0.attn", "dec.blocks.0.self_attn", "dec.blocks.0.cross_attn"
+    linears = [f"{name}.{part}" for name in attentions for part in ("q", "k", "v", "out")]
+    linears += [f"{side}.blocks.0.ffn.fc{index}" for side in ("enc", "dec") for index in (1, 2)]
+    norms = ["enc.blocks.0.norm_attn", "enc.blocks.0.norm_ffn", "enc.final_norm", "dec.final_norm"]
+    norms += [f"dec.blocks.0.norm_{name}" for name in ("self", "cross", "ffn")]
+    weights = dict.fromkeys(linears, (4, 4)) | dict.fromkeys(norms, (4,)) | {f"enc.conv.{n}": (4, 4, 3) for n in (0, 1)}
+    biases = {f"{name}.bias": (4,) for name in weights}
+    weights |= {"enc.pos_emb": (100, 4), "dec.pos_emb": (32, 4), "dec.token_embd": (11, 4)}
+    tensors = _ones({f"{name}.weight": shape for name, shape in weights.items()} | biases)
+    return _as_gguf(whisper_folder(_whisper_files(), tensors))
 
 
 def _ort_seed():
@@ -299,7 +332,12 @@ _WAV = (
 TARGETS = {
     "gguf": (
         gguf_file,
-        lambda: [_text_seed("llama", "llama"), _text_seed("gemma2", "gpt2"), *map(_speech_seed, SPEECH)],
+        lambda: [
+            _text_seed("llama", "llama"),
+            _text_seed("gemma2", "gpt2"),
+            *map(_speech_seed, MOONSHINE_TYPES),
+            _whisper_seed(),
+        ],
     ),
     "llama2c": (lambda data: llama2c.parse_weights(data, "fuzz"), lambda: list(_llama2c_seeds())),
     "llama2c-tokenizer": (
@@ -321,5 +359,6 @@ TARGETS = {
         lambda: [SAFETENSORS],
     ),
     "llama-folder": (llama_folder, lambda: [f"{json.dumps(LLAMA_CONFIG)}\n{json.dumps(TOKENIZER_JSON)}".encode()]),
+    "whisper-folder": (whisper_folder, lambda: [_whisper_files()]),
     "wav": (wav_file, lambda: [_WAV]),
 }

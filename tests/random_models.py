@@ -86,6 +86,15 @@ def streaming(size, layers=None, vocabulary=32768):
     return seeded(transformers.MoonshineStreamingForConditionalGeneration(config))
 
 
+def whisper_v3():
+    """With large-v3's 128 bands and its hundredth language, but narrow and shallow."""
+    shape = {"layers": 2, "attention_heads": 2, "ffn_dim": 96}
+    sides = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in shape.items()}
+    tokens = {"decoder_start_token_id": 50258, "eos_token_id": 50257, "bos_token_id": 50257, "pad_token_id": 50257}
+    config = transformers.WhisperConfig(vocab_size=51866, num_mel_bins=128, d_model=64, **sides, **tokens)
+    return seeded(transformers.WhisperForConditionalGeneration(config))
+
+
 def sentencepiece(size):
     """The first tokens of Moonshine's real vocabulary, which is Llama 2's."""
     tokens = parse_tokenizer((VOICE_ASSETS / "tiny-en" / "tokenizer.bin").read_bytes(), "tokenizer.bin")

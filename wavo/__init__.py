@@ -1,4 +1,4 @@
-"""Local speech-to-text with Moonshine, and text generation with Llama and Gemma 2, on any GPU or none.
+"""Local speech-to-text with Moonshine and Whisper, and text generation, on any GPU or none.
 
 The names in `__all__` are the public API; no submodule is.
 """
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from wavo.output.reader import read_transcript
     from wavo.output.transcript import Event, Segment, Transcript, Word
     from wavo.output.writers import OUTPUT_FORMATS, format_transcript, write_transcript
-    from wavo.speech.families import Moonshine, load
+    from wavo.speech.families import Moonshine, Whisper, load
     from wavo.speech.listener import Listener
     from wavo.speech.stream import Stream
     from wavo.speech.transcriber import Transcriber
@@ -39,6 +39,7 @@ __all__ = [
     "UsageError",
     "WavoError",
     "WavoWarning",
+    "Whisper",
     "Word",
     "format_transcript",
     "load",
@@ -53,7 +54,7 @@ _HOMES = {
     "output.reader": ("read_transcript",),
     "output.transcript": ("Event", "Segment", "Transcript", "Word"),
     "output.writers": ("OUTPUT_FORMATS", "format_transcript", "write_transcript"),
-    "speech.families": ("Moonshine", "load"),
+    "speech.families": ("Moonshine", "Whisper", "load"),
     "speech.listener": ("Listener",),
     "speech.stream": ("Stream",),
     "speech.transcriber": ("Transcriber",),

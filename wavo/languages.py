@@ -1,12 +1,60 @@
 """The codes of languages, and what a language changes in how its text is put together."""
 
-_UNSPACED = ("ja", "zh")
+import re
+import unicodedata
+
+from wavo.errors import UsageError
+
+UNDETERMINED = "und"  # ISO 639's own code for a language that is not known
+AUTO = "auto"  # asks for it to be detected
+
+NAMES = {  # Whisper's languages, as OpenAI's API names them
+    "af": "afrikaans", "am": "amharic", "ar": "arabic", "as": "assamese", "az": "azerbaijani", "ba": "bashkir",
+    "be": "belarusian", "bg": "bulgarian", "bn": "bengali", "bo": "tibetan", "br": "breton", "bs": "bosnian",
+    "ca": "catalan", "cs": "czech", "cy": "welsh", "da": "danish", "de": "german", "el": "greek", "en": "english",
+    "es": "spanish", "et": "estonian", "eu": "basque", "fa": "persian", "fi": "finnish", "fo": "faroese",
+    "fr": "french", "gl": "galician", "gu": "gujarati", "ha": "hausa", "haw": "hawaiian", "he": "hebrew", "hi": "hindi",
+    "hr": "croatian", "ht": "haitian creole", "hu": "hungarian", "hy": "armenian", "id": "indonesian",
+    "is": "icelandic", "it": "italian", "ja": "japanese", "jv": "javanese", "ka": "georgian", "kk": "kazakh",
+    "km": "khmer", "kn": "kannada", "ko": "korean", "la": "latin", "lb": "luxembourgish", "ln": "lingala", "lo": "lao",
+    "lt": "lithuanian", "lv": "latvian", "mg": "malagasy", "mi": "maori", "mk": "macedonian", "ml": "malayalam",
+    "mn": "mongolian", "mr": "marathi", "ms": "malay", "mt": "maltese", "my": "myanmar", "ne": "nepali", "nl": "dutch",
+    "nn": "nynorsk", "no": "norwegian", "oc": "occitan", "pa": "punjabi", "pl": "polish", "ps": "pashto",
+    "pt": "portuguese", "ro": "romanian", "ru": "russian", "sa": "sanskrit", "sd": "sindhi", "si": "sinhala",
+    "sk": "slovak", "sl": "slovenian", "sn": "shona", "so": "somali", "sq": "albanian", "sr": "serbian",
+    "su": "sundanese", "sv": "swedish", "sw": "swahili", "ta": "tamil", "te": "telugu", "tg": "tajik", "th": "thai",
+    "tk": "turkmen", "tl": "tagalog", "tr": "turkish", "tt": "tatar", "uk": "ukrainian", "ur": "urdu", "uz": "uzbek",
+    "vi": "vietnamese", "yi": "yiddish", "yo": "yoruba", "yue": "cantonese", "zh": "chinese",
+}  # fmt: skip
+_CODES = {name: code for code, name in NAMES.items()} | {
+    "burmese": "my", "castilian": "es", "farsi": "fa", "fil": "tl", "filipino": "tl", "flemish": "nl", "haitian": "ht",
+    "iw": "he", "jw": "jv", "mandarin": "zh", "moldovan": "ro", "nb": "no", "valencian": "ca",
+}  # fmt: skip
+
+_UNSPACED = ("ja", "yue", "zh")
+_SPACED_BY_PHRASE = ("bo", "km", "lo", "my", "th")
+_OPENING = ("Ps", "Pi")  # Unicode's categories of opening brackets and quotation marks
+_TRAILING = "ーゃゅょっャュョッ々ะาำๆະາຳໆ"  # they lengthen, change or repeat the character before
+_LEADING = "เแโใไເແໂໃໄ\u17d2\u1039"  # vowels that are written before their consonant, and signs that stack two
 _LONG_CODES = {  # ISO 639-2, in both its forms, as containers tag their tracks
     "ar": "ara", "cs": "ces cze", "da": "dan", "de": "deu ger", "el": "ell gre", "en": "eng", "es": "spa",
     "fi": "fin", "fr": "fra fre", "he": "heb", "hi": "hin", "hu": "hun", "id": "ind", "it": "ita", "ja": "jpn",
     "ko": "kor", "nl": "nld dut", "no": "nor nob", "pl": "pol", "pt": "por", "ro": "ron rum", "ru": "rus",
     "sv": "swe", "th": "tha", "tr": "tur", "uk": "ukr", "vi": "vie", "zh": "zho chi cmn",
 }  # fmt: skip
+
+
+def code_of(language: str) -> str:
+    """From such as "de", "de-CH", "ger" or "German". What is not known stays, in lower case."""
+    named = re.split("[-_]", language.strip().lower())[0]
+    return _CODES.get(named) or language_of_tag(named) or named
+
+
+def checked_language(language: object) -> str | None:
+    """A code, or AUTO; or None, to leave it to the model."""
+    if not isinstance(language, str | None):
+        raise UsageError(f'language must be a code such as "de", a name in English or "auto", not {language!r:.40}')
+    return None if language is None or code_of(language) == UNDETERMINED else code_of(language)
 
 
 def language_of_tag(tag: str) -> str | None:
@@ -18,3 +66,16 @@ def language_of_tag(tag: str) -> str | None:
 def space_of(language: str) -> str:
     """What stands between two words."""
     return "" if language in _UNSPACED else " "
+
+
+def marks_words(language: str) -> bool:
+    """Whether its spaces show where each word begins."""
+    return language not in _UNSPACED + _SPACED_BY_PHRASE
+
+
+def belong_together(left: str, right: str) -> bool:
+    """Without spaces each character is a word; but marks and punctuation cling, and Latin words and numbers hold."""
+    category = unicodedata.category(right)
+    clings_to_left = (category.startswith(("P", "M")) and category not in _OPENING) or right in _TRAILING
+    clings_to_right = unicodedata.category(left) in _OPENING or left in _LEADING
+    return clings_to_left or clings_to_right or (left.isascii() and right.isascii())

@@ -43,11 +43,14 @@ fn read_raw(input: Input, quad: u32) -> vec4f {
 }
 
 fn read_input(input: Input, quad: u32) -> vec4f {
+    var x = read_raw(input, quad);
 #if NORM
-    return (read_raw(input, quad) - input.mean) * input.scale * vectors[quad];
-#else
-    return read_raw(input, quad);
+    x = (x - input.mean) * input.scale * vectors[quad];
 #endif
+#if NORM_BIAS
+    x += vectors[QUADS + quad];
+#endif
+    return x;
 }
 
 #if NORM

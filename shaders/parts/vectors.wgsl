@@ -1,5 +1,5 @@
-// A chain's small vectors, end to end: the norm's weight; the bias, from quad FIRST_BIAS on; and the rotary table,
-// from quad FIRST_TURN on.
+// A chain's small vectors, end to end: the norm's weight and bias; the matrix's bias, from quad FIRST_BIAS on; and the
+// rotary table, from quad FIRST_TURN on.
 
 #if VECTORS
 @bind var<storage, read> vectors: array<vec4f>;

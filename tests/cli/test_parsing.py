@@ -9,7 +9,7 @@ from conftest import SAMPLE, WORDS, wavo, words_of
 from wavo import UsageError
 from wavo.cli.commands import COMMANDS
 from wavo.cli.parsing import parse
-from wavo.files.catalog import CATALOG
+from wavo.languages import code_of
 
 
 def parsed(line):
@@ -72,20 +72,18 @@ def test_what_is_not_a_switchs_value_is_left_alone():
 
 def test_languages_by_name():
     names = "English arabic JAPANESE Korean Ukrainian Vietnamese Chinese"
-    codes = [parsed(f"listen --language {name}").language for name in names.split()]
-    assert codes == ["en", "ar", "ja", "ko", "uk", "vi", "zh"]
-    assert set(codes) == {entry.language for entry in CATALOG.values()}
-    assert parsed("transcribe a --language=Mandarin").language == "zh"
+    assert list(map(code_of, names.split())) == ["en", "ar", "ja", "ko", "uk", "vi", "zh"]
+    assert list(map(code_of, ["Mandarin", "pt-BR", "ger", "jw", "Haitian Creole"])) == ["zh", "pt", "de", "jv", "ht"]
     assert parsed("convert a -o b --language German").language == "de"
 
 
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ("--task translate", "wavo cannot translate"),
+        ("--task summarise", "invalid choice: 'summarise'"),
         ("--best_of 5 --temperature=0", "does not have openai-whisper's --best_of, --temperature"),
-        ("--initial_prompt='two words'", "openai-whisper's --initial_prompt"),
-        ("--initial_prompt 'two words'", "openai-whisper's --initial_prompt"),
+        ("--clip_timestamps='1, 2'", "openai-whisper's --clip_timestamps"),
+        ("--clip_timestamps '1, 2'", "openai-whisper's --clip_timestamps"),
         ("--suppress_tokens -1", "openai-whisper's --suppress_tokens"),
         ("--condition-on-previous-text False", "openai-whisper's --condition_on_previous_text"),
         ("--unheard='of option'", "unrecognized arguments: --unheard"),
@@ -101,8 +99,8 @@ def test_a_whisper_command_line_runs(tiny_path):
     options = ["--device", "cpu", "--verbose", "False", "--task", "transcribe", "--fp16", "False"]
     done = wavo("transcribe", SAMPLE, "--model", tiny_path, *options, "--language", "English")
     assert (words_of(done.stdout), done.stderr) == (WORDS, "")
-    done = wavo("transcribe", SAMPLE, "--language", "French", check=False)
-    assert done.returncode == 2 and "no model for language 'french'; there are en, " in done.stderr
+    done = wavo("transcribe", SAMPLE, "--language", "Frensh", check=False)
+    assert done.returncode == 2 and "no language 'frensh'; did you mean French?" in done.stderr
 
 
 @pytest.mark.parametrize(

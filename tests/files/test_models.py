@@ -128,8 +128,8 @@ def test_logits_that_are_not_finite_never_become_text(tiny_path, speech, device,
 
 
 def test_names_and_languages(tiny_path):
-    assert sum(entry.is_speech for entry in catalog.CATALOG.values()) == 17
-    best = {language: catalog.best_for(language).name for language in ("ar", "ja", "ko", "uk", "vi", "zh")}
+    assert sum(entry.is_speech for entry in catalog.CATALOG.values()) == 27
+    best = {language: catalog.best_moonshine(language).name for language in ("ar", "ja", "ko", "uk", "vi", "zh")}
     assert best == {language: f"moonshine-base-{language}" for language in best} | {"zh": "moonshine-tiny-zh"}
     with pytest.raises(ModelError, match=r"did you mean moonshine-streaming-small\?"):
         Moonshine.load("moonshine-streeming-smal")
@@ -231,8 +231,8 @@ def test_a_refused_default_is_converted_from_its_export_once(hub):
     (kept,) = Path(hub.env["WAVO_CACHE"], "models").iterdir()
     script = """if True:
         import sys
-        from wavo.files import resolve
-        print(resolve.open_speech_model(None, None).name, resolve.locate(sys.argv[1]), sep="\\n")
+        from wavo.files import resolve, speech_choice
+        print(speech_choice.open_speech_model(None, None).name, resolve.locate(sys.argv[1]), sep="\\n")
         print({"gguf", "huggingface_hub.file_download", "wavo.files.convert"} & sys.modules.keys())
     """
     assert python(script, BASE_EXPORT, env=hub.env).splitlines() == [str(kept), str(kept), "set()"]

@@ -15,7 +15,7 @@ def model_for(path, language):
 
 def test_a_language_sets_the_budget_and_the_longest_piece(tiny_path):
     english, japanese = model_for(tiny_path, "en"), model_for(tiny_path, "ja-JP")
-    assert english.longest_piece == 20 and 13 * japanese.longest_piece <= 194 and japanese.language == "ja"
+    assert english.longest_piece == 20 and 13 * japanese.longest_piece <= 194 and japanese.languages == ("ja",)
     assert english.token_budget(160_000) < 130 < japanese.token_budget(160_000)
 
 

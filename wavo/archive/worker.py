@@ -107,7 +107,7 @@ class Worker:
         return self.outputs.save(task, transcript, error)
 
     def _save_unfinished(self, flight: _Flight) -> Outcome:
-        segments, language, source = flight.segments, self.model.language, flight.task.source
+        segments, language, source = flight.segments, flight.segments[-1].language, flight.task.source
         duration = max(segment.end for segment in segments)
         unfinished = Transcript(segments=segments, duration=duration, language=language, source=source, partial=True)
         return self.outputs.save(flight.task, unfinished, f"{source}: it was stopped, so its transcript is partial")

@@ -71,7 +71,7 @@ class Case:
 
 def linear(case: Case, kind: TensorType, count: int, width: int, columns: int, dense: bool) -> None:
     rows = case.rows(packed([count]), dense)
-    x = ops.Norm(case.floats(width), 1e-5, centred=True)(case.input(rows, width))
+    x = ops.Norm(case.floats(width), 1e-5, centred=True, bias=case.floats(width))(case.input(rows, width))
     x = ops.Activation("gelu")(ops.Linear((case.weight(kind, columns, width),), case.floats(columns))(x))
     case.outputs.append(case.input(rows, columns) + x)
 
@@ -83,10 +83,10 @@ def gated(case: Case, kind: TensorType, count: int, width: int, columns: int, de
 
 
 def embed(case: Case, kind: TensorType, tokens: int, width: int) -> None:
-    rows = case.rows(table(3, token=[tokens - 1, 0, tokens // 2]), dense=False)
-    case.outputs.append(
-        ops.record(ops.Embed(ops.Tensor(rows, width, case.tape), case.weight(kind, tokens, width), 1.5))
-    )
+    rows = case.rows(table(3, token=[tokens - 1, 0, tokens // 2], position=[1, tokens - 1, 0]), dense=False)
+    weight = case.weight(kind, tokens, width)
+    for column in ("token", "position"):
+        case.outputs.append(ops.record(ops.Embed(ops.Tensor(rows, width, case.tape), weight, 1.5, column)))
 
 
 def activation(case: Case, function: ops.Function) -> None:
@@ -119,9 +119,9 @@ def attention(case: Case, heads: ops.Heads, lengths: list[int], dense: bool) -> 
         queries = ops.Store(cache, ops.Rotary(heads.size, frequencies))(x)
     case.outputs.append(ops.record(ops.Attend(queries.like(queries.width), queries, cache, heads)))
     if heads.cross:
-        case.outputs.append(
-            ops.record(ops.AttentionMap(queries.like(max(lengths) // 4 * 4 + 4), queries, cache, heads))
-        )
+        for summed in (range(heads.count), range(heads.count)[-1:]):
+            out = queries.like(max(lengths) // 4 * 4 + 4)
+            case.outputs.append(ops.record(ops.AttentionMap(out, queries, cache, heads, summed)))
 
 
 def pick(case: Case, count: int, tokens: int) -> None:

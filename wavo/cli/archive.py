@@ -20,7 +20,8 @@ from wavo.archive.outputs import Outputs
 from wavo.archive.tasks import Found, Outcome, Task
 from wavo.cli import archive_progress, console, loading, naming
 from wavo.cli.destination import checked_layout
-from wavo.files.resolve import open_speech_model
+from wavo.files.speech_choice import open_speech_model
+from wavo.languages import checked_language
 from wavo.runtime.loaded_model import checked_threads
 from wavo.speech.families import transcriber_of
 from wavo.speech.options import checked_options
@@ -60,8 +61,10 @@ def _run_here(job: ArchiveJob, arguments: argparse.Namespace) -> None:
 
 
 def _run_on_ray(job: ArchiveJob, arguments: argparse.Namespace) -> None:
-    threads, file = checked_threads(arguments.threads), open_speech_model(arguments.model, arguments.language)
-    load = functools.partial(transcriber_of, file, arguments.language)
+    threads, language = checked_threads(arguments.threads), checked_language(arguments.language)
+    with console.showing_log(logging.INFO):
+        file = open_speech_model(arguments.model, language, "whisper" if loading.wants_whisper(arguments) else None)
+    load = functools.partial(transcriber_of, file, language)
     with (
         console.showing_log(logging.INFO),
         contextlib.redirect_stdout(sys.stderr),  # where Ray tells of a worker's death

@@ -13,16 +13,17 @@ from wavo.files.convert.download import download_source
 from wavo.files.convert.writer import write_gguf
 from wavo.files.resolve import is_repository
 from wavo.files.store import is_among
+from wavo.languages import code_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    sources = "a Hugging Face folder or repository (Moonshine, its ONNX export, or Llama), or a Moonshine Voice folder"
+    sources = "a Hugging Face folder or repository, or a Moonshine Voice folder"
     parser.add_argument("source", metavar="SOURCE", help=sources)
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT.gguf", help="the file to write")
     add_overwrite_argument(parser)
     parser.add_argument("--type", type=str.lower, choices=catalog.TYPES, help="default: q8_0 for speech, f16 for text")
     parser.add_argument(
-        "--language", type=str.lower, help="a speech model's (default: what its config, model card or name states)"
+        "--language", type=code_of, help="a speech model's (default: what its config, model card or name states)"
     )
 
 

@@ -1,4 +1,4 @@
-"""The options of beam search and key terms, which `transcribe` and `listen` share."""
+"""The options of beam search, key terms and the prompt, which `transcribe` and `listen` share."""
 
 import argparse
 import json
@@ -24,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser, default_beam_size: str) -> No
         "--keyterms-file", action="append", type=Path, default=[], metavar="FILE", help="more of them, one to a line"
     )
     group.add_argument("--keyterm-boost", type=float, metavar="B", help="how strongly they are favoured (default: 1.5)")
+    prompt = "for Whisper: text whose style and spellings it is to follow"
+    group.add_argument("--initial-prompt", type=utf8, metavar="TEXT", help=prompt)
     beams = f"readings weighed side by side, from 1 (greedy) to 15 (default: {default_beam_size})"
     group.add_argument("--beam-size", type=int, metavar="N", help=beams)
 
@@ -36,8 +38,13 @@ def keywords(arguments: argparse.Namespace) -> dict[str, Any]:
             found = "is read as one key term" if lines else "has no key terms"
             warnings.warn(f"{path} {found}; put each on a line of its own", wavo.WavoWarning, stacklevel=1)
         items += lines
-    terms = [_term_in(item) for item in items]
-    return {"beam_size": arguments.beam_size, "keyterms": terms, "keyterm_boost": arguments.keyterm_boost}
+    return {
+        "beam_size": arguments.beam_size,
+        "keyterms": [_term_in(item) for item in items],
+        "keyterm_boost": arguments.keyterm_boost,
+        "task": arguments.task,
+        "prompt": arguments.initial_prompt,
+    }
 
 
 def _term_in(item: str) -> str:

@@ -97,7 +97,7 @@ def _show(event: wavo.Event, display: LiveDisplay | None, as_json: bool) -> None
         display.show(event)
     elif as_json:
         entry = {"final": event.final, "text": event.text, "start": round(event.start, 3), "end": round(event.end, 3)}
-        words = {"words": [asdict(word) for word in event.words]} if event.final else {}
+        words = {"words": [asdict(word) for word in event.words], "language": event.language} if event.final else {}
         console.output(json.dumps(entry | words, ensure_ascii=False) + "\n")
     elif event.final:
         console.output(event.text + "\n")

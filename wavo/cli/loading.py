@@ -25,21 +25,32 @@ def add_speech_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-m", "--model", help="a name from `wavo models`, a GGUF file, a checkpoint or OWNER/REPOSITORY"
     )
-    languages = "en (default), ar, ja, ko, uk, vi or zh, or its name in English; picks the best model for it"
+    languages = (
+        "a code such as de, its name in English, or auto to detect it; without -m, picks the model (default: en)"
+    )
     parser.add_argument("--language", help=languages)
+    tasks = "translate writes English, with Whisper (default: transcribe)"
+    parser.add_argument("--task", type=str.lower, choices=("transcribe", "translate"), default="transcribe", help=tasks)
     add_device_arguments(parser)
     whisper.add_arguments(parser)
 
 
 def load_speech(arguments: argparse.Namespace) -> "contextlib.AbstractContextManager[wavo.Transcriber]":
     options = {"language": arguments.language, "threads": arguments.threads}
-    return loaded(arguments, lambda: wavo.load(arguments.model, arguments.device, **options))
+    load = wavo.Whisper.load if wants_whisper(arguments) else wavo.load
+    return loaded(arguments, lambda: load(arguments.model, arguments.device, **options))
+
+
+def wants_whisper(arguments: argparse.Namespace) -> bool:
+    """Whether it is left to wavo to pick a model, for what only that family does."""
+    return not arguments.model and (arguments.task == "translate" or bool(arguments.initial_prompt))
 
 
 @contextlib.contextmanager
 def loaded(arguments: argparse.Namespace, load: Callable[[], M]) -> Iterator[M]:
     """The library's log tells which device it chose, and at the end how much memory it held there."""
     level = logging.DEBUG if arguments.verbose else logging.INFO if arguments.device == "auto" else logging.WARNING
+    logging.getLogger("wavo.choice").setLevel(logging.INFO)  # of a model, which is told on any device
     with console.showing_log(level):
         began = time.perf_counter()
         with load() as model:

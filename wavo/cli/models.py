@@ -1,7 +1,7 @@
 """wavo models"""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from wavo import models
@@ -15,7 +15,7 @@ from wavo.files.resolve import read_located
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "Error rates are as published: LibriSpeech test-clean for English, FLEURS for the rest; CER is by character."
+        "Error rates are as published: LibriSpeech test-clean if it knows English, else FLEURS; CER is by character."
     )
 
 
@@ -25,11 +25,16 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _row(entry: Entry) -> tuple[str, ...]:
-    measure = "CER" if entry.language in ("ja", "ko", "zh") else "WER"
+    measure = "CER" if entry.languages in (("ja",), ("ko",), ("zh",)) else "WER"
     errors = "-" if entry.error_rate is None else f"{entry.error_rate:5.2f}% {measure}"
     present = ", ".join(name for name in entry.types if installed.find(entry, name))
     kind = "speech" if entry.is_speech else "text"
-    return entry.name, kind, entry.language, f"{entry.megabytes:3} MB", errors, f"yes ({present})" if present else "no"
+    size, here = f"{entry.megabytes:4} MB", f"yes ({present})" if present else "no"
+    return entry.name, kind, _in_brief(entry.languages), size, errors, here
+
+
+def _in_brief(languages: Sequence[str]) -> str:
+    return f"{len(languages)} languages" if len(languages) > 3 else ", ".join(languages)[:16] or "-"
 
 
 def _others() -> Iterator[tuple[str, Path]]:
@@ -47,8 +52,8 @@ def _other_row(name: str, path: Path) -> tuple[str, ...]:
     try:
         file = read_located(path, name)
         kind = "speech" if file.architecture in models.SPEECH else "text" if file.architecture in models.TEXT else "-"
-        language = ", ".join(file.texts("general.languages", [])[:3]) or "-"
+        language = _in_brief(file.texts("general.languages", []))
     except ModelError:
         return name, "-", "-", "-", "-", "yes (unreadable)"
     tensor_type = gguf_choice.quantisation_of(name.partition(":")[2]) or file.main_type
-    return name, kind, language[:16], f"{file.tensor_bytes / 1e6:3.0f} MB", "-", f"yes ({tensor_type})"
+    return name, kind, language, f"{file.tensor_bytes / 1e6:4.0f} MB", "-", f"yes ({tensor_type})"

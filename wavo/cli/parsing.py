@@ -62,8 +62,6 @@ def _parse_command(name: str, words: list[str]) -> argparse.Namespace:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
 
     vars(arguments).update(switches)
-    if getattr(arguments, "language", None):
-        arguments.language = whisper.language_code(arguments.language)
     if "files" in arguments and sys.platform == "win32":  # its shells leave wildcards to the program
         arguments.files = [file for pattern in arguments.files for file in _matches(pattern)]
     return arguments

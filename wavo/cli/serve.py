@@ -79,7 +79,7 @@ def run(arguments: argparse.Namespace) -> None:
             wyoming = stack.enter_context(server.listen(arguments.wyoming_host or _LOOPBACK, arguments.wyoming_port))
         stack.enter_context(console.showing_log(logging.DEBUG if arguments.verbose else logging.INFO))
         # What is wrong with a recording or a form is told to its client, and is nobody else's business.
-        warnings.filterwarnings("ignore", r"(upload\S*|the stream): ", wavo.WavoWarning)
+        warnings.filterwarnings("ignore", r"(upload\S*|the stream): |the prompt ", wavo.WavoWarning)
         logging.getLogger("python_multipart").addHandler(logging.NullHandler())
         loaded = []
         for name in arguments.model or [None]:

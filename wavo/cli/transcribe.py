@@ -106,7 +106,7 @@ def _run_files(arguments: argparse.Namespace) -> int:
                 seconds, seconds_of_next = seconds + seconds_of_next, 0.0
         finally:  # after Ctrl-C or a fault too, what is finished is kept
             for index, segments in unsaved.items():
-                _finish(destination, index, _unfinished(arguments.files[index], segments, model.language))
+                _finish(destination, index, _unfinished(arguments.files[index], segments))
         if arguments.verbose:
             elapsed = time.perf_counter() - began
             console.say(
@@ -124,8 +124,9 @@ def _finish(destination: Destination, index: int, transcript: wavo.Transcript) -
         raise
 
 
-def _unfinished(name: str, segments: list[wavo.Segment], language: str) -> wavo.Transcript:
+def _unfinished(name: str, segments: list[wavo.Segment]) -> wavo.Transcript:
     duration, source = max(segment.end for segment in segments), None if name == "-" else name
+    language = segments[-1].language
     return wavo.Transcript(segments=segments, duration=duration, language=language, source=source, partial=True)
 
 

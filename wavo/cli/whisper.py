@@ -8,20 +8,6 @@ import wavo
 _SWITCHES = {"--verbose": "verbose", "-v": "verbose", "--word-timestamps": "word_timestamps", "--fp16": "fp16"}
 _TRUTH = {"true": True, "false": False}
 
-_LANGUAGE_CODES = {
-    "arabic": "ar",
-    "castilian": "es",
-    "chinese": "zh",
-    "english": "en",
-    "german": "de",
-    "japanese": "ja",
-    "korean": "ko",
-    "mandarin": "zh",
-    "spanish": "es",
-    "ukrainian": "uk",
-    "vietnamese": "vi",
-}
-
 _OTHER_OPTIONS = {
     "append_punctuations",
     "best_of",
@@ -31,7 +17,6 @@ _OTHER_OPTIONS = {
     "condition_on_previous_text",
     "hallucination_silence_threshold",
     "highlight_words",
-    "initial_prompt",
     "length_penalty",
     "logprob_threshold",
     "max_words_per_line",
@@ -47,14 +32,7 @@ _OTHER_OPTIONS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("for scripts written for openai-whisper")
-    group.add_argument("--task", type=_task, help="transcribe is the only one")
     group.add_argument("--fp16", action="store_true", help="has no effect, with True or False or alone")
-
-
-def _task(name: str) -> str:
-    if name.lower() != "transcribe":
-        raise argparse.ArgumentTypeError(f"wavo cannot {name}; its models only transcribe, in the language spoken")
-    return name
 
 
 def respelt(words: list[str]) -> tuple[list[str], dict[str, bool]]:
@@ -77,10 +55,6 @@ def _hyphenated(word: str) -> str:
     name, equals, value = word.partition("=")
     is_option = name.startswith("--") and name[2:].replace("-", "_").isidentifier()
     return name.replace("_", "-") + equals + value if is_option else word
-
-
-def language_code(name_or_code: str) -> str:
-    return _LANGUAGE_CODES.get(name_or_code.lower(), name_or_code)
 
 
 def refuse_its_options(unknown: list[str]) -> None:

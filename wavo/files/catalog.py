@@ -1,27 +1,34 @@
 """The models that wavo knows by name."""
 
 import difflib
+from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Literal
 
 from wavo.errors import ModelError, UsageError
+from wavo.languages import AUTO, NAMES
+
+Kind = Literal["moonshine", "whisper", "text"]
 
 TYPES = ("q8_0", "f16", "f32")
 DEFAULT_SPEECH = ("moonshine-base", "moonshine-tiny")  # the first is fetched if neither is on the machine
+DEFAULT_WHISPER = "whisper-base"
 DEFAULT_TEXT = "smollm2-135m"
 
 
 @dataclass(frozen=True)
 class Entry:
     name: str
-    language: str
+    kind: Kind
+    languages: tuple[str, ...]
     megabytes: int  # of the download, in the default type
-    error_rate: float | None  # as published: LibriSpeech test-clean for English, FLEURS for the rest
+    error_rate: float | None  # as published: LibriSpeech test-clean if it knows English, and else FLEURS
     checkpoint: str | None = None  # a repository to convert; without one, the GGUF itself is published
-    export: str | None = None  # a repository of ONNX graphs, to convert where the hub refuses the GGUF
+    export: str | None = None  # a repository of the same weights, to convert where the hub refuses the GGUF
 
     @property
     def is_speech(self) -> bool:
-        return self.checkpoint is None
+        return self.kind != "text"
 
     @property
     def repository(self) -> str:
@@ -44,18 +51,35 @@ _TINY_AND_BASE = {
     "vi": (13.16, 9.79),
     "zh": (13.78, 17.00),
 }
+_ENGLISH, _ALL, _ALL_BUT_CANTONESE = ("en",), tuple(NAMES), tuple(code for code in NAMES if code != "yue")
+_WHISPERS = {
+    "tiny": (_ALL_BUT_CANTONESE, 46, 7.53),
+    "tiny.en": (_ENGLISH, 46, 5.72),
+    "base": (_ALL_BUT_CANTONESE, 85, 5.12),
+    "base.en": (_ENGLISH, 85, 4.16),
+    "small": (_ALL_BUT_CANTONESE, 270, 3.33),
+    "small.en": (_ENGLISH, 270, 3.09),
+    "medium": (_ALL_BUT_CANTONESE, 832, 2.64),
+    "medium.en": (_ENGLISH, 832, None),
+    "large-v3": (_ALL, 1669, 1.82),
+    "large-v3-turbo": (_ALL, 886, 2.01),
+}
 _ENTRIES = [
-    Entry("moonshine-tiny", "en", 35, 4.60, export="onnx-community/moonshine-tiny-ONNX"),
-    Entry("moonshine-base", "en", 77, 3.26, export="onnx-community/moonshine-base-ONNX"),
-    Entry("moonshine-streaming-tiny", "en", 50, 4.52),
-    Entry("moonshine-streaming-small", "en", 199, 2.54),
-    Entry("moonshine-streaming-medium", "en", 296, 2.16),
+    Entry("moonshine-tiny", "moonshine", _ENGLISH, 35, 4.60, export="onnx-community/moonshine-tiny-ONNX"),
+    Entry("moonshine-base", "moonshine", _ENGLISH, 77, 3.26, export="onnx-community/moonshine-base-ONNX"),
+    Entry("moonshine-streaming-tiny", "moonshine", _ENGLISH, 50, 4.52),
+    Entry("moonshine-streaming-small", "moonshine", _ENGLISH, 199, 2.54),
+    Entry("moonshine-streaming-medium", "moonshine", _ENGLISH, 296, 2.16),
     *(
-        Entry(f"moonshine-{size}-{language}", language, megabytes, error_rate)
+        Entry(f"moonshine-{size}-{language}", "moonshine", (language,), megabytes, error_rate)
         for language, error_rates in _TINY_AND_BASE.items()
         for size, megabytes, error_rate in zip(("tiny", "base"), (35, 77), error_rates, strict=True)
     ),
-    Entry(DEFAULT_TEXT, "en", 271, None, checkpoint="HuggingFaceTB/SmolLM2-135M-Instruct"),
+    *(
+        Entry(f"whisper-{size}", "whisper", *facts, export=f"openai/whisper-{size}")
+        for size, facts in _WHISPERS.items()
+    ),
+    Entry(DEFAULT_TEXT, "text", _ENGLISH, 271, None, checkpoint="HuggingFaceTB/SmolLM2-135M-Instruct"),
 ]
 CATALOG = {entry.name: entry for entry in _ENTRIES}
 
@@ -77,8 +101,17 @@ def split_type(name: str) -> tuple[str, str | None]:
     return base, tensor_type.lower() or None
 
 
-def best_for(language: str) -> Entry:
-    entries = [entry for entry in _ENTRIES if entry.is_speech and entry.language == language]
-    if not entries:
-        raise UsageError(f"there is no model for language {language!r}; there are en, {', '.join(_TINY_AND_BASE)}")
-    return min(entries, key=lambda entry: entry.error_rate or 0)
+def best_moonshine(language: str) -> Entry | None:
+    entries = [entry for entry in _ENTRIES if entry.kind == "moonshine" and language in entry.languages]
+    return min(entries, key=lambda entry: entry.error_rate or 0, default=None)
+
+
+def language_refusal(name: str, known: Collection[str], wanted: str) -> UsageError:
+    if wanted == AUTO:
+        return UsageError(f"{name}: it cannot detect a language; {DEFAULT_WHISPER} can")
+    if len(known) == 1:
+        return UsageError(f"{name}: its language is {next(iter(known))!r:.20}, not {wanted!r:.40}")
+    near = difflib.get_close_matches(wanted, [NAMES[code] for code in known if code in NAMES], 1)
+    hint = f"did you mean {near[0].title()}?" if near else 'give a code such as "de", a name in English, or "auto"'
+    hint = "whisper-large-v3-turbo does" if wanted in NAMES else hint
+    return UsageError(f"{name}: it knows no language {wanted!r:.40}; {hint}")

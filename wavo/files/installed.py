@@ -31,7 +31,7 @@ def pull(entry: Entry, tensor_type: str | None) -> Path:
         path = hub.download(entry.repository, entry.filename(tensor_type))
     except ModelError as error:
         return _from_export_instead(entry, tensor_type, error)
-    if is_first and entry.language != "en":
+    if is_first and entry.kind == "moonshine" and entry.languages != ("en",):
         warn(f"{entry.name} is under Moonshine AI's Community License, which is non-commercial")
     return path
 

@@ -75,7 +75,7 @@ def _in_name(name: str) -> str | None:
             if (code := _SHORTER.get(word, word)) in _ISO_639_1:
                 return str(code)
     entry = CATALOG.get(base.removesuffix("-onnx"))
-    return entry.language if entry and owner in ("", *_MAKERS) else None
+    return entry.languages[0] if entry and entry.kind == "moonshine" and owner in ("", *_MAKERS) else None
 
 
 def _in_card(path: Path) -> object:

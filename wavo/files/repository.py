@@ -65,7 +65,8 @@ def _lists_checkpoint(filenames: list[str]) -> bool:
     """Repositories of GGUF files often have a config too, but no other weights."""
     from wavo.files.convert.download import WEIGHTS
 
-    return {"config.json", "tokenizer.json"}.issubset(filenames) and any(name in filenames for name in WEIGHTS)
+    has_tokenizer = "tokenizer.json" in filenames or "vocab.json" in filenames
+    return "config.json" in filenames and has_tokenizer and any(name in filenames for name in WEIGHTS)
 
 
 def _download(repository: str, model: str, filenames: list[str]) -> Path:

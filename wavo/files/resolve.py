@@ -1,30 +1,15 @@
 """From what a user typed (a path, a name, a folder, a repository, or nothing) to an open model file."""
 
-import importlib.util
 import os
 import re
-from dataclasses import replace
 from pathlib import Path
 
-from wavo.errors import ModelError, UsageError, warn
+from wavo.errors import ModelError, UsageError
 from wavo.files import catalog, gguf
-from wavo.files.language import KEY, is_code, labelled, language_of, may_be_a_guess
+from wavo.files.language import labelled, language_of, may_be_a_guess
 from wavo.files.model_file import ModelFile, map_file
 
 Source = str | os.PathLike[str]
-
-
-def open_speech_model(source: Source | None, language: str | None) -> ModelFile:
-    if source is None and language not in (None, "en"):
-        source = catalog.best_for(str(language)).name
-    if source is None:
-        source = os.environ.get("WAVO_MODEL") or None
-    if source is None:
-        path, name = _default_speech_model()
-        return replace(gguf.read_gguf(path), short_name=name)
-    _refuse_before_fetching(source, wants_speech=True, language=language)
-    file = replace(read_located(locate(source), os.fspath(source)), short_name=_short_name(os.fspath(source)))
-    return labelled(file, language) if is_code(language) and not file.texts(KEY, []) else file
 
 
 def open_model(source: Source, tokenizer: Source | None = None) -> ModelFile:
@@ -42,7 +27,8 @@ def open_model(source: Source, tokenizer: Source | None = None) -> ModelFile:
 
 def open_text_model(source: Source | None, tokenizer: Source | None) -> ModelFile:
     source = catalog.DEFAULT_TEXT if source is None else source
-    _refuse_before_fetching(source, wants_speech=False)
+    if (entry := catalog_entry(source)) and entry.is_speech:
+        raise ModelError(f"{source}: a speech model cannot generate text")
     return open_model(source, tokenizer)
 
 
@@ -95,39 +81,6 @@ def read_located(path: Path, name: str) -> ModelFile:
     return labelled(file, language_of(source, next(iter(folders), None)))
 
 
-def _refuse_before_fetching(source: Source, wants_speech: bool, language: str | None = None) -> None:
-    entry = catalog.CATALOG.get(source.partition(":")[0].lower()) if isinstance(source, str) else None
-    if entry and entry.is_speech != wants_speech:
-        raise ModelError(
-            f"{source}: a {'text model cannot transcribe' if wants_speech else 'speech model cannot generate text'}"
-        )
-    if entry and language not in (None, entry.language):
-        raise UsageError(f"{source}: its language is {entry.language!r}, not {language!r}")
-
-
-def _short_name(source: str) -> str:
-    path = Path(os.path.expanduser(source))  # noqa: PTH111
-    if os.path.exists(path):  # noqa: PTH110
-        return path.resolve().name if path.is_dir() else path.stem
-    name = source.partition(":")[0]
-    return name.lower() if name.lower() in catalog.CATALOG else name.rpartition("/")[2]
-
-
-def _default_speech_model() -> tuple[Path, str]:
-    """And its name in the catalog."""
-    from wavo.files import installed, kept
-
-    entries = [catalog.CATALOG[name] for name in catalog.DEFAULT_SPEECH]
-    for entry in entries:
-        if path := installed.find(entry, None):
-            return path, entry.name
-    try:
-        return installed.pull(entries[0], None), entries[0].name
-    except ModelError as error:
-        package = importlib.util.find_spec("moonshine_voice")
-        folder = Path(package.origin).parent / "assets" / "tiny-en" if package and package.origin else None
-        if not folder or not folder.is_dir():
-            ways = "pass a GGUF file with -m, set HF_ENDPOINT to a mirror, or `pip install moonshine-voice==0.1.0`"
-            raise ModelError(f"{error}; {ways} (wavo's `offline` extra), which ships the tiny model") from error
-        warn(f"{error}; using the tiny model from the moonshine-voice package")
-        return kept.from_folder(folder), entries[1].name
+def catalog_entry(source: Source) -> catalog.Entry | None:
+    """What a name stands for, so that a model of the wrong kind is refused before it is fetched."""
+    return catalog.CATALOG.get(source.partition(":")[0].lower()) if isinstance(source, str) else None

@@ -81,11 +81,17 @@ class Cache:
 
 @dataclass(frozen=True, eq=False)
 class Norm:
-    """LayerNorm without a bias if `centred`, else RMSNorm."""
+    """LayerNorm if `centred`, else RMSNorm."""
 
     weight: Floats
     epsilon: float
     centred: bool
+    bias: Floats | None = None
+
+    @cached_property
+    def weight_and_bias(self) -> Floats:
+        """End to end, as kernels read them."""
+        return self.weight if self.bias is None else np.concatenate([self.weight, self.bias])
 
     def __call__(self, x: Tensor) -> Tensor:
         return x.through(norm=self)
@@ -204,6 +210,7 @@ class Chain(_Op):
 class Embed(_Op):
     weight: Weight
     scale: float = 1.0
+    column: Literal["token", "position"] = "token"  # of the row table: it names the weight's row
 
     @property
     def reads(self) -> Operands:
@@ -267,11 +274,12 @@ class Attend(_Op):
 
 @dataclass(frozen=True)
 class AttentionMap(_Op):
-    """Each row's cross-attention weights summed over heads, from its first visible key on; then zeros."""
+    """Each row's cross-attention weights summed over some heads, from its first visible key on; then zeros."""
 
     source: Tensor
     cache: Cache
     heads: Heads
+    summed: range
 
     @property
     def reads(self) -> Operands:

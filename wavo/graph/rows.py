@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 COLUMNS = (
     "token",  # the row to embed
-    "position",  # the rotary position; a negative one turns back
+    "position",  # learned or rotary; a negative one turns back
     "slot",  # where in a cache the row is stored
     "start",  # the row's own sequence is [start, end)
     "end",

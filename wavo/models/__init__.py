@@ -1,11 +1,11 @@
 """One file per model family: its shapes, tensor names and layers."""
 
 from wavo.files.model_file import ModelFile
-from wavo.models import gemma2, llama, moonshine, moonshine_streaming
+from wavo.models import gemma2, llama, moonshine, moonshine_streaming, whisper
 from wavo.models.speech import SpeechModel
 from wavo.nn.decoder import Decoder
 
-SPEECH = {"moonshine": moonshine.load, "moonshine_streaming": moonshine_streaming.load}
+SPEECH = {"moonshine": moonshine.load, "moonshine_streaming": moonshine_streaming.load, "whisper": whisper.load}
 TEXT = {"llama": llama.load, "gemma2": gemma2.load}
 
 
@@ -17,7 +17,7 @@ def load_speech_model(file: ModelFile) -> SpeechModel:
 
 def load_text_model(file: ModelFile) -> Decoder:
     if _architecture(file) in SPEECH:
-        file.refuse("a speech model cannot generate text; use `wavo transcribe` or Moonshine")
+        file.refuse("a speech model cannot generate text; use `wavo transcribe` or wavo.load")
     return TEXT[file.architecture](file)
 
 

@@ -12,8 +12,9 @@ from wavo.graph.ops import Activation, GroupNorm, Linear, Tensor, record
 from wavo.graph.rows import Rows, Table, strided, table
 from wavo.graph.weights import Floats, Weight
 from wavo.models.moonshine_habits import MoonshineModel
-from wavo.models.moonshine_layers import Side, encoder_layer, load_decoder
+from wavo.models.moonshine_layers import load_decoder, load_rotary
 from wavo.models.speech import SpeechModel
+from wavo.models.speech_layers import Side
 from wavo.nn.layers import Conv, sequence
 
 KERNELS, STRIDES = (127, 7, 3), (64, 3, 2)
@@ -40,9 +41,7 @@ class Encoder:
         file.require("stt.moonshine.conv_stem.strides", list(STRIDES))
 
         def conv(index: int, channels: int, inputs: int) -> Conv:
-            kernel = file.kernel(f"enc.conv.{index}.weight", channels, inputs, KERNELS[index])
-            linear = Linear((kernel,), file.floats(f"enc.conv.{index}.bias", channels))
-            return Conv(KERNELS[index], sequence(linear, Activation("gelu")))
+            return side.conv(f"enc.conv.{index}", channels, inputs, KERNELS[index], Activation("gelu"))
 
         # With samples in rows of one stride, and a zero added to the kernel, the first layer spans two rows.
         kernel = np.pad(file.floats("enc.conv.0.weight", width, 1, KERNELS[0])[:, 0], ((0, 0), (0, 1)))
@@ -51,8 +50,8 @@ class Encoder:
         self.norm_weight = file.floats("enc.conv.norm.weight", width)
         self.norm_bias = file.floats("enc.conv.norm.bias", width)
         self.norm_epsilon = file.number("stt.moonshine.conv_stem.groupnorm_eps", 1e-5)
-        turn = side.rotary()
-        self.layers = [encoder_layer(side, block, side.heads(), turn) for block in side.blocks]
+        turn = load_rotary(side)
+        self.layers = [side.encoder_layer(block, side.heads(), turn) for block in side.blocks]
         self.final_norm = side.norm("enc.final_norm")
 
     def frames(self, samples: int) -> int:

@@ -8,13 +8,14 @@ import numpy as np
 from wavo.audio.samples import SAMPLE_RATE
 from wavo.files.model_file import ModelFile
 from wavo.graph.backend import Backend
-from wavo.graph.ops import Activation, Cache, Embed, Linear, Norm, Store, Tensor, gather, record
+from wavo.graph.ops import Activation, Cache, Linear, Norm, Store, Tensor, gather
 from wavo.graph.rows import Rows, Table, packed, strided
 from wavo.graph.weights import Floats
 from wavo.models.moonshine_habits import MoonshineModel
-from wavo.models.moonshine_layers import Side, encoder_layer, load_decoder
+from wavo.models.moonshine_layers import load_decoder
 from wavo.models.speech import SpeechModel
-from wavo.nn.layers import Conv, sequence
+from wavo.models.speech_layers import Side
+from wavo.nn.layers import sequence, with_positions
 
 PREFIX = "stt.moonshine_streaming"
 WINDOW = 80  # samples that the frontend takes at a time
@@ -38,10 +39,6 @@ class Encoder:
         file.require(f"{PREFIX}.encoder.frame_len", WINDOW)
         file.require(f"{PREFIX}.encoder_layernorm_unit_offset", True)
 
-        def conv(name: str, channels: int, inputs: int) -> Linear:
-            kernel = file.kernel(f"enc.embedder.{name}.weight", channels, inputs, TAPS)
-            return Linear((kernel,), file.floats(f"enc.embedder.{name}.bias", channels))
-
         gain = np.exp(np.minimum(file.floats("enc.embedder.comp.log_k", 1), 80)).repeat(WINDOW)
         self.frontend = sequence(
             Norm(gain, file.number(f"{PREFIX}.cmvn_eps", 1e-6), centred=True),
@@ -50,14 +47,14 @@ class Encoder:
             Activation("silu"),
         )
         self.convs = (
-            Conv(TAPS, sequence(conv("conv1", 2 * width, width), Activation("silu"))),
-            Conv(TAPS, conv("conv2", width, 2 * width)),
+            side.conv("enc.embedder.conv1", 2 * width, width, TAPS, Activation("silu")),
+            side.conv("enc.embedder.conv2", width, 2 * width, TAPS),
         )
         windows = file.integers(f"{PREFIX}.encoder.sliding_windows")
         if len(windows) != 2 * len(side.blocks) or min(windows[::2]) < 1 or not 0 <= min(windows) <= max(windows) < 1e6:
             file.refuse("its sliding windows do not fit its encoder layers")
         self.layers = [
-            encoder_layer(side, block, side.heads(behind=left - 1, ahead=max(right - 1, 0)), None)
+            side.encoder_layer(block, side.heads(behind=left - 1, ahead=max(right - 1, 0)), None)
             for block, left, right in zip(side.blocks, windows[::2], windows[1::2], strict=True)
         ]
         self.final_norm = side.norm("enc.final_norm")
@@ -116,7 +113,7 @@ class EncoderTape:
             x = x + attention.attend(queries, keys)
             x = x + layer.mlp(x)
         encoded = encoder.final_norm(x)
-        self.output = encoder.project(encoded + record(Embed(x.like(x.width), encoder.positions)))
+        self.output = encoder.project(with_positions(encoded, encoder.positions))
         self.stages = {"stem": stem, "encoder": encoded}
 
     def _delay(self, x: Tensor, cache: Cache, rows: Rows) -> Tensor:
@@ -147,7 +144,6 @@ class EncoderTape:
         for rows, ahead in self._layer_rows:
             settled = max(settled - ahead, 0)
             tables[rows] = frames[settled:]
-        tables[self.output.rows]["token"] = tables[self.output.rows]["position"]  # picks the position row
         return tables, {self._windows: np.concatenate(fresh).reshape(-1, WINDOW)}
 
 

@@ -1,12 +1,16 @@
 """What a speech model is. Nothing outside this folder knows more of a family than this."""
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from wavo.graph.weights import Floats
+from wavo.nn.choice import Bias
 from wavo.nn.decoder import Decoder
 from wavo.nn.encoder import Encoder
 
-UNDETERMINED = "und"  # ISO 639's own code for a language that is not known
+_RMS = 0.06
 
 
 class Prepared(NamedTuple):
@@ -16,16 +20,30 @@ class Prepared(NamedTuple):
     lead_in: int  # samples that were put before the piece
 
 
+class Detector(NamedTuple):
+    """After this prompt, the logits of these tokens tell which language is spoken."""
+
+    prompt: tuple[int, ...]
+    tokens: Mapping[str, int]
+
+
 class SpeechModel(Protocol):
     encoder: Encoder
     decoder: Decoder
-    language: str  # an ISO 639-1 code, or UNDETERMINED
-    prompt: tuple[int, ...]
+    languages: tuple[str, ...]  # by their codes; none if its file states none
+    detector: Detector | None  # if it has several
+    can_translate: bool  # into English
+    most_earlier_tokens: int  # of text that it can be told came before; 0 if it takes none
     end_tokens: tuple[int, ...]
+    single_pass_bias: Bias | None  # that of the family's reference implementation
     shortest_piece: int  # samples; in fewer it would only invent a word
     longest_piece: float  # seconds that it reads well at once
+    longest_pause: float  # seconds that are better kept inside a piece than ended at
+    margin: float  # seconds of quiet that it likes before and after speech
     retries: int  # how often a piece that fails is worth trying again
     attention_lead: float  # seconds by which a token looks at the audio before its sound begins
+
+    def prompt(self, language: str, translates: bool, earlier: Sequence[int]) -> tuple[int, ...]: ...
 
     def prepare(self, samples: Floats, retry: int, is_live: bool, is_cut: bool) -> Prepared:
         """`retry` is 0 for a piece's first try. The speech in one that is cut goes on after it."""
@@ -35,3 +53,10 @@ class SpeechModel(Protocol):
 
     def single_pass_budget(self, samples: int) -> int:
         """The limit of the family's reference implementation."""
+
+
+def levelled(samples: Floats) -> Floats:
+    """Without an offset, and as loud as most recorded speech."""
+    centred: Floats = samples - samples.mean()
+    centred *= _RMS / max(float(np.sqrt(np.square(centred).mean())), 1e-6)
+    return centred

@@ -10,11 +10,11 @@ import numpy as np
 
 from wavo.errors import NonFiniteError
 from wavo.graph.backend import Backend, Program
-from wavo.graph.ops import Attend, AttentionMap, Embed, Op, Store, Tensor, gather, record
+from wavo.graph.ops import UNLIMITED, Attend, AttentionMap, Embed, Op, Store, Tensor, gather, record
 from wavo.graph.rows import Rows, Table, table
 from wavo.graph.weights import Floats, Weight
 from wavo.nn.choice import Choice
-from wavo.nn.layers import Layer, Module
+from wavo.nn.layers import Layer, Module, with_positions
 from wavo.nn.picker import Histories, Picker, Picks, Variant
 
 _MAP_WIDTH = 1024  # frames; maps come in multiples of this, so that ordinary pieces share one program
@@ -27,10 +27,17 @@ class Decoder:
     head: Module  # final norm, output matrix and any cap
     max_positions: int
     embedding_scale: float = 1.0
+    positions: Weight | None = None  # learned ones, a row for each; without them the layers have a rotary
+    alignment_heads: Sequence[tuple[int, int]] = ()  # the (layer, head)s that follow the speech; by default, all
 
     @property
     def vocabulary_size(self) -> int:
         return self.embedding.rows
+
+    @property
+    def context(self) -> int:
+        """The most tokens that it can have in view at all. A rotary goes on past those that it was trained on."""
+        return self.positions.rows if self.positions else UNLIMITED
 
 
 class DecoderState:
@@ -82,7 +89,7 @@ class DecoderState:
         return logits
 
     def audio_attention(self, rows: Table) -> Floats:
-        """[rows, frames]: cross-attention averaged over all layers and heads, zero past a row's audio."""
+        """[rows, frames]: cross-attention averaged over the alignment heads, zero past a row's audio."""
         frames = int((rows["audio_end"] - rows["audio_start"]).max())
         width = -(-frames // _MAP_WIDTH) * _MAP_WIDTH
         if width not in self._maps:
@@ -98,6 +105,7 @@ class DecoderState:
     def _record(self, rows: Rows) -> Tensor:
         decoder = self.decoder
         x = record(Embed(Tensor(rows, decoder.embedding.width), decoder.embedding, decoder.embedding_scale))
+        x = with_positions(x, decoder.positions) if decoder.positions else x
         for index, layer in enumerate(decoder.layers):
             x = layer(x, self.token_caches[index], self.audio_caches[index] if self.audio_caches else None)
         return decoder.head(x)
@@ -121,5 +129,9 @@ class DecoderState:
     def _compile_map(self, width: int) -> Program:
         tape = self._record(self._runs).tape
         crossings = [op for op in tape if isinstance(op, Attend) and op.heads.cross]
-        maps = [record(AttentionMap(op.source.like(width), op.source, op.cache, op.heads)) for op in crossings]
+        chosen = [(crossings[layer], range(head, head + 1)) for layer, head in self.decoder.alignment_heads]
+        maps = [
+            record(AttentionMap(op.source.like(width), op.source, op.cache, op.heads, summed))
+            for op, summed in chosen or [(op, range(op.heads.count)) for op in crossings]
+        ]
         return self.backend.compile(tape, [sum(maps[1:], maps[0])])

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wavo.graph.ops import Attend, Cache, Heads, Linear, Op, Rotary, Store, Tensor, gather, record
+from wavo.graph.ops import Attend, Cache, Embed, Heads, Linear, Op, Rotary, Store, Tensor, gather, record
 from wavo.graph.rows import Rows
+from wavo.graph.weights import Weight
 
 Module = Callable[[Tensor], Tensor]
 
@@ -25,6 +26,10 @@ def sequence(*modules: Module) -> Module:
 def rotary(head_size: int, turned: int, base: float) -> Rotary:
     """The usual frequencies, for the first `turned` dimensions of each head."""
     return Rotary(head_size, base ** (-np.arange(0, turned, 2) / turned))
+
+
+def with_positions(x: Tensor, learned: Weight) -> Tensor:
+    return x + record(Embed(x.like(x.width), learned, column="position"))
 
 
 @dataclass(frozen=True)

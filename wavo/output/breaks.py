@@ -2,10 +2,11 @@
 
 import re
 
-from wavo.output.english import UNKNOWN_LANGUAGE, grammar_strength
+from wavo.languages import UNDETERMINED
+from wavo.output.english import grammar_strength
 from wavo.output.transcript import Word
 
-_SENTENCE_ENDS = tuple(".?!…。？！؟")
+_SENTENCE_ENDS = tuple(".?!…。？！؟۔।॥։።။។")
 _CLAUSE_ENDS = tuple(",;:—、，；：،؛")
 _CLOSERS = "\"'”’»)]」』）"
 _TITLES = {"mr.", "mrs.", "ms.", "dr.", "prof."}
@@ -29,7 +30,7 @@ def mark_strength(word: str) -> float:
     return 2.0 if ends_sentence(word) else float(word.rstrip(_CLOSERS).endswith(_CLAUSE_ENDS))
 
 
-def break_strength(before: Word, after: Word, language: str = UNKNOWN_LANGUAGE) -> float:
+def break_strength(before: Word, after: Word, language: str = UNDETERMINED) -> float:
     """How natural a break between two words is: about 1 at a comma or a short pause, 2 after a sentence.
 
     It is far below 0 after a word that means nothing without the next, even if the speaker hesitates there.

@@ -50,7 +50,7 @@ class Caption:
 
 def captions(segments: Sequence[Segment], layout: Layout) -> Iterator[Caption]:
     for speaker, turn in itertools.groupby(segments, key=lambda segment: segment.speaker):
-        words = [word for segment in turn for word in _words_of(segment, space_of(layout.language))]
+        words = [word for segment in turn for word in _words_of(segment, layout.language)]
         label = layout.label(speaker)
         for run, next_start in _between_silences(words, layout.language):
             for edges in _divided(run, next_start, layout, display_width(label)):
@@ -59,8 +59,8 @@ def captions(segments: Sequence[Segment], layout: Layout) -> Iterator[Caption]:
                 yield Caption(round(1000 * start), round(1000 * end), [label + lines[0], *lines[1:]], speaker)
 
 
-def _words_of(segment: Segment, space: str) -> list[Word]:
-    words = segment.words or spread(split_text(space + segment.text, space), segment.start, segment.end)
+def _words_of(segment: Segment, language: str) -> list[Word]:
+    words = segment.words or spread(split_text(space_of(language) + segment.text, language), segment.start, segment.end)
     return [replace(word, word=re.sub(r"\s+", " ", word.word)) for word in words if word.word.strip()]
 
 

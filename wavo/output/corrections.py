@@ -3,6 +3,7 @@
 import difflib
 from dataclasses import replace
 
+from wavo.languages import space_of
 from wavo.output.transcript import Segment, Word
 from wavo.output.word_times import split_text, spread
 
@@ -15,23 +16,23 @@ def is_reworded(segment: Segment) -> bool:
     return bool(segment.words) and "".join(word.word for word in segment.words).split() != segment.text.split()
 
 
-def reconciled(segment: Segment, space: str) -> Segment:
+def reconciled(segment: Segment) -> Segment:
     if is_reworded(segment):
         # The tokens spell the old text.
-        return replace(segment, tokens=[], words=_clamped(_new_words(segment, space), segment))
+        return replace(segment, tokens=[], words=_clamped(_new_words(segment), segment))
     if _stick_out(segment.words, segment):
         return replace(segment, words=_clamped(_fitted(segment.words, segment), segment))
     return segment
 
 
-def _new_words(segment: Segment, space: str) -> list[Word]:
+def _new_words(segment: Segment) -> list[Word]:
     """Words that stayed keep their times. The others share that of those they replace, or the pause that they fill."""
-    texts = split_text(space + " ".join(segment.text.split()), space)
+    texts = split_text(space_of(segment.language) + " ".join(segment.text.split()), segment.language)
     # Another program's words may be longer than ours.
     old = [
         part
         for word in segment.words
-        for part in spread(split_text(word.word, space), word.start, word.end, word.probability)
+        for part in spread(split_text(word.word, segment.language), word.start, word.end, word.probability)
     ]
     matcher = difflib.SequenceMatcher(None, [_bare(word.word) for word in old], list(map(_bare, texts)), autojunk=False)
     stayed = [word for first, _, count in matcher.get_matching_blocks() for word in old[first : first + count]]

@@ -2,9 +2,7 @@
 
 import functools
 
-from wavo.languages import language_of_tag
-
-UNKNOWN_LANGUAGE = "und"
+from wavo.languages import UNDETERMINED, code_of
 
 
 def _words(text: str) -> frozenset[str]:
@@ -41,10 +39,9 @@ _ALSO_FOREIGN = _words("an but by her my so than to am are be can do had has he 
 @functools.cache
 def _lists(language: str) -> tuple[frozenset[str], ...]:
     lists = _DANGLING, _LEANING, _TRAILING, _LINKING, _OPENING
-    if language == UNKNOWN_LANGUAGE:
+    if language == UNDETERMINED:
         return tuple(words - _ALSO_FOREIGN for words in lists)
-    is_english = language.lower() == "english" or language_of_tag(language.lower()) == "en"  # Whisper writes either
-    return lists if is_english else (frozenset(),) * len(lists)
+    return lists if code_of(language) == "en" else (frozenset(),) * len(lists)
 
 
 def grammar_strength(before: str, after: str, language: str) -> float:

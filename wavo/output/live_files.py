@@ -51,16 +51,20 @@ class TranscriptFile:
         self._formatter = Formatter(format_of(path), language)
         self._path, self._file = path.absolute(), GrowingFile(path, overwrite)
         self._transcript = Transcript(segments=[], duration=0.0, language=language, source=source, partial=True)
+        self._opening = self._formatter.opening()
         self._has_failed = False
 
     def add(self, finals: Sequence[Segment], seconds: float) -> None:
         self._transcript = replace(self._transcript, duration=seconds)
+        if finals and finals[-1].language != self._transcript.language:  # it has been detected since
+            self._transcript = replace(self._transcript, language=finals[-1].language)
+            self._formatter.language = finals[-1].language
         self._transcript.segments.extend(finals)
         if self._has_failed:
             return
         if not self._file.is_open:
             with markers.marking(self._path):
-                self._write(self._formatter.opening() + self._formatter.add(finals))
+                self._write(self._formatter.add(finals))
         elif finals:
             self._write(self._formatter.add(finals))
 
@@ -75,8 +79,9 @@ class TranscriptFile:
             markers.unmark(self._path)
 
     def _write(self, text: str) -> None:
+        header = self._formatter.opening().ljust(len(self._opening)).encode()  # no code is longer than UNDETERMINED
         try:
-            self._file.append(text.encode(), ending=self._formatter.closing(self._transcript).encode())
+            self._file.append(text.encode(), header=header, ending=self._formatter.closing(self._transcript).encode())
         except BaseException:
             self._has_failed = True
             raise

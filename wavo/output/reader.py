@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from wavo.errors import WavoError, reason, warn
-from wavo.languages import space_of
+from wavo.languages import UNDETERMINED, code_of, marks_words
 from wavo.notices import Notice
 from wavo.output.corrections import is_reworded, reconciled
 from wavo.output.json_object import JsonObject
@@ -16,24 +16,24 @@ from wavo.output.transcript import Segment, Transcript, Word, compression_ratio
 
 _MOST_MEGABYTES = 100  # days of speech, with word times
 _HARMLESS_OVERLAP_SECONDS = 0.5
-_UNSPACED_LANGUAGES = {"chinese": "zh", "japanese": "ja"}  # Whisper writes a language as its user spelt it
 
 
 def read_transcript(path: str | os.PathLike[str] | BinaryIO, /) -> Transcript:
     """Reads a JSON transcript from a path or a binary file. A segment's text and times win over its words'."""
     name = _name_of(path)
     document = JsonObject(_parsed(path, name), name)
-    language = document.text("language", "und")
-    language = _UNSPACED_LANGUAGES.get(language.lower(), language)
+    language = document.text("language", UNDETERMINED)
+    language = language if marks_words(code_of(language)) else code_of(language)  # Whisper may write its name
     entries = document.objects("segments", is_required=True)
-    segments = list(map(_segment, entries))
+    segments = [_segment(entry, language) for entry in entries]
     transcript = Transcript(
-        segments=[reconciled(segment, space_of(language)) for segment in sorted(segments, key=lambda it: it.start)],
+        segments=[reconciled(segment) for segment in sorted(segments, key=lambda it: it.start)],
         duration=document.seconds("duration", max((segment.end for segment in segments), default=0.0)),
         language=language,
         notices=list(map(_notice, document.objects("notices"))),
         source=document.text("source", "") or None,
         partial=document.flag("partial"),
+        translated_from=document.text("translated_from", "") or None,
     )
     whole_text = document.text("text", "")
     if whole_text and not any(map(_shows_correction, entries, segments, range(len(entries)))):
@@ -82,7 +82,7 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return fields
 
 
-def _segment(entry: JsonObject) -> Segment:
+def _segment(entry: JsonObject, language: str) -> Segment:
     start, end = entry.span()
     return Segment(
         start=start,
@@ -96,6 +96,7 @@ def _segment(entry: JsonObject) -> Segment:
         ],
         speaker=entry.name("speaker"),
         no_speech_prob=entry.score("no_speech_prob", 0.0),
+        language=language,
     )
 
 

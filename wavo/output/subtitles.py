@@ -24,13 +24,13 @@ class Subtitles:
     """Makes cues of segments as they come. One speaker's never overlap; those of two, only where both speak at once."""
 
     def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+        self.layout = layout
         self._waiting: list[Caption] = []
         self._settled_end = 0
 
     def add(self, segments: Sequence[Segment]) -> list[Cue]:
         """The cues that later speech can no longer change."""
-        self._waiting += captions(segments, self._layout)
+        self._waiting += captions(segments, self.layout)
         if len({caption.speaker for caption in self._waiting}) > 1:  # any number of their cues may be up at once
             self._waiting.sort(key=lambda caption: caption.start)
             return []

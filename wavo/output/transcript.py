@@ -5,7 +5,7 @@ import zlib
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from wavo.languages import space_of
+from wavo.languages import UNDETERMINED, space_of
 from wavo.notices import Notice
 
 
@@ -30,6 +30,7 @@ class Segment:
     words: list[Word]  # empty unless word times were asked for
     speaker: str | None = None  # "1", "2" and so on, where channels were read apart
     no_speech_prob: float = 0.0  # by the voice detector; 0 without it
+    language: str = field(default=UNDETERMINED, compare=False)  # of its text; known before its transcript is
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,10 +44,11 @@ class Event(Segment):
 class Transcript:
     segments: list[Segment]
     duration: float
-    language: str
+    language: str  # of its text
     notices: list[Notice] = field(default_factory=list)
     source: str | None = field(default=None, compare=False)  # the same speech is equal under any name
     partial: bool = False  # the work ended before the recording did
+    translated_from: str | None = None  # the language that was spoken, if the text is a translation
 
     @property
     def text(self) -> str:
@@ -97,6 +99,7 @@ def closing_fields(transcript: Transcript) -> dict[str, Any]:
         "duration": round(transcript.duration, 3),
         "source": transcript.source and valid_unicode(transcript.source),
         "partial": transcript.partial,
+        **({"translated_from": transcript.translated_from} if transcript.translated_from else {}),
         "notices": notices,
         "text": transcript.text,
     }

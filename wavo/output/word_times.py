@@ -4,12 +4,21 @@ import itertools
 import re
 from collections.abc import Sequence
 
+from wavo.languages import belong_together, marks_words
 from wavo.output.transcript import Word
 
 
-def split_text(text: str, space: str) -> list[str]:
-    """Each word keeps the space before it. In a script without spaces, a character is a word."""
-    return re.findall(r"\s*\S+" if space else r"\s*(?:[!-~]+|\S)[、。，！？：；」』）]*", text)
+def split_text(text: str, language: str) -> list[str]:
+    """Each word keeps the space before it. Where spaces do not mark words, a character and its marks are one."""
+    if marks_words(language):
+        return re.findall(r"\s*\S+", text)
+    words: list[str] = []
+    for piece in re.findall(r"\s*\S", text):
+        if words and not piece[0].isspace() and belong_together(words[-1][-1], piece):
+            words[-1] += piece
+        else:
+            words.append(piece)
+    return words
 
 
 def spread(texts: Sequence[str], start: float, end: float, probability: float = 1.0) -> list[Word]:

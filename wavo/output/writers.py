@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from wavo.arguments import whole_number
@@ -84,15 +85,23 @@ class Formatter:
     ) -> None:
         if output_format not in OUTPUT_FORMATS:
             raise UsageError(f"output_format must be one of {', '.join(OUTPUT_FORMATS)}, not {output_format!r}")
-        self._format, self._language, self._has_speakers = output_format, language, has_speakers
+        self._format, self._has_speakers = output_format, has_speakers
         label = _label if output_format == "srt" else lambda speaker: ""  # a voice tag takes no room
         width, line_count = whole_number("max_line_width", width, 1), whole_number("max_line_count", line_count, 1)
         self._subtitles = Subtitles(Layout(language, width, line_count, label))
         self._count = 0  # of cues, or of JSON segments
 
+    @property
+    def language(self) -> str:
+        return self._subtitles.layout.language
+
+    @language.setter
+    def language(self, language: str) -> None:
+        self._subtitles.layout = replace(self._subtitles.layout, language=language)
+
     def opening(self) -> str:
         return {
-            "json": f'{{"language": {_json(self._language)}, "segments": [',
+            "json": f'{{"language": {_json(self.language)}, "segments": [',
             "vtt": "WEBVTT\n\n",
             "tsv": "start\tend\ttext\tspeaker\n" if self._has_speakers else "start\tend\ttext\n",
         }.get(self._format, "")
@@ -118,7 +127,7 @@ class Formatter:
         return f"\n], {_json(closing_fields(transcript)).removeprefix('{')}\n"
 
     def _entry(self, segment: Segment) -> str:
-        fields = segment_fields(segment, self._count, self._language)
+        fields = segment_fields(segment, self._count, self.language)
         self._count += 1
         return ("\n" if self._count == 1 else ",\n") + _json(fields)
 

@@ -41,8 +41,10 @@ def make_app(service: Service, access: Access) -> ASGIApp:
         text = prometheus_client.generate_latest(service.metrics.registry)
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
 
+    translate = functools.partial(transcriptions.answer, task="translate")
     routes = [
         Route("/v1/audio/transcriptions", UploadEndpoint(service, "rest", transcriptions.answer), methods=["POST"]),
+        Route("/v1/audio/translations", UploadEndpoint(service, "rest", translate), methods=["POST"]),
         WebSocketRoute("/v1/realtime", functools.partial(realtime.answer, service)),
         Route("/v1/models", list_models),
         Route("/v1/models/{name:path}", one_model),

@@ -2,8 +2,8 @@
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar
 
 import wavo
 from wavo.serve.models import Served
@@ -57,11 +57,16 @@ class LiveStream:
 
 
 async def open_stream(
-    speaker: Speaker, served: Served, rate: int, keyterms: Sequence[str], pause: float | None, partials: bool = False
+    speaker: Speaker,
+    served: Served,
+    rate: int,
+    keywords: Mapping[str, Any],
+    pause: float | None,
+    partials: bool = False,
 ) -> LiveStream:
-    require_few(keyterms)
+    require_few(keywords["keyterms"])
     with served.using(model := await served.model()):
         stream = await asyncio.to_thread(
-            lambda: model.stream(sample_rate=rate, keyterms=keyterms, pause=pause, partials=partials)
+            lambda: model.stream(sample_rate=rate, pause=pause, partials=partials, **keywords)
         )
     return LiveStream(speaker, served, model, stream, rate)

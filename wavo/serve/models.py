@@ -5,6 +5,7 @@ import contextlib
 import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import wavo
 from wavo.serve.refusal import RefusalError, quoted
@@ -13,10 +14,6 @@ from wavo.serve.warm_up import warm_up
 _OPENAI_NAMES = re.compile(
     r"whisper-1|gpt-realtime-whisper|gpt(-live|-4o|-4o-mini)?-transcribe(-diarize)?(-\d{4}-\d\d-\d\d)?"
 )
-LANGUAGE_NAMES = {
-    "ar": "arabic", "en": "english", "ja": "japanese", "ko": "korean", "uk": "ukrainian", "vi": "vietnamese",
-    "zh": "chinese",
-}  # fmt: skip
 _RELOAD_PAUSE_SECONDS = 5
 _LONGEST_WAIT_SECONDS = 30  # for a model that is coming back
 
@@ -30,22 +27,31 @@ class Served:
         self._load = load
         self._model = self._loaded()
         self.id, self.language = self._model.name, self._model.language
+        self.languages, self.tasks = self._model.languages, self._model.tasks
+        self.is_whisper = isinstance(self._model, wavo.Whisper)
         self._revival: asyncio.Task[None] | None = None
 
     @property
     def is_ready(self) -> bool:
         return not self._revival
 
-    def speaks(self, language: str) -> bool:
-        """Given as "en", "en-GB" or "English". A model that states no language is taken at the client's word."""
-        named = re.split("[-_]", language.strip().lower())[0]
-        return self.language == "und" or named in (self.language, LANGUAGE_NAMES.get(self.language), "auto", "")
+    def speaks(self, languages: Sequence[str]) -> bool:
+        """Any of those that may be spoken. A model that states no language is taken at the client's word."""
+        named = {_primary(language) for language in languages} or {"auto"}
+        return not self.languages or bool(named & {"auto", "und", ""} or self._codes(languages))
 
-    def require_language(self, languages: Sequence[str]) -> None:
-        """One of those that may be spoken."""
-        if languages and not any(map(self.speaks, languages)):
-            message = f"{self.id} transcribes only the language {self.language!r}, not {quoted(languages[0])}"
+    def keywords(
+        self, keyterms: Sequence[str], languages: Sequence[str] = (), prompt: str = "", task: str = "transcribe"
+    ) -> dict[str, Any]:
+        """For the model's methods. Among several languages it detects; a prompt is a hint, which it may do without."""
+        if task not in self.tasks:
+            raise RefusalError(400, f"{self.id} cannot translate; serve whisper-base", code="unsupported_parameter")
+        if not self.speaks(languages):
+            known = f"only the language {self.language!r}" if len(self.languages) == 1 else "many languages"
+            message = f"{self.id} transcribes {known}, not {quoted(languages[0])}"
             raise RefusalError(400, message, param="language", code="unsupported_language")
+        language = codes.pop() if len(codes := self._codes(languages)) == 1 else None
+        return {"keyterms": keyterms, "language": language, "prompt": prompt if self.is_whisper else "", "task": task}
 
     async def model(self) -> wavo.Transcriber:
         if self._revival:
@@ -74,6 +80,10 @@ class Served:
 
     def close(self) -> None:
         self._model.close()
+
+    def _codes(self, languages: Sequence[str]) -> set[str]:
+        named = set(map(_primary, languages))
+        return {code for code, name in self.languages.items() if named & {code, name}}
 
     def _unavailable(self) -> RefusalError:
         return RefusalError(503, f"the device of {self.id} has failed; try again shortly", code="device_failed")
@@ -105,11 +115,16 @@ class Served:
         return model
 
 
-def find(models: Sequence[Served], name: object) -> Served:
-    """A client's word only ever chooses among these."""
+def _primary(language: str) -> str:
+    """Of such as "en", "en-GB" or "English"."""
+    return re.split("[-_]", language.strip().lower())[0]
+
+
+def find(models: Sequence[Served], name: object, languages: Sequence[str] = (), task: str = "transcribe") -> Served:
+    """A client's word only ever chooses among these. If it names none of them, it gets the first that is able."""
     if found := next((served for served in models if served.id == name), None):
         return found
     if not name or _OPENAI_NAMES.fullmatch(str(name)):
-        return models[0]
+        return next((served for served in models if task in served.tasks and served.speaks(languages)), models[0])
     message = f"there is no model {quoted(name)} here; there is {', '.join(served.id for served in models)}"
     raise RefusalError(404, message, param="model", code="model_not_found")

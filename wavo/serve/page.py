@@ -32,13 +32,14 @@ async def file(request: Request) -> Response:
 
 
 async def transcribe(service: Service, form: Form) -> Response:
-    file, served, keyterms = form.file, models.find(service.models, form.text("model")), form.keyterms
+    file, served = form.file, models.find(service.models, form.text("model"))
+    keywords = served.keywords(form.keyterms)
 
     async def stream(emit: Emit) -> None:
         transcript = await service.transcribe(
             served,
             file,
-            keyterms,
+            keywords,
             word_timestamps=True,
             on_progress=lambda done, total: emit({"done": done, "total": total}),
             on_segment=lambda segment: emit({"segment": asdict(segment)}),
@@ -71,8 +72,8 @@ async def _caption(socket: Socket) -> None:
         wishes = Fields.parse(str(await socket.receive()))
         served = models.find(socket.speaker.service.models, wishes.get("model", ""))
         decoder = Decoder(Encoding("PCM_16", wishes.whole_number("rate", 16000, 8000, 384_000)))
-        keyterms, rate = wishes.texts("keywords"), decoder.encoding.rate
-        live = await open_stream(socket.speaker, served, rate, keyterms, pause=None, partials=True)
+        keywords, rate = served.keywords(wishes.texts("keywords")), decoder.encoding.rate
+        live = await open_stream(socket.speaker, served, rate, keywords, pause=None, partials=True)
         await socket.send({"events": []})
         while isinstance(message := await socket.receive(), bytes):
             await socket.send({"events": list(map(asdict, await live.feed(decoder.decode(message))))})

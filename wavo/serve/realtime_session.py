@@ -22,7 +22,13 @@ class Session:
     served: Served
     encoding: Encoding = _FORMATS["audio/pcm"]
     keyterms: tuple[str, ...] = ()
+    languages: tuple[str, ...] = ()
+    prompt: str = ""
     silence_ms: int | None = _SILENCE_MS  # that ends a turn; with none, the client commits
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return self.served.keywords(self.keyterms, self.languages, self.prompt)
 
     def updated(self, changes: Fields, loaded: Sequence[Served]) -> "Session":
         """What is not mentioned stays."""
@@ -40,19 +46,27 @@ class Session:
     def described(self) -> dict[str, Any]:
         kind = next(name for name, each in _FORMATS.items() if each.subtype == self.encoding.subtype)
         detection = {"type": "server_vad", "threshold": 0.5, "prefix_padding_ms": 550}
+        language = self.keywords["language"] or self.served.language
         audio = {
             "format": {"type": kind} | ({"rate": self.encoding.rate} if kind == "audio/pcm" else {}),
-            "transcription": {"model": self.served.id, "language": self.served.language, "keywords": self.keyterms},
+            "transcription": {"model": self.served.id, "language": language, "keywords": self.keyterms},
             "turn_detection": detection | {"silence_duration_ms": self.silence_ms} if self.silence_ms else None,
             "noise_reduction": None,
         }
         return {"object": "realtime.transcription_session", "type": "transcription", "audio": {"input": audio}}
 
     def _with_transcription(self, wanted: Fields, loaded: Sequence[Served]) -> "Session":
-        served = models.find(loaded, wanted.get("model", self.served.id))
-        served.require_language([each for each in [wanted.get("language", ""), *wanted.texts("languages")] if each])
+        languages = self.languages
+        if wanted.values.keys() & {"language", "languages"}:
+            languages = tuple(filter(None, [wanted.get("language", ""), *wanted.texts("languages")]))
+        served = models.find(
+            loaded if "model" in wanted.values else [self.served, *loaded], wanted.get("model", ""), languages
+        )
         keyterms = tuple(wanted.texts("keywords")) if "keywords" in wanted.values else self.keyterms
-        return replace(self, served=served, keyterms=keyterms)
+        served.keywords(keyterms, languages)  # refuses a language that it lacks
+        return replace(
+            self, served=served, keyterms=keyterms, languages=languages, prompt=wanted.get("prompt", self.prompt)
+        )
 
 
 def _encoding(wanted: Fields) -> Encoding:

@@ -89,7 +89,7 @@ class Turns:
 
     async def _open(self, session: Session) -> LiveStream:
         pause = session.silence_ms / 1000 if session.silence_ms else UTTERANCE_PAUSE
-        return await open_stream(self._speaker, session.served, session.encoding.rate, session.keyterms, pause)
+        return await open_stream(self._speaker, session.served, session.encoding.rate, session.keywords, pause)
 
     async def _feed(self, size: int) -> list[wavo.Event]:
         if self._live and self._opened_for != self.session and self._live.stream.phrase_start is None:
@@ -144,7 +144,7 @@ class Turns:
             item_id=item.id,
             content_index=0,
             transcript=item.deltas.text,
-            languages=[{"code": self.session.served.language}],
+            languages=[{"code": item.deltas.language}],
             usage={"type": "duration", "seconds": round(now - item.start, 3)},
         )
 

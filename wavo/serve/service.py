@@ -1,8 +1,8 @@
 """What all the protocols share: the models, the limits and the counts."""
 
 import weakref
-from collections.abc import Callable, Sequence
-from typing import BinaryIO
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, BinaryIO
 
 import wavo
 from wavo.serve.gate import Gate
@@ -45,7 +45,7 @@ class Service:
         self,
         served: Served,
         file: BinaryIO,
-        keyterms: Sequence[str],
+        keywords: Mapping[str, Any],
         word_timestamps: bool,
         on_progress: Callable[[float, float | None], object] = lambda done, total: None,
         on_segment: Callable[[wavo.Segment], object] | None = None,
@@ -54,10 +54,10 @@ class Service:
             self.require_length(total or done)
             on_progress(done, total)
 
-        require_few(keyterms)
+        require_few(keywords["keyterms"])
         with served.using(model := await served.model()):
             transcript = await model.transcribe_async(
-                file, keyterms=keyterms, word_timestamps=word_timestamps, progress=progress, on_segment=on_segment
+                file, word_timestamps=word_timestamps, progress=progress, on_segment=on_segment, **keywords
             )
         self.metrics.audio_seconds.labels(served.id).inc(transcript.duration)
         return transcript

@@ -1,4 +1,4 @@
-"""POST /v1/audio/transcriptions"""
+"""POST /v1/audio/transcriptions and /v1/audio/translations"""
 
 import asyncio
 from collections.abc import Sequence
@@ -22,10 +22,15 @@ _SEGMENT_FIELDS = (
 )  # fmt: skip
 
 
-async def answer(service: Service, form: Form) -> Response:
-    file, served, keyterms = form.file, models.find(service.models, form.text("model")), form.keyterms
-    served.require_language(form.texts("language") + form.texts("languages"))
-    _refuse_other_tasks(form)
+async def answer(service: Service, form: Form, task: str = "transcribe") -> Response:
+    file, languages = form.file, form.texts("language") + form.texts("languages")
+    # Other local servers have these two.
+    task = _one_of(
+        ("transcribe", "translate"), "task", "translate" if _flag(form, "translate") else form.text("task") or task
+    )
+    served = models.find(service.models, form.text("model"), languages, task)
+    keywords = served.keywords(form.keyterms, languages, form.text("prompt"), task)
+    _refuse_speakers(form)
     output_format = _one_of(_FORMATS, "response_format", form.text("response_format") or "json")
     name = "timestamp_granularities"
     granularities = {_one_of(("word", "segment"), name, each) for each in form.texts(name)} or {"segment"}
@@ -36,21 +41,23 @@ async def answer(service: Service, form: Form) -> Response:
         def on_segment(segment: wavo.Segment) -> None:
             emit({"type": "transcript.text.delta", "delta": deltas.add(segment)} if segment.text else {})
 
-        transcript = await service.transcribe(served, file, keyterms, False, lambda *_: emit({}), on_segment)
+        transcript = await service.transcribe(served, file, keywords, False, lambda *_: emit({}), on_segment)
         emit({"type": "transcript.text.done", "text": transcript.text, **_about(transcript)})
 
     if _flag(form, "stream"):
         _one_of(("json", "text"), "with stream=true, response_format", output_format)
         return EventStream(stream)
     needs_words = output_format in ("srt", "vtt") or (output_format == "verbose_json" and "word" in granularities)
-    transcript = await service.transcribe(served, file, keyterms, needs_words)
-    response = await asyncio.to_thread(_response, transcript, output_format, granularities)  # hours take a while
+    transcript = await service.transcribe(served, file, keywords, needs_words)
+    response = await asyncio.to_thread(_response, served, transcript, output_format, granularities)  # may be slow
     if transcript.notices:
         response.headers["Wavo-Notices"] = ", ".join(sorted({notice.kind for notice in transcript.notices}))
     return response
 
 
-def _response(transcript: wavo.Transcript, output_format: str, granularities: set[str]) -> Response:
+def _response(
+    served: models.Served, transcript: wavo.Transcript, output_format: str, granularities: set[str]
+) -> Response:
     if output_format == "text":
         return Response(transcript.text + "\n", media_type="text/plain")
     if output_format in ("srt", "vtt"):
@@ -58,18 +65,25 @@ def _response(transcript: wavo.Transcript, output_format: str, granularities: se
         return Response(wavo.format_transcript(transcript, output_format), media_type=media_type)
     body = {"text": transcript.text, "usage": {"type": "duration", "seconds": round(transcript.duration, 3)}}
     return JSONResponse(
-        body | _about(transcript) | ({} if output_format == "json" else _verbose(transcript, granularities))
+        body | _about(transcript) | ({} if output_format == "json" else _verbose(served, transcript, granularities))
     )
 
 
 def _about(transcript: wavo.Transcript) -> dict[str, Any]:
     notices = {"notices": list(map(asdict, transcript.notices))} if transcript.notices else {}
-    return {"languages": [{"code": transcript.language}], **notices}
+    return {"languages": [{"code": transcript.translated_from or transcript.language}], **notices}
 
 
-def _verbose(transcript: wavo.Transcript, granularities: set[str]) -> dict[str, Any]:
-    whole, language = transcript.to_dict(), models.LANGUAGE_NAMES.get(transcript.language, transcript.language)
-    fields = {"task": "transcribe", "language": language, "duration": whole["duration"]}
+def _verbose(served: models.Served, transcript: wavo.Transcript, granularities: set[str]) -> dict[str, Any]:
+    whole, language = (
+        transcript.to_dict(),
+        {"en": "english", **served.languages}.get(transcript.language, transcript.language),
+    )
+    fields = {
+        "task": "translate" if transcript.translated_from else "transcribe",
+        "language": language,
+        "duration": whole["duration"],
+    }
     if "segment" in granularities:
         fields["segments"] = [{name: segment[name] for name in _SEGMENT_FIELDS} for segment in whole["segments"]]
     if "word" in granularities:
@@ -77,13 +91,11 @@ def _verbose(transcript: wavo.Transcript, granularities: set[str]) -> dict[str, 
     return fields
 
 
-def _refuse_other_tasks(form: Form) -> None:
+def _refuse_speakers(form: Form) -> None:
     """All other fields that wavo has no use for leave the meaning of the answer as it is."""
     for name in ("known_speaker_names", "known_speaker_references"):
         if form.texts(name):
             raise RefusalError(400, "wavo cannot tell speakers apart", param=name, code="unsupported_parameter")
-    if _flag(form, "translate") or form.text("task") not in ("", "transcribe"):  # as other local servers have them
-        raise RefusalError(400, "wavo only transcribes, in the language spoken", code="unsupported_parameter")
 
 
 def _flag(form: Form, name: str) -> bool:

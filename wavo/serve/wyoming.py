@@ -106,17 +106,19 @@ class _Client:
 
     async def _transcribe(self, wishes: Fields, event: Event) -> None:
         """The audio is read as it comes, so that the text is ready when the speaker is."""
-        served, context = _model_for(wishes, self._service.models), wishes.get("context", dict[str, object]()) or None
+        languages, context = [wishes.get("language", "")], wishes.get("context", dict[str, object]()) or None
+        served = models.find(self._service.models, wishes.get("name", ""), languages)
         hints = wishes.texts("transcript_names") + wishes.texts("transcript_terms")
         keyterms = [term for term in hints if len(term) <= _LONGEST_TERM][:MOST_KEYTERMS]  # no hint may cost a command
-        decoder, deltas = Decoder(_encoding(Fields(event.data))), Deltas(served.language)
-        live = await open_stream(self._speaker, served, decoder.encoding.rate, keyterms, UTTERANCE_PAUSE)
+        keywords = served.keywords(keyterms, languages)
+        decoder, deltas = Decoder(_encoding(Fields(event.data))), Deltas(keywords["language"] or served.language)
+        live = await open_stream(self._speaker, served, decoder.encoding.rate, keywords, UTTERANCE_PAUSE)
 
         async def pass_on(phrases: Sequence[wavo.Event]) -> None:
             for phrase in phrases:
                 await self.send(TranscriptChunk(deltas.add(phrase)))
 
-        await self.send(TranscriptStart(context, served.language))
+        await self.send(TranscriptStart(context, deltas.language))
         try:
             while event.type != "audio-stop":
                 if event.type == "audio-chunk":
@@ -129,16 +131,8 @@ class _Client:
                 await pass_on(await live.finish())  # as chunks alone: half a command must not be obeyed
             raise
         await pass_on(await live.finish())
-        await self.send(Transcript(deltas.text, context, served.language))
+        await self.send(Transcript(deltas.text, context, deltas.language))
         await self.send(TranscriptStop())
-
-
-def _model_for(wishes: Fields, loaded: Sequence[Served]) -> Served:
-    name, language = wishes.get("name", ""), wishes.get("language", "")
-    speakers = [served for served in loaded if served.speaks(language)]
-    served = speakers[0] if speakers and not name else models.find(loaded, name)
-    served.require_language([language])
-    return served
 
 
 def _encoding(audio: Fields) -> Encoding:
@@ -146,12 +140,20 @@ def _encoding(audio: Fields) -> Encoding:
     return Encoding(subtype, audio.whole_number("rate", 16000, 8000, 96000), audio.whole_number("channels", 1, 1, 8))
 
 
+def _credit(served: Served) -> Attribution:
+    if served.is_whisper:
+        return Attribution(name="OpenAI", url="https://huggingface.co/openai")
+    return Attribution(name="Moonshine AI", url="https://huggingface.co/UsefulSensors/moonshine")
+
+
 def _info(loaded: Sequence[Served]) -> Info:
-    credit = Attribution(name="Moonshine AI", url="https://huggingface.co/UsefulSensors/moonshine")
-    listed = [AsrModel(served.id, credit, True, served.id, None, [served.language]) for served in loaded]
+    listed = [
+        AsrModel(served.id, _credit(served), True, served.id, None, list(served.languages) or [served.language])
+        for served in loaded
+    ]
     program = AsrProgram(
         "wavo",
-        credit,
+        _credit(loaded[0]),
         installed=True,
         description="Local speech-to-text",
         version=wavo.__version__,

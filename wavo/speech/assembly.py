@@ -7,18 +7,16 @@ from dataclasses import replace
 from wavo.notices import Notices
 from wavo.output.transcript import Segment
 from wavo.speech import segments
-from wavo.speech.doubt import Doubt
 from wavo.speech.hypothesis import Hypothesis
 from wavo.speech.joiner import Joiner
 from wavo.speech.options import Options
 
 
 class Assembly:
-    def __init__(self, language: str, options: Options) -> None:
-        self._language, self._options = language, options
+    def __init__(self, options: Options) -> None:
+        self._options = options
         self._joiners: dict[str | None, Joiner] = {}
         self._held: list[Segment] = []  # until no other speaker can have begun before them
-        self.doubt = Doubt(language)
         self.speakers: set[str | None] = set()  # who has been heard
 
     def add(self, hypothesis: Hypothesis, notices: Notices) -> None:
@@ -26,9 +24,8 @@ class Assembly:
         if self._options.single_pass:
             self._held += [segments.whole(hypothesis)] if hypothesis.tokens else []
             return
-        self.doubt.add(hypothesis)
         speaker = hypothesis.piece.speaker
-        self._held += self._joiners.setdefault(speaker, Joiner(speaker, self._language)).add(hypothesis)
+        self._held += self._joiners.setdefault(speaker, Joiner(speaker)).add(hypothesis)
 
     def take(self, unread_from: float) -> Iterator[Segment]:
         """Those that nothing can come before, given the time at which the first piece still to come may begin."""

@@ -1,5 +1,6 @@
 """Transcribes audio as it arrives: partial phrases while someone speaks, a final one at each pause."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,7 +12,6 @@ from wavo.graph.weights import Floats
 from wavo.notices import Notices
 from wavo.output.transcript import Event
 from wavo.speech import plans, segments
-from wavo.speech.doubt import Doubt
 from wavo.speech.history import History
 from wavo.speech.hypothesis import Hypothesis
 from wavo.speech.options import LiveOptions
@@ -20,6 +20,7 @@ from wavo.speech.punctuation import with_capitals
 from wavo.speech.recognition import Recognition
 from wavo.speech.recognizer import Attempt, Context, Hearing, Recognizer
 from wavo.speech.segmenter import Segmenter, live_rules
+from wavo.speech.spoken import Spoken
 
 STREAM_NAME = "the stream"
 _BLOCK_SECONDS = 0.016  # mixing and resampling go by fixed blocks, so the caller's cannot change a result
@@ -46,7 +47,7 @@ class Captioner:
         self._partial: list[Event] = []  # the newest, until it is taken or outdated
         self.phrase_start: float | None = None
         self.notices = Notices()
-        self.doubt = Doubt(recognizer.model.language)
+        self.spoken = Spoken(recognizer)
 
     def add(self, blocks: Sequence[Floats]) -> None:
         """Each is [frames, channels], at the stream's own rate."""
@@ -80,7 +81,7 @@ class Captioner:
             self._read_ahead, self._draft, self._is_partial_shown, self._partial = None, (), False, []
             for hypothesis in hypotheses:
                 self._history.add(hypothesis)
-                self.doubt.add(hypothesis)
+                self.spoken.add(hypothesis)
                 hypothesis.note_losses(self.notices)
 
     def _follow(self, phrase: Piece) -> None:
@@ -97,7 +98,7 @@ class Captioner:
             # An encoder that works bit by bit has the context already. For any other it is not worth the wait.
             context = self._history.context_for(phrase) if self._recognizer.growing_to else Context()
             attempt = Attempt(phrase, is_aligned=False, context=context, draft=self._draft)
-            hypotheses = Recognition(self._recognizer, phrase, plans.once(attempt)).wait()
+            hypotheses = Recognition(self._recognizer, phrase, self.spoken.plan(attempt, plans.once)).wait()
         (hypothesis,) = hypotheses
         self._draft, self._partial_at = hypothesis.tokens, now
         segment = replace(segments.whole(hypothesis), truncated=False, words=[])
@@ -108,8 +109,10 @@ class Captioner:
     def _read(self, piece: Piece) -> list[Hypothesis]:
         known = self._read_ahead
         if not known or (known[0].start, known[0].end) != (piece.start, piece.end):
-            attempt = Attempt(piece, context=self._history.context_for(piece), draft=self._draft, hearing=Hearing())
-            plan = plans.thoroughly(self._recognizer, attempt)
+            # The words of a translation do not go with the sounds at their times.
+            context = Context() if self._recognizer.decoding.translates else self._history.context_for(piece)
+            attempt = Attempt(piece, context=context, draft=self._draft, hearing=Hearing())
+            plan = self.spoken.plan(attempt, functools.partial(plans.thoroughly, self._recognizer))
             known = self._read_ahead = piece, Recognition(self._recognizer, piece, plan).wait()
             self._draft = known[1][0].tokens
         return known[1]

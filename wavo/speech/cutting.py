@@ -16,11 +16,10 @@ from wavo.notices import Notice, no_speech
 from wavo.speech.crosstalk import Crosstalk
 from wavo.speech.options import Options
 from wavo.speech.pieces import Piece
-from wavo.speech.segmenter import RECORDING, Segmenter
+from wavo.speech.segmenter import Segmenter, recording_rules
 from wavo.speech.silero import CHUNK
 
 _BLOCKS_AHEAD = 8
-_LONGEST_FILL = RECORDING.gap * CHUNK  # a longer gap would end a piece anyway
 
 
 class Cutter:
@@ -31,7 +30,7 @@ class Cutter:
             audio,
             options.sample_rate,
             track=options.track,
-            language=model.language,
+            language=options.decoding.language,
             start=options.start,
             end=options.end,
         )
@@ -40,6 +39,8 @@ class Cutter:
         self.is_done = False
         self._model, self._options = model, options
         self._crosstalk = Crosstalk() if options.vad and not options.single_pass and not options.channel else None
+        # Two translations of an overlap have no word in common at which to be joined.
+        self._rules = recording_rules(model, overlaps=not options.decoding.translates)
         self._position = 0  # how far it has been read, in samples
 
     def pieces(self) -> Iterator[Piece | None]:
@@ -62,10 +63,14 @@ class Cutter:
     def _at_pauses(self) -> Iterator[Piece | None]:
         segmenters: list[Segmenter] = []
         for gap, mixes in self._mixes():
-            if mixes and (len(mixes) != len(segmenters) or gap > _LONGEST_FILL):
+            if mixes and (
+                len(mixes) != len(segmenters) or gap > self._rules.gap * CHUNK
+            ):  # it would end a piece anyway
                 yield from self._ended(segmenters)
                 offset, gap = self._position - len(mixes[0]), 0
-                segmenters = [Segmenter(RECORDING, self._model.longest_piece, self._options.vad, offset) for _ in mixes]
+                segmenters = [
+                    Segmenter(self._rules, self._model.longest_piece, self._options.vad, offset) for _ in mixes
+                ]
             for segmenter, samples in zip(segmenters, mixes, strict=False):
                 segmenter.add(np.pad(samples, (gap, 0)) if gap else samples)
             yield from self._settled(segmenters)

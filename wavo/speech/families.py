@@ -1,16 +1,18 @@
 """The public class of each family of speech models, and the function that picks among them."""
 
 import os
-from typing import Self
+from typing import ClassVar, Self
 
+from wavo.files.catalog import Kind
 from wavo.files.model_file import ModelFile
-from wavo.files.resolve import open_speech_model
+from wavo.files.speech_choice import open_speech_model
+from wavo.languages import checked_language
 from wavo.runtime.loaded_model import checked_threads
 from wavo.speech.transcriber import Transcriber
 
 
-class Moonshine(Transcriber):
-    """Moonshine tiny or base, or a streaming Moonshine."""
+class _Family(Transcriber):
+    _kind: ClassVar[Kind]
 
     @classmethod
     def load(
@@ -22,9 +24,20 @@ class Moonshine(Transcriber):
         threads: int | None = None,
     ) -> Self:
         """As `wavo.load`, for this family."""
-        threads = checked_threads(threads)
-        language = language.lower() if isinstance(language, str) else language
-        return cls(open_speech_model(path_or_name, language), device, language, threads)
+        threads, language = checked_threads(threads), checked_language(language)
+        return cls(open_speech_model(path_or_name, language, cls._kind), device, language, threads)
+
+
+class Moonshine(_Family):
+    """Moonshine tiny or base, or a streaming Moonshine."""
+
+    _kind = "moonshine"
+
+
+class Whisper(_Family):
+    """Whisper of any size, or a fine-tune of one."""
+
+    _kind = "whisper"
 
 
 def load(
@@ -38,9 +51,10 @@ def load(
 
     `threads` is for the CPU; by default it is what the process may use.
     """
-    return Moonshine.load(model, device, language=language, threads=threads)
+    threads, language = checked_threads(threads), checked_language(language)
+    return transcriber_of(open_speech_model(model, language), language, device, threads)
 
 
 def transcriber_of(file: ModelFile, language: str | None, device: str | int, threads: int | None) -> Transcriber:
     """For a file that is open already, perhaps on another machine."""
-    return Moonshine(file, device, language, threads)
+    return (Whisper if file.architecture == "whisper" else Moonshine)(file, device, language, threads)

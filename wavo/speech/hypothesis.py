@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from wavo.languages import UNDETERMINED
 from wavo.notices import Notices
 from wavo.speech.pieces import Piece
 from wavo.speech.voice import POSSIBLE, SURE
@@ -22,6 +23,7 @@ class Hypothesis:
     words: list[SpeltWord] = field(default_factory=list)
     truncated: bool = False  # it looped, ran out of budget or said nothing to clear speech
     unread: list[Span] = field(default_factory=list)  # what seems to be speech, between its words
+    language: str = UNDETERMINED  # of its words
 
     def judged(self) -> "Hypothesis":
         """Sets the model against the voice detector: neither alone is right about music, or about a mumble."""

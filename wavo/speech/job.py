@@ -23,6 +23,7 @@ from wavo.speech.options import Options
 from wavo.speech.pieces import Piece
 from wavo.speech.recognition import Plan, Recognition
 from wavo.speech.recognizer import Attempt, Hearing, Recognizer
+from wavo.speech.spoken import Spoken
 
 Progress = Callable[[float, float | None], object]  # seconds done, and seconds in all if known
 
@@ -38,6 +39,8 @@ class RecordingEnd(NamedTuple):
     source: str | None
     notices: list[Notice]
     error: AudioError | None
+    language: str  # of the text
+    translated_from: str | None
 
 
 class Job:
@@ -50,9 +53,11 @@ class Job:
         self._recognizer, self._options, self._progress = recognizer, options, progress
         self._weights_key, self._is_first_awaited = weights_key, is_watched
         self._checkpoints: dict[Cutter, Checkpoint] = {}
+        self._spoken: dict[Cutter, Spoken] = {}
         self._cutters: collections.deque[Cutter] = collections.deque()  # of the recordings not yet given out
         self._pending: collections.deque[tuple[Cutter, Recognition]] = collections.deque()
-        self._assembly = Assembly(recognizer.model.language, options)  # of the first of those recordings
+        self._held_back: list[tuple[Cutter, Piece]] = []  # the next piece, while its language is awaited
+        self._assembly = Assembly(options)  # of the first of those recordings
         self._seconds_reported = 0.0
         self._is_cancelled = False
 
@@ -92,12 +97,18 @@ class Job:
             cutter = Cutter(audio, self._recognizer.model, self._options)
             self._cutters.append(cutter)
             checkpoint = self._open_checkpoint(cutter)
+            spoken = self._spoken[cutter] = Spoken(self._recognizer)
             for piece in cutter.pieces():
+                while piece and spoken.is_awaited:
+                    self._held_back = [(cutter, piece)]
+                    self._recognizer.wait()
+                    yield True
+                self._held_back = []
                 if piece:
                     # Only a first piece may be all that there is, and deserve a short recording's haste.
                     backlog = 0 if is_first else max(self._backlog(), 1)
-                    known = checkpoint and checkpoint.recall(piece)
-                    plan = plans.recalled(known) if known else self._plan(piece, Hearing() if is_first else None)
+                    read = functools.partial(self._plan, checkpoint)
+                    plan = spoken.plan(self._attempt(piece, Hearing() if is_first else None), read)
                     self._pending.append((cutter, Recognition(self._recognizer, piece, plan, backlog)))
                     is_first = False
                 yield True
@@ -115,16 +126,21 @@ class Job:
             self._checkpoints[cutter] = Checkpoint(options.checkpoints, source, self._settings)
         return self._checkpoints.get(cutter)
 
-    def _plan(self, piece: Piece, hearing: Hearing | None) -> Plan:
+    def _attempt(self, piece: Piece, hearing: Hearing | None) -> Attempt:
         if self._options.single_pass:
-            return plans.once(Attempt(piece, is_single_pass=True, is_aligned=self._options.word_timestamps))
-        return plans.thoroughly(self._recognizer, Attempt(piece, hearing=hearing))
+            return Attempt(piece, is_single_pass=True, is_aligned=self._options.word_timestamps)
+        return Attempt(piece, hearing=hearing)
+
+    def _plan(self, checkpoint: Checkpoint | None, attempt: Attempt) -> Plan:
+        if known := checkpoint and checkpoint.recall(attempt.piece):
+            return plans.recalled(known)
+        return plans.once(attempt) if attempt.is_single_pass else plans.thoroughly(self._recognizer, attempt)
 
     def _has_room(self) -> bool:
         if self._is_first_awaited:
             return not self._pending
         budget, frame = self._recognizer.scheduler.budget, self._recognizer.model.encoder.frame_samples
-        pending = sum(len(recognition.piece.samples) for _, recognition in self._pending)
+        pending = sum(self._size(recognition) for _, recognition in self._pending)
         return (
             self._backlog() < _RUNS_AHEAD * budget.encoder_frames * frame
             and pending < _BATCHES_PENDING * budget.batch_frames * frame
@@ -133,7 +149,12 @@ class Job:
 
     def _backlog(self) -> int:
         """The samples that the encoder has yet to begin."""
-        return sum(len(recognition.piece.samples) for _, recognition in self._pending if not recognition.share_done)
+        return sum(self._size(recognition) for _, recognition in self._pending if not recognition.share_done)
+
+    def _size(self, recognition: Recognition) -> int:
+        """In samples, with any padding of the encoder's own."""
+        encoder = self._recognizer.model.encoder
+        return encoder.frames(len(recognition.piece.samples)) * encoder.frame_samples
 
     def _finished(self) -> Iterator[Segment | RecordingEnd]:
         for _, recognition in self._pending:
@@ -151,6 +172,8 @@ class Job:
                 self._report_progress(cutter)
                 for hypothesis in hypotheses:
                     self._assembly.add(hypothesis, cutter.recording.notices)
+                    if not self._options.single_pass:
+                        self._spoken[cutter].add(hypothesis)
                 yield from self._in_order(cutter)
             yield from self._in_order(cutter)
             if not cutter.is_done or (self._pending and self._pending[0][0] is cutter):
@@ -163,16 +186,20 @@ class Job:
 
     def _in_order(self, cutter: Cutter) -> Iterator[Segment]:
         starts = [recognition.piece.start for owner, recognition in self._pending if owner is cutter]
+        starts += [piece.start for owner, piece in self._held_back if owner is cutter]
         return self._assembly.take(unread_from=min([math.inf if cutter.is_done else cutter.seconds_cut, *starts]))
 
     def _ended(self, cutter: Cutter) -> RecordingEnd:
         if self._progress and not cutter.error:
             seconds = max(cutter.seconds_cut - self._options.start, 0.0)
             self._progress(seconds, seconds)
-        notices = cutter.notices(self._assembly.speakers) + self._assembly.doubt.notices()
-        self._assembly, self._seconds_reported = Assembly(self._recognizer.model.language, self._options), 0.0
+        spoken = self._spoken.pop(cutter)
+        notices = cutter.notices(self._assembly.speakers) + spoken.notices()
+        self._assembly, self._seconds_reported = Assembly(self._options), 0.0
         warn_of(notices, cutter.recording.name)
-        return RecordingEnd(cutter.seconds_cut, cutter.recording.source, notices, cutter.error)
+        original = spoken.language if self._options.decoding.translates else None
+        source = cutter.recording.source
+        return RecordingEnd(cutter.seconds_cut, source, notices, cutter.error, spoken.written, original)
 
     def _report_progress(self, cutter: Cutter) -> None:
         """Pieces that are under way count in part, so that it moves while a batch fills."""

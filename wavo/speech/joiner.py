@@ -9,6 +9,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from wavo.languages import UNDETERMINED
 from wavo.output.transcript import Segment
 from wavo.speech import segments
 from wavo.speech.hypothesis import Hypothesis
@@ -20,8 +21,8 @@ _CLOSING = re.compile(r"\W*$")
 
 
 class Joiner:
-    def __init__(self, speaker: str | None, language: str) -> None:
-        self._speaker, self._language = speaker, language
+    def __init__(self, speaker: str | None) -> None:
+        self._speaker, self._language = speaker, UNDETERMINED
         self._words: list[SpeltWord] = []  # of sentences that the next piece may change
         self._heard_until = 0.0
         self._last_word: SpeltWord | None = None  # that was given out
@@ -33,7 +34,7 @@ class Joiner:
 
     def add(self, hypothesis: Hypothesis) -> list[Segment]:
         """Gives the segments that no later piece can change."""
-        piece = hypothesis.piece
+        piece, self._language = hypothesis.piece, hypothesis.language
         self._words = _spliced(self._words, hypothesis.words, piece.start, self._heard_until)
         self._heard_until = max(self._heard_until, piece.end)
         if hypothesis.truncated and not hypothesis.words:  # an empty segment marks the gap
@@ -54,7 +55,7 @@ class Joiner:
             sentences = [sentence for sentence in sentences if sentence[0].start < until][:-1]
         count = sum(map(len, sentences))
         self._words, self._last_word = words[count:], words[count - 1] if count else last
-        return [segments.of_words(sentence, self._speaker) for sentence in sentences]
+        return [segments.of_words(sentence, self._speaker, self._language) for sentence in sentences]
 
 
 def _spliced(old: Sequence[SpeltWord], new: Sequence[SpeltWord], start: float, end: float) -> list[SpeltWord]:

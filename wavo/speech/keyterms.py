@@ -3,22 +3,20 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from wavo.languages import space_of
 from wavo.nn.choice import Bias
 from wavo.speech.respelling import Respeller, is_everyday_word
-from wavo.speech.words import Speller
 from wavo.tokens.tokenizer import Tokenizer
 
 _SHORT_LIST = 100  # terms
 
 
 class KeyTerms:
-    def __init__(self, speller: Speller, terms: Sequence[str], boost: float) -> None:
-        tokenizer, space = speller.tokenizer, space_of(speller.language)
+    def __init__(self, tokenizer: Tokenizer, terms: Sequence[str], boost: float, follows_space: bool) -> None:
+        """Unless it always `follows_space`, a word may begin anywhere."""
         forms = (form for term in terms for form in _forms(tokenizer, term))
         # Most words begin as some term of a long list does, and those false starts would crowd out the right beam.
         first_boost = boost * math.sqrt(_SHORT_LIST / max(len(terms), _SHORT_LIST))
-        spellings = (tokens for form in forms for tokens in _spellings(tokenizer, space, form))
+        spellings = (tokens for form in forms for tokens in _spellings(tokenizer, form, follows_space))
         self.bias = _trie(spellings, first_boost, boost)
         self.respeller = Respeller(tokenizer, terms)
 
@@ -32,10 +30,12 @@ def _forms(tokenizer: Tokenizer, term: str) -> set[str]:
     return {term, lower, lower.capitalize(), " ".join(map(str.capitalize, lower.split()))}
 
 
-def _spellings(tokenizer: Tokenizer, space: str, form: str) -> Iterator[list[int]]:
+def _spellings(tokenizer: Tokenizer, form: str, follows_space: bool) -> Iterator[list[int]]:
     tokens = tokenizer.encode_word(form)
     yield tokens
-    if not space and len(tokens) > 1 and tokenizer.bytes_of(tokens[0]) == b" ":
+    if not follows_space and not tokenizer.adds_space:
+        yield tokenizer.encode_word(form, space="")
+    elif not follows_space and len(tokens) > 1 and tokenizer.bytes_of(tokens[0]) == b" ":
         yield tokens[1:]
 
 

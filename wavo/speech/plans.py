@@ -23,13 +23,15 @@ def recalled(hypotheses: list[Hypothesis]) -> Plan:
 
 
 def thoroughly(recognizer: Recognizer, attempt: Attempt, looks: int = _LOOKS) -> Plan:
-    completed = []
-    for hypothesis in map(asides.with_strays_returned, (yield from _with_retries(recognizer, [attempt]))):
+    hypotheses, completed = (yield from _with_retries(recognizer, [attempt])), []
+    if recognizer.decoding.translates:  # its words' times are too loose to show what was passed over
+        return hypotheses
+    for hypothesis in map(asides.with_strays_returned, hypotheses):
         # The model passes over a voice that is quieter or thinner than the rest, but reads it well by itself.
         for stretch in asides.passed_over(hypothesis):
             parts = [Hypothesis(stretch)]  # unread, if no look is left
             if looks > 1:
-                parts = yield from thoroughly(recognizer, Attempt(stretch), looks - 1)
+                parts = yield from thoroughly(recognizer, Attempt(stretch, attempt.language), looks - 1)
             hypothesis = asides.merged(hypothesis, stretch, parts)
         completed.append(hypothesis)
     return completed
@@ -45,17 +47,18 @@ def _with_retries(recognizer: Recognizer, attempts: Sequence[Attempt]) -> Plan:
 def _mended(recognizer: Recognizer, attempt: Attempt, first: Hypothesis) -> Plan:
     piece, hypothesis = attempt.piece, first.judged()
     if attempt.context.tokens and (first.truncated or not first.words):
-        return (yield from _with_retries(recognizer, [Attempt(piece)]))
+        return (yield from _with_retries(recognizer, [Attempt(piece, attempt.language)]))
     if not first.tokens and piece.is_trimmed:
         insist = functools.partial(_against_silence, recognizer.model.end_tokens)
         (guess,) = yield from once(attempt._replace(nudge=insist))
         return [guess if guess.words and not guess.truncated else hypothesis]
     if hypothesis.truncated and attempt.retry < recognizer.model.retries:
-        parts = yield from _with_retries(recognizer, [Attempt(half, attempt.retry + 1) for half in piece.halves()])
+        halves = [Attempt(half, attempt.language, attempt.retry + 1) for half in piece.halves()]
+        parts = yield from _with_retries(recognizer, halves)
         return parts if any(part.tokens for part in parts) else [hypothesis]
-    if punctuation.is_lacking(hypothesis, recognizer.speller):
+    if punctuation.is_lacking(hypothesis, speller := recognizer.speller(attempt.language)):
         for bias in punctuation.FIRST_MARKS_BIASES:
-            (again,) = yield [attempt._replace(nudge=functools.partial(punctuation.nudge, recognizer.speller, bias))]
+            (again,) = yield [attempt._replace(nudge=functools.partial(punctuation.nudge, speller, bias))]
             if punctuation.is_better(again, hypothesis):
                 return [again]
     return [hypothesis]

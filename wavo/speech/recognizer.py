@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -11,16 +11,19 @@ import numpy as np
 
 from wavo.audio.samples import NO_SAMPLES, SAMPLE_RATE
 from wavo.graph.weights import Floats
-from wavo.models.speech import Prepared, SpeechModel
+from wavo.languages import AUTO, UNDETERMINED, marks_words
+from wavo.models.speech import Detector, Prepared, SpeechModel
 from wavo.nn.choice import Choice
 from wavo.runtime.request import Nudge, Request, Ticket, Wakeups
 from wavo.runtime.scheduler import Scheduler
 from wavo.speech import loops
 from wavo.speech.alignment import token_spans
+from wavo.speech.decoding import Decoding
 from wavo.speech.hypothesis import Hypothesis
 from wavo.speech.keyterms import KeyTerms
 from wavo.speech.pieces import Piece
-from wavo.speech.words import Speller
+from wavo.speech.words import Span, Speller
+from wavo.tokens.tokenizer import Tokenizer
 
 _OVERRUN_SECONDS = 2.0  # by which a phrase, with its padding, may pass the longest piece before it is cut
 
@@ -41,6 +44,7 @@ class Hearing:
 
 class Attempt(NamedTuple):
     piece: Piece
+    language: str = UNDETERMINED  # that is spoken; with AUTO, it asks only which that is
     retry: int = 0  # how many have failed before it
     is_single_pass: bool = False  # the bare model, on the samples as they are
     is_aligned: bool = True  # one that is not is also greedy: it is wanted at once
@@ -62,9 +66,10 @@ class Recognizer:
 
     model: SpeechModel
     scheduler: Scheduler
-    speller: Speller
-    beam_size: int
-    terms: KeyTerms | None
+    tokenizer: Tokenizer
+    decoding: Decoding
+    earlier: Sequence[int]  # the tokens of the caller's prompt
+    key_terms: Callable[[bool], KeyTerms | None]  # for a language whose spaces mark its words, or for another
     is_live: bool = False
     wakeups: Wakeups = field(default_factory=Wakeups)
 
@@ -74,36 +79,55 @@ class Recognizer:
         encoder, longest = self.model.encoder, self.model.longest_piece + _OVERRUN_SECONDS
         return encoder.frames(int(longest * SAMPLE_RATE)) if self.is_live and encoder.is_incremental else 0
 
+    def speller(self, spoken: str) -> Speller:
+        return Speller(self.tokenizer, "en" if self.decoding.translates else spoken)
+
+    def terms(self, spoken: str) -> KeyTerms | None:
+        return self.key_terms(marks_words(self.speller(spoken).language))
+
     def ask(self, attempt: Attempt, backlog: int) -> Asked:
-        model, piece, context = self.model, attempt.piece, attempt.context
-        length = len(piece.samples)
-        if not model.encoder.frames(length):
+        model, piece, length = self.model, attempt.piece, len(attempt.piece.samples)
+        is_nothing = not attempt.is_single_pass and (length < model.shortest_piece or piece.is_silent)
+        if is_nothing or not model.encoder.frames(length):
             return Asked(attempt, None)
-        if attempt.is_single_pass:
-            prepared, budget, guards = Prepared(piece.samples, 0), model.single_pass_budget(length), loops.REFERENCE
-        elif length < model.shortest_piece or piece.is_silent:
-            return Asked(attempt, None)
+        prepared = Prepared(piece.samples, 0) if attempt.is_single_pass else self._prepared(attempt)
+        if model.detector and attempt.language == AUTO:
+            question = Request(prompt=model.detector.prompt, max_tokens=0, report="logits")
         else:
-            prepared = self._prepared(attempt)
-            budget = min(model.token_budget(length), model.decoder.max_positions - len(context.tokens))
-            guards = loops.TIGHT
-        beams = self.beam_size if attempt.is_aligned else 1
-        request = Request(
-            prompt=(*model.prompt, *context.tokens),
+            question = self._for_words(attempt)
+        request = replace(
+            question,
             audio=prepared.samples,
-            draft=attempt.draft,
-            choice=Choice(bias=self.terms.bias if self.terms else None),
-            beams=beams if beams > 1 or attempt.nudge else 0,
-            nudge=attempt.nudge,
-            max_tokens=budget,
-            stop_rule=functools.partial(guards.kept, budget),
-            report="attention" if attempt.is_aligned else None,
             is_live=self.is_live,
             backlog=backlog,
             owner=self if self.growing_to else attempt.hearing,
             growing_to=self.growing_to,
         )
-        return Asked(attempt, self.scheduler.submit(request, self.wakeups), prepared.lead_in + len(context.samples))
+        ticket = self.scheduler.submit(request, self.wakeups)
+        return Asked(attempt, ticket, prepared.lead_in + len(attempt.context.samples))
+
+    def _for_words(self, attempt: Attempt) -> Request:
+        model, length, known = self.model, len(attempt.piece.samples), attempt.context.tokens
+        earlier = () if attempt.retry else self.earlier  # it may be what led the model astray
+        prompt = *model.prompt(attempt.language, self.decoding.translates, earlier), *known
+        if attempt.is_single_pass:
+            budget, guards, bias = model.single_pass_budget(length), loops.REFERENCE, model.single_pass_bias
+        else:
+            budget, guards = min(model.token_budget(length), model.decoder.max_positions - len(known)), loops.TIGHT
+            bias = terms.bias if (terms := self.terms(attempt.language)) else None
+        budget = min(budget, model.decoder.context - len(prompt))
+        beams = self.decoding.beam_size if attempt.is_aligned else 1
+        return Request(
+            prompt=prompt,
+            draft=attempt.draft[:budget],
+            choice=Choice(bias=bias),
+            beams=beams if beams > 1 or attempt.nudge else 0,
+            nudge=attempt.nudge,
+            max_tokens=budget,
+            stop_rule=functools.partial(guards.kept, budget),
+            context=model.decoder.context,
+            report="attention" if attempt.is_aligned else None,
+        )
 
     def _prepared(self, attempt: Attempt) -> Prepared:
         piece, hearing = attempt.piece, attempt.hearing or Hearing()
@@ -118,21 +142,34 @@ class Recognizer:
 
     def answer(self, asked: Asked) -> Hypothesis:
         """Once its ticket is done."""
-        model, ticket, piece = self.model, asked.ticket, asked.attempt.piece
+        attempt, ticket, piece = asked.attempt, asked.ticket, asked.attempt.piece
         if not ticket:
             return Hypothesis(piece)
         self.scheduler.issue_warnings()
-        spans = None
-        if ticket.tokens and ticket.report is not None:
-            shift = model.attention_lead - asked.lead_in / SAMPLE_RATE
-            heard = token_spans(ticket.report[len(model.prompt) - 1 :], model.encoder.frame_samples / SAMPLE_RATE)
-            spans = [(start + shift, end + shift) for start, end in heard[len(asked.attempt.context.tokens) :]]
-        words = self.speller.words(piece, ticket.tokens, ticket.logprobs, spans)
-        if asked.attempt.context.tokens and words and not words[0].letters:
+        if self.model.detector and attempt.language == AUTO and ticket.report is not None:
+            return _detected(piece, self.model.detector, ticket.report)
+        words = self.speller(attempt.language).words(piece, ticket.tokens, ticket.logprobs, self._spans(asked, ticket))
+        if attempt.context.tokens and words and not words[0].letters:
             del words[0]  # a mark that closes the context, which has been given out without it
-        if self.terms:
-            words = self.terms.respeller.respelt(words)
+        if terms := self.terms(attempt.language):
+            words = terms.respeller.respelt(words)
         truncated = ticket.ending != "end token"
         if truncated and words:
             words[-1] = replace(words[-1], precedes_loss=True)
         return Hypothesis(piece, ticket.tokens, ticket.logprobs, words, truncated)
+
+    def _spans(self, asked: Asked, ticket: Ticket) -> list[Span] | None:
+        """Each token's, in seconds of the piece."""
+        request, known, frame = ticket.request, len(asked.attempt.context.tokens), self.model.encoder.frame_samples
+        if not ticket.tokens or ticket.report is None:
+            return None
+        attention = ticket.report[len(request.prompt) - known - 1 :, : -(-request.size // frame)]  # not the padding
+        shift = self.model.attention_lead - asked.lead_in / SAMPLE_RATE
+        return [(start + shift, end + shift) for start, end in token_spans(attention, frame / SAMPLE_RATE)[known:]]
+
+
+def _detected(piece: Piece, detector: Detector, logits: Floats) -> Hypothesis:
+    """With the likeliest language, and its log-probability."""
+    scores = logits[list(detector.tokens.values())]
+    logprob = float(scores.max() - np.logaddexp.reduce(scores))
+    return Hypothesis(piece, logprobs=[logprob], language=list(detector.tokens)[scores.argmax()])

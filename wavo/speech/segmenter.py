@@ -7,6 +7,7 @@ import numpy as np
 
 from wavo.audio.samples import NO_SAMPLES
 from wavo.graph.weights import Floats
+from wavo.models.speech import SpeechModel
 from wavo.speech.pieces import Piece, chunks, stretches
 from wavo.speech.silero import CHUNK
 from wavo.speech.voice import POSSIBLE, SURE, VoiceDetector
@@ -52,6 +53,12 @@ LIVE = Rules(
     earliest_cut=0.5,
     overlap=0,
 )
+
+
+def recording_rules(model: SpeechModel, overlaps: bool) -> Rules:
+    pause, margin = chunks(model.longest_pause), chunks(model.margin)
+    overlap = RECORDING.overlap if overlaps else 0
+    return replace(RECORDING, gap=pause, gap_after_short=pause, lead=margin, tail=margin, overlap=overlap)
 
 
 def live_rules(pause: float | None) -> Rules:

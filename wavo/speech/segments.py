@@ -24,10 +24,11 @@ def whole(hypothesis: Hypothesis) -> Segment:
         words=[spelt.word for spelt in hypothesis.words],
         speaker=piece.speaker,
         no_speech_prob=piece.no_speech_probability(piece.start, piece.end),
+        language=hypothesis.language,
     )
 
 
-def of_words(words: Sequence[SpeltWord], speaker: str | None) -> Segment:
+def of_words(words: Sequence[SpeltWord], speaker: str | None, language: str) -> Segment:
     public = [spelt.word for spelt in words]
     return Segment(
         start=public[0].start,
@@ -39,6 +40,7 @@ def of_words(words: Sequence[SpeltWord], speaker: str | None) -> Segment:
         words=public,
         speaker=speaker,
         no_speech_prob=min(spelt.no_speech_probability for spelt in words),
+        language=language,
     )
 
 

@@ -104,7 +104,7 @@ class Stream:
             self._scheduler.wait(call.wakeups)
         if call.error:
             raise call.error
-        losses, self._doubts = self._captioner.notices.take(), self._captioner.doubt.notices()
+        losses, self._doubts = self._captioner.notices.take(), self._captioner.spoken.notices()
         self._losses += losses
         warn_of(losses, STREAM_NAME)
         self._is_behind = False

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Unpack
 
 import numpy as np
@@ -16,10 +17,12 @@ from wavo.audio.samples import NO_SAMPLES, Block, checked_rate
 from wavo.audio.tracks import checked_track
 from wavo.errors import AudioError, UsageError
 from wavo.files.model_file import ModelFile
+from wavo.languages import NAMES, UNDETERMINED
 from wavo.models import load_speech_model
 from wavo.output.transcript import Segment, Transcript
 from wavo.runtime.loaded_model import LoadedModel
 from wavo.runtime.network import Network
+from wavo.speech.abilities import earlier_tokens, fitted, requested_language
 from wavo.speech.captioner import Captioner
 from wavo.speech.decoding import Decoding
 from wavo.speech.job import NOT_YET, Job, Progress
@@ -27,7 +30,6 @@ from wavo.speech.keyterms import KeyTerms
 from wavo.speech.options import Keywords, LiveKeywords, LiveOptions, Options, checked_live_options, checked_options
 from wavo.speech.recognizer import Recognizer
 from wavo.speech.stream import Stream
-from wavo.speech.words import Speller
 from wavo.tokens.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -45,11 +47,9 @@ class Transcriber(LoadedModel):
     def __init__(self, file: ModelFile, device: str | int, language: str | None, threads: int | None = None) -> None:
         """Not public: use `load`."""
         self._model = model = load_speech_model(file)
-        if language not in (None, model.language):
-            raise UsageError(f"{file.name}: its language is {model.language!r:.20}, not {language!r}")
-        self._name, self._weights_key = file.short_name, file.weights_key
-        self._speller = Speller(Tokenizer(file), model.language)
-        self._key_terms = functools.lru_cache(_TERM_LISTS_KEPT)(functools.partial(KeyTerms, self._speller))
+        self._name, self._weights_key, self._tokenizer = file.short_name, file.weights_key, Tokenizer(file)
+        self._language = requested_language(file.name, model, language)
+        self._key_terms = functools.lru_cache(_TERM_LISTS_KEPT)(functools.partial(KeyTerms, self._tokenizer))
         super().__init__(file, Network(model.decoder, model.end_tokens, model.encoder), device, threads)
 
     @property
@@ -59,8 +59,18 @@ class Transcriber(LoadedModel):
 
     @property
     def language(self) -> str:
-        """The model's language, as an ISO 639-1 code; "und" if it states none, and none was given to `load`."""
-        return self._model.language
+        """The one that it was loaded for or its only one, as an ISO 639 code; else "und"."""
+        return self._language or UNDETERMINED
+
+    @property
+    def languages(self) -> dict[str, str]:
+        """All that it knows: their codes, and their names in English. None if its file states none."""
+        return {code: NAMES.get(code, code) for code in self._model.languages}
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        """What `task` may be."""
+        return ("transcribe", "translate") if self._model.can_translate else ("transcribe",)
 
     def transcribe(
         self,
@@ -81,9 +91,11 @@ class Transcriber(LoadedModel):
         word_timestamps: fills in each segment's `words`.
         beam_size: how many readings are weighed side by side; 4 by default, and 1 is greedy.
         keyterms, keyterm_boost: names and phrases to listen for, and how strongly they are favoured.
+        language: the one spoken, by its code or its name in English; "auto" detects it, if the model can.
+        task, prompt: for Whisper, "translate" gives English; a prompt is text whose style and spellings it follows.
         checkpoints: a folder that keeps the work on a long file until it is done, for a later call to go on from.
         """
-        job = self._job(checked_options(keywords), progress)
+        job = self._job(self._options(keywords), progress)
         ((_, transcript),) = self._transcripts(job, [audio])
         return transcript
 
@@ -110,7 +122,7 @@ class Transcriber(LoadedModel):
             ((_, transcript),) = self._transcripts(job, [audio], on_segment=early)
             return transcript
 
-        options = checked_options(keywords)
+        options = self._options(keywords)
         return await run_job(new_job, work)
 
     def iter_segments(
@@ -122,7 +134,7 @@ class Transcriber(LoadedModel):
         **keywords: Unpack[Keywords],
     ) -> Iterator[Segment]:
         """As `transcribe`, but lazily: each segment comes as soon as it is done."""
-        job = self._job(checked_options(keywords), progress, is_watched=True)
+        job = self._job(self._options(keywords), progress, is_watched=True)
         return _segments(job, audio)
 
     def iter_transcripts(
@@ -143,7 +155,7 @@ class Transcriber(LoadedModel):
         transcript holds what came before the fault.
         """
         _require_many(audios)
-        options = checked_options(keywords)
+        options = self._options(keywords)
         job = self._job(options, progress, is_watched=on_segment is not None)
         return self._transcripts(job, prefetch(audios, ahead=1, while_waiting=NOT_YET), on_error, on_segment)
 
@@ -160,7 +172,7 @@ class Transcriber(LoadedModel):
         _require_many(audios)
         transcripts: list[Transcript] = []
         seconds_before = 0.0
-        options = checked_options(keywords)
+        options = self._options(keywords)
         job = self._job(options, (lambda done, total: progress(seconds_before + done, None)) if progress else None)
         for _, transcript in self._transcripts(job, audios, on_error):
             transcripts.append(transcript)
@@ -170,12 +182,12 @@ class Transcriber(LoadedModel):
     def stream(self, *, sample_rate: int = 16000, **keywords: Unpack[LiveKeywords]) -> Stream:
         """Starts live transcription of audio that the caller feeds.
 
-        channel, keyterms, keyterm_boost: as for `transcribe`.
+        channel, keyterms, keyterm_boost, language, task, prompt: as for `transcribe`.
         partials: False gives only finals.
         pause: the seconds of quiet that settle a phrase.
         beam_size: for finals; 1, or 4 if there are key terms.
         """
-        return self._stream(checked_live_options(keywords), Block(NO_SAMPLES, checked_rate(sample_rate)), 0.0)
+        return self._stream(self._live_options(keywords), Block(NO_SAMPLES, checked_rate(sample_rate)), 0.0)
 
     def listen(
         self,
@@ -200,16 +212,26 @@ class Transcriber(LoadedModel):
         from wavo.audio.playback import Playback
         from wavo.speech.listener import Listener, outlets_for
 
-        rate, options = checked_rate(sample_rate), checked_live_options(keywords)
+        rate, options = checked_rate(sample_rate), self._live_options(keywords)
         self._scheduler.require_open()
         if mic is not None and audio is not None:
             raise UsageError("listen takes a microphone or audio, not both")
-        recording = functools.partial(Recording, raw=raw, track=checked_track(track), language=self.language)
+        spoken = options.decoding.language
+        written = "en" if options.decoding.translates else spoken or UNDETERMINED
+        recording = functools.partial(Recording, raw=raw, track=checked_track(track), language=spoken)
         return Listener(
             lambda: Microphone(mic, options.channel) if audio is None else Playback(recording(audio, rate)),
             functools.partial(self._stream, options),
-            outlets_for(audio, self.language, save=save, output=output, overwrite=overwrite, on_audio=on_audio),
+            outlets_for(audio, written, save=save, output=output, overwrite=overwrite, on_audio=on_audio),
         )
+
+    def _options(self, keywords: Keywords) -> Options:
+        options = checked_options(keywords)
+        return replace(options, decoding=fitted(self._name, self._model, options.decoding, self._language))
+
+    def _live_options(self, keywords: LiveKeywords) -> LiveOptions:
+        options = checked_live_options(keywords)
+        return replace(options, decoding=fitted(self._name, self._model, options.decoding, self._language))
 
     def _stream(self, options: LiveOptions, like: Block, start: float) -> Stream:
         self._scheduler.require_open()
@@ -221,8 +243,15 @@ class Transcriber(LoadedModel):
         return Job(self._recognizer(options.decoding), options, self._weights_key, progress, is_watched)
 
     def _recognizer(self, decoding: Decoding, is_live: bool = False) -> Recognizer:
-        terms = self._key_terms(decoding.keyterms, decoding.keyterm_boost) if decoding.keyterms else None
-        return Recognizer(self._model, self._scheduler, self._speller, decoding.beam_size, terms, is_live)
+        @functools.cache
+        def key_terms(follows_space: bool) -> KeyTerms | None:
+            terms = decoding.keyterms
+            return self._key_terms(terms, decoding.keyterm_boost, follows_space) if terms else None
+
+        earlier = earlier_tokens(self._model, self._tokenizer, decoding.prompt)
+        recognizer = Recognizer(self._model, self._scheduler, self._tokenizer, decoding, earlier, key_terms, is_live)
+        recognizer.terms(decoding.language or UNDETERMINED)  # now, and not while somebody speaks
+        return recognizer
 
     def _transcripts(
         self, job: Job, audios: Iterable[Audio], on_error: OnError | None = None, on_segment: OnSegment | None = None
@@ -245,10 +274,11 @@ class Transcriber(LoadedModel):
                     Transcript(
                         segments=segments,
                         duration=result.duration,
-                        language=self.language,
+                        language=result.language,
                         notices=result.notices,
                         source=result.source,
                         partial=bool(result.error),
+                        translated_from=result.translated_from,
                     ),
                 )
                 index, segments = index + 1, []

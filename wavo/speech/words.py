@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from wavo.languages import space_of
 from wavo.output.transcript import Word
 from wavo.speech.alignment import trim_to_sound
 from wavo.speech.pieces import Piece
@@ -47,7 +46,7 @@ class Speller:
         self, piece: Piece, tokens: list[int], logprobs: list[float], spans: Sequence[Span] | None
     ) -> list[SpeltWord]:
         """`spans` are the tokens', in seconds of the piece. Without them, each word has the times of the whole."""
-        spellings = split_words(self.tokenizer, tokens, space_of(self.language))
+        spellings = split_words(self.tokenizer, tokens, self.language)
         if spans:
             attended = [(spans[spelling.first][0], spans[spelling.silent - 1][1]) for spelling in spellings]
             sounding = trim_to_sound(attended, piece)

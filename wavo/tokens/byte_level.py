@@ -3,7 +3,7 @@
 from wavo.files.model_file import ModelFile
 
 _RULES = ("smollm", "llama-bpe", "gpt-2")
-_ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe"}
+_ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "gpt2": "gpt-2"}
 
 # A byte that prints is spelt as itself, and the other 68 as the characters from U+0100 on.
 _PRINTING = [*range(33, 127), *range(161, 173), *range(174, 256)]

@@ -84,9 +84,9 @@ class Tokenizer:
             tokens.insert(0, self.bos)
         return tokens
 
-    def encode_word(self, word: str) -> list[int]:
+    def encode_word(self, word: str, space: str = " ") -> list[int]:
         """A word or a phrase as it stands after a space, and as plain text whatever it spells."""
-        return list(self._merger.encode(word if self.adds_space else " " + word).ids)
+        return list(self._merger.encode(word if self.adds_space else space + word).ids)
 
     def piece(self, token: int | None) -> str:
         """The token as the vocabulary spells it."""

@@ -2,15 +2,13 @@
 
 import codecs
 import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from wavo.languages import belong_together, marks_words, space_of
 from wavo.tokens.tokenizer import Tokenizer
 
 _CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
-_OPENING = ("Ps", "Pi")  # Unicode's categories of opening brackets and quotation marks
-_JAPANESE_MODIFIERS = "ーゃゅょっャュョッ々"  # they lengthen, change or repeat the character before
 
 
 class Spelling(NamedTuple):
@@ -30,16 +28,13 @@ class _Fragment(NamedTuple):
     stop: int
 
 
-def split_words(tokenizer: Tokenizer, tokens: Sequence[int], space: str) -> list[Spelling]:
-    """`space` begins each word: " ", or "" for a script that has none.
-
-    Every token belongs to one word. A character that the tokens leave unfinished is dropped.
-    """
+def split_words(tokenizer: Tokenizer, tokens: Sequence[int], language: str) -> list[Spelling]:
+    """Every token belongs to one word. A character that the tokens leave unfinished is dropped."""
     words: list[Spelling] = []
     for fragment in _fragments(tokenizer, tokens):
         if not words:
-            words.append(_new_word(space + fragment.text.lstrip(), fragment))
-        elif _begins_word(words[-1].text, fragment.text, space):
+            words.append(_new_word(space_of(language) + fragment.text.lstrip(), fragment))
+        elif _begins_word(words[-1].text, fragment.text, language):
             words.append(_new_word(fragment.text, fragment))
         else:
             words[-1] = _extended(words[-1], fragment)
@@ -70,17 +65,5 @@ def _extended(word: Spelling, fragment: _Fragment) -> Spelling:
     return Spelling(word.text + fragment.text, word.first, fragment.stop, silent)
 
 
-def _begins_word(before: str, text: str, space: str) -> bool:
-    if text.startswith(" "):
-        return True
-    is_unspaced_script = not space
-    return is_unspaced_script and not _belong_together(before[-1], text[0])
-
-
-def _belong_together(left: str, right: str) -> bool:
-    """Without spaces each character is a word; but punctuation clings, and Latin words and numbers hold."""
-    category = unicodedata.category(right)
-    is_punctuation_or_mark = category.startswith(("P", "M"))
-    clings_to_left = (is_punctuation_or_mark and category not in _OPENING) or right in _JAPANESE_MODIFIERS
-    clings_to_right = unicodedata.category(left) in _OPENING
-    return clings_to_left or clings_to_right or (left.isascii() and right.isascii())
+def _begins_word(before: str, text: str, language: str) -> bool:
+    return text.startswith(" ") or not (marks_words(language) or belong_together(before[-1], text[0]))

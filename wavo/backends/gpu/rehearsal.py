@@ -34,6 +34,8 @@ class Rehearsal:
             if isinstance(op, ops.GroupNorm):
                 ends = np.cumsum(lengths)
                 self.tables[op.sequences] = table(len(lengths), start=ends - lengths, end=ends)
+            if isinstance(op, ops.Embed):
+                self.tables[op.out.rows][op.column] %= op.weight.rows
         for cache, slots in self.slots.items():
             self._buffers.reserve_cache(cache, slots)
 

@@ -32,6 +32,7 @@ def check_shapes(op: ops.Op) -> None:
             _require(op.source.rows is op.out.rows and op.source.width == heads.count * heads.size, "the queries")
             if isinstance(op, ops.AttentionMap):
                 _require(heads.cross and op.out.width % 4 == 0, "an attention map")
+                _require(0 <= op.summed.start < op.summed.stop <= heads.count, "an attention map's heads")
             else:
                 _require(op.out.width == op.source.width, "attention's output")
         case ops.Pick():
@@ -62,7 +63,7 @@ def _check_chain(op: ops.Chain) -> None:
         _require(op.out.width == 0 and not op.store.rotary, "a store in a compact cache")
     width = op.in_width
     if op.norm:
-        _require_vectors(width, op.norm.weight)
+        _require_vectors(width * (1 if op.norm.bias is None else 2), op.norm.weight_and_bias)
     if linear := op.linear:
         _require(width % 4 == 0 and all(weight.width == width for weight in linear.weights), "a matrix's width")
         _require(not linear.gate or [weight.rows for weight in linear.weights] == [linear.width] * 2, "a gate")
@@ -135,7 +136,7 @@ def _limits(op: ops.Op, tables: Mapping[Rows, Table], slots_of: Callable[[ops.Ca
                 limits.append((_check_column, rows, "position", 1 - ops.MAX_POSITIONS, ops.MAX_POSITIONS))
             return limits
         case ops.Embed():
-            return [(_check_column, rows, "token", 0, op.weight.rows)]
+            return [(_check_column, rows, op.column, 0, op.weight.rows)]
         case ops.GroupNorm():
             return [(_check_column, op.sequences, column, 0, len(tables[rows]) + 1) for column in ("start", "end")]
         case ops.Attend() | ops.AttentionMap():

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from wavo.graph.ops import Heads
+from wavo.graph.ops import AttentionMap, Heads
 from wavo.graph.rows import Table
 from wavo.graph.weights import Floats
 
@@ -20,10 +20,10 @@ def attend(queries: Floats, cache: Floats, table: Table, heads: Heads) -> Floats
     return out
 
 
-def attention_map(queries: Floats, cache: Floats, table: Table, heads: Heads, width: int) -> Floats:
-    out = np.zeros((len(queries), width), np.float32)
-    for rows, slots, weights in _weights(queries, cache, table, heads):
-        out[rows, : slots.stop - slots.start] = weights.sum(axis=(0, 1))
+def attention_map(op: AttentionMap, queries: Floats, cache: Floats, table: Table) -> Floats:
+    out = np.zeros((len(queries), op.out.width), np.float32)
+    for rows, slots, weights in _weights(queries, cache, table, op.heads):
+        out[rows, : slots.stop - slots.start] = np.concatenate(weights)[op.summed].sum(axis=0)
     return out
 
 

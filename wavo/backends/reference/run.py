@@ -27,13 +27,13 @@ class Run:
             case ops.Chain():
                 return self._chain(op, table, values)
             case ops.Embed():
-                return op.weight[table["token"]].floats() * np.float32(op.scale)
+                return op.weight[table[op.column]].floats() * np.float32(op.scale)
             case ops.GroupNorm():
                 return _group_norm(op, self.tables[op.sequences], values[op.source])
             case ops.Attend():
                 return attend(values[op.source], self.caches[op.cache], table, op.heads)
             case ops.AttentionMap():
-                return attention_map(values[op.source], self.caches[op.cache], table, op.heads, op.out.width)
+                return attention_map(op, values[op.source], self.caches[op.cache], table)
             case ops.Pick():
                 picks = self._picks.setdefault(op.out, np.zeros((len(table), op.out.width), np.float32))
                 edges, draws = (values[tensor] if tensor else None for tensor in (op.edges, op.draws))
@@ -53,6 +53,7 @@ class Run:
         if op.norm:
             x = x - x.mean(axis=1, keepdims=True) if op.norm.centred else x
             x = x / np.sqrt(np.square(x).mean(axis=1, keepdims=True) + op.norm.epsilon) * op.norm.weight
+            x = x if op.norm.bias is None else x + op.norm.bias
         if op.linear:
             x = np.hstack([x @ self.floats(weight).T for weight in op.linear.weights])
             if op.linear.bias is not None:

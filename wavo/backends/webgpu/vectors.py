@@ -1,4 +1,4 @@
-"""Packs a chain's norm weight, bias and rotary table into one buffer, since a shader may bind only eight."""
+"""Packs a chain's norm, bias and rotary table into one buffer, since a shader may bind only eight."""
 
 from dataclasses import dataclass
 
@@ -32,7 +32,7 @@ class Vectors:
     ) -> tuple[Vector, Constants]:
         """The buffer, and the constants that tell `shaders/parts/vectors.wgsl` and its users what is in it."""
         if (owners := (norm, linear, rotary)) not in self._packed:
-            weight, bias = norm.weight if norm else _NONE, _bias(linear) if linear else _NONE
+            weight, bias = norm.weight_and_bias if norm else _NONE, _bias(linear) if linear else _NONE
             values = np.concatenate([weight, bias, _turns(rotary) if rotary else _NONE])
             constants = {
                 "VECTORS": values.size > 0,

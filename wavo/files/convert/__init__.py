@@ -3,18 +3,25 @@
 from pathlib import Path
 
 from wavo.errors import ModelError
-from wavo.files.convert import llama, moonshine, moonshine_onnx, moonshine_voice
+from wavo.files.convert import llama, moonshine, moonshine_onnx, moonshine_voice, whisper
 from wavo.files.convert.checkpoint import SINGLE, has_safetensors, read_checkpoint, read_config
 from wavo.files.language import labelled, language_of, language_of_weights
 from wavo.files.model_file import ModelFile
 
-SPEECH_TYPES = ("moonshine", "moonshine_streaming")
+MOONSHINE_TYPES = ("moonshine", "moonshine_streaming")
+_CONVERTERS = {
+    **dict.fromkeys(MOONSHINE_TYPES, moonshine.convert),
+    "whisper": whisper.convert,
+    **dict.fromkeys(("llama", "mistral"), llama.convert),
+}
 
 
 def read_source(folder: Path, name: str, language: str | None = None) -> ModelFile:
     """`language` is a speech model's; by default it is the one that the source states, if any."""
     model, config = _read(folder, name)
-    if model.architecture not in SPEECH_TYPES:
+    if model.architecture == "whisper":  # a fine-tune's name and card tell of its data; it may know others too
+        return labelled(model, language or whisper.only_language(model, folder))
+    if model.architecture not in MOONSHINE_TYPES:
         return model
     return labelled(model, language or language_of(name, folder, config) or language_of_weights(model))
 
@@ -33,8 +40,6 @@ def _read(folder: Path, name: str) -> tuple[ModelFile, ModelFile | None]:
     else:
         config.refuse(f"it has no {SINGLE} and no ONNX export; wavo does not read pickled weights")
     kind = checkpoint.text("model_type")
-    if kind in SPEECH_TYPES:
-        return moonshine.convert(checkpoint, folder), config
-    if kind not in ("llama", "mistral"):
-        checkpoint.refuse(f"model type {kind!r:.60} cannot be converted; moonshine, moonshine_streaming and llama can")
-    return llama.convert(checkpoint, folder), config
+    if kind not in _CONVERTERS:
+        checkpoint.refuse(f"model type {kind!r:.60} cannot be converted; {', '.join(_CONVERTERS)} can")
+    return _CONVERTERS[kind](checkpoint, folder), config

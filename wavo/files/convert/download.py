@@ -5,9 +5,10 @@ from pathlib import Path
 from wavo.errors import ModelError, warn
 from wavo.files import hub, hub_cache
 from wavo.files.catalog import CATALOG
-from wavo.files.convert import SPEECH_TYPES
+from wavo.files.convert import MOONSHINE_TYPES
 from wavo.files.convert.checkpoint import INDEX, SINGLE, read_config, shards
 from wavo.files.convert.moonshine_onnx import DECODER, ENCODER, SUBFOLDERS
+from wavo.files.convert.vocabulary import OLD_TOKENIZER, TOKENIZER
 from wavo.files.language import CARD
 
 WEIGHTS = (SINGLE, INDEX, *(inner + ENCODER for inner in SUBFOLDERS))  # a source has one of these
@@ -39,34 +40,40 @@ def _is_complete(folder: Path) -> bool:
     layouts = [[SINGLE], *([inner + ENCODER, inner + DECODER] for inner in SUBFOLDERS)]
     if (folder / INDEX).exists() and not (folder / SINGLE).exists():
         layouts = [shards(folder)]
-    return any(
-        all((folder / name).exists() for name in ("config.json", "tokenizer.json", *weights)) for weights in layouts
+    return all(
+        any(all((folder / name).exists() for name in names) for names in choices)
+        for choices in ([["config.json"]], [[TOKENIZER], OLD_TOKENIZER], layouts)
     )
 
 
 def _optional_files(repository: str, folder: Path) -> tuple[str, ...]:
-    if _is_known_export(repository):
+    if _is_known_onnx(repository):
         return ()
-    if read_config(folder, repository).text("model_type") in SPEECH_TYPES:
+    if (kind := read_config(folder, repository).text("model_type")) in MOONSHINE_TYPES:
         return (CARD,)
+    if kind == "whisper":
+        return ("generation_config.json",)
     return _TOKENIZER_SETTINGS, "generation_config.json", "chat_template.jinja"
 
 
-def _is_known_export(repository: str) -> bool:
+def _is_known_onnx(repository: str) -> bool:
     """Its language is known, and asking it for safetensors is a wasted request."""
-    return any(repository == entry.export for entry in CATALOG.values())
+    return any(repository == entry.export and entry.kind == "moonshine" for entry in CATALOG.values())
 
 
 def _download_files(repository: str) -> Path:
     folder = hub.download(repository, "config.json").parent
-    hub.download(repository, "tokenizer.json")
+    if not hub.download_if_present(repository, TOKENIZER):
+        is_whisper = read_config(folder, repository).text("model_type") == "whisper"
+        for filename in OLD_TOKENIZER if is_whisper else [TOKENIZER]:
+            hub.download(repository, filename)
     for filename in _optional_files(repository, folder):
         try:
             hub.download_if_present(repository, filename)
         except hub.NotServedError:
             if filename != CARD:  # a mirror may hold only what models run on
                 raise
-    has_safetensors = not _is_known_export(repository) and _download_safetensors(repository)
+    has_safetensors = not _is_known_onnx(repository) and _download_safetensors(repository)
     if not has_safetensors and read_config(folder, repository).text("model_type") == "moonshine":
         _download_graphs(repository)
     return folder

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from wavo.files.convert.checkpoint import read_json, renamed, rotary_key
-from wavo.files.convert.vocabulary import Tokens, read_tokens
+from wavo.files.convert.checkpoint import renamed, rotary_key
+from wavo.files.convert.vocabulary import Tokens, tokens_in
 from wavo.files.model_file import ModelFile, StoredTensor
 
 _NAMES = {
@@ -38,8 +38,7 @@ _NAMES = {
 
 
 def convert(checkpoint: ModelFile, folder: Path) -> ModelFile:
-    path = folder / "tokenizer.json"
-    return with_tokens(checkpoint, read_tokens(read_json(path), str(path), checkpoint.integer("vocab_size")))
+    return with_tokens(checkpoint, tokens_in(folder, checkpoint.integer("vocab_size")))
 
 
 def with_tokens(checkpoint: ModelFile, tokens: Tokens) -> ModelFile:

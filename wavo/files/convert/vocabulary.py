@@ -1,11 +1,16 @@
 """Reads the vocabulary and merges of a tokenizer.json."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from wavo.errors import ModelError
 from wavo.files import token_types
-from wavo.files.model_file import MAX_TOKENS
+from wavo.files.convert.checkpoint import MAX_JSON_BYTES, read_json
+from wavo.files.model_file import MAX_TOKENS, map_file
+
+TOKENIZER = "tokenizer.json"
+OLD_TOKENIZER = ["vocab.json", "merges.txt", "added_tokens.json"]  # all that many fine-tunes of Whisper have
 
 
 @dataclass(frozen=True)
@@ -14,6 +19,16 @@ class Tokens:
     types: list[int]
     merges: list[tuple[str, str]]
     has_byte_fallback: bool
+
+
+def tokens_in(folder: Path, size: int) -> Tokens:
+    vocabulary, merges, added = (folder / name for name in OLD_TOKENIZER)
+    if (folder / TOKENIZER).exists() or not vocabulary.exists():
+        return read_tokens(read_json(folder / TOKENIZER), str(folder / TOKENIZER), size)
+    lines = map_file(merges)[:MAX_JSON_BYTES].decode("utf-8", "replace").splitlines()
+    model = {"vocab": read_json(vocabulary), "merges": [line for line in lines if line and line[:8] != "#version"]}
+    specials = [{"content": piece, "id": token, "special": True} for piece, token in read_json(added).items()]
+    return read_tokens({"model": model, "added_tokens": specials}, str(vocabulary), size)
 
 
 def read_tokens(content: dict[str, Any], name: str, size: int) -> Tokens:

@@ -8,18 +8,19 @@ import gguf
 import numpy as np
 
 from wavo.files.convert.vocabulary import encodable
-from wavo.files.model_file import ModelFile, StoredTensor
+from wavo.files.model_file import ModelFile
 from wavo.files.store import replacing
 from wavo.graph.weights import F16, F32, Q8_0, TensorType
 
 _TYPES = {"f32": F32, "f16": F16, "q8_0": Q8_0}
 _FILE_TYPES = {F32: 0, F16: 1, Q8_0: 7}
+_KEPT_EXACT = ("enc.conv.", "enc.pos_emb.", "dec.pos_emb.", "frontend.")
 
 
 def write_gguf(model: ModelFile, path: Path, type_name: str | None, overwrite: bool = True) -> None:
     """By default speech models are Q8_0, as published, and text models F16."""
     wanted = _TYPES[type_name or ("f16" if model.architecture == "llama" else "q8_0")]
-    types = {name: _stored_type(model, tensor, wanted) for name, tensor in model.tensors.items()}
+    types = {name: _stored_type(model, name, wanted) for name, tensor in model.tensors.items()}
     with replacing(path, overwrite=overwrite) as scratch:
         writer = gguf.GGUFWriter(scratch, model.architecture)
         for key, value in {**model.metadata, "general.file_type": _FILE_TYPES[wanted]}.items():
@@ -42,9 +43,10 @@ def write_gguf(model: ModelFile, path: Path, type_name: str | None, overwrite: b
             writer.close()
 
 
-def _stored_type(model: ModelFile, tensor: StoredTensor, wanted: TensorType) -> TensorType:
-    """As in the published files: vectors and the first family's kernels stay F32, and odd rows become F16."""
-    if len(tensor.shape) == 1 or (len(tensor.shape) == 3 and model.architecture == "moonshine"):
+def _stored_type(model: ModelFile, name: str, wanted: TensorType) -> TensorType:
+    """As in the published files: vectors and some others stay F32, and odd rows become F16."""
+    tensor = model.tensors[name]
+    if len(tensor.shape) == 1 or name.startswith(_KEPT_EXACT):
         return F32
     return F16 if tensor.shape[-1] % wanted.block_values else wanted
 

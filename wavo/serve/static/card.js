@@ -12,8 +12,8 @@ export class Card {
   hasUnsavedText = false;
   hasUnsavedAudio = false;
 
-  constructor(name, language, onAgain) {
-    this.about = { source: name, language, partial: true, notices: [] };
+  constructor(name, onAgain) {
+    this.about = { source: name, partial: true, notices: [] };
     this.element = document.querySelector("#card").content.firstElementChild.cloneNode(true);
     this.player = this.part("audio");
     this.element.ariaLabel = this.part("h2").textContent = name;
@@ -58,6 +58,7 @@ export class Card {
   }
 
   add(segment) {
+    this.about.language = segment.language;
     this.lines.push(new Line(segment, this));
     this.part(".segments").append(this.lines.at(-1).element);
     this.part(".downloads").hidden = this.part(".hint").hidden = false;

@@ -33,8 +33,8 @@ function keyTerms() {
 }
 
 function newCard(name) {
-  const { id, language } = models[find("#model").selectedIndex];
-  cards.push(new Card(name, language, addRecording));
+  const { id } = models[find("#model").selectedIndex];
+  cards.push(new Card(name, addRecording));
   return [cards.at(-1), { model: id, keywords: keyTerms() }];
 }
 

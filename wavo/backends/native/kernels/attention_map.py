@@ -1,4 +1,4 @@
-"""The cross-attention weights of many rows, summed over the heads."""
+"""The cross-attention weights of many rows, summed over some heads."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,16 @@ class AttentionMap(Kernel):
         return 4 * target.panel * (2 * self.width + CHUNK + Queries.scratch_lines(self.heads, target))
 
     def write(
-        self, task: Task, count: Value, table: Table, source: Floats, cache: Bytes, slots: Value, out: Floats
+        self,
+        task: Task,
+        count: Value,
+        table: Table,
+        source: Floats,
+        cache: Bytes,
+        slots: Value,
+        first_head: Value,
+        stop_head: Value,
+        out: Floats,
     ) -> None:
         heads, top, sums = self.heads, task.number * target().panel, task.scratch.view(Lines)
         scores = sums.after(self.width)
@@ -30,7 +39,7 @@ class AttentionMap(Kernel):
         for first, rows in sequences(table, heads, top, minimum(top + target().panel, count)):
             for key in loop(0, self.width):
                 sums.set_line(key, filled_line(0))
-            for head in loop(0, heads.count):
+            for head in loop(first_head, stop_head):
                 keys, _ = keys_and_values(cache, slots, heads, self.is_compact, head)
                 low, high = queries.load(table, first, rows, source + (first * heads.count + head) * heads.size)
                 highest, total = filled_line(UNSEEN), filled_line(0)

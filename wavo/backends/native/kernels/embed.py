@@ -1,4 +1,4 @@
-"""Looks up one token's row, in the panels that the output layer may share."""
+"""Looks up one token's or position's row, in the panels that the output layer may share."""
 
 from dataclasses import dataclass
 
@@ -13,10 +13,11 @@ class Embed(Kernel):
     layout: Layout
     width: int
     scale: float
+    column: str
 
     def write(self, task: Task, table: Table, panels: Bytes, out: Floats) -> None:
         layout, panel_rows = self.layout, target().panel
-        token, row = table.get(task.number, "token"), out + task.number * self.width
+        token, row = table.get(task.number, self.column), out + task.number * self.width
         start = panels + (token // panel_rows * panel_rows * layout.row_bytes + token % panel_rows * layout.unit)
         for group in loop(0, layout.width // GROUP):
             block, first = Block(layout, start, lanes=1).at(group // layout.block_groups), group * GROUP

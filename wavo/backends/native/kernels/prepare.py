@@ -53,6 +53,7 @@ class Prepare(Routine):
     taps: int | None
     epsilon: float | None  # None without a norm
     centred: bool
+    has_norm_bias: bool
 
     def write(
         self, table: Table, source: Floats, slots: Value, norm_weight: Floats, first: Value, count: Value, out: Bytes
@@ -89,10 +90,12 @@ class Prepare(Routine):
         return line
 
     def _normalise(self, x: Floats, width: int, weight: Floats, line: Floats) -> None:
+        """Any bias follows the weight."""
         mean, variance = mean_and_variance(x, width, self.centred)
         factor = 1 / sqrt(variance + (self.epsilon or 0.0))
         for at, lanes in strips(width):
-            line[at] = (x.vector(at, lanes) - mean) * factor * weight.vector(at, lanes)
+            scaled = (x.vector(at, lanes) - mean) * factor * weight.vector(at, lanes)
+            line[at] = scaled + weight.vector(width + at, lanes) if self.has_norm_bias else scaled
 
     def _finish_group(self, values: Floats, row: Bytes, group: Value) -> None:
         vectors, scale = [values.vector(at) for at, _ in vectors_of(GROUP)], constant(1.0)

@@ -48,7 +48,7 @@ def stage_of(op: ops.Op, machine: Machine) -> Stage:
         case ops.Embed():
             ((weight, layout),) = weights_of(op, machine.target)
             arguments["panels"] = machine.panels[weight, layout]
-            return Stage(Embed(layout, op.out.width, op.scale), rows, arguments, by_rows(1))
+            return Stage(Embed(layout, op.out.width, op.scale, op.column), rows, arguments, by_rows(1))
         case ops.GroupNorm():
             arguments |= {"source": op.source, "weight": op.weight, "bias": op.bias}
             return Stage(GroupNorm(op.out.width, op.epsilon), op.sequences, arguments, by_rows(1))
@@ -72,9 +72,11 @@ def stage_of(op: ops.Op, machine: Machine) -> Stage:
 
 def _attention(op: ops.Attend | ops.AttentionMap, target: Target) -> Stage:
     heads, is_compact = op.heads, op.cache.is_compact
+    arguments: dict[str, Argument] = {"source": op.source, "out": op.out, "cache": op.cache, "slots": Slots(op.cache)}
     kernel: Kernel
     if isinstance(op, ops.AttentionMap):
         kernel, task_rows, tasks = AttentionMap(heads, is_compact, op.out.width), target.panel, 1
+        arguments |= {"first_head": op.summed.start, "stop_head": op.summed.stop}
     elif op.out.rows.dense:
         kernel, task_rows, tasks = AttentionTile(heads, is_compact), target.panel, heads.count
     else:
@@ -83,8 +85,7 @@ def _attention(op: ops.Attend | ops.AttentionMap, target: Target) -> Stage:
     def split(count: int) -> Split:
         return Split(-(-count // task_rows) * tasks)
 
-    cache: dict[str, Argument] = {"cache": op.cache, "slots": Slots(op.cache)}
-    return Stage(kernel, op.out.rows, {"source": op.source, "out": op.out, **cache}, split)
+    return Stage(kernel, op.out.rows, arguments, split)
 
 
 def _spectrum(op: ops.Spectrum, target: Target) -> Stage:

@@ -33,8 +33,8 @@ def chain_stage(op: ops.Chain, machine: Machine) -> Stage:
     )
     source_cache = op.source if isinstance(op.source, ops.Cache) else None
     head_size = (source_cache and source_cache.head_size) or op.source.width
-    epsilon, centred = (norm.epsilon, norm.centred) if norm else (None, False)
-    prepare = Prepare(inputs, op.source.width, head_size, op.taps, epsilon, centred)
+    normalising = (norm.epsilon, norm.centred, norm.bias is not None) if norm else (None, False, False)
+    prepare = Prepare(inputs, op.source.width, head_size, op.taps, *normalising)
     gate, bias = (linear.gate, linear.bias) if linear else (None, None)
     kernel = Chain(inputs, _epilogue(op, machine.target), linear is not None, bias is not None, gate)
     panels = _panel_list(machine, weights, inputs, is_gated=gate is not None)
@@ -42,7 +42,7 @@ def chain_stage(op: ops.Chain, machine: Machine) -> Stage:
         "prepare": address_of(prepare, machine.target),
         "source": op.source,
         "source_slots": source_cache and Slots(source_cache),
-        "norm_weight": norm.weight if norm else None,
+        "norm_weight": norm.weight_and_bias if norm else None,
         "panels": panels,
         "panel_count": len(panels),
         "bias": bias,

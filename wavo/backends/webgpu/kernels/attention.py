@@ -35,13 +35,14 @@ def attend_with_query(query: ops.Chain, shard: Shard, op: ops.Attend, chains: Ch
 
 
 def attention_map(op: ops.AttentionMap) -> list[Launch]:
-    launch, totals = replace(_over_keys("attention_map", op), group_rows=4), op.out.like(op.heads.count)
-    constants = {**launch.constants, "THREADS": _MAP_THREADS}
+    launch, totals = replace(_over_keys("attention_map", op), group_rows=4), op.out.like(len(op.summed))
+    constants = {**launch.constants, "THREADS": _MAP_THREADS, "FIRST_HEAD": op.summed.start, "SUMMED": totals.width}
     return [
         replace(
             launch,
             constants={**constants, "TOTALS": True, "WIDTH": totals.width},
             buffers={**launch.buffers, "out": totals},
+            groups=totals.width,
         ),
         replace(
             launch,

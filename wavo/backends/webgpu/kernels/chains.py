@@ -112,6 +112,7 @@ def _prologue(op: ops.Chain) -> Constants:
         constants |= {"SOURCE_BLOCKS": True, "SLOT_BLOCK": SLOT_BLOCK}
     if op.norm:
         constants |= {"NORM": True, "CENTRED": op.norm.centred, "EPSILON": op.norm.epsilon}
+        constants["NORM_BIAS"] = op.norm.bias is not None
     return constants
 
 

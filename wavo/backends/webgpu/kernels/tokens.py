@@ -15,6 +15,7 @@ _SAMPLING_PASSES = 50  # over a row's weights, in the usual case
 
 def embed(op: ops.Embed, shard: Shard, chains: Chains) -> Launch:
     constants = {**_lookup(op, shard, chains), "FIRST_TOKEN": shard.first_row, "TOKENS": shard.rows}
+    constants["COLUMN"] = op.column
     return Launch("embed", constants, {"weights": shard, "out": op.out}, op.out.rows, groups=-(-op.out.width // 256))
 
 
