@@ -1,20 +1,15 @@
 """SmolLM2-135M on the CPU, beside transformers in float32 and, if it is on the PATH, llama.cpp."""
 
-import json
-import shutil
-import subprocess
-
 import numpy as np
 import torch
 import transformers
 
 from benchmarks.engines import in_turns
+from benchmarks.llama_cpp import NEW_TOKENS, PROMPT_TOKENS, print_its_speed
 from wavo import LanguageModel
-from wavo.backends.threads import thread_count
 from wavo.files.catalog import CATALOG, DEFAULT_TEXT
 from wavo.files.resolve import locate
 
-PROMPT_TOKENS, NEW_TOKENS = 256, 64
 STORY = "Once upon a time"
 
 
@@ -42,22 +37,7 @@ def main() -> None:
         in_turns(works, rounds=1)
         for name, (figures, count) in in_turns(works, rounds=5, seconds=120).items():
             print(f"{name}: {1000 * count / figures['ms']:.0f} tokens/s", flush=True)
-    if tool := shutil.which("llama-bench"):
-        options = [
-            "-p",
-            str(PROMPT_TOKENS),
-            "-n",
-            str(NEW_TOKENS),
-            "-t",
-            str(thread_count()),
-            "-r",
-            "3",
-            "-o",
-            "json",
-        ]
-        done = subprocess.run([tool, "-m", str(path), *options], capture_output=True, check=True)
-        for name, result in zip(("prompt", "generation"), json.loads(done.stdout), strict=True):
-            print(f"{name}, llama.cpp: {result['avg_ts']:.0f} tokens/s")
+    print_its_speed(path)
 
 
 if __name__ == "__main__":

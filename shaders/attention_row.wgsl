@@ -91,6 +91,6 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
             total = total * weights.x + softmax[other].y * weights.y;
             peak = new_peak;
         }
-        out[query_at(row, head) + quad] = sum / total;
+        out[query_at(row, head) + quad] = sum / with_sink(total, peak, head);
     }
 }

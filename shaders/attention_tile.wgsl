@@ -111,6 +111,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         }
     }
 
+    total = with_sink(total, peak, head);
 #for q in SUM_QUADS
     if row < stop && first_sum + ${q}u >= quarter * SUM_QUADS {
         out[query_at(row, head) + first_sum + ${q}u] = sum$q / total;

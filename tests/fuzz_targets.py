@@ -8,8 +8,10 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import snapshots
 
-from wavo import LanguageModel
+from benchmarks import random_gpt_oss
+from wavo import LanguageModel, ModelError
 from wavo.audio import wav
 from wavo.audio.pipe import Pipe
 from wavo.files import llama2c
@@ -23,8 +25,10 @@ from wavo.files.convert.writer import write_gguf
 from wavo.files.gguf import parse_gguf
 from wavo.files.language import labelled
 from wavo.files.model_file import ModelFile, StoredTensor
-from wavo.models import SPEECH
+from wavo.files.snapshot import parse_snapshot
+from wavo.models import SPEECH, load_text_model
 from wavo.speech.families import transcriber_of
+from wavo.tokens.tokenizer import Tokenizer
 
 NOISE = np.random.default_rng(0).normal(0, 0.1, 2000).astype(np.float32)
 PIECES = ["<unk>", "<s>", "</s>", "<0x41>", "▁", "a", "▁a", "Ġ"]
@@ -40,6 +44,8 @@ EXPORT_CONFIG |= {
     f"{side}coder_num_{part}": 1 for side in ("en", "de") for part in ("hidden_layers", "attention_heads")
 }
 BETWEEN_GRAPHS = b"<decoder>"
+BETWEEN_FILES = b"<file>"
+SNAPSHOT = snapshots.small()
 
 
 def gguf_file(data):
@@ -74,6 +80,26 @@ def llama_folder(data):
         ):
             Path(name, file).write_bytes(content)
         read_source(Path(name), "fuzz")
+
+
+def snapshot_files(data):
+    config, *others = data.split(BETWEEN_FILES)
+    files = dict(zip(list(SNAPSHOT)[1:], others, strict=False))
+
+    def beside(name):
+        if not files.get(name):
+            raise ModelError(f"{name}: no such file")
+        return files[name]
+
+    file = parse_snapshot(config, "fuzz", beside)
+    load_text_model(file), Tokenizer(file).encode("a a"), [tensor.floats() for tensor in file.tensors.values()]
+    return file
+
+
+def _gpt_oss_seed():
+    shape = random_gpt_oss.Shape(1, 32, 32, experts=4, heads=1, kv_heads=1, head_size=32, window=2, vocabulary=265)
+    with tempfile.TemporaryDirectory() as name:
+        return random_gpt_oss.write(Path(name, "a.gguf"), shape).read_bytes()
 
 
 def wav_file(data):
@@ -186,7 +212,7 @@ def _whisper_files():
 def _whisper_seed():
     attentions = "enc.blocks.0.attn", "dec.blocks.0.self_attn", "dec.blocks.0.cross_attn"
     linears = [f"{name}.{part}" for name in attentions for part in ("q", "k", "v", "out")]
-    linears += [f"{side}.blocks.0.ffn.fc{index}" for side in ("enc", "dec") for index in (1, 2)]
+    linears += [f"{side}.blocks.0.fc{index}" for side in ("enc", "dec") for index in (1, 2)]
     norms = ["enc.blocks.0.norm_attn", "enc.blocks.0.norm_ffn", "enc.final_norm", "dec.final_norm"]
     norms += [f"dec.blocks.0.norm_{name}" for name in ("self", "cross", "ffn")]
     weights = dict.fromkeys(linears, (4, 4)) | dict.fromkeys(norms, (4,)) | {f"enc.conv.{n}": (4, 4, 3) for n in (0, 1)}
@@ -337,6 +363,8 @@ TARGETS = {
             _text_seed("gemma2", "gpt2"),
             *map(_speech_seed, MOONSHINE_TYPES),
             _whisper_seed(),
+            _as_gguf(snapshot_files(BETWEEN_FILES.join(SNAPSHOT.values()))),
+            _gpt_oss_seed(),
         ],
     ),
     "llama2c": (lambda data: llama2c.parse_weights(data, "fuzz"), lambda: list(_llama2c_seeds())),
@@ -360,5 +388,6 @@ TARGETS = {
     ),
     "llama-folder": (llama_folder, lambda: [f"{json.dumps(LLAMA_CONFIG)}\n{json.dumps(TOKENIZER_JSON)}".encode()]),
     "whisper-folder": (whisper_folder, lambda: [_whisper_files()]),
+    "snapshot": (snapshot_files, lambda: [BETWEEN_FILES.join(SNAPSHOT.values())]),
     "wav": (wav_file, lambda: [_WAV]),
 }

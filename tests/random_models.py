@@ -28,7 +28,11 @@ def seeded(model):
             if parameter.dim() > 1:
                 parameter.copy_(noise / math.sqrt(parameter[0].numel()))
             else:
-                is_scale = "norm" in name and name.endswith("weight") and "Gemma" not in type(model).__name__
+                is_scale = (
+                    ("norm" in name or "ln_" in name)
+                    and name.endswith("weight")
+                    and "Gemma" not in type(model).__name__
+                )
                 parameter.copy_(0.1 * noise + float(is_scale))
     return model.eval()
 

@@ -27,6 +27,10 @@ fn apply_silu(x: vec4f) -> vec4f {
     return x / (1.0 + exp(min(-x, vec4f(80.0))));
 }
 
+fn apply_gelu_sigmoid(x: vec4f) -> vec4f {
+    return apply_silu(1.702 * x) / 1.702;
+}
+
 fn apply_relu(x: vec4f) -> vec4f {
     return select(x, vec4f(), x < vec4f());
 }

@@ -17,7 +17,11 @@ struct Input {
 
 // Rows past the end repeat the last, so that their threads can keep to the barriers.
 fn open_input(wanted: u32) -> Input {
+#if CHOSEN
+    let row = wanted;  // each of a row's experts may have an input of its own
+#else
     let row = min(wanted, table.stop - 1u);
+#endif
 #if GATHER
     let first = table.rows[row].source;
     let inside = vec2i(table.rows[row].source_start, min(table.rows[row].source_end, first + i32(QUADS / SOURCE_QUADS)));

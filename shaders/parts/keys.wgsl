@@ -6,6 +6,19 @@
 
 @bind var<storage, read> cache: array<$STORED>;
 
+#if SINKS
+@bind var<storage, read> sinks: array<f32>;
+#endif
+
+// A softmax's total, whose scores are counted from `peak`, with what the head's sink adds.
+fn with_sink(total: f32, peak: f32, head: u32) -> f32 {
+#if SINKS
+    return total + exp(min(sinks[head] - peak, 80.0));
+#else
+    return total;
+#endif
+}
+
 // The slots [x, y) that a row sees.
 fn visible(index: u32) -> vec2u {
     let row = table.rows[min(index, table.stop - 1u)];

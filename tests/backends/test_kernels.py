@@ -21,7 +21,7 @@ from wavo.backends.webgpu.weights import Shards
 from wavo.graph import ops
 from wavo.graph.fusion import STAGES, fuse
 from wavo.graph.rows import packed, table
-from wavo.graph.weights import F16, F32, Q8_0, TENSOR_TYPES
+from wavo.graph.weights import F16, F32, MXFP4, Q8_0, TENSOR_TYPES
 from wavo.nn.layers import rotary
 
 TOLERANCE = 5e-5
@@ -114,6 +114,31 @@ HEADS = {
 def test_attention(gpu, name, dense):
     for lengths in ([1], [33, 1, 17], [129]):
         check(gpu, known.attention, HEADS[name], lengths, dense)
+
+
+@pytest.mark.parametrize("dense", [True, False])
+def test_attention_sinks(gpu, dense):
+    check(gpu, known.attention, HEADS["grouped, causal"], [33, 1, 140], dense, True)
+
+
+@pytest.mark.parametrize("kind", [MXFP4, Q8_0, F16], ids=by_name)
+def test_experts(gpu, kind):
+    for arguments in ((1, 32, 1, 1), (3, 160, 33, 4), (40, 32, 5, 5)):
+        check(gpu, known.experts, kind, *arguments)
+
+
+def test_experts_that_lie_across_shards(gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "_shards", Shards(largest_buffer=7000))
+    check(gpu, known.experts, MXFP4, 9, 96, 6, 3)
+
+
+def test_only_the_chosen_experts_are_read(backend):
+    known.experts(case := known.Case(), F32, 1, 32, 8, 2)
+    op = case.tape[0]
+    case.inputs[op.scores][:] = [0, 0, 5, 0, 0, 0, 4, 0]
+    for weight in (*op.linear.weights, *case.tape[1].linear.weights):
+        weight.blocks.view(np.float32).reshape(8, -1)[[0, 1, 3, 4, 5, 7]] = np.nan
+    assert known.difference(backend, case) < TOLERANCE
 
 
 @pytest.mark.parametrize("tokens", [1, 255, 257, 32768, 70001])

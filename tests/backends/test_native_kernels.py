@@ -22,7 +22,7 @@ from wavo.backends.native import NativeBackend, memory
 from wavo.backends.reference import ReferenceBackend
 from wavo.graph import ops
 from wavo.graph.rows import COLUMNS, packed, table
-from wavo.graph.weights import F16, F32, Q8_0, TENSOR_TYPES, Weight
+from wavo.graph.weights import F16, F32, MXFP4, Q8_0, TENSOR_TYPES, Weight
 from wavo.nn.layers import rotary
 
 FLOAT_TOLERANCE = 2e-5
@@ -103,6 +103,20 @@ def test_any_number_of_threads(target, threads):
 def test_widths_that_do_not_fill_a_group(target, width):
     check(target, known.linear, F16, 3, width, 620, True)
     check(target, known.embed, F16, 33, width)
+
+
+@pytest.mark.parametrize("kind", [MXFP4, Q5_1, F16], ids=by_name)
+def test_experts(target, kind):
+    for arguments in ((1, 32, 1, 1), (3, 256, 33, 4), (250, 32, 5, 4)):  # the last fills several blocks of rows
+        check(target, known.experts, kind, *arguments)
+
+
+def test_scores_that_are_nan_lead_to_no_expert_outside_the_buffers(target):
+    known.experts(case := GuardedCase(), MXFP4, 3, 32, 8, 2)
+    scores = case.inputs[case.tape[0].scores]
+    scores[0], scores[1, 5] = np.nan, np.nan
+    with contextlib.closing(NativeBackend(target, 2)) as backend:
+        assert np.isnan(case.run(backend)[0]).all(axis=1).tolist() == [True, True, False]
 
 
 def test_group_norm_and_convolution(target):

@@ -82,7 +82,7 @@ def test_every_kernel_compiles_to_code_that_stands_alone(target, objdump, monkey
     for _, build, arguments in known.cpu_checks(thorough=True):
         build(case := known.Case(), *arguments)
         NativeBackend(target, 1).compile(case.tape, case.outputs)
-    assert len({type(routine) for routine in routines}) == 13
+    assert len({type(routine) for routine in routines}) == 15
     listing = objdump(routines, target, "--syms")
     assert "*UND*" not in listing and "(bad)" not in listing
     allowed = {*EXPECTED[target], *["ymm"] * (target.lanes == 16)}

@@ -72,7 +72,7 @@ ODD_VALUES = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(7))
 def test_any_value_under_any_key(seed, monkeypatch):
     file = parse_gguf(seeds_of("gguf")[seed], "fuzz")
     for key in file.metadata:

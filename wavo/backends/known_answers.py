@@ -13,7 +13,7 @@ from wavo.backends.reference import ReferenceBackend
 from wavo.graph import ops
 from wavo.graph.backend import Backend
 from wavo.graph.rows import Rows, Table, packed, strided, table
-from wavo.graph.weights import BF16, F16, F32, Q8_0, TENSOR_TYPES, Floats, TensorType, Weight
+from wavo.graph.weights import BF16, F16, F32, MXFP4, Q8_0, TENSOR_TYPES, Floats, TensorType, Weight
 
 TOLERANCE = 5e-4  # of the largest value in an output
 Check = tuple[str, Callable[..., None], tuple[object, ...]]  # a name, what builds its case, and the arguments for that
@@ -59,6 +59,9 @@ class Case:
             return Weight(kind, halves.get(kind, values).view(np.uint8))
         # Any bytes are a valid block, once its one or two f16 factors are sane.
         blocks = self.random.integers(0, 256, (values.size // kind.block_values, kind.block_bytes), np.uint8)
+        if kind == MXFP4:
+            blocks[:, 0] = 120 + blocks[:, 0] % 4
+            return Weight(kind, blocks.reshape(rows, -1))
         factors = (blocks[:, -2:] if kind.name == "Q6_K" else blocks[:, :4]).view(np.float16)
         factors[:] = self.random.uniform(1, 2, factors.shape) / 16 / kind.block_values
         return Weight(kind, blocks.reshape(rows, -1))
@@ -103,7 +106,7 @@ def stem(case: Case, lengths: list[int], width: int) -> None:
     case.outputs += [x, ops.Linear((case.weight(F32, 20, 3 * width),))(ops.gather(x, 3, frames, case.tape))]
 
 
-def attention(case: Case, heads: ops.Heads, lengths: list[int], dense: bool) -> None:
+def attention(case: Case, heads: ops.Heads, lengths: list[int], dense: bool, has_sinks: bool = False) -> None:
     rows_table = packed(lengths)
     rows_table["audio_start"], rows_table["audio_end"] = rows_table["start"], rows_table["end"]
     rows_table["position"] = rows_table["position"] * 37 - 5  # both levels of the rotary table, and turning back
@@ -117,11 +120,25 @@ def attention(case: Case, heads: ops.Heads, lengths: list[int], dense: bool) -> 
         x = case.input(rows, heads.count * heads.size + cache.width, scale=1.5)
         frequencies = 1e4 ** -np.linspace(0, 1, heads.size // 2 - 2, endpoint=False)
         queries = ops.Store(cache, ops.Rotary(heads.size, frequencies))(x)
-    case.outputs.append(ops.record(ops.Attend(queries.like(queries.width), queries, cache, heads)))
+    sinks = 3 * case.floats(heads.count) if has_sinks else None
+    case.outputs.append(ops.record(ops.Attend(queries.like(queries.width), queries, cache, heads, sinks)))
     if heads.cross:
         for summed in (range(heads.count), range(heads.count)[-1:]):
             out = queries.like(max(lengths) // 4 * 4 + 4)
             case.outputs.append(ops.record(ops.AttentionMap(out, queries, cache, heads, summed)))
+
+
+def experts(case: Case, kind: TensorType, count: int, width: int, number: int, chosen: int) -> None:
+    """With many equal scores, and a limit that bites."""
+    rows = case.rows(packed([count]), dense=count > 1)
+    x, scores = case.input(rows, width), case.input(rows, number)
+    case.inputs[scores] = case.inputs[scores].round()
+    up = tuple(case.weight(kind, number * width, width) for _ in range(2))
+    gated = ops.Linear(up, case.floats(2 * number * width), "gelu_sigmoid")
+    x = ops.record(ops.Experts(x.like(chosen * width), x, scores, chosen, gated, limit=1.5))
+    down = ops.Linear((case.weight(kind, number * width, width),), case.floats(number * width))
+    x = ops.record(ops.Experts(x.like(x.width), x, scores, chosen, down))
+    case.outputs.append(ops.record(ops.Mix(x.like(width), x, scores)))
 
 
 def pick(case: Case, count: int, tokens: int) -> None:
@@ -200,6 +217,8 @@ def failures(backend: Backend, checks: Iterable[Check]) -> list[str]:
 def type_checks(kind: TensorType) -> Iterator[Check]:
     yield f"matmul {kind.name}", linear, (kind, 65, 256, 67, True)
     yield f"embed {kind.name}", embed, (kind, 9, 512)
+    if kind == MXFP4:  # the type of the only model that has them
+        yield from expert_checks()
 
 
 def shared_checks() -> Iterator[Check]:
@@ -212,6 +231,12 @@ def shared_checks() -> Iterator[Check]:
 def choice_checks() -> Iterator[Check]:
     yield "sampling with a bias", sample, (1001,)
     yield "candidates", candidates, (1001, 4)
+
+
+def expert_checks() -> Iterator[Check]:
+    yield "experts", experts, (MXFP4, 5, 96, 6, 3)
+    for dense in (False, True):
+        yield "attention with sinks", attention, (ops.Heads(4, 2, 16, 1 / 4, behind=7, ahead=0), [20], dense, True)
 
 
 def function_checks() -> Iterator[Check]:

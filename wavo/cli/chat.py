@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
                 console.say(f"wavo: error: {error}")
                 continue
             with contextlib.suppress(KeyboardInterrupt):  # ends the reply, not the conversation
-                prompting.print_completion(completion)
+                prompting.print_completion(completion, arguments.verbose)
             turns.append({"role": "assistant", "content": completion.text})
             if arguments.verbose:
                 prompting.report_speed(completion)

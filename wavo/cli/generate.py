@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
         messages = [{"role": "user", "content": prompt}]
         completion = prompting.complete(model, messages if arguments.chat else prompt, arguments)
         try:
-            prompting.print_completion(completion)
+            prompting.print_completion(completion, arguments.verbose)
         except KeyboardInterrupt:
             prompting.report_speed(completion)
             raise

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 
 import wavo
 from wavo.cli import console, loading
@@ -9,7 +10,7 @@ from wavo.cli.streams import utf8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    sources = "a GGUF file, a llama2.c checkpoint, or a Hugging Face folder or repository (default: smollm2-135m)"
+    sources = "a name, a GGUF, llama2.c or .llmc file, or a Hugging Face folder or repository (default: smollm2-135m)"
     parser.add_argument("-m", "--model", help=sources)
     loading.add_device_arguments(parser)
     parser.add_argument(
@@ -43,9 +44,16 @@ def complete(
     return model.complete(prompt, **{name: getattr(arguments, name) for name in sampling})
 
 
-def print_completion(completion: wavo.Completion) -> None:
+def print_completion(completion: wavo.Completion, shows_reasoning: bool) -> None:
     try:
-        for text in completion:
+        first = next(completion, "")  # the reasoning comes before it
+        for line in completion.reasoning.splitlines() if shows_reasoning else ():
+            console.say(f"wavo: reasoning: {line}")
+        if completion.reasoning and not first:
+            console.say(
+                "wavo: the reply ended before its answer began; allow more tokens, or see its reasoning with -v"
+            )
+        for text in itertools.chain([first], completion):
             console.output(text)
     finally:
         completion.close()

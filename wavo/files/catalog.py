@@ -80,6 +80,7 @@ _ENTRIES = [
         for size, facts in _WHISPERS.items()
     ),
     Entry(DEFAULT_TEXT, "text", _ENGLISH, 271, None, checkpoint="HuggingFaceTB/SmolLM2-135M-Instruct"),
+    Entry("gpt2", "text", _ENGLISH, 548, None, checkpoint="openai-community/gpt2"),
 ]
 CATALOG = {entry.name: entry for entry in _ENTRIES}
 

@@ -8,14 +8,14 @@ import stat
 import zlib
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 
 from wavo.errors import ModelError, reason
-from wavo.graph.weights import Bytes, Floats, TensorType, Weight
+from wavo.graph.weights import Bytes, Floats, TensorType, Transposed, Weight
 
 Buffer = mmap.mmap | bytes
 MAX_LAYERS, MAX_TOKENS = 256, 1 << 20
@@ -38,6 +38,7 @@ class StoredTensor:
     type: TensorType
     shape: tuple[int, ...]  # NumPy order
     data: Bytes  # flat
+    is_transposed: bool = False  # a float32 matrix that lies column by column
 
     @classmethod
     def from_floats(cls, values: Floats) -> StoredTensor:
@@ -46,6 +47,8 @@ class StoredTensor:
 
     def weight(self) -> Weight:
         """The tensor as a matrix, all dimensions after the first joined."""
+        if self.is_transposed:
+            return Transposed(self.type, self.data.reshape(self.shape[1], -1))
         return Weight(self.type, self.data.reshape(self.shape[0] if len(self.shape) > 1 else 1, -1))
 
     def floats(self) -> Floats:
@@ -133,6 +136,11 @@ class ModelFile:
             self.refuse(f"tensor {name} has rows of {width} values; only multiples of 4 are supported")
         return self._tensor(name, (rows, width)).weight()
 
+    def stack(self, name: str, count: int, rows: int, width: int) -> Weight:
+        """So many matrices as one, each below the last."""
+        tensor = self._tensor(name, (count, rows, width))
+        return Weight(tensor.type, tensor.data.reshape(count * rows, -1))
+
     def floats(self, name: str, *shape: int) -> Floats:
         return self._tensor(name, shape).floats()
 
@@ -150,7 +158,7 @@ class ModelFile:
         tensor = self.tensors[name]
         if tensor.shape != shape and not math.prod(shape) == math.prod(tensor.shape) == 1:
             self.refuse(f"tensor {name} has shape {list(tensor.shape)}, not {list(shape)}")
-        return StoredTensor(tensor.type, shape, tensor.data)
+        return replace(tensor, shape=shape)
 
     def _value(self, key: str, kinds: tuple[type, ...], description: str, default: Any) -> Any:
         value = self.metadata.get(key, default)

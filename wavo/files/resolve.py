@@ -13,15 +13,21 @@ Source = str | os.PathLike[str]
 
 
 def open_model(source: Source, tokenizer: Source | None = None) -> ModelFile:
-    """A GGUF file, or else a llama2.c checkpoint."""
+    """A GGUF file, a GPT-2 snapshot, or else a llama2.c checkpoint."""
     path = locate(source)
     data, name = map_file(path), os.fspath(source)
-    if data[:4] != gguf.MAGIC:
+    is_snapshot = path.suffix.lower() == ".llmc"
+    if data[:4] != gguf.MAGIC and not is_snapshot:
         from wavo.files.llama2c import parse_checkpoint
 
         return parse_checkpoint(data, name, Path(tokenizer) if tokenizer else path.with_name("tokenizer.bin"))
     if tokenizer:
-        raise UsageError(f"{name}: a GGUF file has its own tokenizer; `tokenizer` is for llama2.c checkpoints")
+        kind = "a snapshot" if is_snapshot else "a GGUF file"
+        raise UsageError(f"{name}: {kind} has its own tokenizer; `tokenizer` is for llama2.c checkpoints")
+    if is_snapshot:
+        from wavo.files.snapshot import parse_snapshot
+
+        return parse_snapshot(data, name, lambda filename: map_file(path.with_name(filename)))
     return read_located(path, name)
 
 
@@ -60,11 +66,13 @@ def locate(source: Source) -> Path:
 def is_repository(text: str) -> bool:
     """OWNER/NAME or OWNER/NAME:CHOICE, unless it looks more like a path that was mistyped."""
     found = re.fullmatch(r"(\w[\w.-]{0,95})/(\w[\w.-]{0,95})(:.+)?", text)
-    return found is not None and not found[2].lower().endswith((".gguf", ".bin")) and not Path(found[1]).exists()
+    return (
+        found is not None and not found[2].lower().endswith((".gguf", ".bin", ".llmc")) and not Path(found[1]).exists()
+    )
 
 
 def looks_like_path(text: str) -> bool:
-    return bool(re.search(r"[/\\]|\.(gguf|bin)$", text.lower()))
+    return bool(re.search(r"[/\\]|\.(gguf|bin|llmc)$", text.lower()))
 
 
 def read_located(path: Path, name: str) -> ModelFile:

@@ -1,4 +1,4 @@
-"""The kinds of token in a GGUF vocabulary, and what SentencePiece's pieces mean."""
+"""The kinds of token in a GGUF vocabulary, and what their pieces mean."""
 
 import re
 from collections.abc import Mapping
@@ -11,8 +11,23 @@ LLAMA3_PATTERN = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
+_CAPITALS, _SMALL = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+O200K_PATTERN = "|".join(
+    [
+        *(
+            rf"[^\r\n\p{{L}}\p{{N}}]?{letters}(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+            for letters in (f"{_CAPITALS}*{_SMALL}+", f"{_CAPITALS}+{_SMALL}*")
+        ),
+        r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ]
+)
+
+# Such a vocabulary spells a byte that prints as itself, and the other 68 as the characters from U+0100 on.
+_NOT_PRINTING = [*range(33), *range(127, 161), 173]
+STAND_INS = {byte: chr(0x100 + index) for index, byte in enumerate(_NOT_PRINTING)}
+
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_LONGEST_MERGED = 64  # characters; real vocabularies stop at 48, and the work is quadratic
+_LONGEST_MERGED = 128  # characters; GPT-2 has the longest, and the work is quadratic
 
 
 def is_byte_piece(piece: str) -> bool:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from wavo.graph.rows import Rows, Table
 from wavo.graph.weights import Floats, Weight
 
-Function = Literal["tanh", "asinh", "gelu", "gelu_tanh", "silu", "relu"]
+Function = Literal["tanh", "asinh", "gelu", "gelu_tanh", "gelu_sigmoid", "silu", "relu"]
 MAX_STEPS = 16  # tokens that one run may pick for each row
 TURN_STEPS = 1 << 10  # in each level of the rotary table
 MAX_POSITIONS = TURN_STEPS**2
@@ -266,6 +266,7 @@ class Attend(_Op):
     source: Tensor
     cache: Cache
     heads: Heads
+    sinks: Floats | None = None  # for each head, one more score in its softmax, which has no value
 
     @property
     def reads(self) -> Operands:
@@ -284,6 +285,49 @@ class AttentionMap(_Op):
     @property
     def reads(self) -> Operands:
         return [self.source, self.cache]
+
+
+@dataclass(frozen=True)
+class Experts(_Op):
+    """Each row through the `chosen` experts with its best scores. Their results lie side by side, the best's first.
+
+    Equal scores rank by their order. With a gate, a result is (clamped value + 1) × gate(capped second output).
+    """
+
+    source: Tensor  # one input for all of a row's experts, or one for each
+    scores: Tensor
+    chosen: int
+    linear: Linear  # each of its weights has every expert's rows, in turn
+    limit: float = 0.0  # of the clamp and the cap
+
+    @property
+    def width(self) -> int:
+        """Of one expert's result."""
+        return self.linear.width // self.scores.width
+
+    @property
+    def in_width(self) -> int:
+        return self.linear.weights[0].width
+
+    @property
+    def reads(self) -> Operands:
+        return [self.source, self.scores]
+
+
+@dataclass(frozen=True)
+class Mix(_Op):
+    """Sums the results of a row's experts, weighted by the softmax of their scores alone."""
+
+    source: Tensor
+    scores: Tensor
+
+    @property
+    def chosen(self) -> int:
+        return self.source.width // self.out.width
+
+    @property
+    def reads(self) -> Operands:
+        return [self.source, self.scores]
 
 
 @dataclass(frozen=True)
@@ -330,7 +374,7 @@ class Lstm(_Op):
         return [self.source, self.initial]
 
 
-Op = Chain | Embed | GroupNorm | Attend | AttentionMap | Pick | Spectrum | Lstm
+Op = Chain | Embed | GroupNorm | Attend | AttentionMap | Experts | Mix | Pick | Spectrum | Lstm
 
 
 def record(op: Op) -> Tensor:
@@ -355,6 +399,8 @@ def describe(op: Op) -> str:
     rows = "many rows" if op.out.rows.dense else "steps"
     if isinstance(op, Chain):
         return f"linear {op.in_width} → {op.linear.columns}, {rows}" if op.linear else f"row-wise, {rows}"
+    if isinstance(op, Experts):
+        return f"experts {op.in_width} → {op.linear.columns // op.scores.width}, {rows}"
     if isinstance(op, Attend):
         return f"{'cross' if op.heads.cross else 'self'}-attention, {rows}"
     return {GroupNorm: "group norm", AttentionMap: "attention map"}.get(type(op), type(op).__name__.lower())

@@ -26,6 +26,7 @@ F32 = TensorType("F32", 0, 1, 4)
 F16 = TensorType("F16", 1, 1, 2)
 BF16 = TensorType("BF16", 30, 1, 2)
 Q8_0 = TensorType("Q8_0", 8, 32, 34)
+MXFP4 = TensorType("MXFP4", 39, 32, 17)
 TENSOR_TYPES = (
     F32,
     F16,
@@ -38,6 +39,7 @@ TENSOR_TYPES = (
     TensorType("Q4_K", 12, 256, 144),
     TensorType("Q5_K", 13, 256, 176),
     TensorType("Q6_K", 14, 256, 210),
+    MXFP4,
 )
 
 
@@ -63,10 +65,8 @@ class Weight:
     def __getitem__(self, rows: slice | NDArray[Any]) -> Weight:
         return Weight(self.type, self.blocks[rows])
 
-    def floats(self, out: Floats | None = None) -> Floats:
-        """The values as float32, written to the contiguous `out` if given."""
-        if out is None:
-            out = np.empty((self.rows, self.width), np.float32)
+    def floats(self) -> Floats:
+        out = np.empty((self.rows, self.width), np.float32)
         if self.type == F32:
             out[:] = self.blocks.view(np.float32)
         elif self.type == F16:
@@ -95,3 +95,23 @@ class Weight:
             into_page = offset % mmap.PAGESIZE
             with contextlib.suppress(OSError):  # they are locked
                 owner.madvise(mmap.MADV_DONTNEED, offset - into_page, self.blocks.nbytes + into_page)
+
+
+class Transposed(Weight):
+    """Float32 whose `blocks` have a row for each input. Back ends take a few rows at a time, and need no whole copy."""
+
+    @property
+    def rows(self) -> int:
+        return int(self.blocks.shape[1]) // F32.block_bytes
+
+    @property
+    def width(self) -> int:
+        return len(self.blocks)
+
+    def __getitem__(self, rows: slice | NDArray[Any]) -> Weight:
+        part = Weight.from_floats(self.blocks.view(np.float32).T[rows])
+        self.release_pages()
+        return part
+
+    def floats(self) -> Floats:
+        return self[:].blocks.view(np.float32)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from wavo.files.model_file import ModelFile
 from wavo.graph.ops import Heads
 from wavo.graph.weights import Weight
@@ -20,3 +22,10 @@ def projections(file: ModelFile, names: Sequence[str], heads: Heads, width: int)
     inner, kv_inner = heads.count * heads.size, heads.kv_count * heads.size
     shapes = (inner, width), (kv_inner, width), (kv_inner, width), (width, inner)
     return tuple(file.matrix(f"{name}.weight", *shape) for name, shape in zip(names, shapes, strict=True))
+
+
+def halves_paired(weight: Weight, head_size: int) -> Weight:
+    """Some turn dimension i with i + size / 2. Made neighbours in queries and keys alike, they score the same."""
+    paired = weight[np.arange(weight.rows).reshape(-1, 2, head_size // 2).swapaxes(1, 2).reshape(-1)]
+    weight.release_pages()
+    return paired

@@ -2,11 +2,9 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from wavo.files.model_file import ModelFile
 from wavo.graph.ops import Activation, Linear
-from wavo.graph.weights import Weight
+from wavo.models.attention import halves_paired
 from wavo.models.text import TextFile
 from wavo.nn.decoder import Decoder
 from wavo.nn.layers import Layer, SelfAttention, sequence
@@ -26,7 +24,7 @@ def load(file: ModelFile) -> Decoder:
     def layer(index: int, block: str) -> Layer:
         query, key, value, out = model.projections(block)
         attention = SelfAttention(
-            Linear((_pair_halves(query, heads.size), _pair_halves(key, heads.size), value)),
+            Linear((halves_paired(query, heads.size), halves_paired(key, heads.size), value)),
             sequence(Linear((out,)), model.norm(f"{block}.post_attention_norm")),
             heads if index % 2 else replace(heads, behind=model.behind),
             rotary,
@@ -39,8 +37,3 @@ def load(file: ModelFile) -> Decoder:
         head = sequence(head, Activation("tanh", cap))
     layers = [layer(index, block) for index, block in enumerate(model.blocks)]
     return Decoder(embedding, layers, head, model.max_positions, embedding_scale=model.width**0.5)
-
-
-def _pair_halves(weight: Weight, head_size: int) -> Weight:
-    """Gemma turns dimension i with i + size / 2. Made neighbours in queries and keys alike, they score the same."""
-    return weight[np.arange(weight.rows).reshape(-1, 2, head_size // 2).swapaxes(1, 2).reshape(-1)]

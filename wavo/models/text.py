@@ -14,6 +14,7 @@ from wavo.nn.layers import Module, rotary, sequence
 @dataclass(frozen=True)
 class TextFile:
     file: ModelFile
+    has_layer_norms: bool = False  # or else RMSNorms
 
     def key(self, name: str) -> str:
         return f"{self.file.architecture}.{name}"
@@ -62,8 +63,15 @@ class TextFile:
         return Rotary(size, frequencies)
 
     def norm(self, name: str) -> Norm:
-        epsilon = self.file.number(self.key("attention.layer_norm_rms_epsilon"))
-        return Norm(self.file.floats(f"{name}.weight", self.width), epsilon, centred=False)
+        weight = self.file.floats(f"{name}.weight", self.width)
+        if self.has_layer_norms:
+            epsilon = self.file.number(self.key("attention.layer_norm_epsilon"))
+            return Norm(weight, epsilon, centred=True, bias=self.file.floats(f"{name}.bias", self.width))
+        return Norm(weight, self.file.number(self.key("attention.layer_norm_rms_epsilon")), centred=False)
+
+    def linear(self, name: str, rows: int, width: int) -> Linear:
+        """With its bias."""
+        return Linear((self.file.matrix(f"{name}.weight", rows, width),), self.file.floats(f"{name}.bias", rows))
 
     def projections(self, block: str) -> tuple[Weight, ...]:
         names = [f"{block}.attn_{part}" for part in ("q", "k", "v", "output")]

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wavo.graph.ops import Attend, Cache, Embed, Heads, Linear, Op, Rotary, Store, Tensor, gather, record
+from wavo.graph.ops import Attend, Cache, Embed, Experts, Heads, Linear, Mix, Op, Rotary, Store, Tensor, gather, record
 from wavo.graph.rows import Rows
-from wavo.graph.weights import Weight
+from wavo.graph.weights import Floats, Weight
 
 Module = Callable[[Tensor], Tensor]
 
@@ -49,6 +49,7 @@ class SelfAttention:
     out: Module
     heads: Heads
     rotary: Rotary | None
+    sinks: Floats | None = None
 
     def __call__(self, x: Tensor, cache: Cache) -> Tensor:
         return self.attend(self.store(x, cache), cache)
@@ -58,7 +59,7 @@ class SelfAttention:
         return Store(cache, self.rotary)(self.qkv(x))
 
     def attend(self, queries: Tensor, cache: Cache) -> Tensor:
-        return self.out(record(Attend(queries.like(queries.width), queries, cache, self.heads)))
+        return self.out(record(Attend(queries.like(queries.width), queries, cache, self.heads, self.sinks)))
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,21 @@ class CrossAttention:
 
     def store(self, audio: Tensor, cache: Cache) -> None:
         Store(cache)(self.key_value(audio))
+
+
+@dataclass(frozen=True)
+class MixtureOfExperts:
+    router: Linear
+    chosen: int
+    up: Linear  # gated; these two have every expert's rows
+    down: Linear
+    limit: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        scores, hidden = self.router(x), self.down.weights[0].width
+        inner = record(Experts(x.like(self.chosen * hidden), x, scores, self.chosen, self.up, self.limit))
+        results = record(Experts(x.like(self.chosen * x.width), inner, scores, self.chosen, self.down))
+        return record(Mix(x.like(x.width), results, scores))
 
 
 @dataclass(frozen=True)

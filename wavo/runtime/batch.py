@@ -72,6 +72,7 @@ class Batch:
             if self._encoding or self._may_gather(others):
                 return
         served = [ticket for ticket in (live if is_live_turn else live + others) if self._is_encoded(ticket)]
+        self._make_room([ticket for ticket in served if ticket.tokens_wanted])
         self._prefill([ticket for ticket in served if self.running[ticket].unread])
         ready = [ticket for ticket in served if not self.running[ticket].unread]
         self._decode([ticket for ticket in ready if ticket.tokens_wanted and not ticket.request.beams])
@@ -114,6 +115,11 @@ class Batch:
         self.in_run = [ticket for ticket in encoding.lanes if ticket in self.running]
         encoding.run_part(self.running)
 
+    def _make_room(self, tickets: Sequence[Ticket]) -> None:
+        for ticket in tickets:
+            self.in_run = [ticket]
+            self._pools.make_room(ticket)
+
     def _prefill(self, tickets: Sequence[Ticket]) -> None:
         """Reads prompts, shortest first, as far as one run goes."""
         room, chunks = self._backend.budget.read_rows, {}
@@ -139,7 +145,6 @@ class Batch:
         began = time.perf_counter()
         spans, choices, histories, drafts = [], [], [], []
         for ticket in tickets:
-            self._pools.make_room(ticket)
             lane = self.running[ticket]
             draft = [] if ticket.tokens else list(ticket.request.draft[: len(lane.slots) - len(lane.tokens)])
             spans.append((lane, len(lane.tokens) - 1, [lane.tokens[-1], *draft]))

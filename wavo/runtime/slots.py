@@ -97,7 +97,7 @@ class SlotPools:
         moved = lane.slots[anchors + dropped : lane.cached]
         del lane.tokens[anchors : anchors + dropped]
         lane.cached = min(lane.cached, anchors)
-        if moved:
+        if moved and not self._state.decoder.positions:  # learned ones cannot be turned back, and are read afresh
             self._state.move(moved, lane.slots[anchors : anchors + len(moved)], turn=-dropped)
             lane.cached += len(moved)
 

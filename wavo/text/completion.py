@@ -34,6 +34,11 @@ class Completion:
         self._is_closed = False
 
     @property
+    def reasoning(self) -> str:
+        """What a model that keeps it apart, as gpt-oss does, has thought so far on the way to its answer."""
+        return self._detokenizer.reasoning
+
+    @property
     def stats(self) -> Stats:
         ticket = self._ticket or Ticket(self._request, Wakeups())
         steps = len(ticket.tokens) + (ticket.ending == "end token")

@@ -9,6 +9,7 @@ from wavo.tokens.tokenizer import Tokenizer
 class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], begins_text: bool) -> None:
         self.has_stopped = False
+        self.reasoning = ""  # what a model keeps apart from its answer
         self._tokenizer, self._stops = tokenizer, stops
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""

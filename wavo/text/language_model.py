@@ -19,6 +19,7 @@ from wavo.models import load_text_model
 from wavo.runtime.loaded_model import LoadedModel, checked_threads
 from wavo.runtime.network import Network
 from wavo.runtime.request import Request, Wakeups
+from wavo.text.channels import ChannelDetokenizer
 from wavo.text.completion import Completion, FinishReason
 from wavo.text.detokenizer import Detokenizer
 from wavo.text.pinning import pin
@@ -35,10 +36,11 @@ class Generation:
     text: str
     tokens: list[int]  # without the end token
     finish_reason: FinishReason  # "stop" at an end token or a stop string, "length" at max_tokens
+    reasoning: str = ""  # if the model keeps it apart from its answer
 
 
 class LanguageModel(LoadedModel):
-    """A Llama or Gemma 2 model on a device. Any number of threads may share it."""
+    """A text model on a device. Any number of threads may share it."""
 
     def __init__(
         self, file: ModelFile, device: str | int, context_length: int | None, threads: int | None = None
@@ -67,7 +69,7 @@ class LanguageModel(LoadedModel):
         *,
         threads: int | None = None,
     ) -> Self:
-        """Loads a GGUF file, a llama2.c checkpoint with its `tokenizer`, or a Hugging Face folder or repository."""
+        """Loads a GGUF file, a llama2.c checkpoint with its `tokenizer`, a GPT-2 snapshot, or a Hugging Face one."""
         threads = checked_threads(threads)
         file = open_text_model(path_or_name, tokenizer)
         model = cls(file, device, context_length, threads)
@@ -173,13 +175,17 @@ class LanguageModel(LoadedModel):
         if isinstance(prompt, str):  # `tokenize` refuses anything else
             self._limit.check_text(prompt, self.tokenize)
         tokens = self.tokenize(prompt) or ([] if self._tokenizer.bos is None else [self._tokenizer.bos])
-        return self._completion(tokens, sampling, begins_text=not any(map(self._tokenizer.bytes_of, tokens)))
+        begins_text = not any(map(self._tokenizer.bytes_of, tokens))
+        return self._completion(tokens, sampling, Detokenizer(self._tokenizer, sampling.stop, begins_text))
 
     def _reply(self, messages: Messages, sampling: Sampling) -> Completion:
         self._scheduler.require_open()
-        return self._completion(self._template.tokens(messages, self._limit), sampling, begins_text=True)
+        tokenizer, prompt = self._tokenizer, self._template.tokens(messages, self._limit)
+        if tokenizer.has_channels:
+            return self._completion(prompt, sampling, ChannelDetokenizer(tokenizer, sampling.stop))
+        return self._completion(prompt, sampling, Detokenizer(tokenizer, sampling.stop, begins_text=True))
 
-    def _completion(self, prompt: list[int], sampling: Sampling, begins_text: bool) -> Completion:
+    def _completion(self, prompt: list[int], sampling: Sampling, detokenizer: Detokenizer) -> Completion:
         self._limit.check_count(len(prompt))
         request = Request(
             prompt=prompt,
@@ -189,10 +195,12 @@ class LanguageModel(LoadedModel):
             most_unread=_MOST_UNREAD,
             owner=self,
         )
-        return Completion(self._scheduler, request, Detokenizer(self._tokenizer, sampling.stop, begins_text))
+        return Completion(self._scheduler, request, detokenizer)
 
 
 def _whole(completion: Completion) -> Generation:
     text = "".join(completion)
     assert completion.finish_reason
-    return Generation(text=text, tokens=completion.tokens, finish_reason=completion.finish_reason)
+    return Generation(
+        text=text, tokens=completion.tokens, finish_reason=completion.finish_reason, reasoning=completion.reasoning
+    )

@@ -10,18 +10,19 @@ from wavo.files import token_types
 from wavo.files.model_file import ModelFile
 
 _MERGES = "tokenizer.ggml.merges"
+_PATTERNS = {"llama-bpe": token_types.LLAMA3_PATTERN, "gpt-4o": token_types.O200K_PATTERN}
 
 
 def byte_level_merger(file: ModelFile, vocabulary: dict[str, int], rule: str) -> Merger:
-    is_llama3 = rule == "llama-bpe"
+    pattern = _PATTERNS.get(rule)
     steps: list[pre_tokenizers.PreTokenizer] = []
-    if is_llama3:
-        steps.append(pre_tokenizers.Split(Regex(token_types.LLAMA3_PATTERN), "isolated"))
+    if pattern:
+        steps.append(pre_tokenizers.Split(Regex(pattern), "isolated"))
     elif rule == "smollm":
         steps.append(pre_tokenizers.Digits(individual_digits=True))
-    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not is_llama3))
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern))
 
-    merger = Merger(models.BPE(vocabulary, _stored_merges(file, vocabulary), ignore_merges=is_llama3))
+    merger = Merger(models.BPE(vocabulary, _stored_merges(file, vocabulary), ignore_merges=bool(pattern)))
     merger.pre_tokenizer = pre_tokenizers.Sequence(steps)
     return merger
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer as Merger
 
 _KEY = "tokenizer.ggml."
+_MOST_MARKS = 4096
 _END_OF_TURN = {
     "<|eot_id|>",
     "<|eom_id|>",
@@ -27,6 +28,7 @@ _END_OF_TURN = {
     "<|end|>",
     "<end_of_turn>",
 }
+_END_OF_HARMONY_TURN = {"<|return|>", "<|call|>", "<|endoftext|>"}  # there, <|end|> only ends one of a turn's messages
 
 
 class Tokenizer:
@@ -45,6 +47,8 @@ class Tokenizer:
         self.bos, self.eos = self._stated_token("bos"), self._stated_token("eos")
         ends = (self.eos, self._stated_token("eot"), self._stated_token("eom"))
         self._stated_ends = {token for token in ends if token is not None}
+        # gpt-oss's format, called harmony, in which a reply is several messages. Its marks are near the end.
+        self.has_channels = {"<|channel|>", "<|message|>", "<|return|>"}.issubset(self._pieces[-_MOST_MARKS:])
         self._unknown = self._stated_token("unknown")
 
         model = file.text(_KEY + "model")
@@ -107,6 +111,8 @@ class Tokenizer:
         return self._file.integer(key, low=0, high=len(self._pieces) - 1) if key in self._file.metadata else None
 
     def _is_end(self, token: int) -> bool:
+        if self.has_channels:
+            return self._pieces[token] in _END_OF_HARMONY_TURN
         return token in self._stated_ends or self._pieces[token] in _END_OF_TURN
 
     def _is_control(self, token: int) -> bool:

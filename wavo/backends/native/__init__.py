@@ -34,9 +34,7 @@ class NativeBackend:
     def compile(self, tape: Sequence[ops.Op], outputs: Sequence[ops.Tensor]) -> NativeProgram:
         fused = list(with_compact_stores_apart(fuse(tape, outputs)))
         if any(isinstance(op, ops.Pick) for op in fused):
-            linears = [op.linear for op in fused if isinstance(op, ops.Chain) and op.linear]
-            step_bytes = sum(weight.blocks.nbytes for linear in linears for weight in linear.weights)
-            self.steps_per_run = min(1 + _RUN_BYTES // (step_bytes + 1), ops.MAX_STEPS)
+            self.steps_per_run = min(1 + _RUN_BYTES // (sum(map(_bytes_read, fused)) + 1), ops.MAX_STEPS)
         return NativeProgram(self, fused, outputs)
 
     def reserve(self, cache: ops.Cache, slots: int) -> None:
@@ -57,3 +55,11 @@ class NativeBackend:
     def close(self) -> None:
         self.pool.close()
         self.buffers.clear()
+
+
+def _bytes_read(op: ops.Op) -> int:
+    """Of weights, for one row."""
+    if not (isinstance(op, ops.Chain | ops.Experts) and op.linear):
+        return 0
+    size = sum(weight.blocks.nbytes for weight in op.linear.weights)
+    return size * op.chosen // op.scores.width if isinstance(op, ops.Experts) else size

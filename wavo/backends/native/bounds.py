@@ -35,6 +35,12 @@ def check_shapes(op: ops.Op) -> None:
                 _require(0 <= op.summed.start < op.summed.stop <= heads.count, "an attention map's heads")
             else:
                 _require(op.out.width == op.source.width, "attention's output")
+                _require_vectors(heads.count, *([] if op.sinks is None else [op.sinks]))
+        case ops.Experts():
+            _check_experts(op)
+        case ops.Mix():
+            _require(op.source.rows is op.scores.rows is op.out.rows, "a mix's rows")
+            _require(op.source.width == op.chosen * op.out.width and 0 < op.chosen <= op.scores.width, "a mix")
         case ops.Pick():
             _require(op.source.rows is op.out.rows and op.out.width == 2 * ops.MAX_STEPS, "the picks")
             _require(0 <= op.runners_up < op.source.width and not (op.draws and op.runners_up), "the logits")
@@ -76,6 +82,19 @@ def _check_chain(op: ops.Chain) -> None:
     if op.store and (rotary := op.store.rotary):
         is_whole = op.out.width % rotary.head_size == op.store.cache.width % (2 * rotary.head_size) == 0
         _require(is_whole and rotary.head_size % 2 == 0 and 2 * len(rotary.frequencies) <= rotary.head_size, "a rotary")
+
+
+def _check_experts(op: ops.Experts) -> None:
+    linear, experts = op.linear, op.scores.width
+    _require(op.source.rows is op.scores.rows is op.out.rows and 0 < op.chosen <= experts, "the experts' rows")
+    _require(op.source.width in (op.in_width, op.chosen * op.in_width), "the experts' input")
+    _require(
+        op.out.width == op.chosen * op.width and op.width % GROUP == op.in_width % GROUP == 0, "the experts' output"
+    )
+    shapes = [(experts * op.width, op.in_width)] * (2 if linear.gate else 1)
+    _require([(weight.rows, weight.width) for weight in linear.weights] == shapes, "the experts")
+    _require(linear.bias is not None, "the experts' bias")
+    _require_vectors(linear.columns, *([] if linear.bias is None else [linear.bias]))
 
 
 def check_run(
@@ -142,6 +161,8 @@ def _limits(op: ops.Op, tables: Mapping[Rows, Table], slots_of: Callable[[ops.Ca
         case ops.Attend() | ops.AttentionMap():
             most = op.out.width if isinstance(op, ops.AttentionMap) else ops.UNLIMITED
             return [(_check_keys, rows, op.heads, slots_of(op.cache), most)]
+        case ops.Experts() | ops.Mix():
+            return []
         case ops.Pick():
             return [(_check_column, rows, "step", 0, ops.MAX_STEPS - op.runners_up)]
         case ops.Spectrum():

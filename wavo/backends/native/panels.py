@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from wavo.backends.native.kernels.parts.blocks import GROUP, Layout
 from wavo.backends.native.targets import Target
 from wavo.graph import ops
@@ -15,7 +13,7 @@ _CHUNK_BYTES = 4 << 20  # moved at a time, so that the file's pages and their co
 def weights_of(op: ops.Op, target: Target) -> list[tuple[Weight, Layout]]:
     """The op's weights. They meet the same rows, so they are multiplied as integers only if all of them allow it."""
     weights: Sequence[Weight] = ()
-    if isinstance(op, ops.Chain) and op.linear:
+    if isinstance(op, ops.Chain | ops.Experts) and op.linear:
         weights = op.linear.weights
     elif isinstance(op, ops.Embed | ops.Lstm):
         weights = [op.weight]
@@ -28,15 +26,25 @@ def panel_bytes(weight: Weight, layout: Layout, target: Target) -> int:
 
 
 def fill_panels(zeros: Bytes, weight: Weight, layout: Layout, target: Target) -> None:
-    unit, height = np.dtype(f"u{layout.unit}"), target.panel
-    # As [panels, rows, units], this is the weight itself, but for its padding.
-    panels = zeros.view(unit).reshape(-1, layout.row_bytes // layout.unit, height).swapaxes(1, 2)
-    step = max(_CHUNK_BYTES // (height * layout.row_bytes), 1)
+    height, size = target.panel, weight.type.block_bytes
+    panels = zeros.reshape(-1, height * layout.row_bytes)
+    step = max(_CHUNK_BYTES // panels.shape[1], 1)
     for first in range(0, len(panels), step):
-        chunk = weight[first * height : (first + step) * height]
-        units = chunk.blocks.view(unit)
-        (whole, rest), length = divmod(chunk.rows, height), units.shape[1]
-        panels[first : first + whole, :, :length] = units[: whole * height].reshape(whole, height, length)
-        if rest:
-            panels[first + whole, :rest, :length] = units[whole * height :]
+        chunk, part = weight[first * height : (first + step) * height], panels[first : first + step]
+        if size % layout.unit:  # each block's first byte goes apart, so that the others lie in whole pairs
+            source, blocks = chunk.blocks.reshape(chunk.rows, -1, size), part.reshape(len(part), -1, size * height)
+            _interleave(source[..., :1], blocks[..., :height], 1, height)
+            _interleave(source[..., 1:], blocks[..., height:], layout.unit, height)
+        else:
+            _interleave(chunk.blocks[:, None], part[:, None], layout.unit, height)
         chunk.release_pages()
+
+
+def _interleave(source: Bytes, panels: Bytes, unit: int, height: int) -> None:
+    """From [rows, blocks, bytes] to [panels, blocks, units × rows], which may be padded in rows and in units."""
+    units = source.view(f"u{unit}")
+    by_row = panels.view(f"u{unit}").reshape(*panels.shape[:2], -1, height).transpose(0, 3, 1, 2)[..., : units.shape[2]]
+    whole, rest = divmod(len(units), height)
+    by_row[:whole] = units[: whole * height].reshape(whole, height, *units.shape[1:])
+    if rest:
+        by_row[whole, :rest] = units[whole * height :]

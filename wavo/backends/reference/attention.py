@@ -5,16 +5,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from wavo.graph.ops import AttentionMap, Heads
+from wavo.graph.ops import Attend, AttentionMap, Heads
 from wavo.graph.rows import Table
 from wavo.graph.weights import Floats
 
 _ROWS = 128  # at a time, which bounds the memory of their scores
 
 
-def attend(queries: Floats, cache: Floats, table: Table, heads: Heads) -> Floats:
-    out = np.empty_like(queries)
-    for rows, slots, weights in _weights(queries, cache, table, heads):
+def attend(op: Attend, queries: Floats, cache: Floats, table: Table) -> Floats:
+    out, heads = np.empty_like(queries), op.heads
+    for rows, slots, weights in _weights(queries, cache, table, heads, op.sinks):
         values = cache[slots].reshape(-1, 2, heads.kv_count, 1, heads.size)[:, 1].transpose(1, 2, 0, 3)
         out[rows] = (weights @ values).transpose(2, 0, 1, 3).reshape(-1, heads.count * heads.size)
     return out
@@ -27,7 +27,9 @@ def attention_map(op: AttentionMap, queries: Floats, cache: Floats, table: Table
     return out
 
 
-def _weights(queries: Floats, cache: Floats, table: Table, heads: Heads) -> Iterator[tuple[slice, slice, Floats]]:
+def _weights(
+    queries: Floats, cache: Floats, table: Table, heads: Heads, sinks: Floats | None = None
+) -> Iterator[tuple[slice, slice, Floats]]:
     """Some rows, the slots that they see, and their softmax as [key heads, queries of each, rows, slots]."""
     low, high = heads.visible(table)
     sequence = table["audio_start" if heads.cross else "start"]
@@ -41,5 +43,6 @@ def _weights(queries: Floats, cache: Floats, table: Table, heads: Heads) -> Iter
             scores = heads.soft_cap * np.tanh(scores / heads.soft_cap)
         slot = np.arange(slots.start, slots.stop)
         scores = np.where((low[rows, None] <= slot) & (slot < high[rows, None]), scores, -np.inf)
-        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        yield rows, slots, weights / weights.sum(axis=-1, keepdims=True)
+        weights = np.exp(scores - (best := scores.max(axis=-1, keepdims=True)))
+        sunk = 0 if sinks is None else np.exp(sinks.reshape(heads.kv_count, -1, 1, 1) - best)
+        yield rows, slots, weights / (weights.sum(axis=-1, keepdims=True) + sunk)

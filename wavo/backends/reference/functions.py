@@ -26,6 +26,7 @@ FUNCTIONS: dict[Function, Callable[[Floats], Floats]] = {
     "asinh": np.arcsinh,
     "gelu": lambda x: x * (1 + _erf(x / 2**0.5)) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x))) / 2,
+    "gelu_sigmoid": lambda x: x * sigmoid(1.702 * x),
     "silu": lambda x: x * sigmoid(x),
     "relu": lambda x: np.maximum(x, 0),
 }

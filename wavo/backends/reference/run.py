@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from wavo.backends.reference.attention import attend, attention_map
+from wavo.backends.reference.experts import experts, mix
 from wavo.backends.reference.functions import FUNCTIONS, sigmoid
 from wavo.backends.reference.pick import pick
 from wavo.graph import ops
@@ -31,9 +32,13 @@ class Run:
             case ops.GroupNorm():
                 return _group_norm(op, self.tables[op.sequences], values[op.source])
             case ops.Attend():
-                return attend(values[op.source], self.caches[op.cache], table, op.heads)
+                return attend(op, values[op.source], self.caches[op.cache], table)
             case ops.AttentionMap():
                 return attention_map(op, values[op.source], self.caches[op.cache], table)
+            case ops.Experts():
+                return experts(op, values[op.source], values[op.scores])
+            case ops.Mix():
+                return mix(op, values[op.source], values[op.scores])
             case ops.Pick():
                 picks = self._picks.setdefault(op.out, np.zeros((len(table), op.out.width), np.float32))
                 edges, draws = (values[tensor] if tensor else None for tensor in (op.edges, op.draws))

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from wavo.backends.webgpu.shader import Constants
-from wavo.graph.weights import Q8_0, Bytes, TensorType, Weight
+from wavo.graph.weights import MXFP4, Q8_0, Bytes, TensorType, Weight
 
 _CHUNK_BYTES = 8 << 20  # copied at a time, so that the host never holds a second model
 _MAX_ROWS = 1 << 18  # keeps a dispatch under 65,535 workgroups across
 _LOAD_BYTES = 16
+_PLANAR = {Q8_0: 16, MXFP4: 32}  # types whose codes lie apart from their scales; and the values in one load
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,32 +38,39 @@ class Shard:
     @property
     def runs(self) -> int:
         """The loads that one row takes."""
-        return self.parts[0].width // (_LOAD_BYTES if self.type == Q8_0 else 4)
+        return self.parts[0].width // _PLANAR.get(self.type, 4)
 
     @property
     def constants(self) -> Constants:
         """What its file in `shaders/weights`, and `shaders/parts/product.wgsl`, need."""
-        if self.type != Q8_0:
+        if self.type not in _PLANAR:
             return {"TYPE": self.type.name, "RUN_QUADS": 1}
-        return {"TYPE": self.type.name, "RUN_QUADS": 4, "HAS_RUNS": True, "SCALES": self.rows * self.runs}
+        return {
+            "TYPE": self.type.name,
+            "RUN_QUADS": _PLANAR[self.type] // 4,
+            "HAS_RUNS": True,
+            "SCALES": self.rows * self.runs,
+        }
 
     def chunks(self) -> Iterator[Bytes]:
-        """Q8_0 has two planes: all its bytes, and then all its scales."""
-        if self.type != Q8_0:
+        """A planar type has all its codes first, and then all its scales."""
+        if self.type not in _PLANAR:
             yield from (np.hstack([_whole_words(part) for part in together]) for together in self._slices())
             return
-        scales = []
+        scales, scale_bytes = [], self.type.block_bytes % _LOAD_BYTES
         for together in self._slices():
-            blocks = np.hstack([part.blocks for part in together]).reshape(-1, Q8_0.block_bytes)
-            scales.append(blocks[:, :2].flatten())
-            yield blocks[:, 2:]
-        yield np.concatenate([*scales, np.zeros(self.nbytes % 4, np.uint8)])
+            blocks = np.hstack([part.blocks for part in together]).reshape(-1, self.type.block_bytes)
+            scales.append(blocks[:, :scale_bytes].flatten())
+            yield blocks[:, scale_bytes:]
+        yield np.concatenate([*scales, np.zeros(-self.nbytes % 4, np.uint8)])
 
     def _slices(self) -> Iterator[list[Weight]]:
         step = max(1, _CHUNK_BYTES // _row_bytes(self.parts[0]))
         for together in [self.parts] if self.interleaved else [(part,) for part in self.parts]:
             for start in range(0, together[0].rows, step):
-                yield [part[start : start + step] for part in together]
+                yield (slices := [part[start : start + step] for part in together])
+                for uploaded in slices:
+                    uploaded.release_pages()
 
 
 class Shards:
@@ -97,7 +105,7 @@ def _split(weights: tuple[Weight, ...], is_gated: bool, largest_buffer: int) -> 
 
 
 def _padding(tensor_type: TensorType) -> int:
-    return -tensor_type.block_bytes % 4 if tensor_type.block_values > 1 and tensor_type != Q8_0 else 0
+    return -tensor_type.block_bytes % 4 if tensor_type.block_values > 1 and tensor_type not in _PLANAR else 0
 
 
 def _row_bytes(weight: Weight) -> int:

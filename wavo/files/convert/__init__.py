@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from wavo.errors import ModelError
-from wavo.files.convert import llama, moonshine, moonshine_onnx, moonshine_voice, whisper
+from wavo.files.convert import gpt2, llama, moonshine, moonshine_onnx, moonshine_voice, whisper
 from wavo.files.convert.checkpoint import SINGLE, has_safetensors, read_checkpoint, read_config
 from wavo.files.language import labelled, language_of, language_of_weights
 from wavo.files.model_file import ModelFile
@@ -13,6 +13,7 @@ _CONVERTERS = {
     **dict.fromkeys(MOONSHINE_TYPES, moonshine.convert),
     "whisper": whisper.convert,
     **dict.fromkeys(("llama", "mistral"), llama.convert),
+    "gpt2": gpt2.convert,
 }
 
 

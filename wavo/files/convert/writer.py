@@ -14,12 +14,12 @@ from wavo.graph.weights import F16, F32, Q8_0, TensorType
 
 _TYPES = {"f32": F32, "f16": F16, "q8_0": Q8_0}
 _FILE_TYPES = {F32: 0, F16: 1, Q8_0: 7}
-_KEPT_EXACT = ("enc.conv.", "enc.pos_emb.", "dec.pos_emb.", "frontend.")
+_KEPT_EXACT = ("enc.conv.", "enc.pos_emb.", "dec.pos_emb.", "frontend.", "position_embd.")
 
 
 def write_gguf(model: ModelFile, path: Path, type_name: str | None, overwrite: bool = True) -> None:
     """By default speech models are Q8_0, as published, and text models F16."""
-    wanted = _TYPES[type_name or ("f16" if model.architecture == "llama" else "q8_0")]
+    wanted = _TYPES[type_name or ("q8_0" if "stt.variant" in model.metadata else "f16")]
     types = {name: _stored_type(model, name, wanted) for name, tensor in model.tensors.items()}
     with replacing(path, overwrite=overwrite) as scratch:
         writer = gguf.GGUFWriter(scratch, model.architecture)

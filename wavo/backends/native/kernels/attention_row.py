@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from wavo.backends.native.kernels.parts.caches import Slot, keys_and_values
-from wavo.backends.native.kernels.parts.functions import UNSEEN, capped, exp
+from wavo.backends.native.kernels.parts.functions import UNSEEN, capped, exp, sunk
 from wavo.backends.native.kernels.parts.rows import Table
 from wavo.backends.native.language import (
     Bytes,
@@ -32,12 +32,21 @@ _CHUNK = 256  # keys scored at a time
 class AttentionRow(Kernel):
     heads: Heads
     is_compact: bool
+    has_sinks: bool = False
 
     def scratch_bytes(self, target: Target) -> int:
         return 4 * _CHUNK
 
     def write(
-        self, task: Task, count: Value, table: Table, source: Floats, cache: Bytes, slots: Value, out: Floats
+        self,
+        task: Task,
+        count: Value,
+        table: Table,
+        source: Floats,
+        cache: Bytes,
+        slots: Value,
+        sinks: Floats,
+        out: Floats,
     ) -> None:
         heads, parts, scores = self.heads, vectors_of(self.heads.size), task.scratch.view(Floats)
         head, row = task.number // count, task.number % count
@@ -61,7 +70,7 @@ class AttentionRow(Kernel):
                 weight = value.scaled(scores[key])
                 for part, (at, lanes) in zip(sums, parts, strict=True):
                     part.set(multiply_add(weight, value.unscaled(at, lanes).padded(), part))
-        share = 1 / total.sum()
+        share = 1 / (total.sum() + sunk(sinks[head], highest) if self.has_sinks else total.sum())
         for part, (at, lanes) in zip(sums, parts, strict=True):
             out[place + at] = (part * share).shuffled(range(lanes))
 

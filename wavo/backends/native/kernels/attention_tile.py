@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from wavo.backends.native.kernels.parts.caches import keys_and_values
-from wavo.backends.native.kernels.parts.functions import UNSEEN, exp
+from wavo.backends.native.kernels.parts.functions import UNSEEN, exp, sunk
 from wavo.backends.native.kernels.parts.queries import CHUNK, Lines, Queries, exponentiate, filled_line, sequences
 from wavo.backends.native.kernels.parts.rows import Table
 from wavo.backends.native.kernels.parts.tiles import add_outer_product, new_tile
@@ -28,12 +28,21 @@ from wavo.graph.ops import Heads
 class AttentionTile(Kernel):
     heads: Heads
     is_compact: bool
+    has_sinks: bool = False
 
     def scratch_bytes(self, target: Target) -> int:
         return 4 * target.panel * (self.heads.size + CHUNK + 1 + Queries.scratch_lines(self.heads, target))
 
     def write(
-        self, task: Task, count: Value, table: Table, source: Floats, cache: Bytes, slots: Value, out: Floats
+        self,
+        task: Task,
+        count: Value,
+        table: Table,
+        source: Floats,
+        cache: Bytes,
+        slots: Value,
+        sinks: Floats,
+        out: Floats,
     ) -> None:
         heads, panel, sums = self.heads, target().panel, task.scratch.view(Lines)
         scores = sums.after(heads.size)
@@ -56,7 +65,7 @@ class AttentionTile(Kernel):
                 total.set(total * fade.line(0))
                 exponentiate(scores, length, highest, total)
                 self._add_values(sums, fade, scores, (values + key).as_floats(length, queries.room), length)
-            share = 1 / total
+            share = 1 / (total + sunk(sinks[head], highest) if self.has_sinks else total)
             for dimension in loop(0, heads.size):
                 sums.set_line(dimension, sums.line(dimension) * share)
             lines_to_rows(sums, rows, heads.size, out + place, heads.count * heads.size)

@@ -11,9 +11,6 @@ from wavo.backends.native.language import Bytes, Floats, Kernel, Task, Value, Wo
 from wavo.backends.native.targets import Target
 from wavo.graph.ops import Function
 
-_BLOCK_BYTES = 192 << 10  # of prepared rows: they stay in a core's L2 cache while the panels pass
-_BLOCK_ROWS = 96
-
 
 class Panel(NamedTuple):
     """An entry in a linear layer's list. Under a gate, each panel of values is followed by that of their gates."""
@@ -32,12 +29,8 @@ class Chain(Kernel):
     has_bias: bool
     gate: Function | None
 
-    def block_rows(self, target: Target) -> int:
-        """The most that a task may have."""
-        return max(min(_BLOCK_BYTES // self.inputs.row_bytes, _BLOCK_ROWS) // target.tile_rows, 1) * target.tile_rows
-
     def scratch_bytes(self, target: Target) -> int:
-        return self._rows_at(target) + self.block_rows(target) * self.inputs.row_bytes + 4 * self.inputs.width
+        return self._rows_at(target) + self.inputs.block_rows(target) * self.inputs.row_bytes + 4 * self.inputs.width
 
     def write(
         self,
@@ -71,9 +64,7 @@ class Chain(Kernel):
 
         if self.has_linear:
             for index in loop(panel_count * part // block_tasks, panel_count * (part + 1) // block_tasks):
-                self._multiply(
-                    _read_panels(panels, index, 2 if self.gate else 1), prepared, rows, totals, bias, outputs
-                )
+                self._multiply(read_panels(panels, index, 2 if self.gate else 1), prepared, rows, totals, bias, outputs)
         else:
             self._pass_on(prepared, rows, outputs)
 
@@ -109,11 +100,11 @@ class Chain(Kernel):
 
     def _rows_at(self, target: Target) -> int:
         """Scratch holds a tile's totals, the block's rotary factors, and its prepared rows."""
-        floats = self._total_floats(target) + self.block_rows(target) * self.epilogue.turn_floats
+        floats = self._total_floats(target) + self.inputs.block_rows(target) * self.epilogue.turn_floats
         return -(-4 * floats // 64) * 64
 
 
-def _read_panels(panels: Words, index: Value, together: int) -> list[Panel]:
+def read_panels(panels: Words, index: Value, together: int) -> list[Panel]:
     fields = len(Panel._fields)
     entries = [panels + (together * index + side) * fields for side in range(together)]
     return [Panel(*(entry[field] for field in range(fields))) for entry in entries]

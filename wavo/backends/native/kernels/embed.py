@@ -18,9 +18,12 @@ class Embed(Kernel):
     def write(self, task: Task, table: Table, panels: Bytes, out: Floats) -> None:
         layout, panel_rows = self.layout, target().panel
         token, row = table.get(task.number, self.column), out + task.number * self.width
-        start = panels + (token // panel_rows * panel_rows * layout.row_bytes + token % panel_rows * layout.unit)
+        start = panels + token // panel_rows * panel_rows * layout.row_bytes
         for group in loop(0, layout.width // GROUP):
-            block, first = Block(layout, start, lanes=1).at(group // layout.block_groups), group * GROUP
+            block, first = (
+                Block(layout, start, token % panel_rows, lanes=1).at(group // layout.block_groups),
+                group * GROUP,
+            )
             for span in DECODERS[layout.type.name](block, group % layout.block_groups):
                 step = 2 if layout.in_pairs else 1
                 for run in span.runs:

@@ -21,6 +21,10 @@ from wavo.backends.native.language import (
     when,
     zeros,
 )
+from wavo.backends.native.targets import Target
+
+_BLOCK_BYTES = 192 << 10  # of prepared rows: they stay in a core's L2 cache while the panels pass
+_BLOCK_ROWS = 96
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,10 @@ class Inputs:
     def row_bytes(self) -> int:
         """An odd number of cache lines, or a tile's rows could all fall into one cache set."""
         return 64 * (-(-(self.sums_at + 4 * self.width // GROUP) // 64) | 1)
+
+    def block_rows(self, target: Target) -> int:
+        """The most that a task prepares at once."""
+        return max(min(_BLOCK_BYTES // self.row_bytes, _BLOCK_ROWS) // target.tile_rows, 1) * target.tile_rows
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class Product(Routine):
         layout, lanes = self.layout, target().lanes
         for at in range(0, height * target().panel, lanes):
             totals[at] = zeros()
-        vectors = [Block(layout, panel + column * layout.unit, lanes) for column in (0, lanes)]
+        vectors = [Block(layout, panel, column, lanes) for column in (0, lanes)]
         for group in loop(0, layout.width // GROUP):
             blocks = [vector.at(group // layout.block_groups) for vector in vectors]
             decoded = [DECODERS[layout.type.name](block, group % layout.block_groups) for block in blocks]

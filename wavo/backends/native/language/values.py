@@ -148,6 +148,8 @@ class Value:
 
     def sum(self) -> Value:
         scalar = Type(self.type.element)
+        if not scalar.is_float:
+            return intrinsic(f"vector.reduce.add.{self.type.suffix}", scalar, self)
         return intrinsic(f"vector.reduce.fadd.{self.type.suffix}", scalar, constant(-0.0), self, flags="reassoc")
 
     def max(self) -> Value:

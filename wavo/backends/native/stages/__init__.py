@@ -13,13 +13,14 @@ from wavo.backends.native.kernels.attention_tile import AttentionTile
 from wavo.backends.native.kernels.embed import Embed
 from wavo.backends.native.kernels.group_norm import GroupNorm
 from wavo.backends.native.kernels.lstm import Lstm
+from wavo.backends.native.kernels.mix import Mix
 from wavo.backends.native.kernels.pick import Pick
 from wavo.backends.native.kernels.prepare import Inputs
 from wavo.backends.native.kernels.product import Product
 from wavo.backends.native.kernels.spectrum import Spectrum
 from wavo.backends.native.language import Kernel
 from wavo.backends.native.panels import weights_of
-from wavo.backends.native.stages.chains import chain_stage
+from wavo.backends.native.stages.chains import chain_stage, experts_stage
 from wavo.backends.native.stages.stage import Argument, Machine, Slots, Split, Stage, by_rows
 from wavo.backends.native.targets import Target
 from wavo.graph import ops
@@ -54,6 +55,11 @@ def stage_of(op: ops.Op, machine: Machine) -> Stage:
             return Stage(GroupNorm(op.out.width, op.epsilon), op.sequences, arguments, by_rows(1))
         case ops.Attend() | ops.AttentionMap():
             return _attention(op, machine.target)
+        case ops.Experts():
+            return experts_stage(op, machine)
+        case ops.Mix():
+            arguments |= {"source": op.source, "scores": op.scores}
+            return Stage(Mix(op.scores.width, op.chosen, op.out.width), rows, arguments, by_rows(1))
         case ops.Pick():
             arguments |= {"source": op.source, "edges": op.edges, "draws": op.draws}
             pick = Pick(op.source.width, op.end_tokens, bool(op.edges), bool(op.draws), op.runners_up)
@@ -77,10 +83,9 @@ def _attention(op: ops.Attend | ops.AttentionMap, target: Target) -> Stage:
     if isinstance(op, ops.AttentionMap):
         kernel, task_rows, tasks = AttentionMap(heads, is_compact, op.out.width), target.panel, 1
         arguments |= {"first_head": op.summed.start, "stop_head": op.summed.stop}
-    elif op.out.rows.dense:
-        kernel, task_rows, tasks = AttentionTile(heads, is_compact), target.panel, heads.count
     else:
-        kernel, task_rows, tasks = AttentionRow(heads, is_compact), 1, heads.count
+        form, task_rows = (AttentionTile, target.panel) if op.out.rows.dense else (AttentionRow, 1)
+        kernel, tasks, arguments["sinks"] = form(heads, is_compact, op.sinks is not None), heads.count, op.sinks
 
     def split(count: int) -> Split:
         return Split(-(-count // task_rows) * tasks)

@@ -1,4 +1,4 @@
-"""The stage of a chain, which ties its three routines together."""
+"""The stages that multiply by matrices, each of which ties three routines together."""
 
 import functools
 import math
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from wavo.backends.native.compiler import address_of
 from wavo.backends.native.kernels.chain import Chain
+from wavo.backends.native.kernels.experts import Experts
 from wavo.backends.native.kernels.parts.blocks import GROUP, Layout
 from wavo.backends.native.kernels.parts.epilogue import Epilogue
 from wavo.backends.native.kernels.parts.tensor_types import WITH_MINIMUM
@@ -26,11 +27,7 @@ _MEMORY_BOUND = 4  # a weight that is read for one row takes as long as this man
 
 def chain_stage(op: ops.Chain, machine: Machine) -> Stage:
     weights, linear, norm = weights_of(op, machine.target), op.linear, op.norm
-    inputs = Inputs(
-        -(-op.in_width // GROUP) * GROUP,
-        is_integer=any(layout.in_pairs for _, layout in weights),
-        has_sums=any(layout.type.name in WITH_MINIMUM for _, layout in weights),
-    )
+    inputs = _inputs(op.in_width, weights)
     source_cache = op.source if isinstance(op.source, ops.Cache) else None
     head_size = (source_cache and source_cache.head_size) or op.source.width
     normalising = (norm.epsilon, norm.centred, norm.bias is not None) if norm else (None, False, False)
@@ -53,8 +50,35 @@ def chain_stage(op: ops.Chain, machine: Machine) -> Stage:
         "out": op.out,
     }
     row_work = op.in_width * (linear.columns if linear else _MEMORY_BOUND)
-    split = functools.partial(_split, machine, kernel.block_rows(machine.target), len(panels), row_work)
+    split = functools.partial(_split, machine, inputs.block_rows(machine.target), len(panels), row_work)
     return Stage(kernel, op.out.rows, arguments, split)
+
+
+def experts_stage(op: ops.Experts, machine: Machine) -> Stage:
+    """The tasks of an expert that no row chose end at once."""
+    weights, experts, gate = weights_of(op, machine.target), op.scores.width, op.linear.gate
+    inputs = _inputs(op.in_width, weights)
+    kernel = Experts(inputs, experts, op.chosen, op.source.width == op.in_width, op.width, gate, op.limit)
+    prepare = Prepare(inputs, op.in_width, op.in_width, None, None, centred=False, has_norm_bias=False)
+    parts = min(-(-_TASKS_PER_THREAD * machine.threads // op.chosen), op.width // machine.target.panel)
+    arguments: dict[str, Argument] = {
+        "parts": parts,
+        "prepare": address_of(prepare, machine.target),
+        "source": op.source,
+        "scores": op.scores,
+        "panels": _panel_list(machine, weights, inputs, is_gated=gate is not None),
+        "bias": op.linear.bias,
+        "out": op.out,
+    }
+    return Stage(kernel, op.out.rows, arguments, lambda count: Split(experts * parts))
+
+
+def _inputs(width: int, weights: list[tuple[Weight, Layout]]) -> Inputs:
+    return Inputs(
+        -(-width // GROUP) * GROUP,
+        is_integer=any(layout.in_pairs for _, layout in weights),
+        has_sums=any(layout.type.name in WITH_MINIMUM for _, layout in weights),
+    )
 
 
 def _epilogue(op: ops.Chain, target: Target) -> Epilogue:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from wavo.backends.webgpu.kernels import attention, tokens
+from wavo.backends.webgpu.kernels import attention, experts, tokens
 from wavo.backends.webgpu.kernels.chains import ROW_LANES, SUMMARY_TOKENS, Chains
 from wavo.backends.webgpu.kernels.launch import Alternatives, Launch, Resource, Stage
 from wavo.backends.webgpu.vectors import Vector
@@ -39,6 +39,10 @@ def _dispatches(op: ops.Op, chains: Chains) -> list[Alternatives]:
             return [(attention.attend(op, chains.tuning),)]
         case ops.AttentionMap():
             return [(launch,) for launch in attention.attention_map(op)]
+        case ops.Experts():
+            return [(experts.experts(op, shard, chains),) for shard in chains.shards_of(op.linear)]
+        case ops.Mix():
+            return [(experts.mix(op),)]
         case ops.Pick():
             return [(tokens.pick(op),)]
         case ops.Spectrum() | ops.Lstm():

@@ -6,6 +6,7 @@ from wavo.backends.webgpu.kernels.chains import FEW_LANES, Chains
 from wavo.backends.webgpu.kernels.launch import MEMORY_BOUND, Launch, Resource
 from wavo.backends.webgpu.kernels.tuning import Tuning
 from wavo.backends.webgpu.memory import cache_layout
+from wavo.backends.webgpu.vectors import Vector
 from wavo.backends.webgpu.weights import Shard
 from wavo.graph import ops
 
@@ -16,6 +17,11 @@ _MAP_THREADS = 64
 
 def attend(op: ops.Attend, tuning: Tuning) -> Launch:
     launch, quads = _over_keys("attention_tile", op), op.heads.size // 4
+    if op.sinks is not None:
+        sinks = Vector(op.sinks)
+        launch = replace(
+            launch, constants={**launch.constants, "SINKS": True}, buffers={**launch.buffers, "sinks": sinks}
+        )
     if op.out.rows.dense and op.heads.size <= _LARGEST_TILED_HEAD:
         shares = {"QUERY_QUADS": -(-quads // 2), "SUM_QUADS": -(-quads // 4)}
         return replace(launch, constants={**launch.constants, **shares}, group_rows=32)
@@ -29,7 +35,7 @@ def attend_with_query(query: ops.Chain, shard: Shard, op: ops.Attend, chains: Ch
     return replace(
         launch,
         constants={**product.constants, **sizes, **launch.constants},
-        buffers={**product.buffers, "cache": op.cache, "out": op.out},
+        buffers={**product.buffers, **launch.buffers, "queries": None},
         work=product.work * MEMORY_BOUND,
     )
 

@@ -42,7 +42,8 @@ class Block:
     """One block of `lanes` neighbouring rows. Offsets are in bytes, as in the tensor type's definition."""
 
     layout: Layout
-    start: Bytes
+    start: Bytes  # of the block, for the whole panel
+    row: Index  # the first, counted in the panel
     lanes: int
 
     def at(self, index: Value) -> "Block":
@@ -50,7 +51,11 @@ class Block:
         return replace(self, start=self.start + index * (self.layout.block_bytes * target().panel))
 
     def unit(self, offset: Index, element: str) -> Value:
-        return self.start.load(offset * target().panel, Type(element, self.lanes))
+        return (self.start + self.row * self.layout.unit).load(offset * target().panel, Type(element, self.lanes))
+
+    def odd_byte(self) -> Value:
+        """The first of a block that has an odd number, which is never in a pair."""
+        return self.start.load(self.row, Type("i8", self.lanes)).to("i32", signed=False)
 
     def integer(self, offset: Index, size: int = 1) -> Value:
         """An unsigned field of one or two bytes, as 32 bits for each row."""

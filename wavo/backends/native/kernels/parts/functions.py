@@ -56,6 +56,11 @@ def capped(x: Value, cap: float) -> Value:
     return tanh(x * (1 / cap)) * cap if cap else x
 
 
+def sunk(sink: Value, highest: Value) -> Value:
+    """What an attention sink adds to the total of a softmax whose scores are counted from `highest`."""
+    return exp(minimum(sink - highest, EXP_LIMIT))
+
+
 def asinh(x: Value) -> Value:
     size = log(abs(x) + sqrt(multiply_add(x, x, 1)))
     return select(x < 0, -size, size)
@@ -74,6 +79,7 @@ FUNCTIONS: dict[Function, Callable[[Value], Value]] = {
     "asinh": asinh,
     "gelu": lambda x: _gelu(x, _EXACT_GELU),
     "gelu_tanh": lambda x: _gelu(x, _TANH_GELU),
+    "gelu_sigmoid": lambda x: _over_one_plus_exp(x, -1.702 * x),
     "silu": lambda x: _over_one_plus_exp(x, -x),
     "relu": lambda x: maximum(x, 0),
 }

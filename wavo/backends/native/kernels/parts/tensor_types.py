@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from wavo.backends.native.kernels.parts.blocks import Block, from_half
-from wavo.backends.native.language import Value, select
+from wavo.backends.native.language import Value, maximum, select
 
 Codes = Callable[[Value], Value]  # from a value's place in its run
 
@@ -88,6 +88,20 @@ def q6_k(block: Block, group: Value) -> list[Span]:
     return [Span([run], 16, scale) for run, scale in zip(_halves(code), scales, strict=True)]
 
 
+def mxfp4(block: Block, group: Value) -> list[Span]:
+    """A code is a sign and one of 0, 1, 2, 3, 4, 6, 8 and 12. The scale is 2^(its byte - 128)."""
+
+    def code(half: int, at: Value) -> Value:
+        nibble = block.bytes(1 + at) >> 4 * half
+        small = nibble & 7
+        size = maximum(maximum(small, 2 * small - 4), 4 * small - 16)
+        return select((nibble & 8).equals(0), size, -size)
+
+    exponent = block.odd_byte()
+    subnormal = (exponent + 1) << 21
+    return [Span(_halves(code), 16, select(exponent < 2, subnormal, (exponent - 1) << 23).bits_as("float"))]
+
+
 def _halves(code: Callable[[int, Value], Value]) -> list[Codes]:
     return [partial(code, 0), partial(code, 1)]
 
@@ -105,6 +119,7 @@ def _k_factors(block: Block, group: Value) -> tuple[Value, Value]:
 
 
 DECODERS = {
-    decoder.__name__.upper(): decoder for decoder in (f32, f16, bf16, q8_0, q4_0, q4_1, q5_0, q5_1, q4_k, q5_k, q6_k)
+    decoder.__name__.upper(): decoder
+    for decoder in (f32, f16, bf16, q8_0, q4_0, q4_1, q5_0, q5_1, q4_k, q5_k, q6_k, mxfp4)
 }
 WITH_MINIMUM = ("Q4_1", "Q5_1", "Q4_K", "Q5_K")

@@ -1,0 +1,90 @@
+"""gpt-oss: routed experts with a clamped gate, attention sinks, a window on every other layer, and YaRN."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from wavo.files.model_file import ModelFile
+from wavo.graph.ops import Linear, Rotary
+from wavo.models.attention import halves_paired
+from wavo.models.text import TextFile
+from wavo.nn.decoder import Decoder
+from wavo.nn.layers import Layer, MixtureOfExperts, SelfAttention, rotary, sequence
+
+_GATE_LIMIT = 7.0
+_MOST_EXPERTS = 1024
+
+
+def load(file: ModelFile) -> Decoder:
+    model = TextFile(file)
+    heads, (turn, gain) = model.heads(), _yarn(model)
+    heads = replace(heads, scale=heads.scale * gain**2)  # queries and keys both have it
+
+    def layer(index: int, block: str) -> Layer:
+        query, key, value, out = model.projections(block)
+        q, k, v = (
+            file.floats(f"{block}.attn_{n}.bias", w.rows) for n, w in zip("qkv", (query, key, value), strict=True)
+        )
+        turned_biases = np.hstack([q, k]).reshape(-1, 2, heads.size // 2).swapaxes(1, 2).ravel()
+        attention = SelfAttention(
+            Linear(
+                (halves_paired(query, heads.size), halves_paired(key, heads.size), value), np.hstack([turned_biases, v])
+            ),
+            Linear((out,), file.floats(f"{block}.attn_output.bias", model.width)),
+            heads if index % 2 else replace(heads, behind=model.behind),
+            turn,
+            file.floats(f"{block}.attn_sinks.weight", heads.count),
+        )
+        mlp = sequence(model.norm(f"{block}.post_attention_norm"), _experts(model, block))
+        return Layer(model.norm(f"{block}.attn_norm"), attention, mlp)
+
+    embedding, head = model.embedding_and_head()
+    layers = [layer(index, block) for index, block in enumerate(model.blocks)]
+    return Decoder(embedding, layers, head, model.max_positions)
+
+
+def _experts(model: TextFile, block: str) -> MixtureOfExperts:
+    file, width = model.file, model.width
+    count, hidden = (
+        file.integer("gpt-oss.expert_count", high=_MOST_EXPERTS),
+        file.integer("gpt-oss.expert_feed_forward_length"),
+    )
+    if width % 32 or hidden % 32:
+        file.refuse(f"experts of {width} by {hidden} are not supported; both must be multiples of 32")
+
+    def stacked(parts: tuple[str, ...], rows: int, inputs: int) -> Linear:
+        weights = tuple(file.stack(f"{block}.ffn_{part}_exps.weight", count, rows, inputs) for part in parts)
+        bias = np.hstack([file.floats(f"{block}.ffn_{part}_exps.bias", count, rows).ravel() for part in parts])
+        return Linear(weights, bias, "gelu_sigmoid" if len(parts) > 1 else None)
+
+    return MixtureOfExperts(
+        model.linear(f"{block}.ffn_gate_inp", count, width),
+        file.integer("gpt-oss.expert_used_count", high=count),
+        stacked(("up", "gate"), hidden, width),
+        stacked(("down",), width, hidden),
+        _GATE_LIMIT,
+    )
+
+
+def _yarn(model: TextFile) -> tuple[Rotary, float]:
+    """The rotary, and the gain of its sines and cosines. As in OpenAI's code, the ramp's ends are not rounded."""
+    file, size = model.file, model.heads().size
+    file.require("gpt-oss.rope.scaling.type", "yarn")
+    file.require("gpt-oss.rope.dimension_count", size)
+    base, factor = file.number("gpt-oss.rope.freq_base"), file.number("gpt-oss.rope.scaling.factor")
+    trained = file.integer("gpt-oss.rope.scaling.original_context_length")
+    fast, slow = (
+        file.number(f"gpt-oss.rope.scaling.yarn_beta_{end}", usual) for end, usual in (("fast", 32), ("slow", 1))
+    )
+    if base < 2 or factor < 1 or not fast > 2 * slow > 1e-3:
+        file.refuse(
+            f"YaRN by a factor of {factor:g} on base {base:g}, from {fast:g} to {slow:g} turns, is not supported"
+        )
+    # Pairs that turned fewer times than `slow` in training are slowed by the whole factor; above `fast`, not at all.
+    first, last = (size / 2 * math.log(trained / (2 * math.pi * turns), base) for turns in (fast, slow))
+    first, last = max(first, 0), min(last, size - 1)
+    slowed = np.clip((np.arange(size // 2) - first) / max(last - first, 1e-3), 0, 1)
+    return Rotary(size, rotary(size, size, base).frequencies * (1 - slowed + slowed / factor)), 1 + 0.1 * math.log(
+        factor
+    )
