@@ -138,7 +138,7 @@ def test_every_shader_that_runs_is_checked_once_and_dumped(unseen, tiny_path, sp
     [
         ("lane_sum(sum0, thread)", "sum0", "linear"),
         ("place_in_blocks(slot, quad, CACHE", "place_in_blocks(slot + 1u, quad, CACHE", "linear"),
-        ("sum / total", "sum", "self-attention"),
+        ("sum / with_sink(total, peak, head)", "sum", "self-attention"),
         ("embedded[row * QUADS + quad] = SCALE", "embedded[row * QUADS + quad] = -SCALE", "linear"),
     ],
 )

@@ -215,7 +215,7 @@ def decoder_step(case):
     )
     x = ops.Store(cache, rotary(16, 16, 1e4))(ops.Linear((case.weight(F32, 96, 32),))(x))
     x = ops.record(ops.Attend(x.like(32), x, cache, heads))
-    cross_map = ops.record(ops.AttentionMap(x.like(40), x, cache, ops.Heads(2, 2, 16, 0.25, cross=True)))
+    cross_map = ops.record(ops.AttentionMap(x.like(40), x, cache, ops.Heads(2, 2, 16, 0.25, cross=True), range(2)))
     x = ops.record(
         ops.GroupNorm(x.like(32), x, case.rows(table(1, end=2), False), case.floats(32), case.floats(32), 1e-5)
     )

@@ -76,7 +76,7 @@ def test_vectors_and_kernels_may_have_any_type(tiny_path):
 @pytest.mark.parametrize(
     ("metadata", "cause"),
     [
-        ({"general.architecture": "whisper"}, "architecture 'whisper' is not supported"),
+        ({"general.architecture": "parakeet"}, "architecture 'parakeet' is not supported"),
         ({"stt.frontend.type": "mel"}, "frontend.type is 'mel'"),
         ({"stt.frontend.sample_rate": 8000}, "sample_rate is 8000"),
         ({"stt.moonshine.encoder.activation": "relu"}, "activation is 'relu'"),
@@ -173,7 +173,7 @@ def test_conversions_that_fail_leave_nothing(tmp_path):
 
 def test_the_default_is_fetched_once_then_used_with_no_request(hub, tiny_path):
     hub.publish("moonshine-base", tiny_path)
-    assert hub.present() == [] and len(hub.wavo("models").stdout.splitlines()) == 19
+    assert hub.present() == [] and len(hub.wavo("models").stdout.splitlines()) == 30
     assert words_of(hub.wavo("transcribe", SAMPLE).stdout) == WORDS
     hub.requests.clear()
     assert words_of(hub.wavo("transcribe", SAMPLE).stdout) == WORDS
