@@ -120,7 +120,6 @@ def test_the_examples_run(page, tiny_path, tmp_path):
     (tmp_path / "interviews/ada").mkdir(parents=True)
     for name in ("talk.wav", "memo.m4a", "film.mp4", "interviews/ada/talk.wav"):
         shutil.copy(SAMPLE, tmp_path / name)
-    shutil.copy(tiny_path, tmp_path / "moonshine-tiny-Q8_0.gguf")
     shutil.copytree(VOICE_ASSETS / "tiny-en", tmp_path / "my-model")
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])  # noqa: PTH120
     options = {"cwd": tmp_path, "env": os.environ | {"WAVO_MODEL": str(tiny_path), "PATH": path}}

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from wavo.text.completion import Completion
     from wavo.text.language_model import Generation, LanguageModel
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "OUTPUT_FORMATS",
     "AudioError",

@@ -27,8 +27,9 @@ NAMES = {  # Whisper's languages, as OpenAI's API names them
     "vi": "vietnamese", "yi": "yiddish", "yo": "yoruba", "yue": "cantonese", "zh": "chinese",
 }  # fmt: skip
 _CODES = {name: code for code, name in NAMES.items()} | {
-    "burmese": "my", "castilian": "es", "farsi": "fa", "fil": "tl", "filipino": "tl", "flemish": "nl", "haitian": "ht",
-    "iw": "he", "jw": "jv", "mandarin": "zh", "moldovan": "ro", "nb": "no", "valencian": "ca",
+    "burmese": "my", "castilian": "es", "deutsch": "de", "español": "es", "farsi": "fa", "fil": "tl", "filipino": "tl",
+    "flemish": "nl", "français": "fr", "haitian": "ht", "italiano": "it", "iw": "he", "jw": "jv", "mandarin": "zh",
+    "moldovan": "ro", "nb": "no", "português": "pt", "valencian": "ca",
 }  # fmt: skip
 
 _UNSPACED = ("ja", "yue", "zh")

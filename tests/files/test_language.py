@@ -83,7 +83,7 @@ def test_where_nothing_says_it_is_undetermined_until_the_user_does(speech_checkp
     for given, expected in ((None, "und"), ("en", "en"), ("ZH", "zh")):
         with wavo.load(speech_checkpoint, "cpu", language=given) as model:
             assert model.language == expected
-    with pytest.raises(wavo.UsageError, match="language must be a code .*, not 5"):
+    with pytest.raises(wavo.UsageError, match=r"language must be a code .*, not 5"):
         wavo.load(speech_checkpoint, "cpu", language=5)
 
 

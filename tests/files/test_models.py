@@ -133,6 +133,8 @@ def test_names_and_languages(tiny_path):
     assert best == {language: f"moonshine-base-{language}" for language in best} | {"zh": "moonshine-tiny-zh"}
     with pytest.raises(ModelError, match=r"did you mean moonshine-streaming-small\?"):
         Moonshine.load("moonshine-streeming-smal")
+    with pytest.raises(ModelError, match=r"did you mean moonshine-base or whisper-base\?"):
+        Moonshine.load("base")
     with pytest.raises(ModelError, match="type after the colon"):
         Moonshine.load("moonshine-tiny:q3")
     with pytest.raises(UsageError, match="no model for language 'fr'"):

@@ -132,6 +132,11 @@ def test_a_damaged_snapshot_is_refused(tmp_path, name, change, cause):
         LanguageModel.load(snapshots.write(contents | {name: change(contents[name])}, tmp_path), "cpu")
 
 
+def test_a_snapshots_folder_leads_to_its_config(tmp_path):
+    with pytest.raises(ModelError, match=r"run it with -m .*gpt2\.llmc"):
+        LanguageModel.load(snapshots.write(snapshots.small(), tmp_path).parent, "cpu")
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_full_context_is_read_afresh(tmp_path, device):
     shape = {"vocab_size": 320, "n_positions": 24, "n_embd": 64, "n_layer": 2, "n_head": 4}

@@ -145,5 +145,6 @@ def test_the_command_line_prints_the_answer_alone(path, tmp_path):
     model = reciting(path, tmp_path, f"{THOUGHT}<|channel|>final<|message|>Hello.<|return|>")
     done = wavo("generate", "-m", model, "--chat", "-p", "Hi", "-v")
     assert done.stdout == "Hello.\n" and "wavo: reasoning: Not final. 雪\n" in done.stderr
-    done = wavo("chat", "-m", model, "-n", 13, input=b"Hi\n")
-    assert done.stdout == "" and "ended before its answer began" in done.stderr and "Not" not in done.stderr
+    for tokens in (2, 13):  # in the first header, and in the reasoning
+        done = wavo("chat", "-m", model, "-n", tokens, input=b"Hi\n")
+        assert done.stdout == "" and "ended before its answer began" in done.stderr and "Not" not in done.stderr

@@ -138,6 +138,17 @@ def test_a_fine_tune_with_the_old_tokenizer_files_and_one_language(tmp_path, spe
             {"en": "english"},
             oracle_words("tiny", speech),
         )
+    assert len(read_source(folder, "tuned", "auto").metadata["general.languages"]) == 99
+    with pytest.raises(UsageError, match="no language 'germn'; did you mean German"):
+        read_source(folder, "tuned", "germn")
+
+
+def test_a_fine_tune_is_not_doubted_in_its_own_language(tmp_path):
+    shared("speech/languages.jsonl")
+    wavo("convert", "openai/whisper-tiny", "--language", "fr", "-o", tmp_path / "french.gguf")
+    with load(tmp_path / "french.gguf", "cpu") as model:
+        results = model.transcribe_many([clip.path for clip in read_manifest("languages") if clip.language == "fr"])
+    assert len(results) == 5 and not any(notice.kind == "language" for each in results for notice in each.notices)
 
 
 def test_each_class_loads_its_own_family(tiny_path):

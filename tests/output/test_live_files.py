@@ -126,22 +126,22 @@ READERS = {
 def test_a_write_that_fails_at_any_byte_is_taken_back(tmp_path, name):
     for room in range(11):
         path = tmp_path / f"{room}.{name}"
-        file = TranscriptFile(path, False, "en", None)
-        file.add([said("First.")], 1.0)
+        file = TranscriptFile(path, False, "en", None, False)
+        file.add([said("First.")], 1.0, "en")
         before = path.read_bytes()
         with file_size_limit(len(before) + room), pytest.raises(OutputError, match="too large"):
-            file.add([said("Déjà vu, again.", 2)], 4.0)
+            file.add([said("Déjà vu, again.", 2)], 4.0, "en")
         file.close([], is_complete=True)
         assert path.read_bytes() == before and READERS[name](before.decode()) == ["First."]
         assert (tmp_path / f"{path.name}.partial").exists()
 
 
 def test_two_listens_with_one_name_both_keep_their_text(tmp_path):
-    first, second = (TranscriptFile(tmp_path / "a.txt", False, "en", None) for _ in range(2))
-    first.add([said("One.")], 1.0)
+    first, second = (TranscriptFile(tmp_path / "a.txt", False, "en", None, False) for _ in range(2))
+    first.add([said("One.")], 1.0, "en")
     with pytest.warns(WavoWarning, match="is kept as"):
-        second.add([said("Two.")], 1.0)
-    first.add([said("More.")], 2.0)
+        second.add([said("Two.")], 1.0, "en")
+    first.add([said("More.")], 2.0, "en")
     first.close([], is_complete=True)
     assert contents(tmp_path) == {"a.txt": b"Two.\n", "a.txt.partial": b"", "a.txt.~1~": b"One.\nMore.\n"}
     second.close([], is_complete=True)

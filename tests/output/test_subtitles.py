@@ -127,9 +127,9 @@ def test_segments_whose_language_is_not_given_are_not_halved_after_an_article():
 @pytest.mark.parametrize("seed", range(5))
 def test_a_live_file_is_whole_at_every_moment_and_delays_no_cue(tmp_path, seed):
     result, path = story(seed, seconds_each=0.22), tmp_path / "a.srt"
-    file, texts = TranscriptFile(path, False, "en", None), []
+    file, texts = TranscriptFile(path, False, "en", None, False), []
     for count, segment in enumerate(result.segments, 1):
-        file.add([segment], segment.end)
+        file.add([segment], segment.end, "en")
         cues = parsed(path.read_text())
         assert [cue.index for cue in srt.parse(path.read_text())] == list(range(1, len(cues) + 1))
         assert [text for _, _, text in cues[: len(texts)]] == texts

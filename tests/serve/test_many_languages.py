@@ -27,6 +27,8 @@ def test_a_language_is_detected_or_chooses_the_model(both, spanish):
     detected = create(file=spanish.path, model="whisper-base", response_format="verbose_json")
     assert detected.language == "spanish" and "cantidad de gente" in detected.text
     assert create(file=spanish.path, model="whisper-1", language="es").text == detected.text
+    assert create(file=spanish.path, model="whisper-1", language="auto").text == detected.text
+    assert create(file=spanish.path, model="whisper-1", extra_body={"languages": ["en", "es"]}).text == detected.text
     assert words_of(create(file=SAMPLE, model="whisper-1", prompt="Moonshine does without.").text) == WORDS
     with pytest.raises(openai.BadRequestError, match="not 'xx'"):
         create(file=SAMPLE, model="whisper-base", language="xx")

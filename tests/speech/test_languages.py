@@ -76,13 +76,39 @@ def test_a_greeting_does_not_decide_the_language(whisper, speech, spanish):
     assert result.language == "es" and errors(spanish, result.segments[-1].text) < 15
 
 
+def joined(*parts):
+    return np.concatenate([each for samples in parts for each in (samples, np.zeros(8000, np.float32))])
+
+
+def test_the_first_speech_decides_and_a_later_language_is_noticed(whisper, speech, clips, tmp_path):
+    """The first window is mostly Spanish."""
+    soundfile.write(tmp_path / "a.wav", joined(speech, *(clip.samples() for clip in clips[5:10] * 2)), 16000)
+    segments = whisper.iter_segments(tmp_path / "a.wav", checkpoints=tmp_path / "kept")
+    next(segment for segment in segments if segment.start > 100)
+    segments.close()
+    assert list((tmp_path / "kept").iterdir())
+    for options in ({"checkpoints": tmp_path / "kept"}, {}):
+        result = whisper.transcribe(tmp_path / "a.wav", **options)
+        (notice,) = [notice for notice in result.notices if notice.kind == "language"]
+        assert result.language == "en" and words_of(result.text)[:25] == WORDS
+        assert "sounds like Spanish" in notice.message and notice.start < 31 and notice.end > result.duration - 3
+
+
+def test_a_stream_notices_a_later_language(whisper, speech, spanish):
+    stream = whisper.stream(partials=False)
+    stream.feed(joined(speech, spanish.samples()))
+    stream.finish()
+    (notice,) = [notice for notice in stream.notices if notice.kind == "language"]
+    assert stream.language == "en" and "--language es" in notice.message and notice.start > 6
+
+
 def test_a_language_is_set_at_load_or_for_a_call(spanish):
     with wavo.load(whisper_path("tiny"), "cpu", language="English") as model:
         forced, detected = model.transcribe(spanish.path), model.transcribe(spanish.path, language="auto")
         assert (model.language, forced.language, detected.language) == ("en", "en", "es")
         assert model.transcribe(spanish.path, language="es-MX") == detected and not detected.notices
         (notice,) = [notice for notice in forced.notices if notice.kind == "language"]
-        assert "sounds like Spanish" in notice.message and "--language auto" in notice.message
+        assert "sounds like Spanish" in notice.message and "--language es" in notice.message
 
 
 def test_translation(whisper, spanish, tmp_path):
@@ -92,8 +118,16 @@ def test_translation(whisper, spanish, tmp_path):
     }
     wavo.write_transcript(result, tmp_path / "a.json")
     assert wavo.read_transcript(tmp_path / "a.json").translated_from == "es"
-    stream = whisper.stream(task="translate", partials=False)
-    assert "people" in " ".join(event.text for event in stream.feed(spanish.samples()) + stream.finish())
+    events = whisper.listen(audio=spanish.path, task="translate", partials=False, output=tmp_path / "live.json")
+    assert "people" in " ".join(event.text for event in events)
+    live = wavo.read_transcript(tmp_path / "live.json")
+    assert (live.language, live.translated_from) == ("en", "es")
+
+
+def test_a_translation_does_not_pass_over_a_quiet_voice(whisper, clips):
+    loud, quiet, last = (clips[index].samples() for index in (8, 7, 9))
+    result = whisper.transcribe(joined(loud[: 8 * 16000], 0.03 * quiet, last[: 9 * 16000]), task="translate")
+    assert words_of(result.text).count("funeral") == 1
 
 
 def test_a_prompt_and_key_terms_change_a_spelling(whisper, clips):
@@ -163,8 +197,9 @@ def test_the_command_line_picks_whisper_and_says_so(spanish, tmp_path):
     environment = {"WAVO_MODEL": str(whisper_path("tiny"))}
     done = command("transcribe", spanish.path, "--language", "auto", "-f", "json", "--device", "cpu", env=environment)
     assert json.loads(done.stdout)["language"] == "es" and done.stderr == "wavo: using whisper-tiny\n"
+    assert "using whisper-tiny" in command("transcribe", SAMPLE, "--language", "ja", env=environment).stderr
     done = command(
-        "transcribe", spanish.path, "--language", "Spanish", "--task", "translate", "--initial_prompt", "Hello."
+        "transcribe", spanish.path, "--language", "Español", "--task", "translate", "--initial_prompt", "Hello."
     )
     assert "using whisper-base" in done.stderr and "people" in done.stdout
 

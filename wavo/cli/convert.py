@@ -22,9 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT.gguf", help="the file to write")
     add_overwrite_argument(parser)
     parser.add_argument("--type", type=str.lower, choices=catalog.TYPES, help="default: q8_0 for speech, f16 for text")
-    parser.add_argument(
-        "--language", type=code_of, help="a speech model's (default: what its config, model card or name states)"
-    )
+    languages = "a speech model's (default: what its config, model card or name states); auto keeps all of a Whisper's"
+    parser.add_argument("--language", type=code_of, help=languages)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -49,7 +49,7 @@ def print_completion(completion: wavo.Completion, shows_reasoning: bool) -> None
         first = next(completion, "")  # the reasoning comes before it
         for line in completion.reasoning.splitlines() if shows_reasoning else ():
             console.say(f"wavo: reasoning: {line}")
-        if completion.reasoning and not first:
+        if not first and completion.tokens and (completion.reasoning or completion.finish_reason == "length"):
             console.say(
                 "wavo: the reply ended before its answer began; allow more tokens, or see its reasoning with -v"
             )

@@ -89,8 +89,10 @@ def look_up(name: str) -> tuple[Entry, str | None]:
     """The entry that NAME or NAME:TYPE means, and the type if one is given."""
     base, tensor_type = split_type(name)
     if base.lower() not in CATALOG:
-        near = difflib.get_close_matches(base.lower(), CATALOG, 1) or [key for key in CATALOG if base.lower() in key]
-        hint = f"did you mean {near[0]}?" if near else "`wavo models` lists the names"
+        sized = [key for key in CATALOG if key.partition("-")[2] == base.lower()]  # as in `--model small`
+        similar = difflib.get_close_matches(base.lower(), CATALOG, 1) or [key for key in CATALOG if base.lower() in key]
+        near = sized or similar[:1]
+        hint = f"did you mean {' or '.join(near)}?" if near else "`wavo models` lists the names"
         raise ModelError(f"{name}: no such file or model; {hint}")
     return CATALOG[base.lower()], tensor_type
 

@@ -49,12 +49,14 @@ def _require_kind(name: str, found: str, wanted: Kind | None) -> None:
 
 
 def _default_for(language: str | None, kind: Kind | None) -> str:
+    preferred = os.environ.get("WAVO_MODEL")
+    if kind != "moonshine" and preferred and _is_multilingual(preferred):
+        return preferred
     if kind != "whisper" and (entry := catalog.best_moonshine(str(language))):
         return entry.name
     if kind == "moonshine":
         raise UsageError(f"there is no model for language {language!r:.40} among Moonshine's; wavo.load picks Whisper")
-    preferred = os.environ.get("WAVO_MODEL")
-    return preferred if preferred and _is_multilingual(preferred) else catalog.DEFAULT_WHISPER
+    return catalog.DEFAULT_WHISPER
 
 
 def _is_multilingual(source: str) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 
 from wavo.files.model_file import ModelFile
 from wavo.graph.ops import Linear, Rotary
+from wavo.graph.weights import Floats, Weight
 from wavo.models.attention import halves_paired
 from wavo.models.text import TextFile
 from wavo.nn.decoder import Decoder
@@ -22,16 +23,8 @@ def load(file: ModelFile) -> Decoder:
     heads = replace(heads, scale=heads.scale * gain**2)  # queries and keys both have it
 
     def layer(index: int, block: str) -> Layer:
-        query, key, value, out = model.projections(block)
-        q, k, v = (
-            file.floats(f"{block}.attn_{n}.bias", w.rows) for n, w in zip("qkv", (query, key, value), strict=True)
-        )
-        turned_biases = np.hstack([q, k]).reshape(-1, 2, heads.size // 2).swapaxes(1, 2).ravel()
         attention = SelfAttention(
-            Linear(
-                (halves_paired(query, heads.size), halves_paired(key, heads.size), value), np.hstack([turned_biases, v])
-            ),
-            Linear((out,), file.floats(f"{block}.attn_output.bias", model.width)),
+            *_projections(model, block),
             heads if index % 2 else replace(heads, behind=model.behind),
             turn,
             file.floats(f"{block}.attn_sinks.weight", heads.count),
@@ -44,12 +37,23 @@ def load(file: ModelFile) -> Decoder:
     return Decoder(embedding, layers, head, model.max_positions)
 
 
+def _projections(model: TextFile, block: str) -> tuple[Linear, Linear]:
+    """Into attention, and out of it. The biases of queries and keys are paired as their weights are."""
+    query, key, value, out = model.projections(block)
+    size = model.heads().size
+
+    def bias(part: str, weight: Weight) -> Floats:
+        return model.file.floats(f"{block}.attn_{part}.bias", weight.rows)
+
+    paired = np.hstack([bias("q", query), bias("k", key)]).reshape(-1, 2, size // 2).swapaxes(1, 2).ravel()
+    weights = halves_paired(query, size), halves_paired(key, size), value
+    return Linear(weights, np.hstack([paired, bias("v", value)])), Linear((out,), bias("output", out))
+
+
 def _experts(model: TextFile, block: str) -> MixtureOfExperts:
     file, width = model.file, model.width
-    count, hidden = (
-        file.integer("gpt-oss.expert_count", high=_MOST_EXPERTS),
-        file.integer("gpt-oss.expert_feed_forward_length"),
-    )
+    count = file.integer("gpt-oss.expert_count", high=_MOST_EXPERTS)
+    hidden = file.integer("gpt-oss.expert_feed_forward_length")
     if width % 32 or hidden % 32:
         file.refuse(f"experts of {width} by {hidden} are not supported; both must be multiples of 32")
 
@@ -74,9 +78,8 @@ def _yarn(model: TextFile) -> tuple[Rotary, float]:
     file.require("gpt-oss.rope.dimension_count", size)
     base, factor = file.number("gpt-oss.rope.freq_base"), file.number("gpt-oss.rope.scaling.factor")
     trained = file.integer("gpt-oss.rope.scaling.original_context_length")
-    fast, slow = (
-        file.number(f"gpt-oss.rope.scaling.yarn_beta_{end}", usual) for end, usual in (("fast", 32), ("slow", 1))
-    )
+    fast = file.number("gpt-oss.rope.scaling.yarn_beta_fast", 32)
+    slow = file.number("gpt-oss.rope.scaling.yarn_beta_slow", 1)
     if base < 2 or factor < 1 or not fast > 2 * slow > 1e-3:
         file.refuse(
             f"YaRN by a factor of {factor:g} on base {base:g}, from {fast:g} to {slow:g} turns, is not supported"
@@ -85,6 +88,5 @@ def _yarn(model: TextFile) -> tuple[Rotary, float]:
     first, last = (size / 2 * math.log(trained / (2 * math.pi * turns), base) for turns in (fast, slow))
     first, last = max(first, 0), min(last, size - 1)
     slowed = np.clip((np.arange(size // 2) - first) / max(last - first, 1e-3), 0, 1)
-    return Rotary(size, rotary(size, size, base).frequencies * (1 - slowed + slowed / factor)), 1 + 0.1 * math.log(
-        factor
-    )
+    frequencies = rotary(size, size, base).frequencies * (1 - slowed + slowed / factor)
+    return Rotary(size, frequencies), 1 + 0.1 * math.log(factor)

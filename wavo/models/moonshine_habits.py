@@ -20,6 +20,7 @@ _PADDING = int(0.3 * SAMPLE_RATE)
 
 class MoonshineModel:
     detector: Detector | None = None
+    doubts_other_languages = True
     can_translate = False
     most_earlier_tokens = 0
     single_pass_bias: Bias | None = None

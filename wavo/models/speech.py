@@ -32,6 +32,7 @@ class SpeechModel(Protocol):
     decoder: Decoder
     languages: tuple[str, ...]  # by their codes; none if its file states none
     detector: Detector | None  # if it has several
+    doubts_other_languages: bool  # whether its own surprise shows that another is spoken
     can_translate: bool  # into English
     most_earlier_tokens: int  # of text that it can be told came before; 0 if it takes none
     end_tokens: tuple[int, ...]

@@ -47,15 +47,16 @@ class AudioFile:
 class TranscriptFile:
     """It is partial until it is closed as complete. After a write has failed, it stays as it was before that."""
 
-    def __init__(self, path: Path, overwrite: bool, language: str, source: str | None) -> None:
+    def __init__(self, path: Path, overwrite: bool, language: str, source: str | None, is_translation: bool) -> None:
         self._formatter = Formatter(format_of(path), language)
         self._path, self._file = path.absolute(), GrowingFile(path, overwrite)
         self._transcript = Transcript(segments=[], duration=0.0, language=language, source=source, partial=True)
         self._opening = self._formatter.opening()
-        self._has_failed = False
+        self._is_translation, self._has_failed = is_translation, False
 
-    def add(self, finals: Sequence[Segment], seconds: float) -> None:
-        self._transcript = replace(self._transcript, duration=seconds)
+    def add(self, finals: Sequence[Segment], seconds: float, spoken: str) -> None:
+        original = spoken if self._is_translation else None
+        self._transcript = replace(self._transcript, duration=seconds, translated_from=original)
         if finals and finals[-1].language != self._transcript.language:  # it has been detected since
             self._transcript = replace(self._transcript, language=finals[-1].language)
             self._formatter.language = finals[-1].language

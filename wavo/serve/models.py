@@ -14,6 +14,7 @@ from wavo.serve.warm_up import warm_up
 _OPENAI_NAMES = re.compile(
     r"whisper-1|gpt-realtime-whisper|gpt(-live|-4o|-4o-mini)?-transcribe(-diarize)?(-\d{4}-\d\d-\d\d)?"
 )
+_OPEN = ("auto", "und")  # in place of a language
 _RELOAD_PAUSE_SECONDS = 5
 _LONGEST_WAIT_SECONDS = 30  # for a model that is coming back
 
@@ -38,7 +39,13 @@ class Served:
     def speaks(self, languages: Sequence[str]) -> bool:
         """Any of those that may be spoken. A model that states no language is taken at the client's word."""
         named = {_primary(language) for language in languages} or {"auto"}
-        return not self.languages or bool(named & {"auto", "und", ""} or self._codes(languages))
+        return not self.languages or bool(named & {*_OPEN, ""} or self._codes(languages))
+
+    def fitness(self, languages: Sequence[str], task: str) -> tuple[bool, ...]:
+        """Of those that are able, one that knows all of the languages, or can detect one if asked to, is best."""
+        named = set(map(_primary, languages)) - {""}
+        knows_all = all(len(self.languages) > 1 if each in _OPEN else self._codes([each]) for each in named)
+        return task in self.tasks, self.speaks(languages), knows_all
 
     def keywords(
         self, keyterms: Sequence[str], languages: Sequence[str] = (), prompt: str = "", task: str = "transcribe"
@@ -121,10 +128,10 @@ def _primary(language: str) -> str:
 
 
 def find(models: Sequence[Served], name: object, languages: Sequence[str] = (), task: str = "transcribe") -> Served:
-    """A client's word only ever chooses among these. If it names none of them, it gets the first that is able."""
+    """A client's word only ever chooses among these. If it names none of them, it gets the first of the fittest."""
     if found := next((served for served in models if served.id == name), None):
         return found
     if not name or _OPENAI_NAMES.fullmatch(str(name)):
-        return next((served for served in models if task in served.tasks and served.speaks(languages)), models[0])
+        return max(models, key=lambda served: served.fitness(languages, task))
     message = f"there is no model {quoted(name)} here; there is {', '.join(served.id for served in models)}"
     raise RefusalError(404, message, param="model", code="model_not_found")

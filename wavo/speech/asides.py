@@ -18,6 +18,7 @@ _QUIETER_DECIBELS = 10
 _FAINTEST_DECIBELS = 40  # below the words: an echo, or another room
 _LEAST_QUIET_SPEECH = chunks(0.25)
 _LEAST_LOUD_SPEECH = chunks(1.0)  # less is a hesitation, or a word whose time is wrong
+_LEAST_UNTRANSLATED = chunks(2.5)  # the words of a translation keep only loosely to the sounds
 _LEAST_LOGPROB = -1.0
 _STRAY_LEAD, _STRAY_SECONDS = 1.0, 0.1  # by which it comes before the next word; and what it is given there
 
@@ -41,7 +42,7 @@ def with_strays_returned(hypothesis: Hypothesis) -> Hypothesis:
     return replace(hypothesis, words=words)
 
 
-def passed_over(hypothesis: Hypothesis) -> Iterator[Piece]:
+def passed_over(hypothesis: Hypothesis, is_translated: bool) -> Iterator[Piece]:
     """Each is judged by a detector that has heard nothing louder."""
     piece, words = hypothesis.piece, hypothesis.words
     if not words:
@@ -67,7 +68,7 @@ def passed_over(hypothesis: Hypothesis) -> Iterator[Piece]:
         gap = piece.part(first, stop)
         voice = VoiceDetector().probabilities(gap.samples)
         threshold, least = (SURE, _LEAST_QUIET_SPEECH) if is_quiet else (CERTAIN, _LEAST_LOUD_SPEECH)
-        if ((voice > threshold) & ~is_attended[first:stop]).sum() >= least:
+        if ((voice > threshold) & ~is_attended[first:stop]).sum() >= (_LEAST_UNTRANSLATED if is_translated else least):
             voiced = np.flatnonzero(voice > POSSIBLE).tolist()
             yield replace(gap, voice=voice).part(max(voiced[0] - _MARGIN, 0), voiced[-1] + _MARGIN)
 

@@ -98,7 +98,8 @@ class Captioner:
             # An encoder that works bit by bit has the context already. For any other it is not worth the wait.
             context = self._history.context_for(phrase) if self._recognizer.growing_to else Context()
             attempt = Attempt(phrase, is_aligned=False, context=context, draft=self._draft)
-            hypotheses = Recognition(self._recognizer, phrase, self.spoken.plan(attempt, plans.once)).wait()
+            plan = self.spoken.plan(attempt, plans.once, is_checked=False)
+            hypotheses = Recognition(self._recognizer, phrase, plan).wait()
         (hypothesis,) = hypotheses
         self._draft, self._partial_at = hypothesis.tokens, now
         segment = replace(segments.whole(hypothesis), truncated=False, words=[])
@@ -112,7 +113,7 @@ class Captioner:
             # The words of a translation do not go with the sounds at their times.
             context = Context() if self._recognizer.decoding.translates else self._history.context_for(piece)
             attempt = Attempt(piece, context=context, draft=self._draft, hearing=Hearing())
-            plan = self.spoken.plan(attempt, functools.partial(plans.thoroughly, self._recognizer))
+            plan = self.spoken.plan(attempt, functools.partial(plans.thoroughly, self._recognizer), is_checked=True)
             known = self._read_ahead = piece, Recognition(self._recognizer, piece, plan).wait()
             self._draft = known[1][0].tokens
         return known[1]

@@ -43,6 +43,6 @@ class Doubt:
     def _notice(self, subject: str, start: float, end: float) -> Notice:
         message = (
             f"{subject} is probably in another language than the model's ({self._language}), or too unclear, so its "
-            "text may be invented; --language auto detects the language and reads it with Whisper"
+            "text may be invented; with no -m, --language auto detects the language and reads it with Whisper"
         )
         return Notice(kind="language", message=message, start=round(start, 3), end=round(end, 3))

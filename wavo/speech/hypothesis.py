@@ -24,6 +24,7 @@ class Hypothesis:
     truncated: bool = False  # it looped, ran out of budget or said nothing to clear speech
     unread: list[Span] = field(default_factory=list)  # what seems to be speech, between its words
     language: str = UNDETERMINED  # of its words
+    sounds_like: str | None = None  # the language of its piece, if that is surely not the one that it was read as
 
     def judged(self) -> "Hypothesis":
         """Sets the model against the voice detector: neither alone is right about music, or about a mumble."""

@@ -19,6 +19,7 @@ from wavo.speech import plans
 from wavo.speech.assembly import Assembly
 from wavo.speech.checkpoint import Checkpoint
 from wavo.speech.cutting import Cutter
+from wavo.speech.hypothesis import Hypothesis
 from wavo.speech.options import Options
 from wavo.speech.pieces import Piece
 from wavo.speech.recognition import Plan, Recognition
@@ -107,8 +108,7 @@ class Job:
                 if piece:
                     # Only a first piece may be all that there is, and deserve a short recording's haste.
                     backlog = 0 if is_first else max(self._backlog(), 1)
-                    read = functools.partial(self._plan, checkpoint)
-                    plan = spoken.plan(self._attempt(piece, Hearing() if is_first else None), read)
+                    plan = self._plan(piece, spoken, checkpoint.recall(piece) if checkpoint else None, is_first)
                     self._pending.append((cutter, Recognition(self._recognizer, piece, plan, backlog)))
                     is_first = False
                 yield True
@@ -126,15 +126,14 @@ class Job:
             self._checkpoints[cutter] = Checkpoint(options.checkpoints, source, self._settings)
         return self._checkpoints.get(cutter)
 
-    def _attempt(self, piece: Piece, hearing: Hearing | None) -> Attempt:
+    def _plan(self, piece: Piece, spoken: Spoken, known: list[Hypothesis] | None, is_first: bool) -> Plan:
         if self._options.single_pass:
-            return Attempt(piece, is_single_pass=True, is_aligned=self._options.word_timestamps)
-        return Attempt(piece, hearing=hearing)
-
-    def _plan(self, checkpoint: Checkpoint | None, attempt: Attempt) -> Plan:
-        if known := checkpoint and checkpoint.recall(attempt.piece):
-            return plans.recalled(known)
-        return plans.once(attempt) if attempt.is_single_pass else plans.thoroughly(self._recognizer, attempt)
+            attempt = Attempt(piece, is_single_pass=True, is_aligned=self._options.word_timestamps)
+            return spoken.plan(attempt, plans.once, is_checked=False)
+        attempt = Attempt(piece, hearing=Hearing() if is_first else None)
+        if known:
+            return spoken.plan(attempt, lambda _: plans.recalled(known), is_checked=False)
+        return spoken.plan(attempt, functools.partial(plans.thoroughly, self._recognizer), is_checked=True)
 
     def _has_room(self) -> bool:
         if self._is_first_awaited:

@@ -14,9 +14,11 @@ from wavo.audio.source import Source
 from wavo.errors import AudioError, OutputError, UsageError, WavoError
 from wavo.files.store import is_among
 from wavo.graph.weights import Floats
+from wavo.languages import UNDETERMINED
 from wavo.notices import Notice, no_speech
 from wavo.output.live_files import AudioFile, TranscriptFile
 from wavo.output.transcript import Event
+from wavo.speech.decoding import Decoding
 from wavo.speech.stream import Stream
 
 OnAudio = Callable[[Floats, int], object]  # [frames, channels], and their rate
@@ -34,7 +36,7 @@ class Outlets:
 
 def outlets_for(
     audio: object,
-    language: str,
+    decoding: Decoding,
     *,
     save: str | os.PathLike[str] | None,
     output: str | os.PathLike[str] | None,
@@ -51,7 +53,12 @@ def outlets_for(
         return overwrite and not is_among(Path(path), inputs)
 
     audio_file = None if save is None else AudioFile(Path(save), may_overwrite(save))
-    transcript_file = None if output is None else TranscriptFile(Path(output), may_overwrite(output), language, source)
+    written = "en" if decoding.translates else decoding.language or UNDETERMINED
+    transcript_file = (
+        None
+        if output is None
+        else TranscriptFile(Path(output), may_overwrite(output), written, source, decoding.translates)
+    )
     return Outlets(audio_file, transcript_file, on_audio)
 
 
@@ -146,12 +153,12 @@ class _Session:
                         stream, self._stream = self._stream, None  # it has one format and one clock
                         events = stream.finish()
                         self._earlier_notices += stream.notices
-                        yield from self._kept(events)
-                    yield from self._kept(self._hear(block))
+                        yield from self._kept(events, stream)
+                    yield from self._hear(block)
                     if self._failures:
                         break
             if self._stream:
-                last_events = self._kept(self._stream.finish())
+                last_events = self._kept(self._stream.finish(), self._stream)
                 self._is_complete = not self._failures
                 if self._is_complete and not self._has_words:
                     self._source.notices.append(no_speech(0.0, self._seconds))
@@ -165,13 +172,13 @@ class _Session:
             self._outlets.on_audio(block.samples, block.rate)
         if self._stream:
             self._save(block)
-            return self._stream.feed(block.samples)
+            return self._kept(self._stream.feed(block.samples), self._stream)
         # The first block is saved only once it is accepted, so that a wrong channel displaces no file.
         stream = self._open_stream(block, self._seconds + block.gap)
         events = stream.feed(block.samples)
         self._stream = stream
         self._save(block)
-        return events
+        return self._kept(events, stream)
 
     def _save(self, block: Block) -> None:
         self._seconds += block.gap + block.seconds
@@ -179,11 +186,12 @@ class _Session:
             with self._deferring(OutputError):
                 self._outlets.audio_file.add(block)
 
-    def _kept(self, events: list[Event]) -> list[Event]:
+    def _kept(self, events: list[Event], stream: Stream) -> list[Event]:
         self._has_words |= any(event.final for event in events)
         if self._outlets.transcript_file:
             with self._deferring(OutputError):
-                self._outlets.transcript_file.add([event for event in events if event.final], self._seconds)
+                finals = [event for event in events if event.final]
+                self._outlets.transcript_file.add(finals, self._seconds, stream.language)
         return events
 
     def _close_transcript(self) -> None:

@@ -24,11 +24,9 @@ def recalled(hypotheses: list[Hypothesis]) -> Plan:
 
 def thoroughly(recognizer: Recognizer, attempt: Attempt, looks: int = _LOOKS) -> Plan:
     hypotheses, completed = (yield from _with_retries(recognizer, [attempt])), []
-    if recognizer.decoding.translates:  # its words' times are too loose to show what was passed over
-        return hypotheses
     for hypothesis in map(asides.with_strays_returned, hypotheses):
         # The model passes over a voice that is quieter or thinner than the rest, but reads it well by itself.
-        for stretch in asides.passed_over(hypothesis):
+        for stretch in asides.passed_over(hypothesis, recognizer.decoding.translates):
             parts = [Hypothesis(stretch)]  # unread, if no look is left
             if looks > 1:
                 parts = yield from thoroughly(recognizer, Attempt(stretch, attempt.language), looks - 1)

@@ -1,4 +1,4 @@
-"""The language of one recording or stream: given, or detected from its first speech."""
+"""The language of one recording or stream: given, or detected from its first speech; and speech in any other."""
 
 import collections
 import math
@@ -10,19 +10,24 @@ from wavo.languages import AUTO, NAMES, UNDETERMINED
 from wavo.notices import Notice
 from wavo.speech.doubt import Doubt
 from wavo.speech.hypothesis import Hypothesis
+from wavo.speech.pieces import Piece, chunks
 from wavo.speech.recognition import Plan
 from wavo.speech.recognizer import Attempt, Hearing, Recognizer
 from wavo.speech.silero import CHUNK
 from wavo.speech.voice import SURE
+from wavo.speech.words import Span
 
-_DECISIVE_LEAD = 2.0  # seconds of certain speech; a greeting or a jingle must not decide for all that follows
+_DECISIVE_SECONDS = 2.0  # of certain speech; a greeting or a jingle must not decide for all that follows
 _CERTAIN_LOGPROB = math.log(0.9)
+# Of a window with two languages, Whisper names either, or a third, and is sure. So a long piece's opening decides.
+_OPENING, _LONG_SPEECH = chunks(8.0), chunks(11.0)
 
 
 class Spoken:
     def __init__(self, recognizer: Recognizer) -> None:
         self._recognizer, self._given = recognizer, recognizer.decoding.language
         self._guesses: dict[tuple[int, str | None], Hypothesis] = {}  # by piece: a phrase that grows counts once
+        self._others: dict[str, Span] = {}  # from each other language's first speech to its last
         self._doubt = Doubt(self.language)
         self.is_awaited = False  # until the latest piece's guess is in, the next cannot be planned
 
@@ -34,42 +39,61 @@ class Spoken:
     def written(self) -> str:
         return self._recognizer.speller(self.language).language
 
-    def plan(self, attempt: Attempt, read: Callable[[Attempt], Plan]) -> Plan:
-        """Asks for the piece's language first, until earlier ones have settled it. Both share one encoder run."""
-        key = attempt.piece.offset, attempt.piece.speaker
+    def plan(self, attempt: Attempt, read: Callable[[Attempt], Plan], is_checked: bool) -> Plan:
+        """Asks for the piece's language first, to settle it or to check it. That shares the reading's encoder run."""
+        key, sounds_like = (attempt.piece.offset, attempt.piece.speaker), None
         _, lead = _leader(guess for other, guess in self._guesses.items() if other != key)
-        if self._recognizer.model.detector and lead < _DECISIVE_LEAD:
-            attempt, self.is_awaited = attempt._replace(hearing=attempt.hearing or Hearing()), True
-            (guess,) = yield [attempt._replace(language=AUTO)]
-            self._guesses |= {key: guess} if guess.logprobs else {}
-            self.is_awaited = False
+        is_open = not self._given and lead < _DECISIVE_SECONDS
+        if self._recognizer.model.detector and (is_open or is_checked):
+            attempt, openings = attempt._replace(hearing=attempt.hearing or Hearing()), []
+            if is_open:
+                self.is_awaited, openings = True, [Attempt(opening, AUTO) for opening in _opening(attempt.piece)]
+            guesses = yield [*openings, attempt._replace(language=AUTO)]
+            if is_open:
+                self._guesses |= {key: guesses[0]} if guesses[0].logprobs else {}
+                self.is_awaited = False
+            if is_checked and _is_certain(guesses[-1]) and guesses[-1].language != self.language:
+                sounds_like = guesses[-1].language
         written = self.written
         hypotheses = yield from read(attempt._replace(language=self.language))
-        return [replace(hypothesis, language=written) for hypothesis in hypotheses]
+        return [replace(each, language=written, sounds_like=sounds_like or each.sounds_like) for each in hypotheses]
 
     def add(self, hypothesis: Hypothesis) -> None:
-        """A model that cannot tell languages apart shows a wrong one only by its doubt."""
-        if not self._recognizer.model.detector:
+        if other := hypothesis.sounds_like:
+            start, end = self._others.get(other, (hypothesis.piece.start, 0.0))
+            self._others[other] = start, max(end, hypothesis.piece.end)
+        if self._recognizer.model.doubts_other_languages:
             self._doubt.add(hypothesis)
 
     def notices(self) -> list[Notice]:
-        heard, lead = _leader(self._guesses.values())
-        sure = [g.piece for g in self._guesses.values() if g.language == heard and g.logprobs[0] > _CERTAIN_LOGPROB]
-        if heard == self.language or lead < _DECISIVE_LEAD or not sure:
-            return self._doubt.notices()
+        return self._doubt.notices() + [self._notice(other, *span) for other, span in self._others.items()]
+
+    def _notice(self, other: str, start: float, end: float) -> Notice:
         message = (
-            f"the speech sounds like {NAMES.get(heard, heard).title()} ({heard}), but was read as {self.language}, so "
-            "its text may be translated or invented; --language auto reads it as it sounds"
+            f"speech between {start:.0f} and {end:.0f} s sounds like {NAMES.get(other, other).title()}, but was read "
+            f"as {self.language}, so its text may be translated or invented; --language {other} reads it as it sounds"
         )
-        return [Notice(kind="language", message=message, start=round(sure[0].start, 3), end=round(sure[-1].end, 3))]
+        return Notice(kind="language", message=message, start=round(start, 3), end=round(end, 3))
+
+
+def _opening(piece: Piece) -> list[Piece]:
+    """None of a short piece."""
+    speech = (piece.voice > SURE).nonzero()[0]
+    return [piece.part(0, int(speech[_OPENING]))] if len(speech) > _LONG_SPEECH else []
+
+
+def _speech_seconds(piece: Piece) -> float:
+    return int((piece.voice > SURE).sum()) * CHUNK / SAMPLE_RATE or piece.seconds
+
+
+def _is_certain(guess: Hypothesis) -> bool:
+    return _speech_seconds(guess.piece) >= _DECISIVE_SECONDS and max(guess.logprobs, default=-1) > _CERTAIN_LOGPROB
 
 
 def _leader(guesses: Iterable[Hypothesis]) -> tuple[str, float]:
     """The language with the most evidence, and by how much it leads."""
     evidence = collections.defaultdict[str, float](float)
     for guess in guesses:
-        piece = guess.piece
-        seconds = int((piece.voice > SURE).sum()) * CHUNK / SAMPLE_RATE or piece.seconds
-        evidence[guess.language] += seconds * math.exp(2 * guess.logprobs[0])
+        evidence[guess.language] += _speech_seconds(guess.piece) * math.exp(2 * guess.logprobs[0])
     first, second, *_ = *sorted(evidence.values(), reverse=True), 0.0, 0.0
     return max(evidence, key=evidence.__getitem__, default=UNDETERMINED), first - second

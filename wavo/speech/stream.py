@@ -51,6 +51,11 @@ class Stream:
         return sorted(self._losses + self._doubts, key=lambda notice: notice.start)
 
     @property
+    def language(self) -> str:
+        """The code of the one that is spoken: as it was given, or has been detected so far."""
+        return self._captioner.spoken.language
+
+    @property
     def phrase_start(self) -> float | None:
         """Where the speech that is not yet settled begins, with its margin; None while nobody speaks."""
         return self._captioner.phrase_start

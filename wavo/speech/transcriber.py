@@ -217,12 +217,11 @@ class Transcriber(LoadedModel):
         if mic is not None and audio is not None:
             raise UsageError("listen takes a microphone or audio, not both")
         spoken = options.decoding.language
-        written = "en" if options.decoding.translates else spoken or UNDETERMINED
         recording = functools.partial(Recording, raw=raw, track=checked_track(track), language=spoken)
         return Listener(
             lambda: Microphone(mic, options.channel) if audio is None else Playback(recording(audio, rate)),
             functools.partial(self._stream, options),
-            outlets_for(audio, written, save=save, output=output, overwrite=overwrite, on_audio=on_audio),
+            outlets_for(audio, options.decoding, save=save, output=output, overwrite=overwrite, on_audio=on_audio),
         )
 
     def _options(self, keywords: Keywords) -> Options:

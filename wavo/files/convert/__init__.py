@@ -3,10 +3,12 @@
 from pathlib import Path
 
 from wavo.errors import ModelError
+from wavo.files.catalog import language_refusal
 from wavo.files.convert import gpt2, llama, moonshine, moonshine_onnx, moonshine_voice, whisper
 from wavo.files.convert.checkpoint import SINGLE, has_safetensors, read_checkpoint, read_config
 from wavo.files.language import labelled, language_of, language_of_weights
 from wavo.files.model_file import ModelFile
+from wavo.languages import AUTO, NAMES
 
 MOONSHINE_TYPES = ("moonshine", "moonshine_streaming")
 _CONVERTERS = {
@@ -21,9 +23,13 @@ def read_source(folder: Path, name: str, language: str | None = None) -> ModelFi
     """`language` is a speech model's; by default it is the one that the source states, if any."""
     model, config = _read(folder, name)
     if model.architecture == "whisper":  # a fine-tune's name and card tell of its data; it may know others too
-        return labelled(model, language or whisper.only_language(model, folder))
+        if language not in (None, AUTO, *NAMES):
+            raise language_refusal(name, NAMES, str(language))
+        return model if language == AUTO else labelled(model, language or whisper.only_language(model, folder))
     if model.architecture not in MOONSHINE_TYPES:
         return model
+    if language == AUTO:
+        raise language_refusal(name, (), AUTO)
     return labelled(model, language or language_of(name, folder, config) or language_of_weights(model))
 
 
@@ -32,6 +38,8 @@ def _read(folder: Path, name: str) -> tuple[ModelFile, ModelFile | None]:
     if (folder / moonshine_voice.ENCODER).exists():
         return moonshine_voice.convert(folder, name), None
     if not (folder / "config.json").exists():
+        if snapshot := min(folder.glob("*.llmc"), default=None):
+            raise ModelError(f"{name}: a snapshot is not converted; run it with -m {snapshot}")
         raise ModelError(f"{name}: not a Hugging Face checkpoint (no config.json) or a Moonshine Voice folder")
     config = read_config(folder, name)
     if has_safetensors(folder):
