@@ -131,6 +131,29 @@ def test_attention(target, name, dense):
         check(target, known.attention, HEADS[name], lengths, dense)
 
 
+@pytest.mark.parametrize("size", [16, 52, 64])
+def test_rows_that_share_their_audio_get_what_each_would_alone(target, size):
+    """Runs of each length around four, as beams make them; the last has the same first key as the one before."""
+    heads, runs = ops.Heads(2, 2, size, size**-0.5, cross=True), [1, 2, 3, 4, 5, 9, 2]
+    starts, ends = (np.repeat(each, runs) for each in ([0, 9, 30, 0, 290, 7, 7], [9, 30, 31, 290, 300, 40, 41]))
+
+    def build(case, order):
+        case.slots[cache := heads.new_cache()] = 300
+        ops.Store(cache)(case.input(case.rows(packed([300]), dense=True), cache.width))
+        rows = case.rows(table(len(order), audio_start=starts[order], audio_end=ends[order]), dense=False)
+        queries = case.input(rows, 2 * size)
+        case.inputs[queries] = case.inputs[queries][order]
+        case.outputs.append(ops.record(ops.Attend(queries.like(2 * size), queries, cache, heads)))
+
+    together, apart = np.arange(26), np.arange(26).reshape(2, 13).T.ravel()
+    check(target, build, together)
+    results = []
+    for order in (together, apart):
+        build(case := GuardedCase(), order)
+        results += case.run(NativeBackend(target, 2))
+    assert np.array_equal(results[0][apart], results[1])
+
+
 @pytest.mark.parametrize("dense", [True, False])
 def test_attention_with_scores_beyond_the_range_of_exp(target, dense):
     def build(case):
