@@ -123,6 +123,7 @@ def test_each_layout_of_a_snapshot_gives_the_same_logits(tmp_path):
         ("gpt2_vocab.data", lambda data: b"\xff" + data[1:], "not UTF-8"),
         ("gpt2_vocab.data", lambda data: b"", "gpt2_vocab.data: the file is empty"),
         ("gpt2.llmc", lambda data: data.replace(b"version 1", b"version 2"), "version is 2"),
+        ("gpt2.llmc", lambda data: data.replace(b"version 1", b"version 2\x1c"), "version is 2"),  # a space, to Unicode
         ("gpt2.llmc", lambda data: data.replace(b"gpt2_vocab.meta", b"gone"), "gone: No such file"),
     ],
 )

@@ -44,9 +44,8 @@ def _config(data: Buffer, name: str) -> ModelFile:
     if len(data) > _MAX_CONFIG_BYTES:
         ModelFile(name, {}, {}).refuse("it is too large to be a snapshot's config")
     pairs = re.findall(r"^(\w+)[ \t]+([^#\r\n]*)", data[:].decode("utf-8-sig", "replace"), re.MULTILINE)
-    values = {
-        key: int(text) if re.fullmatch(r"[0-9]{1,18}\s*", text) else text.strip() for key, text in reversed(pairs)
-    }
+    texts = {key: text.strip() for key, text in reversed(pairs)}
+    values = {key: int(text) if re.fullmatch("[0-9]{1,18}", text) else text for key, text in texts.items()}
     return ModelFile(name, values, {})
 
 
