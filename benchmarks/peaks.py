@@ -19,6 +19,7 @@ from wavo.backends.native.language import Floats, Kernel, Task, Value, Variable,
 from wavo.backends.native.panels import weights_of
 from wavo.backends.native.program import NativeProgram
 from wavo.graph import ops
+from wavo.graph.labels import describe
 from wavo.graph.rows import Rows
 from wavo.graph.rows import Table as RowTable
 
@@ -115,7 +116,7 @@ def _needs(backend: NativeBackend, work: Callable[[], object]) -> dict[str, coll
         outputs = run(program, tables, *inputs, **options)
         steps = int((outputs[0][0, ::2] != ops.NOT_PICKED).sum()) if program._picks else 1
         for op in program._ops:
-            needs[ops.describe(op)].update(
+            needs[describe(op)].update(
                 {name: steps * amount for name, amount in _need(op, tables[op.out.rows], backend).items()}
             )
         return outputs

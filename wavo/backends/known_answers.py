@@ -252,7 +252,10 @@ def gpu_checks(thorough: bool) -> Iterator[Check]:
     yield "matvec F16, one row", linear, (F16, 1, 288, 35, False)
     yield from shared_checks()
     yield from function_checks() if thorough else [("tanh", activation, ("tanh",))]
-    yield from choice_checks() if thorough else [("experts", experts, (Q8_0, 2, 32, 3, 2))]
+    if thorough:
+        yield from choice_checks()
+    else:  # the thorough ones have had experts with MXFP4
+        yield "experts", experts, (Q8_0, 2, 32, 3, 2)
 
 
 def cpu_checks(thorough: bool) -> Iterator[Check]:

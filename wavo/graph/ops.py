@@ -392,15 +392,3 @@ def tensors(operands: Operands) -> list[Tensor]:
 
 def caches(operands: Operands) -> list[Cache]:
     return [operand for operand in operands if isinstance(operand, Cache)]
-
-
-def describe(op: Op) -> str:
-    """A label for profiles."""
-    rows = "many rows" if op.out.rows.dense else "steps"
-    if isinstance(op, Chain):
-        return f"linear {op.in_width} → {op.linear.columns}, {rows}" if op.linear else f"row-wise, {rows}"
-    if isinstance(op, Experts):
-        return f"experts {op.in_width} → {op.linear.columns // op.scores.width}, {rows}"
-    if isinstance(op, Attend):
-        return f"{'cross' if op.heads.cross else 'self'}-attention, {rows}"
-    return {GroupNorm: "group norm", AttentionMap: "attention map"}.get(type(op), type(op).__name__.lower())

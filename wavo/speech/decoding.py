@@ -37,6 +37,10 @@ class Decoding:
     translates: bool
     prompt: str
 
+    def written(self, spoken: str) -> str:
+        """The language of the text."""
+        return "en" if self.translates else spoken
+
 
 def checked_decoding(given: DecodingKeywords, prefers_greedy: bool) -> Decoding:
     """Key terms always want a beam, which can go back on a term that it began in error."""

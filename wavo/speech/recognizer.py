@@ -80,7 +80,7 @@ class Recognizer:
         return encoder.frames(int(longest * SAMPLE_RATE)) if self.is_live and encoder.is_incremental else 0
 
     def speller(self, spoken: str) -> Speller:
-        return Speller(self.tokenizer, "en" if self.decoding.translates else spoken)
+        return Speller(self.tokenizer, self.decoding.written(spoken))
 
     def terms(self, spoken: str) -> KeyTerms | None:
         return self.key_terms(marks_words(self.speller(spoken).language))

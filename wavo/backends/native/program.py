@@ -18,6 +18,7 @@ from wavo.backends.native.stages import stage_of
 from wavo.backends.native.stages.stage import Argument, Machine, Slots, Split
 from wavo.backends.native.targets import Target
 from wavo.graph import ops
+from wavo.graph.labels import describe
 from wavo.graph.plan import BufferPlan, Use
 from wavo.graph.rows import ROW, Rows, Table
 from wavo.graph.weights import Floats
@@ -68,7 +69,7 @@ class NativeProgram:
         ticks = backend.pool.run(self._stage_list, steps)
         if (timings := backend.timings) is not None:
             seconds = ticks.sum(axis=0) * ((time.perf_counter() - began) / max(ticks.sum(), 1))
-            for label, spent in zip(map(ops.describe, self._ops), seconds.tolist(), strict=True):
+            for label, spent in zip(map(describe, self._ops), seconds.tolist(), strict=True):
                 timings[label] = timings.get(label, 0.0) + spent
         return [self._values(tensor).copy() for tensor in self._outputs]
 

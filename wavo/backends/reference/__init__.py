@@ -11,6 +11,7 @@ from wavo.errors import DeviceMemoryError
 from wavo.graph import ops
 from wavo.graph.backend import Budget, Interrupt, Memory
 from wavo.graph.fusion import fuse
+from wavo.graph.labels import describe
 from wavo.graph.plan import BufferPlan, Use
 from wavo.graph.rows import Rows, Table
 from wavo.graph.weights import Bytes, Floats, Weight
@@ -90,7 +91,7 @@ class ReferenceProgram:
                     values = {tensor: buffers[places[tensor]] for tensor in ops.tensors(op.reads)}
                     buffers[places[op.out]] = run.apply(op, values)
                     if (timings := backend.timings) is not None:
-                        timings[ops.describe(op)] = timings.get(ops.describe(op), 0) + time.perf_counter() - began
+                        timings[describe(op)] = timings.get(describe(op), 0) + time.perf_counter() - began
         except MemoryError as error:
             raise DeviceMemoryError("the CPU is out of memory") from error
         return [buffers[places[tensor]] for tensor in self._outputs]

@@ -12,6 +12,7 @@ from wavo.backends.webgpu.vectors import Vector
 from wavo.backends.webgpu.weights import Shard
 from wavo.graph import ops
 from wavo.graph.fusion import count_uses
+from wavo.graph.labels import describe
 
 
 def stages_of(fused: Sequence[ops.Op], outputs: Sequence[ops.Tensor], chains: Chains) -> list[Stage]:
@@ -46,7 +47,7 @@ def _dispatches(op: ops.Op, chains: Chains) -> list[Alternatives]:
         case ops.Pick():
             return [(tokens.pick(op),)]
         case ops.Spectrum() | ops.Lstm():
-            raise TypeError(f"only the CPU has {ops.describe(op)}")
+            raise TypeError(f"only the CPU has {describe(op)}")
 
 
 def _joined(chain: ops.Chain, op: ops.Op, chains: Chains) -> Stage | None:

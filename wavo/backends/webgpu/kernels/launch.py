@@ -8,6 +8,7 @@ from wavo.backends.webgpu import shader
 from wavo.backends.webgpu.vectors import Vector
 from wavo.backends.webgpu.weights import Shard
 from wavo.graph import ops
+from wavo.graph.labels import describe
 from wavo.graph.plan import Use
 from wavo.graph.rows import Rows
 
@@ -61,7 +62,7 @@ class Stage:
     @property
     def label(self) -> str:
         """That of the op with the most work."""
-        return ops.describe(self.ops[-1] if isinstance(self.ops[-1], ops.Attend) else self.ops[0])
+        return describe(self.ops[-1] if isinstance(self.ops[-1], ops.Attend) else self.ops[0])
 
     @property
     def thresholds(self) -> list[int]:
