@@ -3,12 +3,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 # Two test workers share the cores, so neither's idle threads may spin.
-test test-portability: export OPENBLAS_THREAD_TIMEOUT = 4
-test test-portability: export OMP_WAIT_POLICY = passive
+test test-slow: export OPENBLAS_THREAD_TIMEOUT = 4
+test test-slow: export OMP_WAIT_POLICY = passive
 # The tests start hundreds of processes, which would each compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-install test-portability fuzz
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+# It is three times as fast as Debian's, on which the other tests run.
+NEWER_MESA = VK_ICD_FILENAMES=$$(echo $(CURDIR)/.tools/conda/share/vulkan/icd.d/lvp_icd.*.json)
+
+.PHONY: demo test test-slow fuzz
 
 demo: .venv/plain.stamp
 	$(BIN)/wavo transcribe assets/sample.wav
@@ -18,15 +22,12 @@ test: .venv/test.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not portability and not install"
+	$(PYTEST) -m "not slow and not portability"
 
-test-install: .venv/test.stamp
+test-slow: .venv/test.stamp .tools/stamp
 	sh tests/system-packages.sh
-	$(BIN)/pytest -q tests/test_install.py
-
-test-portability: .venv/test.stamp .tools/stamp
-	sh tests/system-packages.sh
-	$(BIN)/pytest -q -n 2 -m portability
+	$(PYTEST) --dist load -m portability
+	$(NEWER_MESA) $(PYTEST) -m "slow and not portability"
 
 SECONDS_EACH ?= 60
 fuzz: .venv/test.stamp

@@ -109,7 +109,7 @@ def _drive(folder: Path) -> None:
         began, processor = time.perf_counter(), time.process_time()
         job = ArchiveJob(folders.walk(Task(str(folder / "in"), "", ("json",))), outputs, {}, lambda outcome: None)
         with job.settling():
-            job.run_on_ray(stand_in, "cpu", threads=1)
+            job.run_on_ray(stand_in, "cpu", threads=1, model_bytes=0)
         figures = {
             "files": job.tally.done,
             "files_a_second": round(job.tally.done / (time.perf_counter() - began)),

@@ -148,12 +148,12 @@ def engines_for(model: Path, has_gpu: bool) -> tuple[Wavo, list[Engine]]:
     return ours, engines
 
 
-def parts(is_rehearsal: bool) -> Parts:
+def parts(base_name: str, is_rehearsal: bool) -> Parts:
     """The most valuable first, in case time runs out."""
     adapter = next(iter(list_adapters()), None)
     has_gpu = adapter is not None and (is_rehearsal or not adapter.is_software)
     ours, engines = engines_for(TINY, has_gpu)
-    chapters = read_manifest("chapters")
+    base, chapters = on_hand(base_name), read_manifest("chapters")
     chapter = next(clip for clip in chapters if clip.path.stem == "7902-96592")
 
     yield "tiny, 11 s clip", lambda: one_pass(engines, JFK, 11, JFK_TEXT, rounds=7, calls=1 if is_rehearsal else 3)
@@ -165,13 +165,16 @@ def parts(is_rehearsal: bool) -> Parts:
         yield "tuning", lambda: gpu.tuning(ours, clip)
         if not is_rehearsal:
             yield "tiny, 11 s clip, tuned", lambda: one_pass(engines, JFK, 11, JFK_TEXT, rounds=7, calls=3)
+        if base:
+            paths = [JFK] if is_rehearsal else [each.path for each in chapters] * 60
+            yield "base, a folder", lambda: gpu.folder(base, paths)
         yield "text, random weights of SmolLM2-135M's shape", lambda: gpu.text(adapter, 8 if is_rehearsal else 128)
         yield "an hour", lambda: gpu.hour(ours, [clip] if is_rehearsal else [read(each.path) for each in chapters] * 6)
     if is_rehearsal:
         return
     yield "front end", lambda: front_end.speed(TINY)
     yield "voice detector, profile", front_end.detector_profile
-    if base := on_hand("moonshine-base"):
+    if base:
         yield from base_parts(base, has_gpu)
     if on_hand("smollm2-135m:q8_0"):
         yield "SmolLM2, generating", generation
@@ -183,7 +186,6 @@ def base_parts(model: Path, has_gpu: bool) -> Parts:
     ours, engines = engines_for(model, has_gpu)
     yield "base, 11 s clip", lambda: one_pass(engines, JFK, 11, JFK_TEXT, rounds=7, calls=3)
     yield "base, profile", lambda: profile(ours)
-    yield "base, whole process", lambda: process.whole_process(model)
     yield "base, first run", lambda: process.first_run(model)
     yield "base, beside a busy process", lambda: process.beside_a_busy_process(engines)
     yield "base, Ctrl-C", lambda: process.ctrl_c(ours)
@@ -191,7 +193,6 @@ def base_parts(model: Path, has_gpu: bool) -> Parts:
     yield "base, key terms", lambda: key_terms(ours)
     yield "base, 10 minutes", lambda: ten_minutes(ours, engines, model)
     yield "base, scheduler, first segment", lambda: scheduling.first_segment(ours.model)
-    yield "base, scheduler, feed beside a file", lambda: scheduling.feed_beside_a_file(ours.model)
     yield "base, scheduler, threads", lambda: scheduling.threads(ours.model)
     yield "base, scheduler, streams", lambda: scheduling.many_streams(ours.model)
 
@@ -232,6 +233,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no part after so long")
     parser.add_argument("-o", "--output-dir", type=Path, default=Path("build/benchmark"))
     parser.add_argument("--only", help="run only the parts whose names match one of these, separated by semicolons")
+    parser.add_argument("--base", default="moonshine-base", help="its name or file")
     parser.add_argument("--software", action="store_true", help="rehearse the GPU's parts, cut short, on any adapter")
     arguments = parser.parse_args()
     if not (TINY.exists() and JFK.exists()):
@@ -239,7 +241,7 @@ def main() -> None:
     arguments.output_dir.mkdir(parents=True, exist_ok=True)
     compileall.compile_dir(Path(wavo.__file__).parent, quiet=2)  # as in an installed copy, for the start-up times
     began, results = time.monotonic(), dict[str, Any](machine=machine())
-    for name, measure in parts(arguments.software):
+    for name, measure in parts(arguments.base, arguments.software):
         if arguments.only and not any(word in name for word in arguments.only.split(";")):
             continue
         results[name] = attempt(measure, is_late=time.monotonic() - began > arguments.seconds)

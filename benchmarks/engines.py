@@ -13,8 +13,6 @@ import soundfile
 from wavo import Moonshine
 from wavo.backends.threads import thread_count
 from wavo.graph.weights import Floats
-from wavo.runtime.batch import Batch
-from wavo.runtime.request import Request, Ticket, Wakeups
 from wavo.speech.pieces import Piece
 from wavo.speech.segmenter import RECORDING, Segmenter
 
@@ -44,18 +42,6 @@ def pieces_of(samples: Floats, overlapping: bool = False) -> Iterator[Piece]:
     while piece := segmenter.next_piece():
         segmenter.release(piece)
         yield piece
-
-
-def run_together(batch: Batch, requests: Sequence[Request]) -> list[Ticket]:
-    """Steps a batch without a scheduler, and so on any back end. The requests have one priority."""
-    tickets = [Ticket(request, Wakeups()) for request in requests]
-    for ticket in tickets:
-        while not batch.has_room(ticket):
-            batch.step(is_live_turn=ticket.request.is_live)
-        batch.admit(ticket)
-    while batch.running:
-        batch.step(is_live_turn=ticket.request.is_live)
-    return tickets
 
 
 class Wavo:

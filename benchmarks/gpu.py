@@ -1,21 +1,27 @@
-"""What only a hardware GPU can answer: the tuning, and the speed of an hour of speech and of text."""
+"""What only a hardware GPU can answer: the tuning, and the speed of a folder, of an hour of speech and of text."""
 
 import contextlib
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import soundfile
 
 from benchmarks.engines import Table, Wavo, in_turns
 from wavo.backends.gpu.checked import CheckedGpu
 from wavo.backends.known_answers import Case
 from wavo.backends.webgpu.adapters import Adapter
 from wavo.backends.webgpu.backend import WebGpuBackend
+from wavo.engine.runners.autoregressive.sequence import Sequence, token_rows
 from wavo.files.model_file import ModelFile, StoredTensor
 from wavo.graph.weights import Q8_0, Floats
 from wavo.models import load_text_model
 from wavo.nn.choice import GREEDY
 from wavo.nn.decoder import DecoderState
-from wavo.runtime.lane import Lane, token_rows
 
 
 def tuning(engine: Wavo, samples: Floats) -> Table:
@@ -31,6 +37,20 @@ def tuning(engine: Wavo, samples: Floats) -> Table:
     }
 
 
+def folder(model: Path, recordings: list[Path]) -> Table:
+    """The whole command, from files to text, with as many workers as it takes by default."""
+    with tempfile.TemporaryDirectory() as top:
+        (inputs := Path(top, "in")).mkdir()
+        for number, path in enumerate(recordings):
+            (inputs / f"{number}{path.suffix}").symlink_to(path.resolve())
+        command = [sys.executable, "-m", "wavo", "transcribe", inputs, "-o", Path(top, "out"), "-m", model]
+        began = time.perf_counter()
+        subprocess.run([*map(str, command), "--device", "gpu", "-q"], check=True)
+        seconds = time.perf_counter() - began
+    audio_seconds = sum(soundfile.info(path).duration for path in recordings)
+    return {"wavo": {"ms": round(1000 * seconds), "times_real_time": round(audio_seconds / seconds, 1)}}
+
+
 def hour(engine: Wavo, recordings: list[Floats]) -> Table:
     works = {
         "in the model, greedy": lambda: engine.model.transcribe_many(recordings, vad=False, beam_size=1),
@@ -43,14 +63,17 @@ def hour(engine: Wavo, recordings: list[Floats]) -> Table:
 
 def text(adapter: Adapter, count: int) -> Table:
     with contextlib.closing(WebGpuBackend(adapter)) as backend:
-        state, lane = DecoderState(load_text_model(_random_smollm2()), backend), Lane(range(4 * count))
-        state.reserve(len(lane.slots))
+        state, sequence = DecoderState(load_text_model(_random_smollm2()), backend), Sequence(range(4 * count))
+        state.reserve(len(sequence.slots))
 
         def generate() -> None:
             for position in range(count, 2 * count, backend.steps_per_run):
-                state.choose(token_rows([(lane, position, [5])]), [GREEDY], [()], backend.steps_per_run)
+                state.choose(token_rows([(sequence, position, [5])]), [GREEDY], [()], backend.steps_per_run).result()
 
-        works = {"prompt": lambda: state.read(token_rows([(lane, 0, range(count))])), "generation": generate}
+        works = {
+            "prompt": lambda: state.read(token_rows([(sequence, 0, range(count))])).result(),
+            "generation": generate,
+        }
         in_turns(works, rounds=1)
         timed = in_turns(works, rounds=3).items()
     return {

@@ -110,18 +110,18 @@ def shares(backend: NativeBackend, work: Callable[[], object], rounds: int = 9) 
 
 def _needs(backend: NativeBackend, work: Callable[[], object]) -> dict[str, collections.Counter[str]]:
     """For each kernel, the multiply-adds that the model asks of it, and the bytes of weights, keys and values."""
-    needs, run = collections.defaultdict[str, collections.Counter[str]](collections.Counter), NativeProgram.run
+    needs, run = collections.defaultdict[str, collections.Counter[str]](collections.Counter), NativeProgram.submit
 
     def counting(program: NativeProgram, tables: Mapping[Rows, RowTable], *inputs: Any, **options: Any) -> Any:
         outputs = run(program, tables, *inputs, **options)
-        steps = int((outputs[0][0, ::2] != ops.NOT_PICKED).sum()) if program._picks else 1
+        steps = int((outputs.result()[0][0, ::2] != ops.NOT_PICKED).sum()) if program._blanks else 1
         for op in program._ops:
             needs[describe(op)].update(
                 {name: steps * amount for name, amount in _need(op, tables[op.out.rows], backend).items()}
             )
         return outputs
 
-    with patch.object(NativeProgram, "run", counting):
+    with patch.object(NativeProgram, "submit", counting):
         work()
     return needs
 

@@ -19,9 +19,9 @@ for line in sys.stdin:
     print(json.dumps(eval(line)), flush=True)"""
 
 
-def export_release(folder: Path) -> Path:
+def export_release(folder: Path, commit: str = RELEASE) -> Path:
     """The folder, fit to be put on PYTHONPATH."""
-    command = ["git", "archive", RELEASE, "wavo", "assets", "shaders"]
+    command = ["git", "archive", commit, "wavo", "assets", "shaders"]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, check=False)
     if done.returncode:
         raise RuntimeError(f"this needs a clone with its history (git fetch --unshallow): {done.stderr.decode()}")

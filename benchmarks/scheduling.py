@@ -3,7 +3,6 @@
 import contextlib
 import statistics
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +16,7 @@ from benchmarks.engines import Table, in_turns, read
 from benchmarks.manifests import JFK, read_manifest
 from wavo import Transcriber
 
-_THREADS, _STREAMS, _BLOCK = 8, 1000, 1600
+_THREADS, _STREAMS = 8, 1000
 
 
 @contextlib.contextmanager
@@ -50,47 +49,6 @@ def first_segment(model: Transcriber) -> Table:
         "speed": round(timed["not watched"]["ms"] / timed["watched"]["ms"], 2),
     }
     return timed
-
-
-def feed_beside_a_file(model: Transcriber) -> Table:
-    """The slowest `feed` of each pass over the clip, whose blocks come as a microphone's would."""
-    samples = np.pad(read(JFK), (0, 16000))
-
-    def slowest_feed() -> float:
-        stream, began, times = model.stream(), time.perf_counter(), []
-        for start in range(0, len(samples), _BLOCK):
-            time.sleep(max(began + start / 16000 - time.perf_counter(), 0))
-            called = time.perf_counter()
-            stream.feed(samples[start : start + _BLOCK])
-            times.append(1000 * (time.perf_counter() - called))
-        return max(times)
-
-    def beside(path: Path) -> float:
-        is_over = threading.Event()
-
-        def transcribe_until_over() -> None:
-            while not any(is_over.is_set() for _ in model.iter_segments(path)):
-                pass
-
-        with ThreadPoolExecutor() as pool:
-            job = pool.submit(transcribe_until_over)
-            try:
-                return slowest_feed()
-            finally:
-                is_over.set()
-                job.result()
-
-    slowest_feed()
-    with _ten_minutes() as path:
-        alone, together = zip(*((slowest_feed(), beside(path)) for _ in range(3)), strict=True)
-    return {
-        "alone": {"ms": round(statistics.median(alone)), "most_ms": round(max(alone))},
-        "beside a file": {
-            "ms": round(statistics.median(together)),
-            "most_ms": round(max(together)),
-            "times_alone": round(statistics.median(together) / statistics.median(alone), 2),
-        },
-    }
 
 
 def threads(model: Transcriber) -> Table:

@@ -65,6 +65,9 @@ fn four_results(first_row: u32, span: vec2u, column: u32, thread: u32) -> vec4f 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let first_row = table.first + group.y * 4u;
+    if is_spare(first_row) {
+        return;
+    }
 #if TOTALS
     let column = group.x;
     let writes = thread == 0u;

@@ -11,6 +11,21 @@
 
 @bind var<storage, read_write> out: array<vec4f>;
 
+#if LINEAGE
+#struct Node
+
+@bind var<storage, read> lineage: array<Node>;
+
+var<workgroup> slots: array<u32, THREADS>;  // of the chunk's keys
+
+// The slot in which a beam's key lies.
+fn ancestor(row: u32, key: i32) -> u32 {
+    let beam = table.rows[row];
+    let inherited = lineage[beam.slot - (beam.end - 1 - key)].slot;
+    return u32(select(select(beam.slot, inherited, key < beam.end - 1), key, key < beam.fork));
+}
+#endif
+
 const TEAMS = THREADS / HEAD_QUADS;
 var<workgroup> query: array<vec4f, HEAD_QUADS>;
 var<workgroup> scores: array<f32, THREADS>;
@@ -53,9 +68,15 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         let count = min(THREADS, span.y - start);
         workgroupBarrier();
         if thread < count {
+#if LINEAGE
+            let slot = ancestor(row, i32(start + thread));
+            slots[thread] = slot;
+#else
+            let slot = start + thread;
+#endif
             var products = vec4f();
 #for q in HEAD_QUADS
-            products = fma(query[$q], load_key(start + thread, head, ${q}u), products);
+            products = fma(query[$q], load_key(slot, head, ${q}u), products);
 #endfor
             scores[thread] = scores_of(vec4f(dot(products, vec4f(1.0)))).x;
         }
@@ -65,7 +86,11 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
             var new_peak = peak;
 #for i in LOADS
             let key$i = min(index + ${i}u * TEAMS, count - 1u);
+#if LINEAGE
+            let value$i = load_value(slots[key$i], head, quad);
+#else
             let value$i = load_value(start + key$i, head, quad);
+#endif
             new_peak = max(new_peak, scores[key$i]);
 #endfor
             let decay = exp(peak - new_peak);

@@ -40,6 +40,9 @@ fn add_products(sums: vec2f, query: vec4f, a: vec4f, b: vec4f) -> vec2f {
 @compute @workgroup_size(128)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let first_row = table.first + group.y * 32u;
+    if is_spare(first_row) {
+        return;
+    }
     let stop = min(first_row + 32u, table.stop);
     let member = thread % 32u;
     let quarter = thread / 32u;

@@ -10,7 +10,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let row = table.first + group.y;
     let quad = group.x * 64u + thread;
     let token = table.rows[row].$COLUMN - i32(FIRST_TOKEN);
-    if quad < QUADS && token >= 0 && token < i32(TOKENS) {
+    if !is_spare(row) && quad < QUADS && token >= 0 && token < i32(TOKENS) {
         out[row * QUADS + quad] = SCALE * decode(u32(token) * QUADS + quad);
     }
 }

@@ -9,7 +9,7 @@
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let row = table.first + group.y;
     let quad = group.x * THREADS + thread;
-    if quad >= QUADS {
+    if is_spare(row) || quad >= QUADS {
         return;
     }
     var route = route_after(BEFORE_ALL, row);

@@ -1,15 +1,19 @@
 """Real weights and speech come from the moonshine-voice package; the wider reference data is optional."""
 
+import hashlib
 import importlib.util
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
 import soundfile
+from filelock import FileLock
 from gpus import fault, faulty_loader, fresh_cache, hardware  # noqa: F401 (fixtures)
 from hypothesis import HealthCheck, settings
 from room import room  # noqa: F401 (a fixture)
@@ -42,9 +46,29 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         config.cache_folder = tempfile.TemporaryDirectory(prefix="wavo-tests-")
         os.environ["WAVO_CACHE"] = config.cache_folder.name
+        for name in ("tests", "kernels"):
+            Path(config.cache_folder.name, name).symlink_to(lasting_folder(name), target_is_directory=True)
     os.environ.pop("WAVO_MODEL", None)
     # A run started in the background ignores Ctrl-C, and so would every process that it starts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def lasting_folder(name):
+    """What is slow to make is kept from run to run, for as long as the source is the same."""
+    sources = sorted(path for path in (ROOT / "wavo").rglob("*") if path.suffix in (".py", ".wgsl"))
+    top = ROOT / "build/test-cache" / hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:16]
+    for other in set(top.parent.glob("*")) - {top}:
+        if time.time() - other.stat().st_mtime > 2 * 3600:  # or a run that began before an edit may be using it
+            shutil.rmtree(other)
+    (top / name).mkdir(parents=True, exist_ok=True)
+    return top / name
+
+
+def new_cache(folder):
+    """An empty one, but for the kernels, which take seconds to compile."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "kernels").symlink_to(Path(os.environ["WAVO_CACHE"], "kernels"), target_is_directory=True)
+    return str(folder)
 
 
 def words_of(text):
@@ -64,8 +88,9 @@ def shared(relative):
 def once(name, make):
     """A file that is made on first use and shared by all workers; `make` must write it atomically."""
     path = Path(os.environ["WAVO_CACHE"]) / "tests" / name
-    if not path.exists():
-        make(path)
+    with FileLock(f"{path}.lock"):
+        if not path.exists():
+            make(path)
     return path
 
 
@@ -126,6 +151,14 @@ def whisper_path(size, type_name="q8_0"):
         f"whisper-{size}-{type_name}/whisper-{size}.gguf",
         lambda path: wavo("convert", source, "--type", type_name, "-o", path),
     )
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """The path of a small one with random weights."""
+    import random_models  # transformers is slow to import
+
+    return random_models.convert(random_models.save(random_models.llama(), tmp_path_factory.mktemp("llama")), "f32")
 
 
 @pytest.fixture(scope="session")

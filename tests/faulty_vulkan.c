@@ -4,6 +4,7 @@
 //   hang      no work is ever reported as done
 //   stop      the whole process freezes in a submission
 //   crash     the driver reads a bad address
+//   zeros     every timestamp is zero
 //   limit N   there is no memory for a storage buffer of more than N bytes
 #include <dlfcn.h>
 #include <signal.h>
@@ -25,6 +26,8 @@ static int (*real_submit)(void *, uint32_t, struct Submission *, void *);
 static int (*real_progress)(void *, void *, uint64_t *);
 static int (*real_wait)(void *, void *, uint64_t);
 static int (*real_create_buffer)(void *, struct BufferInfo *, void *, void *);
+static void (*real_copy_queries)(void *, void *, uint32_t, uint32_t, void *, uint64_t, uint64_t, uint32_t);
+static void (*real_fill)(void *, void *, uint64_t, uint64_t, uint32_t);
 static int was_reset;
 static unsigned long limit;
 
@@ -63,6 +66,12 @@ static int faulty_create_buffer(void *device, struct BufferInfo *info, void *all
     return real_create_buffer(device, info, allocator, buffer);
 }
 
+static void faulty_copy_queries(void *commands, void *pool, uint32_t first, uint32_t count,
+                                void *buffer, uint64_t offset, uint64_t stride, uint32_t flags) {
+    if (fault_is("zeros")) real_fill(commands, buffer, offset, count * stride, 0);
+    else real_copy_queries(commands, pool, first, count, buffer, offset, stride, flags);
+}
+
 #define REPLACE(prefix, job) \
     if (function && strncmp(name, prefix, strlen(prefix)) == 0) { real_##job = function; return faulty_##job; }
 
@@ -72,6 +81,8 @@ static void *faulty_device_function(void *device, const char *name) {
     if (strcmp(name, "vkCreateBuffer") == 0) REPLACE("vkCreateBuffer", create_buffer)
     REPLACE("vkGetSemaphoreCounterValue", progress)
     REPLACE("vkWaitSemaphores", wait)
+    if (!real_fill) real_fill = real_device_function(device, "vkCmdFillBuffer");
+    REPLACE("vkCmdCopyQueryPoolResults", copy_queries)
     return function;
 }
 

@@ -9,6 +9,7 @@ import pytest
 
 from wavo import backends
 from wavo.backends.webgpu import adapters, shader
+from wavo.engine import placement
 
 
 def as_hardware():
@@ -17,7 +18,8 @@ def as_hardware():
 
 @pytest.fixture
 def hardware(monkeypatch):
-    """So that `auto` takes it."""
+    """So that `auto` takes it, and at once, as for a large model."""
+    monkeypatch.setattr(placement, "LARGE_MODEL_BYTES", 0)
     monkeypatch.setattr(backends, "may_have_gpu", lambda: True)
     monkeypatch.setattr(backends, "list_adapters", as_hardware)
     return as_hardware()[0]

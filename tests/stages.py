@@ -1,10 +1,10 @@
 """What a speech model computes on its way, to compare with other implementations."""
 
+from wavo.engine.runners.autoregressive.sequence import Sequence, token_rows
 from wavo.files.gguf import read_gguf
 from wavo.graph.ops import Cache, Heads
 from wavo.models import load_speech_model
 from wavo.nn.decoder import DecoderState
-from wavo.runtime.lane import Lane, token_rows
 
 ROUNDED_TOLERANCE = 5e-3  # for kernels that round to 16 bits: a tenth of the margin that makes a near-tie
 
@@ -18,9 +18,9 @@ def stages_and_logits(path, backend, clip, tokens):
     """The encoder's named stages, and the logits after each of the tokens."""
     model = load_speech_model(read_gguf(path))
     encoder, state = model.encoder.record(incremental=False), DecoderState(model.decoder, backend)
-    lane = Lane(range(len(tokens)), frames=model.encoder.frames(len(clip)))
+    sequence = Sequence(range(len(tokens)), frames=model.encoder.frames(len(clip)))
     state.store_audio(encoder.output)
-    state.reserve(len(tokens), lane.frames)
+    state.reserve(len(tokens), sequence.frames)
     program = backend.compile(encoder.output.tape, list(encoder.stages.values()))
     stages = dict(zip(encoder.stages, program.run(*encoder.feed(backend, [clip])), strict=True))
-    return stages | {"logits": state.logits(token_rows([(lane, 0, tokens)]))}
+    return stages | {"logits": state.logits(token_rows([(sequence, 0, tokens)])).result()}

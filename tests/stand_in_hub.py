@@ -11,7 +11,7 @@ import urllib.parse
 from pathlib import Path
 
 import pytest
-from conftest import python, wavo
+from conftest import new_cache, python, wavo
 from fuzz_targets import export_files, small_graphs
 
 
@@ -29,7 +29,7 @@ class Hub(http.server.ThreadingHTTPServer):
             "HF_HOME": str(folder / "hf"),
             "HF_HUB_CACHE": str(folder / "hf" / "hub"),
             "HF_HUB_DISABLE_TELEMETRY": "1",
-            "WAVO_CACHE": str(folder / "wavo"),
+            "WAVO_CACHE": new_cache(folder / "wavo"),
             "NO_PROXY": "127.0.0.1",
         }
 

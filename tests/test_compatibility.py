@@ -19,6 +19,8 @@ from conftest import ROOT
 
 from benchmarks.release import export_release
 
+pytestmark = pytest.mark.slow
+
 TOLERANCE = 0.03  # of seconds and probabilities: a word's time may move by one frame of the encoder
 LOGIT_TOLERANCE = 0.005
 

@@ -28,7 +28,7 @@ from servers import post
 
 from benchmarks.server import running_server
 
-pytestmark = pytest.mark.install
+pytestmark = pytest.mark.slow
 
 QUESTION = "What is the capital of France?"
 

@@ -15,12 +15,12 @@ import wavo
 
 # What each part may import, besides itself and the small modules at the top of the package.
 MAY_IMPORT = {
-    "cli": {"archive", "serve", "runtime", "speech", "audio", "models", "graph", "files", "backends"},
+    "cli": {"archive", "serve", "engine", "speech", "audio", "models", "graph", "files", "backends"},
     "archive": {"speech", "output", "files", "backends"},
     "serve": set(),
-    "speech": {"output", "audio", "runtime", "tokens", "models", "nn", "graph", "files", "backends"},
-    "text": {"runtime", "tokens", "models", "nn", "graph", "files"},
-    "runtime": {"backends", "nn", "graph", "files"},
+    "speech": {"output", "audio", "engine", "tokens", "models", "nn", "graph", "files", "backends"},
+    "text": {"engine", "tokens", "models", "nn", "graph", "files"},
+    "engine": {"audio", "backends", "nn", "graph", "files"},
     "models": {"audio", "nn", "graph", "files"},
     "output": {"audio", "files"},
     "tokens": {"files"},
@@ -110,6 +110,7 @@ def test_links_in_the_docs_lead_somewhere():
             assert (page.parent / link).exists(), (page.name, link)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if re.search("```(sh|python)\n", page.read_text("utf-8"))],

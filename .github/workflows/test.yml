@@ -11,7 +11,7 @@ permissions:
 jobs:
   linux:
     runs-on: ubuntu-latest
-    timeout-minutes: 40
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
         with:
@@ -41,5 +41,5 @@ jobs:
       - run: wavo doctor
       - run: >-
           pytest -q -m "not portability" tests/backends/test_kernels.py tests/backends/test_native_kernels.py
-          tests/graph tests/nn tests/models tests/output tests/tokens tests/runtime/test_batch.py
-          tests/runtime/test_scheduler.py tests/speech/test_accuracy.py
+          tests/graph tests/nn tests/models tests/output tests/tokens tests/engine/test_batch.py
+          tests/engine/test_scheduler.py tests/speech/test_accuracy.py

@@ -1,20 +1,17 @@
-// A pick's bias: the edges that lead from state to state. wavo/graph/ops.py explains each field.
+// A bias: the edges that lead from state to state. wavo/graph/ops.py explains each field.
 
 #struct Edge
 
 @bind var<storage, read> edges: array<Edge>;
 
-// It takes the place of any bias that the same tokens had. Every thread must call it.
-fn add_bias(row: u32, thread: u32, state: i32) {
-    for (var edge = state + i32(thread); edge < edges[state].stop; edge += 256) {
-        let at = row * TOKENS + u32(edges[edge].token);
-        scores[at] = logits[at] + edges[edge].bias;
-    }
-    storageBarrier();
+// Where a token leads, and what a beam gains by it.
+struct Transition {
+    state: i32,
+    gain: f32,
 }
 
-// The state after a token; `otherwise` if this one has no edge for it.
-fn follow(state: i32, token: i32, otherwise: i32) -> i32 {
+// The state's edge for the token, if it has one.
+fn nearest_edge(state: i32, token: i32) -> Edge {
     var low = state;
     var high = edges[state].stop;
     while high - low > 1 {
@@ -25,5 +22,17 @@ fn follow(state: i32, token: i32, otherwise: i32) -> i32 {
             high = middle;
         }
     }
-    return select(otherwise, edges[low].next_state, edges[low].token == token);
+    return edges[low];
+}
+
+fn follow(state: i32, fallback: i32, token: i32) -> Transition {
+    let own = nearest_edge(state, token);
+    if own.token == token {
+        return Transition(own.next_state, own.bias);
+    }
+    let other = nearest_edge(fallback, token);
+    if other.token == token {
+        return Transition(other.next_state, other.bias - own.refund);
+    }
+    return Transition(fallback, -own.refund);
 }

@@ -31,6 +31,14 @@ fn apply_gelu_sigmoid(x: vec4f) -> vec4f {
     return apply_silu(1.702 * x) / 1.702;
 }
 
+fn apply_square(x: vec4f) -> vec4f {
+    return x * x;
+}
+
+fn apply_log10(x: vec4f) -> vec4f {
+    return 0.30103 * log2(select(x, vec4f(1e-10), x < vec4f(1e-10)));
+}
+
 fn apply_relu(x: vec4f) -> vec4f {
     return select(x, vec4f(), x < vec4f());
 }

@@ -18,7 +18,12 @@ struct Table {
 // Stands in for minus infinity, which fast-math compilers assume away.
 const LOWEST = -1e30f;
 
+// Commands are made for a round number of rows, so that they can be used again. Those past the table's are spare.
+fn is_spare(row: u32) -> bool {
+    return row >= table.stop;
+}
+
 // Whether the row has picked an end token in an earlier step of this run. Nothing more need be computed for it.
 fn has_ended(row: u32) -> bool {
-    return table.rows[min(row, table.stop - 1u)].token < 0;
+    return is_spare(row) || table.rows[min(row, table.stop - 1u)].token < 0;
 }

@@ -99,6 +99,7 @@ def test_outputs_beside_the_recordings_are_those_of_a_single_file(transcribe):
         assert Path("alone", name).read_bytes() == Path("in", name.replace("a.", "a.wav.")).read_bytes()
 
 
+@pytest.mark.slow
 def test_a_rerun_knows_whose_each_output_is(transcribe, speech, first_sentence):
     def rerun(folder):
         return transcribe(folder, "-o", "out", "--skip-existing", check=False).stderr

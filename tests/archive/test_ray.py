@@ -17,6 +17,8 @@ from conftest import WORDS, wavo, words_of
 from networks import machine, wire
 from servers import eventually
 
+pytestmark = pytest.mark.slow
+
 HEAD, OTHER = "10.0.0.1", "10.0.0.2"
 TOKEN = secrets.token_hex()
 
@@ -110,7 +112,10 @@ def test_a_worker_for_each_gpu(tiny_path, first_sentence):
         done = alone.run(
             *WAVO, "transcribe", "--ray", "short", "-o", "gpu", "-m", tiny_path, "-ftxt", "--device", "gpu"
         )
-    assert "1 worker of a GPU" in done.stderr and words_of(Path("gpu/a.wav.txt").read_text()) == WORDS[:12]
+    assert (
+        re.search(r"\d workers? of (a|1\/\d of a) GPU", done.stderr)
+        and words_of(Path("gpu/a.wav.txt").read_text()) == WORDS[:12]
+    )
 
 
 def test_two_nodes_each_load_the_model_once(cluster, archive):

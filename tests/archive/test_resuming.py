@@ -28,6 +28,7 @@ def heard(monkeypatch):
     return starts
 
 
+@pytest.mark.slow
 def test_2000_files_and_kills_at_random(tiny, tiny_path, speech, tmp_path):
     top, out, draw = tmp_path / "in", tmp_path / "out", random.Random(0)
     clips = [put(tmp_path / f"{start}.wav", speech[start:][:12000]) for start in (0, 12000, 38000, 66000, 80000)]
@@ -88,6 +89,7 @@ def test_only_what_is_missing_partial_or_older_is_done(tiny_path, first_sentence
     assert "5 done before" in wavo(*arguments, "-m", "no such model").stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "named"), [(signal.SIGKILL, "in"), (signal.SIGTERM, "in"), (signal.SIGKILL, "in/a.wav")]
 )
@@ -116,6 +118,7 @@ def interrupt(model, source, folder, **keywords):
             return
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keywords", [{}, {"split_channels": True, "beam_size": 1}], ids=["mixed", "split"])
 def test_a_resumed_transcript_is_that_of_an_unbroken_run(tiny, reading, tmp_path, heard, keywords):
     long = np.tile(reading, 3)
@@ -130,6 +133,7 @@ def test_a_resumed_transcript_is_that_of_an_unbroken_run(tiny, reading, tmp_path
     assert 0 < len(heard) < 0.7 * pieces and not folder.exists()
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_only_for_the_same_audio_model_and_settings(tiny, base, reading, tmp_path, heard):
     source, folder = put(tmp_path / "a.wav", np.tile(reading, 3)), tmp_path / "kept"
     interrupt(tiny, source, folder, beam_size=1)
@@ -151,6 +155,7 @@ def test_a_checkpoint_that_cannot_be_kept_costs_only_a_warning(tiny, reading, tm
     assert len(caught) == 1
 
 
+@pytest.mark.slow
 def test_100000_finished_files_are_skipped_in_flat_memory(tmp_path):
     megabytes = []
     for count in (20_000, 100_000):

@@ -71,12 +71,14 @@ def is_reported(data):
     return any(notice.is_warning for notice in recording.notices.take())
 
 
+@pytest.mark.slow
 def test_an_intact_file_gets_no_notice_and_nor_do_two_joined(base, name):
     for copies in (1, 2):
         result = base.transcribe(intact(name) * copies)
         assert (words_of(result.text), result.notices) == (WORDS * copies, [])
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(harm=st.sampled_from(list(HARMS)), thousandths=st.integers(30, 990), percent=st.sampled_from([2, 10, 30]))
 def test_a_harmed_file_is_complete_or_gets_a_notice(tiny, name, harm, thousandths, percent):

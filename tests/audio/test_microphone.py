@@ -18,6 +18,7 @@ PRELUDE = """if True:
 """
 
 
+@pytest.mark.slow
 def test_a_backlog_is_reported_and_kept_whole(room, speech, tmp_path):
     script = """
     with Microphone("pulse") as microphone:

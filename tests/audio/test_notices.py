@@ -105,6 +105,7 @@ WHOLE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WHOLE)
 def test_a_whole_file_gets_no_notice(tiny, speech, name):
     heard(tiny, WHOLE[name](speech))
@@ -126,6 +127,7 @@ JOINED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JOINED)
 def test_joined_files_are_read_whole(tiny, speech, name):
     assert heard(tiny, JOINED[name](speech), WORDS * 2).duration == pytest.approx(2 * SECONDS, abs=0.3)

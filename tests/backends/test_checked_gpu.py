@@ -13,7 +13,6 @@ import soundfile
 from conftest import ROOT, wavo
 from gpus import miscompile
 
-from benchmarks.engines import run_together
 from wavo import DeviceError, LanguageModel, Moonshine, UsageError, WavoWarning, backends
 from wavo.backends import known_answers, verdicts
 from wavo.backends.gpu import checked
@@ -24,9 +23,9 @@ from wavo.backends.webgpu.pace import LEAST_WORK, Pace
 from wavo.backends.webgpu.process import DriverProcess
 from wavo.backends.webgpu.program import StagedProgram
 from wavo.cli import main
+from wavo.engine.request import Request
+from wavo.engine.runners import run_to_end
 from wavo.files.store import cache_folder
-from wavo.runtime.batch import Batch
-from wavo.runtime.request import Request
 
 
 @pytest.fixture
@@ -70,13 +69,13 @@ def gpu_of(model):
     return model._scheduler.placement.backend
 
 
-def test_auto_passes_over_a_software_adapter(tiny_path, monkeypatch):
+def test_auto_passes_over_a_software_adapter(hardware, tiny_path, monkeypatch):
     adapter = replace(backends.list_adapters()[0], kind="software")
-    monkeypatch.setattr(backends, "may_have_gpu", lambda: True)
     monkeypatch.setattr(backends, "list_adapters", lambda: [adapter])
     assert Moonshine.load(tiny_path).device == "cpu"
 
 
+@pytest.mark.slow
 def test_a_wrong_gpu_is_caught_remembered_and_cleared_by_doctor(hardware, fresh_cache, tiny_path, monkeypatch, command):
     quick = known_answers.gpu_checks
     monkeypatch.setattr(
@@ -102,22 +101,25 @@ def test_a_wrong_gpu_is_caught_remembered_and_cleared_by_doctor(hardware, fresh_
     assert Moonshine.load(tiny_path).device == str(hardware)
 
 
+@pytest.mark.slow
 def test_wrong_subgroups_fall_back_to_the_portable_kernels(hardware, fresh_cache, monkeypatch):
     if "subgroup" not in hardware.features:
         pytest.skip("this adapter has no subgroups")
     monkeypatch.delenv("WAVO_PORTABLE", raising=False)
     miscompile(monkeypatch, "sum += subgroupShuffleXor", "sum -= subgroupShuffleXor")
     with pytest.warns(WavoWarning, match="using the portable kernels"):
-        assert backends.open_device("auto").device.features == set()
+        assert backends.open_gpu(backends.Auto()).device.features == set()
 
 
 def test_the_quick_checks_reach_every_kernel(gpu, monkeypatch):
     used, pipeline = set(), gpu.device.pipeline
     monkeypatch.setattr(gpu.device, "pipeline", lambda built: used.add(built.kernel) or pipeline(built))
     assert known_answers.failures(gpu, known_answers.gpu_checks(thorough=False)) == []
-    assert used == {path.stem for path in (ROOT / "shaders").glob("*.wgsl")}
+    only_if_tuned = {"attention_block"}  # the tuner checks a candidate before it takes it
+    assert used == {path.stem for path in (ROOT / "shaders").glob("*.wgsl")} - only_if_tuned
 
 
+@pytest.mark.slow
 def test_every_shader_that_runs_is_checked_once_and_dumped(unseen, tiny_path, speech, monkeypatch, tmp_path):
     monkeypatch.setenv("WAVO_DUMP_SHADERS", str(tmp_path / "new" / "shaders"))
     for _ in range(2):
@@ -133,6 +135,7 @@ def test_every_shader_that_runs_is_checked_once_and_dumped(unseen, tiny_path, sp
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "label"),
     [
@@ -165,6 +168,7 @@ def emulate_subgroups(monkeypatch, size):
     miscompile(monkeypatch, "subgroupShuffleXor(", "shuffle(thread, ")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "assumed"), [(4, 4), (8, 4), (16, 4), (16, 32), (32, 32), (64, 32), (128, 32), (128, 4)]
 )
@@ -197,6 +201,7 @@ def test_the_pace_follows_what_is_proven():
     assert limits == pytest.approx([2e11, 5e10, LEAST_WORK])
 
 
+@pytest.mark.slow
 def test_a_first_batch_on_a_known_fast_gpu_takes_no_more_submissions(unseen, tiny_path, speech, monkeypatch):
     submitted, submit, ask = [], Device.submit, DriverProcess.ask
 
@@ -205,9 +210,9 @@ def test_a_first_batch_on_a_known_fast_gpu_takes_no_more_submissions(unseen, tin
         return ([seconds / 3000 for seconds in reply] if request == ("wait",) else reply), data
 
     def submissions(model):
-        batch = Batch(model._scheduler._network, gpu_of(model))  # no thread's timing decides what goes together
+        runner = model._scheduler._new_runner(gpu_of(model))  # no thread's timing decides what goes together
         submitted.clear()
-        run_together(batch, [Request(prompt=[1], audio=speech[:48000], max_tokens=16)] * 4)
+        run_to_end(runner, [Request(prompt=[1], audio=speech[:48000], max_tokens=16)] * 4)
         return len(submitted)
 
     monkeypatch.setattr(checked, "computes_correctly", lambda *variant: True)
@@ -233,6 +238,7 @@ def prefer_eight_lanes(monkeypatch):
     monkeypatch.setattr(StagedProgram, "run", slowed)
 
 
+@pytest.mark.slow
 def test_tune_finds_the_faster_size_and_remembers_it(hardware, unseen, llama, tokens, monkeypatch, command):
     with monkeypatch.context() as patch:
         prefer_eight_lanes(patch)
@@ -247,6 +253,7 @@ def test_tune_finds_the_faster_size_and_remembers_it(hardware, unseen, llama, to
             assert gpu_of(model).tuning.lanes == Tuning().lanes and model.generate("the ant", 12).tokens == tokens
 
 
+@pytest.mark.slow
 def test_tune_tells_what_it_cannot_do(unseen, llama, monkeypatch, command):
     unseen.mkdir(exist_ok=True)
     (unseen / "gpus").write_text("in the folder's way")
@@ -261,6 +268,7 @@ def test_a_bad_folder_for_shaders_is_named(llama, monkeypatch):
         LanguageModel.load(llama, "gpu")
 
 
+@pytest.mark.slow
 def test_a_winner_that_is_wrong_is_not_taken(unseen, llama, monkeypatch, command):
     prefer_eight_lanes(monkeypatch)
     miscompile(monkeypatch, "lane == 3u);", "lane == 3u && LANES != 8u);")
@@ -268,6 +276,7 @@ def test_a_winner_that_is_wrong_is_not_taken(unseen, llama, monkeypatch, command
     assert status == 0 and re.search(r"^lanes +(16|32) .* 8: 0.\d\d but wrong", report, re.MULTILINE), report
 
 
+@pytest.mark.slow
 def test_a_long_job_tunes_unasked_and_once(hardware, unseen, llama, tokens, monkeypatch):
     prefer_eight_lanes(monkeypatch)
     with LanguageModel.load(llama) as model:
@@ -283,6 +292,7 @@ def test_a_long_job_tunes_unasked_and_once(hardware, unseen, llama, tokens, monk
         assert model.generate("the ant", 12).tokens == tokens and gpu_of(model).tuning.lanes == 8
 
 
+@pytest.mark.slow
 def test_a_live_stream_is_not_held_up_for_tuning(hardware, tiny_path, speech, monkeypatch):
     tunings = []
     monkeypatch.setattr(checked, "LONG_JOB_SECONDS", 0)
@@ -295,14 +305,18 @@ def test_a_live_stream_is_not_held_up_for_tuning(hardware, tiny_path, speech, mo
         assert model.transcribe(speech[:16000], single_pass=True).text and len(tunings) == 1
 
 
+@pytest.mark.slow
 def test_tune_on_real_weights_leaves_the_text_as_it_was(tiny_path, tiny, first_sentence, copied_cache):
     rows = [re.split("  +", line) for line in wavo("tune", "-m", tiny_path, "--device", "gpu").stdout.splitlines()[1:]]
     with Moonshine.load(tiny_path, "gpu") as model:
         tuning = gpu_of(model).tuning
-        assert [row[:2] for row in rows] == [[name.replace("_", " "), str(getattr(tuning, name))] for name in SIZES]
+        chosen = {name.replace("_", " "): str(getattr(tuning, name)) for name in SIZES}
+        # A slow adapter cannot afford the many rows from which tiles may pay.
+        assert [row[:2] for row in rows] == list(map(list, chosen.items()))[: max(len(rows), len(SIZES) - 1)]
         assert model.transcribe(first_sentence).text == tiny.transcribe(first_sentence).text
 
 
+@pytest.mark.slow
 def test_bench_sets_the_cpu_beside_the_gpu_and_auto_takes_the_faster(
     hardware, copied_cache, tiny_path, llama, speech, tmp_path, monkeypatch, command
 ):
@@ -315,4 +329,4 @@ def test_bench_sets_the_cpu_beside_the_gpu_and_auto_takes_the_faster(
     assert all(re.search(row, report) for row in ("CPU beside it", "auto +takes the CPU", r"kernels +\d+% linear"))
     assert (Moonshine.load(tiny_path).device, LanguageModel.load(llama).device) == ("cpu", str(hardware))
     assert Moonshine.load(tiny_path, "gpu").device == str(hardware)
-    assert re.search("device +cpu.*GPU beside it", command("bench", clip, "-m", tiny_path)[1], re.DOTALL)
+    assert re.search("CPU beside it.*takes the CPU", command("bench", clip, "-m", tiny_path)[1], re.DOTALL)

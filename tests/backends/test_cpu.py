@@ -5,18 +5,21 @@ import os
 import re
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import random_models
 import soundfile
-from conftest import SAMPLE, WORDS, python, wavo, words_of
+from conftest import SAMPLE, WORDS, new_cache, python, wavo, words_of
 
 from wavo import LanguageModel, Moonshine, UsageError
-from wavo.backends.cpu import native_targets
+from wavo.backends.cpu import native_targets, open_cpu
 from wavo.backends.native import compiler
 from wavo.backends.native.pool import Pool
 from wavo.backends.threads import container_quotas, thread_count
+from wavo.graph import ops
+from wavo.graph.rows import Rows, plain
 
 NO_GPU = {"WGPU_BACKEND_TYPE": "WebGPU"}
 COUNT_COMPILES = """if True:
@@ -35,6 +38,7 @@ def llama(tmp_path_factory):
     return random_models.convert(random_models.save(random_models.llama(), tmp_path_factory.mktemp("llama")), "q8_0")
 
 
+@pytest.mark.slow
 def test_the_code_cache_only_ever_costs_time(llama, tmp_path):
     def compiles(setup="", cache=tmp_path):
         count, tokens = json.loads(python(COUNT_COMPILES, llama, setup, env={"WAVO_CACHE": str(cache)}))
@@ -76,6 +80,7 @@ def with_startup_code(folder, code):
     return {"PYTHONPATH": os.pathsep.join([str(folder), *filter(None, [os.environ.get("PYTHONPATH")])])}
 
 
+@pytest.mark.slow
 def test_wrong_kernels_give_way_to_plainer_ones(tiny_path, tmp_path):
     best, *plainer = native_targets()
     if not plainer:
@@ -98,6 +103,7 @@ def test_wrong_kernels_give_way_to_plainer_ones(tiny_path, tmp_path):
 REFUSE_EXECUTABLE_MEMORY = "import ctypes, os; ctypes.CDLL(None).prctl(65, 1, 0, 0, 0) and os._exit(77)"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("startup", "cause"),
     [
@@ -118,6 +124,7 @@ def test_numpy_takes_over_and_doctor_says_so(tiny_path, tmp_path, startup, cause
     assert re.search(f"no native kernels: .*{cause}.*NumPy takes over", report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [target.name for target in native_targets()[1:]])
 def test_plainer_kernels_give_the_same_tokens(tiny, tiny_path, speech, monkeypatch, name):
     monkeypatch.setenv("WAVO_CPU", name)
@@ -133,12 +140,12 @@ def test_an_unknown_instruction_set_is_refused(tiny_path, monkeypatch):
         Moonshine.load(tiny_path, "cpu")
 
 
+@pytest.mark.slow
 def test_doctor_runs_each_model(tiny_path, llama, tmp_path):
     (tmp_path / "models").mkdir()
-    (tmp_path / "kernels").symlink_to(os.path.join(os.environ["WAVO_CACHE"], "kernels"))  # noqa: PTH118
     for name, path in (("speech", tiny_path), ("text", llama)):
         (tmp_path / "models" / f"{name}.gguf").symlink_to(path)
-    environment = {"WAVO_CACHE": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)} | NO_GPU
+    environment = {"WAVO_CACHE": new_cache(tmp_path), "HF_HUB_CACHE": str(tmp_path)} | NO_GPU
     report = wavo("doctor", env=environment).stdout
     assert "speech.gguf: ok, says 'The morning train" in report and "text.gguf: ok" in report
     environment |= with_startup_code(tmp_path, "import tokenizers; del tokenizers.models.BPE")
@@ -233,6 +240,7 @@ def test_a_fork_waits_for_the_compiler(tmp_path):
     assert python(script, env={"WAVO_CACHE": str(tmp_path)}) == ""
 
 
+@pytest.mark.slow
 def test_a_text_model_takes_about_its_files_size(llama, tmp_path):
     wide = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 5, "num_attention_heads": 16}
     path = random_models.convert(random_models.save(random_models.llama(**wide), tmp_path), "q8_0")
@@ -245,3 +253,17 @@ def test_a_text_model_takes_about_its_files_size(llama, tmp_path):
         LanguageModel.load(each, "cpu").generate("the ant", 4)
     small, large = (1024 * int(python(script, each)) for each in (llama, path))
     assert 0.9 < (large - small) / path.stat().st_size < 1.25
+
+
+def test_a_thread_that_comes_after_its_run_takes_no_task_of_a_larger_one(monkeypatch):
+    backend, late = open_cpu(threads=2), []
+    if backend.pool.threads < 2:
+        pytest.skip("there is only one core")
+    monkeypatch.setattr(backend.pool, "_helpers", [SimpleNamespace(jobs=SimpleNamespace(put=late.append))])
+    x = ops.Tensor(Rows(dense=True), 256)
+    program = backend.compile(x.tape, [ops.Activation("tanh")(x)])
+    for count in (1, 4096):
+        program.run({x.rows: plain(count)}, {x: np.ones((count, 256), np.float32)})
+    progress = late[0].progress.copy()
+    late[0].work(1)
+    assert np.array_equal(late[0].progress, progress)

@@ -35,6 +35,7 @@ def layers(backend, count, rows):
     return lambda: program.run(case.tables, case.inputs)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BACKENDS)
 def test_an_interrupt_ends_a_run_of_minutes(name):
     with contextlib.closing(BACKENDS[name]()) as backend:

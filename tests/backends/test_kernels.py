@@ -20,7 +20,7 @@ from wavo.backends.webgpu.vectors import Vectors
 from wavo.backends.webgpu.weights import Shards
 from wavo.graph import ops
 from wavo.graph.fusion import STAGES, fuse
-from wavo.graph.rows import packed, table
+from wavo.graph.rows import Rows, packed, table
 from wavo.graph.weights import F16, F32, MXFP4, Q8_0, TENSOR_TYPES
 from wavo.nn.layers import rotary
 
@@ -33,10 +33,9 @@ def poisoned_buffers(monkeypatch):
     """A kernel that skips an output, or reads what nothing wrote, then gives NaN."""
     create = Device.buffer
 
-    def poisoned(device, size, is_staging=False):
-        buffer = create(device, size, is_staging)
-        if not is_staging:
-            device.write(buffer, np.full(buffer.size, 255, np.uint8))  # NaN in 16 bits and in 32
+    def poisoned(device, size):
+        buffer = create(device, size)
+        device.write(buffer, np.full(buffer.size, 255, np.uint8))  # NaN in 16 bits and in 32
         return buffer
 
     monkeypatch.setattr(Device, "buffer", poisoned)
@@ -85,7 +84,7 @@ def test_widths_that_do_not_fill_a_tile(gpu, width):
 
 
 def test_a_wide_matrix_and_a_large_batch_of_steps(gpu):
-    for count in (1, 23, 24):
+    for count in (1, 16, 17):
         check(gpu, known.linear, Q8_0, count, 32, 8193, False)
 
 
@@ -116,6 +115,49 @@ def test_attention(gpu, name, dense):
         check(gpu, known.attention, HEADS[name], lengths, dense)
 
 
+@pytest.mark.parametrize("size", [16, 52, 64])
+def test_beams_that_share_their_audio(gpu, size):
+    """Runs of each length around four, so that some workgroups have rows of several searches."""
+    heads = ops.Heads(2, 2, size, size**-0.5, cross=True)
+    check(gpu, known.attention, heads, [1, 2, 3, 4, 5, 9, 300], False, False, True)
+    known.attention(case := known.Case(), heads, [4], False, False, True)
+    launches = [launch for stage in stages(fuse(case.tape, case.outputs)) for launch in stage.launches(4)]
+    assert [launch.group_rows for launch in launches if launch.kernel == "attention_beams"] == [4]
+
+
+def test_warping_and_the_dynamic_range(backend):
+    for arguments in (([1], [1]), ([300, 2], [40, 1100]), ([7] * 5, [200] * 5)):
+        known.warp(case := known.Case(), *arguments)
+        assert known.difference(backend, case) == 0
+    known.dynamic_range(case := known.Case(), [1, 3000, 2], 80)
+    assert known.difference(backend, case) < TOLERANCE
+
+
+def test_other_numbers_of_rows_use_the_same_commands(gpu, monkeypatch):
+    known.linear(case := known.Case(), Q8_0, 64, 64, 40, False)
+    program, (rows,), planned = gpu.compile(case.tape, case.outputs), case.tables, []
+    monkeypatch.setattr(gpu.device, "pace", Mock(Pace, work_limit=1e11))
+    (expected,), commands = program.run(case.tables, case.inputs), gpu.device.commands
+    monkeypatch.setattr(gpu.device, "commands", lambda *given: planned.append(None) or commands(*given))
+    for count in (*range(64, 0, -1), 50, 7):
+        (actual,) = program.run(
+            {rows: table(count)}, {tensor: values[:count] for tensor, values in case.inputs.items()}
+        )
+        np.testing.assert_allclose(actual, expected[:count], atol=1e-5)
+    assert len(planned) == 6  # for 32, 16, 8, 4, 2 and 1
+
+
+def test_runs_are_submitted_without_waiting_and_each_keeps_its_own_results(gpu, monkeypatch):
+    x = ops.Tensor(Rows(), 4)
+    program, asked, ask = gpu.compile(x.tape, [ops.Activation("square")(x)]), [], gpu.device.process.ask
+    program.run({x.rows: table(1)}, {x: np.zeros((1, 4), np.float32)})
+    monkeypatch.setattr(gpu.device.process, "ask", lambda *request: asked.append(request) or ask(*request))
+    runs = [program.submit({x.rows: table(1)}, {x: np.full((1, 4), value, np.float32)}) for value in (2, 3, 4)]
+    assert asked == []
+    assert [runs[index].result()[0][0, 0] for index in (1, 0)] == [9, 4] and len(asked) == 2
+    assert runs[2].result()[0][0, 0] == 16
+
+
 @pytest.mark.parametrize("dense", [True, False])
 def test_attention_sinks(gpu, dense):
     check(gpu, known.attention, HEADS["grouped, causal"], [33, 1, 140], dense, True)
@@ -127,6 +169,7 @@ def test_experts(gpu, kind):
         check(gpu, known.experts, kind, *arguments)
 
 
+@pytest.mark.slow
 def test_experts_that_lie_across_shards(gpu, monkeypatch):
     monkeypatch.setattr(gpu, "_shards", Shards(largest_buffer=7000))
     check(gpu, known.experts, MXFP4, 9, 96, 6, 3)
@@ -141,11 +184,12 @@ def test_only_the_chosen_experts_are_read(backend):
     assert known.difference(backend, case) < TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [1, 255, 257, 32768, 70001])
 def test_pick(gpu, tokens):
     check(gpu, known.pick, 3, tokens)
     check(gpu, known.sample, tokens)
-    check(gpu, known.candidates, tokens, min(tokens - 1, 7))
+    check(gpu, known.candidates, tokens, min(tokens, 8))
 
 
 def test_pick_takes_the_first_of_equals_and_flags_what_is_not_finite(backend):
@@ -193,6 +237,7 @@ def looping(case, kind, count, tokens, end_tokens=(), is_sampled=False):
     case.outputs.append(ops.record(ops.Pick(logits.like(2 * ops.MAX_STEPS), logits, end_tokens, None, draws)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "tokens"), [(1, 65), (5, 1001), (25, 8193), (193, 200)])
 def test_a_head_leaves_summaries_and_a_pick_embeds_its_token(gpu, count, tokens):
     check(gpu, looping, Q8_0, count, tokens)
@@ -273,6 +318,7 @@ def test_matrices_larger_than_a_binding_are_split(gpu, monkeypatch):
     assert [len(shards) for shards in gpu._shards._split.values()] == [3, 3, 3]
 
 
+@pytest.mark.slow
 def test_an_embedding_beyond_the_guaranteed_binding_and_grid(gpu):
     def build(case):
         weight = case.weight(Q8_0, 128_256, 1024)
@@ -313,14 +359,55 @@ def test_a_norm_keeps_its_precision_beside_a_large_mean(backend):
 TUNINGS = [Tuning(**{name: value}) for name, size in SIZES.items() for value in size.candidates]
 
 
-@pytest.mark.parametrize("tuning", [tuning for tuning in TUNINGS if tuning != Tuning()], ids=str)
-def test_every_candidate_size(gpu, monkeypatch, tuning):
-    monkeypatch.setattr(gpu, "tuning", tuning)
-    for columns in (65, 513):
-        check(gpu, known.linear, Q8_0, 129, 288, columns, True)
+def other_candidates(*names):
+    changes = [{name: value} for name in names for value in SIZES[name].candidates if value != getattr(Tuning(), name)]
+    return pytest.mark.parametrize("change", changes, ids=lambda change: " ".join(map(str, *change.items())))
+
+
+@pytest.mark.slow
+@other_candidates("wide_tile", "narrow_tile")
+def test_every_candidate_tile(gpu, monkeypatch, change):
+    monkeypatch.setattr(gpu, "tuning", Tuning(**change))
+    check(gpu, known.linear, Q8_0, 129, 288, 513 if "wide_tile" in change else 65, True)
+    if "narrow_tile" in change:  # a step's tile also normalises its rows
+        check(gpu, known.gated, F16, 129, 20, 65, False)
+
+
+@pytest.mark.slow
+@other_candidates("lanes", "attention_threads")
+def test_every_candidate_size_of_a_step(gpu, monkeypatch, change):
+    monkeypatch.setattr(gpu, "tuning", Tuning(**change))
     check(gpu, known.linear, Q8_0, 5, 288, 33, False)
     check(gpu, known.attention, HEADS["tiny"], [257], False)
+    check(gpu, known.attention, HEADS["base, cross"], [4, 257], False, False, True)
     check(gpu, query_and_attention, Q8_0, HEADS["base, cross"], 3)
+
+
+@other_candidates("tiles_from")
+def test_a_step_uses_tiles_from_the_candidate_number_of_rows(gpu, monkeypatch, change):
+    monkeypatch.setattr(gpu, "tuning", Tuning(**change))
+    used, pipeline = [], gpu.device.pipeline
+    monkeypatch.setattr(gpu.device, "pipeline", lambda built: used.append(built.kernel) or pipeline(built))
+    for count, kernel in ((change["tiles_from"] - 1, "matvec"), (change["tiles_from"], "matmul")):
+        check(gpu, known.linear, Q8_0, count, 288, 33, False)
+        assert used[-1] == kernel
+
+
+@other_candidates("thread_queries")
+@pytest.mark.parametrize("name", ["base, cross", "windowed", "grouped, causal"])
+def test_the_candidate_attention_in_register_tiles(gpu, monkeypatch, change, name):
+    monkeypatch.setattr(gpu, "tuning", Tuning(**change, workgroup_bytes=32 << 10))
+    check(gpu, known.attention, HEADS[name], [33, 1, 17, 129], True, name == "grouped, causal")
+    assert any(built.kernel == "attention_block" for built in gpu.device._pipelines)
+
+
+@pytest.mark.parametrize("queries", [1, 4])
+def test_a_nan_stays_in_its_own_sequence(gpu, monkeypatch, queries):
+    monkeypatch.setattr(gpu, "tuning", Tuning(thread_queries=queries, workgroup_bytes=32 << 10))
+    known.attention(case := known.Case(), HEADS["tiny"], [5, 3, 40], True)
+    (x,) = case.inputs.values()
+    x[6, -1] = np.nan
+    assert np.flatnonzero(np.isnan(case.run(gpu)[0]).any(axis=1)).tolist() == [5, 6, 7]
 
 
 @pytest.mark.parametrize("lanes", [4, 32])

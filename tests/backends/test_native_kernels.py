@@ -22,7 +22,8 @@ from wavo.backends.native import NativeBackend, memory
 from wavo.backends.reference import ReferenceBackend
 from wavo.graph import ops
 from wavo.graph.rows import COLUMNS, packed, table
-from wavo.graph.weights import F16, F32, MXFP4, Q8_0, TENSOR_TYPES, Weight
+from wavo.graph.search import BEAM, SEARCH
+from wavo.graph.weights import F16, F32, MXFP4, Q8_0, TENSOR_TYPES, Roundable, Weight
 from wavo.nn.layers import rotary
 
 FLOAT_TOLERANCE = 2e-5
@@ -33,7 +34,7 @@ POISON = 0xFF  # NaN as a float
 margins = []
 
 
-def guarded(size, fill=POISON):
+def guarded(size, is_sparse=False, fill=POISON):
     page = mmap.PAGESIZE
     pages = np.frombuffer(mmap.mmap(-1, (size // page + 4) * page), np.uint8)
     pages[:] = POISON
@@ -75,12 +76,15 @@ def target(request):
 def check(target, build, *arguments, threads=2):
     build(case := GuardedCase(), *arguments)
     weights = [weight for op in case.tape if getattr(op, "linear", None) for weight in op.linear.weights]
-    is_rounded = target.has_integer_products and any(weight.type.block_values > 1 for weight in weights)
+    is_rounded = target.has_integer_products and any(
+        weight.type.block_values > 1 or isinstance(weight, Roundable) for weight in weights
+    )
     is_rounded |= any(cache.is_compact for cache in case.slots)
     with contextlib.closing(NativeBackend(target, threads)) as backend:
         assert known.difference(backend, case) < (INTEGER_TOLERANCE if is_rounded else FLOAT_TOLERANCE)
 
 
+@pytest.mark.slow
 def test_the_known_answers(target):
     for _, build, arguments in known.cpu_checks(thorough=True):
         check(target, build, *arguments)
@@ -206,7 +210,7 @@ def test_an_outlier_costs_only_its_own_group_its_precision(target):
 def test_pick(target, tokens):
     check(target, known.pick, 3, tokens)
     check(target, known.sample, tokens)
-    check(target, known.candidates, tokens, min(tokens - 1, 7))
+    check(target, known.candidates, tokens, min(tokens, 8))
 
 
 @pytest.mark.parametrize("kinds", [(Q8_0, Q8_0, Q4_0), (Q8_0, F16, Q5_1)], ids=["quantised", "mixed with floats"])
@@ -226,6 +230,7 @@ def test_the_voice_detectors_ops(target):
     for count in (1, 32, 33):
         check(target, known.spectrum, count, 256, 128)
         check(target, known.lstm, count, 128)
+        check(target, known.level, count)
 
 
 def decoder_step(case):
@@ -243,7 +248,9 @@ def decoder_step(case):
         ops.GroupNorm(x.like(32), x, case.rows(table(1, end=2), False), case.floats(32), case.floats(32), 1e-5)
     )
     logits = ops.Linear((embedding,))(x)
-    edges = case.records(case.rows(table(1), False), np.array([(0, 1, 1, 1), (3, 2, 0, 3), (39, 9, 1, 3)], ops.EDGE))
+    edges = case.records(
+        case.rows(table(1), False), np.array([(0, 1, 1, 1, 0), (3, 2, 0, 3, 0), (39, 9, 1, 3, 0)], ops.EDGE)
+    )
     draws = case.records(rows, np.array([(1, 30, 0.9, 0.5)] * 2, ops.DRAW))
     case.outputs += [ops.record(ops.Pick(logits.like(2 * ops.MAX_STEPS), logits, (), edges, draws)), cross_map]
 
@@ -270,6 +277,31 @@ def test_a_row_table_is_refused_or_stays_in_bounds(changes, steps):
             assert "would not fit" in str(error) and (changes or steps > ops.MAX_STEPS)
         else:
             assert (picks[:, ::2] < 40).all()
+    assert all((margin == POISON).all() for margin in margins)
+    margins.clear()
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 6), st.sampled_from((*COLUMNS, *SEARCH.names)), st.sampled_from(EXTREMES)), max_size=3
+    ),
+    st.integers(1, 17),
+)
+def test_a_search_is_refused_or_stays_in_bounds(changes, steps):
+    """Its lineage is poisoned too, and a row that is not at its first step follows that."""
+    known.beam_search(case := GuardedCase(), 7, 5, True)
+    rows, searches = case.tables[case.tape[-1].out.rows], case.inputs[case.tape[-1].searches].view(SEARCH)
+    for row, field, value in changes:
+        (rows if field in COLUMNS else searches)[field][row] = value
+    case.steps = steps
+    with contextlib.closing(NativeBackend(native_targets()[0], 1)) as backend:
+        try:
+            (beams,) = case.run(backend)
+        except DeviceError as error:
+            assert "would not fit" in str(error) and (changes or steps > ops.MAX_STEPS)
+        else:
+            assert (beams.view(BEAM)["token"] < 35).all()
     assert all((margin == POISON).all() for margin in margins)
     margins.clear()
 

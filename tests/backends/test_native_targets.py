@@ -16,6 +16,8 @@ from wavo.backends.native.kernels.product import Product
 from wavo.backends.native.stages import chains
 from wavo.graph.weights import F32, Q8_0
 
+pytestmark = pytest.mark.slow
+
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 # The vector register, then the instructions that multiply floats and 8-bit weights.
 EXPECTED = {
@@ -82,7 +84,7 @@ def test_every_kernel_compiles_to_code_that_stands_alone(target, objdump, monkey
     for _, build, arguments in known.cpu_checks(thorough=True):
         build(case := known.Case(), *arguments)
         NativeBackend(target, 1).compile(case.tape, case.outputs)
-    assert len({type(routine) for routine in routines}) == 15
+    assert len({type(routine) for routine in routines}) == 20
     listing = objdump(routines, target, "--syms")
     assert "*UND*" not in listing and "(bad)" not in listing
     allowed = {*EXPECTED[target], *["ymm"] * (target.lanes == 16)}

@@ -25,7 +25,7 @@ from wavo.nn.layers import rotary
 pytestmark = pytest.mark.portability
 TOOLS = ROOT / ".tools"
 FUNCTIONS = ops.Function.__args__
-FEATURED = [*TUNINGS, Tuning(subgroup=4, native_f16=True), Tuning(subgroup=32, native_f16=True)]
+FEATURED = [*dict.fromkeys(TUNINGS), Tuning(subgroup=4, native_f16=True), Tuning(subgroup=32, native_f16=True)]
 
 
 def chains():
@@ -71,11 +71,18 @@ def tapes():
         (known.attention, replace(HEADS["gemma"], size=128, cross=True), [2], True),
         *((query_and_attention, kind, HEADS["base, cross"], 1) for kind in (Q8_0, F16)),
         *((looping, kind, 1, 200, (2, 3), is_sampled) for kind in (Q8_0, F16) for is_sampled in (False, True)),
+        (known.attention, HEADS["tiny"], [2], True, True),
+        (searching_to_an_end,),
         (moved_slots,),
     ]
     for build, *arguments in builds:
         build(case := known.Case(), *arguments)
         yield fuse(case.tape, case.outputs), case.outputs
+
+
+def searching_to_an_end(case):
+    known.beam_search(case, 4, 5, False)
+    case.tape[-1] = replace(case.tape[-1], end_tokens=(2, 3))
 
 
 def moved_slots(case):
@@ -144,6 +151,7 @@ def test_every_variant_translates_and_fits_workgroup_memory(sources):
     )
     assert done.returncode == 0, done.stderr[-2000:]
     sizes, totals = {"float": 4, "float2": 8, "float4": 16, "half4": 8, "Best": 16, "Running": 32}, []
+    sizes |= {"int": 4, "uint": 4, "float4x4": 64, "Extension": 36, "Beam": 40}
     for is_kernel, shared, threads in json.loads(done.stdout):
         assert is_kernel and int(threads) <= 256
         totals.append(
@@ -159,7 +167,8 @@ def test_no_shader_writes_a_vector_at_a_dynamic_index_or_calls_raw_tanh(sources)
         arrays = (
             "key_tile|value_tile"
             if written and written[2]
-            else "out|cache|tile|terms|query|scores|sums|softmax|bests|embedded"
+            else "out|cache|tile|terms|query|scores|sums|softmax|bests|embedded|slots|peaks|totals|partials|paths"
+            "|extensions|turns|growing|past|lineage"
         )
         assert not written or re.search(arrays, written[1]) or re.match(r"\s*\w+\[\d\] ", line), line
         assert not re.search(r"\btanh\(", line) or "15.0" in line, line

@@ -42,6 +42,7 @@ def test_a_cpu_run_imports_nothing_heavy(tiny_path):
     )
 
 
+@pytest.mark.slow
 def test_choosing_a_device(tiny_path):
     adapter = list_adapters()[0]
     assert f"0    {adapter}" in wavo("devices").stdout
@@ -89,6 +90,7 @@ def test_whispers_spelling_of_word_timestamps(tiny_path):
     assert content["segments"][0]["words"][1]["word"] == " morning"
 
 
+@pytest.mark.slow
 def test_output_is_utf8_in_any_locale(tiny_path):
     environment = {"LC_ALL": "C", "PYTHONIOENCODING": "ascii", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     assert "→" in wavo("bench", "-m", tiny_path, "--device", "cpu", "--profile", env=environment).stdout
@@ -105,6 +107,7 @@ def command(*arguments):
     return [sys.executable, "-m", "wavo", "transcribe", "--device", "cpu", *map(str, arguments)]
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_ends_quietly(tiny_path):
     with subprocess.Popen(command(SAMPLE, "-m", tiny_path), stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()

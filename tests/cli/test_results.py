@@ -73,6 +73,7 @@ os.fsync = interrupted
 """
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_is_marked_and_keeps_the_complete_transcript(speech_model):
     folder = Path("wavo-out")
     command = ("transcribe", SAMPLE, *speech_model, "-f", "txt,json", "-o", folder)
@@ -99,6 +100,7 @@ def test_listen_does_not_eat_its_own_input(speech_model, speech, tmp_path):
     assert soundfile.info("v.wav").frames == len(speech)
 
 
+@pytest.mark.slow
 def test_convert_keeps_what_was_in_the_way(tiny_path, tmp_path):
     Path("a.gguf").write_text("another model")
     assert "kept as a.gguf.~1~" in wavo("convert", VOICE_ASSETS / "tiny-en", "-o", "a.gguf").stderr

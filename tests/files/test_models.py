@@ -24,6 +24,7 @@ from wavo.graph.weights import F16
 pytest_plugins = ["stand_in_hub"]
 
 
+@pytest.mark.slow
 def test_the_reader_equals_gguf_reader(tiny_path):
     ours, oracle = read_gguf(tiny_path), gguf.GGUFReader(tiny_path)
     expected = {key: field.contents() for key, field in oracle.fields.items() if not key.startswith("GGUF.")}
@@ -51,6 +52,7 @@ def test_a_moonshine_voice_folder_becomes_the_published_layout(tiny_path):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("type_name", ["f16", "f32"])
 def test_other_types_give_the_same_words(tmp_path, type_name):
     wavo("convert", VOICE_ASSETS / "tiny-en", "-o", tmp_path / "a.gguf", "--type", type_name)
@@ -118,6 +120,7 @@ def test_damaged_files(tiny_path, tmp_path):
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "gpu"])
 @pytest.mark.parametrize("name", ["dec.final_norm.weight", "enc.conv.norm.bias"])
 def test_logits_that_are_not_finite_never_become_text(tiny_path, speech, device, name):
@@ -173,6 +176,7 @@ def test_conversions_that_fail_leave_nothing(tmp_path):
     assert "does not read pickled weights" in refusal()
 
 
+@pytest.mark.slow
 def test_the_default_is_fetched_once_then_used_with_no_request(hub, tiny_path):
     hub.publish("moonshine-base", tiny_path)
     assert hub.present() == [] and len(hub.wavo("models").stdout.splitlines()) == 30
@@ -189,6 +193,7 @@ def test_a_model_from_an_older_revision_is_still_on_the_machine(hub, tiny_path):
     assert hub.present() == ["moonshine-tiny"]
 
 
+@pytest.mark.slow
 def test_the_order_of_defaults(hub, tiny_path):
     hub.publish("moonshine-tiny", tiny_path, "F16")
     hub.publish("moonshine-base", tiny_path)
@@ -206,6 +211,7 @@ def test_the_order_of_defaults(hub, tiny_path):
     assert sum(path.stat().st_size for path in Path(hub.env["HF_HOME"]).rglob("*") if path.is_file()) < 10_000
 
 
+@pytest.mark.slow
 def test_a_refusal_is_a_refusal_and_only_the_default_is_swapped(hub, tmp_path):
     hub.status = 403
     done = hub.wavo("transcribe", SAMPLE, "--device", "cpu")
@@ -221,6 +227,7 @@ def test_a_refusal_is_a_refusal_and_only_the_default_is_swapped(hub, tmp_path):
 BASE_EXPORT = "onnx-community/moonshine-base-ONNX"
 
 
+@pytest.mark.slow
 def test_a_refused_default_is_converted_from_its_export_once(hub):
     hub.refused = ("/handy-computer/",)
     hub.publish_export(BASE_EXPORT)
@@ -243,6 +250,7 @@ def test_a_refused_default_is_converted_from_its_export_once(hub):
     assert hub.present() == ["moonshine-base"] and hub.requests == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["moonshine-base", "moonshine-tiny"])
 def test_a_cached_export_converts_offline_until_it_is_removed(hub, tmp_path, name):
     export, offline = f"onnx-community/{name}-ONNX", {"HF_HUB_OFFLINE": "1"}
@@ -267,6 +275,7 @@ def test_the_export_is_fetched_only_after_a_refusal(hub, tiny_path):
     assert hub.asked_for(BASE_EXPORT) == set()
 
 
+@pytest.mark.slow
 def test_when_the_export_fails_too_both_causes_are_named(hub):
     hub.refused = ("/handy-computer/",)
     hub.publish_export(BASE_EXPORT)
@@ -313,6 +322,7 @@ def test_a_dropped_connection_resumes(hub, tiny_path):
     assert Path(path).read_bytes() == tiny_path.read_bytes()
 
 
+@pytest.mark.slow
 def test_a_download_that_fails_leaves_nothing_that_looks_complete(hub, tiny_path):
     hub.publish("moonshine-tiny", tiny_path)
     done = hub.pull_onto_a_full_disk("moonshine-tiny")
@@ -322,6 +332,7 @@ def test_a_download_that_fails_leaves_nothing_that_looks_complete(hub, tiny_path
     assert done.returncode == 1 and "connection" in done.stderr and hub.present() == []
 
 
+@pytest.mark.slow
 def test_two_processes_pull_and_convert_at_once(hub, tiny_path, tmp_path):
     hub.publish("moonshine-tiny", tiny_path)
     for file in random_models.save(random_models.llama(), tmp_path / "llama").iterdir():
@@ -336,6 +347,7 @@ def test_two_processes_pull_and_convert_at_once(hub, tiny_path, tmp_path):
     assert len(list((tmp_path / "wavo" / "models").iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_the_first_download_of_another_language_names_its_licence(hub, tmp_path):
     wavo("convert", VOICE_ASSETS / "tiny-en", "-o", tmp_path / "ja.gguf", "--language", "ja")
     hub.publish("moonshine-base-ja", tmp_path / "ja.gguf")

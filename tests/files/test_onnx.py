@@ -71,6 +71,7 @@ def export(request):
     return Oracle(repository), path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("export", "backend"), SIZES_AND_DEVICES, indirect=True)
 def test_stages_and_logits(export, backend, speech, monkeypatch):
     oracle, path = export
@@ -87,6 +88,7 @@ def test_stages_and_logits(export, backend, speech, monkeypatch):
         np.testing.assert_allclose(values, expected[name], rtol=0, atol=1e-3, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("export", "device"), SIZES_AND_DEVICES, indirect=["export"])
 def test_greedy_tokens(export, device, speech, reading):
     oracle, path = export

@@ -72,6 +72,7 @@ def quantisations(hub, text_gguf, text_checkpoint, tmp_path):
     hub.publish_files("a/b", files | {"mmproj-Q4_K_M.gguf": b"a projector"})
 
 
+@pytest.mark.slow
 def test_only_the_chosen_file_is_fetched_and_only_once(hub, quantisations):
     arguments = ("generate", "-m", "a/b", "-p", "the", "-n", 3, "--device", "cpu")
     assert hub.wavo(*arguments).stdout.strip() and hub.asked_for("a/b") == {"m-Q4_0.gguf"}
@@ -119,6 +120,7 @@ def test_a_checkpoint_is_still_converted_beside_gguf_files_or_with_no_listing(hu
     assert names == ["a--both-default.gguf", "m-Q4_0.gguf", "a--both-q8_0.gguf", "a--mirrored-default.gguf"]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_another_program_fetched_converts_without_the_hub(
     hub, no_hub, text_checkpoint, speech_checkpoint, tmp_path
 ):

@@ -39,6 +39,7 @@ def test_the_seeds_are_valid(name):
         TARGETS[name][0](seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TARGETS)
 @given(st.data(), edits)
 def test_damage_gives_a_result_or_our_error(name, data, changes):
@@ -72,6 +73,7 @@ ODD_VALUES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(7))
 def test_any_value_under_any_key(seed, monkeypatch):
     file = parse_gguf(seeds_of("gguf")[seed], "fuzz")

@@ -22,6 +22,8 @@ from wavo.files.resolve import locate, open_model
 from wavo.models import load_text_model
 from wavo.tokens.tokenizer import Tokenizer
 
+pytestmark = pytest.mark.slow
+
 REPOSITORY = "openai-community/gpt2"
 # From the test of the program that snapshots were made for.
 PROMPT, PROMPT_IDS = "In the morning I was able to", [818, 262, 3329, 314, 373, 1498, 284]

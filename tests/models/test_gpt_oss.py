@@ -48,6 +48,7 @@ def oracle(path):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_logits_and_tokens_equal_transformers_past_the_window(path, oracle, device):
     with LanguageModel.load(path, device) as model:

@@ -27,7 +27,8 @@ PUBLISHED_BYTES = {
     "streaming-small": 198_506_848,
     "streaming-medium": 295_793_568,
 }
-pytestmark = pytest.mark.filterwarnings("ignore:.*words may be missing")  # random models never end
+# Random models never end.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*words may be missing")]
 
 
 def make(name, *cuts):

@@ -30,6 +30,7 @@ def test_the_sample(model, speech):
     assert -0.3 < segment.avg_logprob < 0 and not segment.truncated
 
 
+@pytest.mark.slow
 def test_reference_tokens(model):
     cases = [json.loads(line) for line in shared("models/moonshine-tiny-reference.jsonl").read_text().splitlines()]
     assert len(cases) == 50
@@ -45,6 +46,7 @@ def test_reference_tokens(model):
     print(f"{exact} of {len(cases)} exact on {model.device}")
 
 
+@pytest.mark.slow
 def test_base_gives_numpys_tokens_on_the_gpu(base_path, first_sentence, monkeypatch):
     monkeypatch.setenv("WAVO_CPU", "numpy")
     clips = [first_sentence, *(sorted(shared("speech/utterances").glob("*.flac"))[:20] if IS_FULL_SIZE else ())]
@@ -69,6 +71,7 @@ def test_reference_stages(request, monkeypatch, kernels):
         np.testing.assert_allclose(values, expected[name], atol=tolerance, err_msg=name)
 
 
+@pytest.mark.slow
 def test_a_clip_does_not_depend_on_the_one_before(tiny_path, tiny, model, speech):
     short, long = speech[:20000], speech[30000:90000]
     with Moonshine.load(tiny_path, "cpu" if model is tiny else "gpu") as fresh:
@@ -89,15 +92,16 @@ def test_two_minutes_in_one_pass_match_between_back_ends(tiny, tiny_gpu, reading
     assert on_cpu.segments[0].avg_logprob == pytest.approx(on_gpu.segments[0].avg_logprob, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_dispatches_readbacks_and_reuse(tiny_gpu, speech, monkeypatch):
-    clip, device = speech[:60000], tiny_gpu._scheduler.placement.backend.device
+    clip, device = speech[:104000], tiny_gpu._scheduler.placement.backend.device
     monkeypatch.setattr(device, "pace", Mock(work_limit=1e11))  # as a hardware GPU's is
     tiny_gpu.transcribe(clip, single_pass=True)
     requests, runs, tell, choose = [], [], device.process.tell, DecoderState.choose
 
-    def counting(state, rows, choices, histories, steps):
+    def counting(state, rows, choices, histories, steps, *more):
         before = len(requests)
-        picks = choose(state, rows, choices, histories, steps)
+        picks = choose(state, rows, choices, histories, steps, *more)
         runs.append((steps, requests[before:]))
         return picks
 
@@ -107,14 +111,15 @@ def test_dispatches_readbacks_and_reuse(tiny_gpu, speech, monkeypatch):
     monkeypatch.setattr(DecoderState, "choose", counting)
     assert tiny_gpu.transcribe(clip[:15000], single_pass=True).text
     runs.clear()
-    assert len(tokens_of(tiny_gpu.transcribe(clip, single_pass=True))) > 8
+    assert len(tokens_of(tiny_gpu.transcribe(clip, single_pass=True))) > 16
     assert not {"buffer", "pipeline", "bind"} & {request[0] for request in requests}
     # Later runs send a table, and find their commands recorded while the last were in flight.
-    assert [request[0] for request in runs[1][1]] == ["write", "submit", "record", "wait"]
+    assert [request[0] for request in runs[1][1]] == ["write", "submit", "record"]
 
     backend = tiny_gpu._scheduler.placement.backend
-    planned = [program._staged._plan for program in backend.programs if isinstance(program.fused[-1], Pick)]
-    assert 1 + 44 * runs[0][0] in [len(submission.dispatches) for plan in planned for submission, _ in plan]
+    programs = [program._staged for program in backend.programs if isinstance(program.fused[-1], Pick)]
+    parts = [part for program in programs for plan in program._plans.values() for part, _ in plan.submissions]
+    assert 1 + 44 * runs[0][0] in [len(part.dispatches) for part in parts]
 
 
 @pytest.mark.parametrize("length", [0, 1, 894])
@@ -124,6 +129,7 @@ def test_audio_too_short_for_a_frame_is_empty(model, speech, length):
         assert (result.text, result.segments, result.duration) == ("", [], length / 16000)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*words may be missing")
 def test_one_frame_runs(tiny, tiny_gpu, speech):
     on_cpu, on_gpu = (model.transcribe(speech[8000:8895], single_pass=True) for model in (tiny, tiny_gpu))

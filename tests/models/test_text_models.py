@@ -16,6 +16,7 @@ from gguf_copies import rewrite
 
 from wavo import LanguageModel, ModelError, UsageError
 from wavo.backends import known_answers
+from wavo.engine.runners.autoregressive.sequence import Sequence, token_rows
 from wavo.files.convert.writer import write_gguf
 from wavo.files.gguf import read_gguf
 from wavo.files.model_file import ModelFile, StoredTensor
@@ -25,7 +26,6 @@ from wavo.graph.rows import table
 from wavo.graph.weights import TENSOR_TYPES
 from wavo.models import load_text_model
 from wavo.nn.decoder import DecoderState
-from wavo.runtime.lane import Lane, token_rows
 
 TOKENS = np.random.default_rng(0).integers(3, 320, 600).tolist()
 LLAMA3 = random_models.rope(
@@ -47,6 +47,7 @@ def check_logits(path, oracle, device, **options):
             )
 
 
+@pytest.mark.slow
 @on_both
 @pytest.mark.parametrize(
     "changes",
@@ -170,6 +171,7 @@ def test_llama2c_tokens_and_faults(tmp_path):
         LanguageModel.load(path, "cpu", tokenizer=tokenizer)
 
 
+@pytest.mark.slow
 @on_both
 @pytest.mark.parametrize("file", ["gemma2.gguf", "llama3.gguf", "llama2c-v0.bin", "llama2c-v1.bin", "llama2c-v2.bin"])
 def test_files_from_other_converters(device, file):
@@ -212,12 +214,12 @@ def test_a_q4_0_file_with_q4_1_tensors_equals_its_dequantised_copy(small_llama, 
 
 
 def test_a_prompt_read_at_once_equals_stepping_through_it(small_llama, backend):
-    state, lane = DecoderState(load_text_model(read_gguf(small_llama)), backend), Lane(range(40))
+    state, sequence = DecoderState(load_text_model(read_gguf(small_llama)), backend), Sequence(range(40))
     state.reserve(40)
-    state.read(token_rows([(lane, 0, TOKENS[:39])]))
-    at_once = state.logits(token_rows([(lane, 39, TOKENS[39:40])]))
-    stepped = [state.logits(token_rows([(lane, position, [token])])) for position, token in enumerate(TOKENS[:40])]
-    np.testing.assert_allclose(stepped[-1], at_once, atol=1e-4)
+    state.read(token_rows([(sequence, 0, TOKENS[:39])]))
+    at_once = state.logits(token_rows([(sequence, 39, TOKENS[39:40])])).result()
+    stepped = [state.logits(token_rows([(sequence, position, [token])])) for position, token in enumerate(TOKENS[:40])]
+    np.testing.assert_allclose(stepped[-1].result(), at_once, atol=1e-4)
 
 
 @on_both
@@ -275,6 +277,7 @@ def test_lengths_beyond_the_limit(small_llama):
         model.logits([320])
 
 
+@pytest.mark.slow
 @on_both
 @pytest.mark.parametrize("type_name", ["f16", "q8_0"])
 def test_smollm2_reference(device, type_name):
@@ -299,7 +302,7 @@ def test_smollm2_reference(device, type_name):
 def llama_cpp(tool, *arguments):
     found = shutil.which(tool, path=os.pathsep.join([str(ROOT / ".tools" / "conda" / "bin"), os.environ["PATH"]]))
     if not found:
-        pytest.skip("llama.cpp is absent; `make test-portability` installs it")
+        pytest.skip("llama.cpp is absent; `make test-slow` installs it")
     return subprocess.run(
         [found, *map(str, arguments)], capture_output=True, text=True, check=True, stdin=subprocess.DEVNULL
     ).stdout

@@ -59,18 +59,21 @@ def assert_stages_match(oracle, path, backend, clip, tokens):
 
 
 @pytest.mark.parametrize("samples", [1, 161, 16_000, 479_900, 480_000])
-def test_mel_features_equal_transformers(reading, samples):
+def test_mel_features_equal_transformers(backend, reading, samples):
     encoder, clip = load_speech_model(read_gguf(whisper_path("tiny"))).encoder, reading[20_000:][:samples]
-    ours = mel.log_mel(clip, 3000, encoder.taper, encoder.filters)
+    tape = mel.LogMelTape(encoder.mel)
+    (ours,) = backend.compile(tape.output.tape, [tape.output]).run(*tape.feed([clip], 3000))
     np.testing.assert_allclose(ours, features_of(clip)[0].T, atol=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", ["tiny", "base"])
 def test_encoder_and_logits_equal_transformers(size, backend, speech):
     require_time_for(size, backend.name == "cpu")
     assert_stages_match(oracle_of(size), whisper_path(size, "f32"), backend, speech, [50258, 50259, 50359, 50363, 440])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("size", ["tiny", "base", "tiny.en"])
 def test_greedy_tokens_equal_transformers(size, device, reading):
@@ -82,6 +85,7 @@ def test_greedy_tokens_equal_transformers(size, device, reading):
     assert (result.segments[0].tokens, result.language) == (expected, "en") and len(expected) > 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["transcribe", "translate"])
 def test_a_language_a_task_and_a_prompt_give_transformers_tokens(task):
     shared("speech/languages.jsonl")
@@ -95,6 +99,7 @@ def test_a_language_a_task_and_a_prompt_give_transformers_tokens(task):
     assert (result.language, result.translated_from) == (("en", "de") if task == "translate" else ("de", None))
 
 
+@pytest.mark.slow
 def test_128_bands_equal_transformers(backend, speech, tmp_path):
     (oracle := random_models.whisper_v3()).save_pretrained(tmp_path)
     shutil.copy(hub.download("openai/whisper-large-v3-turbo", "tokenizer.json"), tmp_path)
@@ -104,6 +109,7 @@ def test_128_bands_equal_transformers(backend, speech, tmp_path):
     assert len(model.languages) == 100 and model.prompt("yue", True, ()) == (50258, 50358, 50359, 50364)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", ["tiny", "base", "tiny.en"])
 def test_transcribe_cpp_runs_our_file(size, speech):
     transcribe_cpp.set_log_callback(lambda level, message: None)
@@ -123,6 +129,7 @@ def test_a_published_file_gets_the_alignment_heads_of_its_size(size):
     )
 
 
+@pytest.mark.slow
 def test_a_fine_tune_with_the_old_tokenizer_files_and_one_language(tmp_path, speech):
     folder, source = tmp_path / "tuned", download_source("openai/whisper-tiny")
     folder.mkdir()
@@ -143,6 +150,7 @@ def test_a_fine_tune_with_the_old_tokenizer_files_and_one_language(tmp_path, spe
         read_source(folder, "tuned", "germn")
 
 
+@pytest.mark.slow
 def test_a_fine_tune_is_not_doubted_in_its_own_language(tmp_path):
     shared("speech/languages.jsonl")
     wavo("convert", "openai/whisper-tiny", "--language", "fr", "-o", tmp_path / "french.gguf")

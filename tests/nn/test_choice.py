@@ -76,7 +76,7 @@ def generate(state, first_tokens, choices, runs):
     histories, logprobs = [[] for _ in choices], []
     for steps in runs:
         last = [[first, *history][-1] for first, history in zip(first_tokens, histories, strict=True)]
-        tokens, run_logprobs = state.choose(table(len(last), token=last), choices, histories, steps)
+        tokens, run_logprobs = state.choose(table(len(last), token=last), choices, histories, steps).result()
         histories = [history + more for history, more in zip(histories, tokens.tolist(), strict=True)]
         logprobs.append(run_logprobs)
     return histories, np.hstack(logprobs)
@@ -102,6 +102,7 @@ def test_rows_without_a_seed_differ(backend):
     assert first != second
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [(1.0, 0, 1.0), (0.6, 7, 1.0), (1.5, 0, 0.7), (2.0, 12, 0.8)], ids=str)
 def test_the_distribution(backend, settings):
     logits = np.random.default_rng(1).standard_normal(20, np.float32) / 2
@@ -120,12 +121,13 @@ def test_the_distribution(backend, settings):
 def test_equal_tokens_rank_by_id(backend, top_k, top_p, expected):
     picker = picker_of(backend, [-999, 3, 3, -999, 3, -999, -999, 3])
     choices = [Choice(1.0, top_k, top_p, seed) for seed in range(40)]
-    assert set(picker.choose(table(40), choices, [[]] * 40, 1)[0].ravel()) == expected
+    assert set(picker.choose(table(40), choices, [[]] * 40, 1).result()[0].ravel()) == expected
 
 
+@pytest.mark.slow
 def test_a_large_vocabulary(backend):
     logits = 3 * np.random.default_rng(2).standard_normal(262_144, np.float32)
-    tokens, _ = picker_of(backend, logits).choose(table(len(SAMPLED)), SAMPLED, [[]] * len(SAMPLED), 1)
+    tokens, _ = picker_of(backend, logits).choose(table(len(SAMPLED)), SAMPLED, [[]] * len(SAMPLED), 1).result()
     for (token,), choice in zip(tokens, SAMPLED, strict=True):
         order, chances = kept(logits, choice)
         (place,), uniform = np.flatnonzero(order == token), np.random.default_rng(choice.seed).random()
@@ -195,14 +197,12 @@ def test_a_bias_that_does_not_fit_is_refused(edges):
         generate(model(ReferenceBackend()), [0], [Choice(bias=Bias(edges))], [1])
 
 
-@pytest.mark.parametrize("count", [1, 8])
 @pytest.mark.parametrize("is_biased", [False, True])
-def test_candidates(backend, count, is_biased):
+def test_candidates(backend, is_biased):
     bias, bias_after = random_bias(3, start=1) if is_biased else (None, lambda history: 0)
-    histories, choices = [[4], [9, 200, 31], [6]], [Choice(bias=bias), Choice(1.0, bias=bias), GREEDY]
-    tokens, logprobs = model(backend).candidates(table(3, token=[4, 31, 6]), choices, histories, count)
-    for row, history in enumerate(histories):
-        logits = BIGRAMS[history[-1]]
-        expected = np.argsort(-(logits + (bias_after(history) if choices[row].bias else 0)))[:count]
+    lasts, choices = [4, 31, 6], [Choice(bias=bias), Choice(1.0, bias=bias), GREEDY]
+    tokens, logprobs = model(backend).candidates(table(3, token=lasts), choices).result()
+    for row, last in enumerate(lasts):
+        expected = np.argsort(-(BIGRAMS[last] + (bias_after([]) if choices[row].bias else 0)))[:16]
         assert tokens[row].tolist() == expected.tolist()
-        np.testing.assert_allclose(logprobs[row], log_softmax(logits)[expected], atol=2e-5)
+        np.testing.assert_allclose(logprobs[row], log_softmax(BIGRAMS[last])[expected], atol=2e-5)

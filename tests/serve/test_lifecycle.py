@@ -23,6 +23,7 @@ def use_in_every_way(server, speech):
     assert "morning" in post(server, written(speech, "WAV")).text
 
 
+@pytest.mark.slow
 def test_nothing_is_left_to_compile_when_it_is_ready(tiny_path, speech, tmp_path):
     with serving("-m", tiny_path, env={"WAVO_CACHE": str(tmp_path)}) as server:
         compiled = set(tmp_path.glob("kernels/*/*"))
@@ -30,6 +31,7 @@ def test_nothing_is_left_to_compile_when_it_is_ready(tiny_path, speech, tmp_path
         assert set(tmp_path.glob("kernels/*/*")) == compiled != set()
 
 
+@pytest.mark.slow
 def test_sigterm_finishes_what_is_running(tiny_path, reading, first_sentence):
     with serving("-m", tiny_path) as server, ThreadPoolExecutor() as pool, connect(server) as connection:
         append(connection, pcm16(first_sentence[:-3000], 24000))
@@ -60,6 +62,7 @@ def test_a_second_signal_stops_it_at_once(tiny_path, reading):
         assert isinstance(upload.exception(), httpx2.TransportError)
 
 
+@pytest.mark.slow
 def test_it_comes_back_when_its_gpu_is_lost(fault, tiny_path, speech, tmp_path):
     clip = written(speech[:24000], "WAV")
     with serving("-m", tiny_path, "--device", "gpu", env={"WAVO_DUMP_SHADERS": str(tmp_path / "shaders")}) as server:

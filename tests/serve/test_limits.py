@@ -129,6 +129,7 @@ def test_too_many_live_streams(small):
         pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", [b"", b"GET / HT", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\nG"])
 def test_a_connection_without_a_request_is_dropped(impatient, data):
     with socket.create_connection(("127.0.0.1", impatient.port), timeout=60) as connection:
@@ -142,6 +143,7 @@ def test_a_client_that_reads_nothing_is_dropped(impatient):
             connection.sendall(b"GET /static/card.js HTTP/1.1\r\nHost: localhost\r\n\r\n" * 100)
 
 
+@pytest.mark.slow
 def test_a_trickle_is_a_408_but_a_slow_line_is_not(impatient, temporary):
     with begin_upload(impatient, 10**7, PART + bytes(2 << 20)) as connection:
         eventually(lambda: open_in(impatient, temporary))

@@ -22,6 +22,7 @@ def spanish():
     return read_manifest("languages")[7]
 
 
+@pytest.mark.slow
 def test_a_language_is_detected_or_chooses_the_model(both, spanish):
     create = sdk(both).audio.transcriptions.create
     detected = create(file=spanish.path, model="whisper-base", response_format="verbose_json")
@@ -34,6 +35,7 @@ def test_a_language_is_detected_or_chooses_the_model(both, spanish):
         create(file=SAMPLE, model="whisper-base", language="xx")
 
 
+@pytest.mark.slow
 def test_translations(both, server, spanish):
     create = sdk(both).audio.translations.create
     result = create(file=spanish.path, model="whisper-1", response_format="verbose_json", prompt="In Rome.")

@@ -17,6 +17,8 @@ from servers import serving, until_idle
 
 import wavo
 
+pytestmark = pytest.mark.slow
+
 expect.set_options(timeout=120_000)
 MARKUP = '<img src=x onerror="window.ran=1"> & <b>bold</b>'
 

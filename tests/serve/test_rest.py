@@ -54,6 +54,7 @@ def test_verbose_json_has_the_librarys_times(create, tiny, wanted):
     assert [(each.text, each.start, each.end) for each in result.segments or []] == segments
 
 
+@pytest.mark.slow
 def test_a_stream_gives_text_while_the_work_goes_on(server, create, reading):
     stream = create(file=written(np.tile(reading, 6), "WAV"), stream=True)
     first = next(stream)
@@ -74,6 +75,7 @@ def test_telephone_audio_is_known_by_its_extension(create, speech, tmp_path):
     assert words_of(create(file=tmp_path / "call.ul").text) == WORDS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seconds", [0, 100], ids=["in memory", "on disk"])
 @pytest.mark.parametrize(("container", "codec"), [("mp4", "aac"), ("webm", "libopus"), ("mp3", "mp3")])
 def test_what_browsers_and_phones_record(create, speech, container, codec, seconds):
@@ -158,6 +160,7 @@ def test_other_routes_have_openais_errors(server):
         assert (response.status_code, response.json()["error"]["type"]) == (status, "invalid_request_error")
 
 
+@pytest.mark.slow
 def test_a_model_is_only_ever_one_of_those_loaded(tiny_path, tmp_path):
     shutil.copy(tiny_path, tmp_path / "my.tuned.gguf")
     with serving("-m", tmp_path / "my.tuned.gguf", "-m", tiny_path) as server, sdk(server) as client:

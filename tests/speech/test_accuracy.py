@@ -35,6 +35,7 @@ def in_noise(samples):
     return samples + np.random.default_rng(0).normal(0, samples.std() / 10**0.75, len(samples)), 16000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("condition", [as_recorded, down_a_telephone, in_noise])
 @pytest.mark.parametrize("is_live", [False, True], ids=["file", "live"])
 def test_the_default_model_gets_two_readers_right(base, reading, condition, is_live):
@@ -70,12 +71,14 @@ GOALS = {
 NEAR_TIES = 0.4  # another processor's rounding moves a set by some tenths
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", GOALS)
 @pytest.mark.parametrize("name", ["utterances", "spontaneous", "chapters"])
 def test_error_rates(request, size, name):
     assert error_rate_of_files(request.getfixturevalue(size), name) <= GOALS[size][name] + NEAR_TIES
 
 
+@pytest.mark.slow
 def test_english_reads_well_and_is_not_doubted(base):
     results = [result for name in GOALS["base"] for result in results_of(base, name)]
     for (failed, count), most in ((hard_cases.unpunctuated(results), 0.01), (hard_cases.doubted(results), 0.03)):
@@ -84,6 +87,7 @@ def test_english_reads_well_and_is_not_doubted(base):
     assert subtitles.report(results).endswith(" 0 with time to spare")
 
 
+@pytest.mark.slow
 def test_live_error_rate_is_near_that_of_files(base):
     clips = clips_of("chapters")
     rate = error_rate([clip.text for clip in clips], [live(base, clip, partials=False).text for clip in clips])

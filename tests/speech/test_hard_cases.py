@@ -12,8 +12,10 @@ from test_accuracy import DICKENS, clips_of
 from benchmarks import hard_cases
 from benchmarks.manifests import error_rate
 from wavo import UsageError, WavoWarning
+from wavo.engine.runners.autoregressive.encoding import EncoderState
 from wavo.models.moonshine_habits import MoonshineModel
-from wavo.runtime.encoding import EncoderState
+
+pytestmark = pytest.mark.slow
 
 ONLY_AT_FULL_SIZE = pytest.mark.skipif(not IS_FULL_SIZE, reason="it takes minutes; WAVO_FULL_SIZE=1 runs it")
 

@@ -14,6 +14,7 @@ from wavo import UsageError
 SOUND_ALIKE = "Mourning Trane"  # for "morning train"
 
 
+@pytest.mark.slow
 def test_a_term_wins_over_the_words_that_it_sounds_like(model, first_sentence):
     assert "The morning train is" in model.transcribe(first_sentence).text
     assert "The Mourning Trane is" in model.transcribe(first_sentence, keyterms=[SOUND_ALIKE], keyterm_boost=3).text
@@ -58,6 +59,7 @@ def test_ten_thousand_terms_that_are_not_said_change_nothing(tiny, speech):
     assert words_of(tiny.transcribe(speech, keyterms=["".join(row).title() for row in letters]).text) == WORDS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "goal"), [("base", 18), ("tiny", 20)])
 def test_errors_on_rare_words_fall_and_others_do_not_rise(request, size, goal):
     model, clips = request.getfixturevalue(size), clips_of("terms")
@@ -68,6 +70,7 @@ def test_errors_on_rare_words_fall_and_others_do_not_rise(request, size, goal):
     assert with_terms[0] <= goal < without[0] and with_terms[1] <= without[1]
 
 
+@pytest.mark.slow
 def test_a_thousand_unspoken_terms_do_little_harm(tiny):
     clips = clips_of("utterances")
     with_terms, without = (
@@ -107,6 +110,7 @@ def test_a_single_pass_stays_bare(tiny, keywords):
         tiny.transcribe(SAMPLE, single_pass=True, **keywords)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("encoding", "line_end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]
 )

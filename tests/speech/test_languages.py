@@ -38,6 +38,7 @@ def errors(clip, text):
     return error_rate([clip.text], [text], "und")
 
 
+@pytest.mark.slow
 def test_each_recording_of_a_batch_has_its_own_language(whisper, clips):
     results = whisper.transcribe_many([clip.path for clip in clips])
     assert isinstance(whisper, wavo.Whisper) and (whisper.language, len(whisper.languages)) == ("und", 99)
@@ -56,6 +57,7 @@ def test_what_is_not_speech_gives_no_text(whisper):
             assert (result := whisper.transcribe(samples, **options)).text == "" and result.language == "und"
 
 
+@pytest.mark.slow
 def test_word_times_come_from_the_alignment_heads(whisper):
     shared("speech/timed.jsonl")
     timed = read_manifest("timed")[:8]
@@ -80,6 +82,7 @@ def joined(*parts):
     return np.concatenate([each for samples in parts for each in (samples, np.zeros(8000, np.float32))])
 
 
+@pytest.mark.slow
 def test_the_first_speech_decides_and_a_later_language_is_noticed(whisper, speech, clips, tmp_path):
     """The first window is mostly Spanish."""
     soundfile.write(tmp_path / "a.wav", joined(speech, *(clip.samples() for clip in clips[5:10] * 2)), 16000)
@@ -136,12 +139,14 @@ def test_a_prompt_and_key_terms_change_a_spelling(whisper, clips):
     assert "Kowloon" in whisper.transcribe(clips[0].path, keyterms=["Kowloon"], keyterm_boost=3).text
 
 
+@pytest.mark.slow
 def test_a_prompt_that_is_too_long_keeps_its_end_and_leaves_room(whisper, reading):
     with pytest.warns(wavo.WavoWarning, match="only its last 223 tokens"):
         text = whisper.transcribe(reading[: 29 * 16000], prompt="A long tale was told. " * 5000, beam_size=1).text
     assert "age of wisdom" in text and "before us" in text
 
 
+@pytest.mark.slow
 def test_a_stream_detects_its_language_whatever_the_blocks(whisper, spanish, tmp_path):
     samples, finals = spanish.samples(), []
     for size in (24_000, len(samples)):
@@ -193,6 +198,7 @@ def test_subtitles_of_scripts_without_spaces(language, sentence):
         assert not any(line[0] in "。，าะ้ั่ี" or line[-1] in "เไ" for line in lines)
 
 
+@pytest.mark.slow
 def test_the_command_line_picks_whisper_and_says_so(spanish, tmp_path):
     environment = {"WAVO_MODEL": str(whisper_path("tiny"))}
     done = command("transcribe", spanish.path, "--language", "auto", "-f", "json", "--device", "cpu", env=environment)

@@ -28,7 +28,7 @@ from benchmarks.manifests import error_rate, read_manifest
 from benchmarks.wer import live
 from wavo import AudioError, ModelError, UsageError
 from wavo.backends.native.program import NativeProgram
-from wavo.runtime.scheduler import Scheduler
+from wavo.engine.scheduler import Scheduler
 
 
 def run(stream, audio, size):
@@ -60,6 +60,7 @@ def test_phrase_start_is_set_only_while_someone_speaks(tiny, first_sentence):
     assert finals(stream.feed(first_sentence[24000:]) + stream.feed(quiet)) and stream.phrase_start is None
 
 
+@pytest.mark.slow
 def test_finals_do_not_depend_on_the_blocks(tiny, stereo):
     events = run(tiny.stream(sample_rate=48000), stereo, 960)
     assert heard(events) == WORDS and len(finals(events)) == 2
@@ -111,6 +112,7 @@ def test_a_new_stream_compiles_nothing_and_leaves_nothing(tiny, speech, monkeypa
     assert backend.memory() == memory and threading.active_count() <= threads + 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1600, 48000])
 def test_ctrl_c_in_feed_loses_no_audio_and_keeps_the_clock(tiny, stereo, size):
     audio, random = np.tile(stereo, (3, 1)), np.random.default_rng(0)
@@ -142,14 +144,15 @@ def test_ctrl_c_in_feed_loses_no_audio_and_keeps_the_clock(tiny, stereo, size):
 def test_a_fault_of_the_model_in_feed_loses_nothing(tiny, speech, monkeypatch):
     expected, stream, events = finals(run(tiny.stream(), speech, 16000)), tiny.stream(), []
     events += stream.feed(speech[:48000])
-    run_program = NativeProgram.run
+    run_program = NativeProgram.submit
 
     def spoiling_the_encoder(program, tables, inputs={}, steps=1):  # noqa: B006
-        spoilt = {tensor: values * np.nan if tensor.width == 64 else values for tensor, values in inputs.items()}
+        is_encoder = len(inputs) == 1 and next(iter(inputs)).width == 64
+        spoilt = {tensor: values * np.nan if is_encoder else values for tensor, values in inputs.items()}
         return run_program(program, tables, spoilt, steps)
 
     with monkeypatch.context() as patch:
-        patch.setattr(NativeProgram, "run", spoiling_the_encoder)
+        patch.setattr(NativeProgram, "submit", spoiling_the_encoder)
         for call in (lambda: stream.feed(speech[48000:96000]), lambda: stream.feed(speech[96000:]), stream.finish):
             with pytest.raises(ModelError, match="not finite"):
                 call()
@@ -307,6 +310,7 @@ def test_without_portaudio_files_work_and_the_microphone_explains(tiny_path, tmp
     assert done.returncode == 1 and "apt install libportaudio2" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_real_microphone(tiny_path, room):
     assert "pulse" in wavo("devices", env=room.env).stdout
     assert "no microphone 'nope'" in wavo("listen", "-m", tiny_path, "--mic", "nope", env=room.env, check=False).stderr
@@ -318,6 +322,7 @@ def test_a_real_microphone(tiny_path, room):
         assert words_of(process.stdout.read().decode()) == WORDS and process.wait() == 0
 
 
+@pytest.mark.slow
 def test_a_microphone_that_disappears(tiny_path, room):
     with listening("-m", tiny_path, "--json", env=room.env) as process:
         assert b"listening" in process.stderr.readline()
@@ -331,6 +336,7 @@ def test_a_microphone_that_disappears(tiny_path, room):
         player.wait()
 
 
+@pytest.mark.slow
 def test_no_sample_is_lost_while_decoding_stalls(tiny_path, room):
     script = """if True:
         import subprocess, sys, time

@@ -13,6 +13,7 @@ from wavo.archive.tasks import Found, Outcome, Task
 from wavo.errors import OutputError, reason
 
 _WAIT_SECONDS = 0.2  # on Windows, Ctrl-C does not end a wait that has no timeout
+_BATCH_FILES, _BATCH_BYTES = 128, 128 << 20
 _COLUMNS = "source, name, formats, size, modified, kept"
 
 
@@ -20,6 +21,7 @@ _COLUMNS = "source, name, formats, size, modified, kept"
 class Counts:
     due: int = 0
     due_bytes: int = 0
+    largest_bytes: int = 0
     skipped: int = 0
     passed_over: int = 0
     is_whole: bool = False
@@ -39,11 +41,7 @@ class Backlog:
 
     def __iter__(self) -> Iterator[Task]:
         while self.wait():
-            yield from self.take(1, 0)
-
-    @property
-    def waiting_bytes(self) -> int:
-        return self.counts.due_bytes - self._taken_bytes
+            yield from self._take(1, 0)
 
     def wait(self) -> bool:
         """Until there is a task, or there will be no more. Returns whether there is."""
@@ -54,7 +52,15 @@ class Backlog:
                 self._changed.wait(_WAIT_SECONDS)
             return not self._is_stopped
 
-    def take(self, most: int, enough_bytes: float) -> list[Task]:
+    def wait_until_whole(self, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.counts.is_whole, seconds)
+
+    def take_batch(self, places: int) -> list[Task]:
+        """For one of so many. Batches shrink towards the end, so that all the workers finish together."""
+        return self._take(_BATCH_FILES, min((self.counts.due_bytes - self._taken_bytes) / places, _BATCH_BYTES))
+
+    def _take(self, most: int, enough_bytes: float) -> list[Task]:
         """As many as are waiting, within these limits."""
         tasks: list[Task] = []
         with self._changed:
@@ -121,6 +127,7 @@ class Backlog:
                 if is_due:
                     self.counts.due += 1
                     self.counts.due_bytes += task.size
+                    self.counts.largest_bytes = max(self.counts.largest_bytes, task.size)
                     self._changed.notify_all()
                 return None
             (earlier,) = self._table.execute("SELECT source FROM t WHERE name = ?", [name]).fetchone()

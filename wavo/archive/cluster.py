@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from wavo.backends import list_adapters, may_have_gpu
+from wavo.archive.sizing import gpus_for, workers_on_a_gpu
 from wavo.backends.threads import usable_processors
 from wavo.errors import UsageError, WavoError, reason
 
@@ -24,10 +24,12 @@ class Share(NamedTuple):
     """What one worker holds of a node."""
 
     cores: int
-    gpus: int
+    gpus: float
 
     def __str__(self) -> str:
-        return "a GPU" if self.gpus else f"{self.cores} {'core' if self.cores == 1 else 'cores'}"
+        if self.gpus:
+            return "a GPU" if self.gpus == 1 else f"1/{round(1 / self.gpus)} of a GPU"
+        return f"{self.cores} {'core' if self.cores == 1 else 'cores'}"
 
 
 @contextlib.contextmanager
@@ -83,19 +85,13 @@ def _require_listener(address: str) -> None:
         raise WavoError(f"no Ray cluster answers at {address}: {reason(error)}") from error
 
 
-def gpus_for(device: str) -> list[int]:
-    """This machine's, by their indexes in `wavo devices`. A GPU is listed there once for each API, so one is taken."""
-    if device == "cpu" or (device == "auto" and not may_have_gpu()):
-        return []
-    adapters = list_adapters()
-    best = [(adapter.api, adapter.kind) for adapter in adapters[:1] if device == "gpu" or not adapter.is_software]
-    return [index for index, adapter in enumerate(adapters) if (adapter.api, adapter.kind) in best]
-
-
-def share_for(device: str, threads: int | None) -> Share:
+def share_for(device: str, threads: int | None, model_bytes: int) -> Share:
     nodes = _nodes()
     if device == "gpu" or (device == "auto" and any(node.gpus for node in nodes)):
-        return Share(threads or 1, gpus=1)
+        # Ray fills one GPU before it takes the next, so there must be cores enough for all the workers of each.
+        each = threads or 1
+        by_cores = min((int(node.cores / node.gpus) // each for node in nodes if node.gpus), default=1)
+        return Share(each, gpus=1 / max(min(workers_on_a_gpu(model_bytes), by_cores), 1))
     cores = [node.cores for node in nodes if node.cores]
     fitting = [size for size in _FEW_CORES if all(size <= each for each in cores)] or [1]
     return Share(threads or min(fitting, key=lambda size: (sum(each % size for each in cores), -size)), gpus=0)
@@ -103,7 +99,9 @@ def share_for(device: str, threads: int | None) -> Share:
 
 def worker_count(share: Share) -> int:
     """As the cluster is now."""
-    return sum(min(node.cores // share.cores, node.gpus if share.gpus else node.cores) for node in _nodes())
+    return sum(
+        min(node.cores // share.cores, round(node.gpus / share.gpus) if share.gpus else node.cores) for node in _nodes()
+    )
 
 
 def _nodes() -> list[Share]:

@@ -11,14 +11,12 @@ import ray
 
 from wavo.archive import cluster
 from wavo.archive.backlog import Backlog
-from wavo.archive.remote import Load, Orders, transcribe_batch, unseen
-from wavo.archive.tasks import Outcome, Task
+from wavo.archive.remote import RayOrders, transcribe_batch, unseen
+from wavo.archive.tasks import MOST_DEATHS, Outcome, Task
+from wavo.archive.worker import Load
 from wavo.errors import WavoError, warn
 
 _BATCHES_EACH = 2  # one runs and one waits, so that no worker waits for the driver
-_MOST_FILES, _ENOUGH_BYTES = 64, 32 << 20
-_GPU_FACTOR = 4  # by which its batches are larger
-_DEATHS = 3  # the first in a batch, and the others alone
 _POLL_SECONDS, _COUNT_SECONDS = 0.2, 5.0
 _DIED = (ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError, ray.exceptions.OutOfMemoryError)
 
@@ -32,7 +30,7 @@ class _Batch:
 
 
 class Dispatcher:
-    def __init__(self, load: Load, orders: Orders, share: cluster.Share) -> None:
+    def __init__(self, load: Load, orders: RayOrders, share: cluster.Share) -> None:
         self._shared = ray.put(load), ray.put(orders)  # Ray brings each to a node once
         self._share = share
         # By default, Ray would end a GPU's worker after each batch.
@@ -49,11 +47,9 @@ class Dispatcher:
                 yield from self._next_of(stream)
 
     def _fill(self, backlog: Backlog) -> None:
-        """Batches shrink towards the end, so that all the workers finish together."""
-        places, scale = _BATCHES_EACH * max(self._count_workers(), 1), _GPU_FACTOR if self._share.gpus else 1
+        places = _BATCHES_EACH * max(self._count_workers(), 1)
         while len(self._batches) < places:
-            enough = min(backlog.waiting_bytes / places, scale * _ENOUGH_BYTES)
-            if not (tasks := backlog.take(scale * _MOST_FILES, enough)):
+            if not (tasks := backlog.take_batch(places)):
                 return
             self._submit(tasks, is_suspect=False)
 
@@ -68,12 +64,12 @@ class Dispatcher:
         return self._workers
 
     def _submit(self, tasks: list[Task], is_suspect: bool) -> None:
-        function = self._function.options(max_retries=_DEATHS - 2 if is_suspect else 0)
+        function = self._function.options(max_retries=MOST_DEATHS - 2 if is_suspect else 0)
         self._batches[function.remote(*self._shared, tasks)] = _Batch(tasks.copy(), is_suspect)
 
     def _next_of(self, stream: Any) -> Iterator[Outcome]:
         try:
-            outcome, warnings, unseen_by = ray.get(next(stream))
+            (outcome, warnings), unseen_by = ray.get(next(stream))
         except StopIteration:
             del self._batches[stream]
         except _DIED:
@@ -92,7 +88,7 @@ class Dispatcher:
         """Ray would try a whole batch again, and give up on all its files for the sake of one."""
         for task in batch.unfinished:
             if batch.is_suspect:
-                yield Outcome(task, error=f"{task.source}: its worker died {_DEATHS} times, so it was passed over")
+                yield task.given_up()
             else:
                 self._submit([task], is_suspect=True)
 

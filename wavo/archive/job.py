@@ -1,10 +1,10 @@
-"""One run over an archive: lists it, has it transcribed here or on Ray, and keeps the report and the tally."""
+"""One run over an archive: lists it, has it transcribed, and keeps the report and the tally."""
 
 import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,12 @@ from wavo.archive import cluster
 from wavo.archive.backlog import Backlog, measured
 from wavo.archive.earlier import with_done_marked
 from wavo.archive.outputs import Outputs
+from wavo.archive.pool import WorkerPool
+from wavo.archive.pooled import Progress
 from wavo.archive.report import Report
+from wavo.archive.sizing import Allotment
 from wavo.archive.tasks import Found, Outcome, Task
-from wavo.archive.worker import Watcher, Worker
+from wavo.archive.worker import Load, Orders, Watcher, Worker
 from wavo.errors import OutputError
 from wavo.files.store import remove_abandoned_scratch
 from wavo.speech.transcriber import Transcriber
@@ -30,7 +33,7 @@ class Tally:
     with_notices: int = 0
     seconds: float = 0.0  # of audio
     bytes: float = 0.0
-    under_way: tuple[float, float] = (0.0, 0.0)  # the seconds and bytes done of the next to finish
+    under_way: Sequence[Progress] = ()  # of the next that each worker will finish
     began: float | None = None  # by the clock, once there is a model
 
 
@@ -51,22 +54,31 @@ class ArchiveJob:
             found = with_done_marked(found, outputs, self.report)
         self.backlog = Backlog(found, functools.partial(self._record, was_due=False))
 
-    def run_here(self, model: Transcriber) -> None:
+    def run_here(self, model: Transcriber, tasks: Iterable[Task]) -> None:
         def on_progress(task: Task, done: float, total: float | None) -> None:
-            self.tally.under_way = done, task.size * done / total if total else 0.0
+            self.tally.under_way = [Progress.of(task, done, total)]
 
         watcher = Watcher(on_progress, functools.partial(self._record, was_due=True))
-        self._record_all(Worker(model, self._keywords, self._outputs, watcher).run(self.backlog))
+        self._record_all(Worker(model, self._keywords, self._outputs, watcher).run(tasks))
 
-    def run_on_ray(
-        self, load: Callable[[str | int, int | None], Transcriber], device: str, threads: int | None
-    ) -> None:
+    def run_on_workers(self, load: Load, allotments: Sequence[Allotment]) -> None:
+        def on_progress(under_way: list[Progress]) -> None:
+            self.tally.began, self.tally.under_way = began, under_way
+
+        began = time.monotonic()
+        pool = WorkerPool(load, Orders(keywords=self._keywords, outputs=self._outputs), allotments, on_progress)
+        pool.run(self.backlog, functools.partial(self._record, was_due=True))
+        if pool.descriptors:
+            with load(allotments[0].device, allotments[0].threads) as model:
+                self.run_here(model, pool.descriptors)
+
+    def run_on_ray(self, load: Load, device: str, threads: int | None, model_bytes: int) -> None:
         """Within `cluster.connected`."""
         from wavo.archive.dispatch import Dispatcher
-        from wavo.archive.remote import Orders
+        from wavo.archive.remote import RayOrders
 
-        share = cluster.share_for(device, threads)
-        orders = Orders(
+        share = cluster.share_for(device, threads, model_bytes)
+        orders = RayOrders(
             keywords=self._keywords,
             outputs=self._outputs,
             device=device,
@@ -97,9 +109,9 @@ class ArchiveJob:
         self.report.settle(self.backlog.skipped())
 
     def _record_all(self, outcomes: Iterable[Outcome]) -> None:
-        self.tally.began = time.monotonic()
+        self.tally.began = self.tally.began or time.monotonic()
         for outcome in outcomes:
-            self.tally.under_way = 0.0, 0.0
+            self.tally.under_way = ()
             self._record(outcome, was_due=True)
 
     def _record(self, outcome: Outcome, was_due: bool) -> None:

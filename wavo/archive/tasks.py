@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from wavo.notices import Notice
 
+MOST_DEATHS = 3  # of a file's workers: the first in a batch, and the others alone
+
 
 class Task(NamedTuple):
     source: str
@@ -14,9 +16,17 @@ class Task(NamedTuple):
     modified: float = 0.0
     kept: tuple[str, ...] = ()  # the formats that are done already, and may have been corrected since
 
+    @property
+    def is_descriptor(self) -> bool:
+        """As the shell's `<(...)` gives. In another process, its path means another file or none."""
+        return self.source.startswith(("/dev/fd/", "/proc/self/"))
+
     def clash_with(self, other: str) -> "Outcome":
         """It has no name, so that its line in the report does not take the place of the other's."""
         return Outcome(self._replace(name=""), error=f"{self.source}: its outputs would be those of {other}")
+
+    def given_up(self) -> "Outcome":
+        return Outcome(self, error=f"{self.source}: its worker died {MOST_DEATHS} times, so it was passed over")
 
 
 @dataclass(frozen=True)

@@ -3,18 +3,38 @@
 import collections
 import contextlib
 import os
+import stat
 import threading
+import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from wavo.archive.outputs import Outputs
 from wavo.archive.tasks import Outcome, Task
-from wavo.errors import AudioError, DeviceError, OutputError, UsageError, reason
+from wavo.backends import Device
+from wavo.errors import AudioError, DeviceError, OutputError, UsageError, WavoWarning, reason
 from wavo.output.transcript import Segment, Transcript
+from wavo.speech.reading import Lasting
 from wavo.speech.transcriber import Transcriber
 
 _NOBODYS_FAULT = (DeviceError, OutputError, UsageError)
+
+
+Load = Callable[[Device, int | None], Transcriber]  # given a device and threads
+
+
+@dataclass(frozen=True, kw_only=True)
+class Orders:
+    """The same for every batch of a run."""
+
+    keywords: Mapping[str, Any]
+    outputs: Outputs
+
+
+class Answer(NamedTuple):
+    outcome: Outcome
+    warnings: list[str]  # since the last
 
 
 class Watcher(NamedTuple):
@@ -78,7 +98,7 @@ class Worker:
             watching["progress"] = lambda done, total: watcher.on_progress(flights[0].task, done, total)
             watching["on_segment"] = lambda index, segment: flights[0].segments.append(segment)
         try:
-            sources = iter(next_source, None)
+            sources = Lasting(iter(next_source, None))
             for _, transcript in self.model.iter_transcripts(sources, on_error=on_error, **watching, **self.keywords):
                 try:
                     outcome = self._save(flights[0], transcript)
@@ -113,8 +133,21 @@ class Worker:
         return self.outputs.save(flight.task, unfinished, f"{source}: it was stopped, so its transcript is partial")
 
 
+def answers(
+    model: Callable[[], Transcriber], orders: Orders, tasks: Iterable[Task], watcher: Watcher | None = None
+) -> Iterator[Answer]:
+    """A worker's outcomes, for another process to tell of. What loading the model warns of goes with the first."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", WavoWarning)
+        for outcome in Worker(model(), orders.keywords, orders.outputs, watcher).run(tasks):
+            yield Answer(outcome, [str(caught.pop(0).message) for _ in range(len(caught))])
+
+
 def _recorded_ns(task: Task) -> int:
+    """A pipe has no date: its own changes with every write."""
     try:
-        return os.stat(task.source).st_mtime_ns
+        status = os.stat(task.source)
     except OSError:
         return 0
+    return status.st_mtime_ns if stat.S_ISREG(status.st_mode) else 0

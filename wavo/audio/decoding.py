@@ -1,6 +1,9 @@
 """Gives each part of a file to the decoder that suits it."""
 
 import contextlib
+import functools
+import os
+import threading
 from collections.abc import Iterator
 from pathlib import PurePath
 from typing import TYPE_CHECKING, BinaryIO
@@ -25,6 +28,8 @@ _HEADERLESS = {  # telephone systems' files, by extension: FFmpeg's name for the
     ".gsm": ("gsm", 8000),
 }
 _PROBE_BYTES = 8192
+
+_TURN_SECONDS = 0.1  # after which a thread decodes out of turn
 
 
 class Decoder:
@@ -53,7 +58,7 @@ class Decoder:
         if is_first or has_signature(pipe.peek(HEAD_BYTES)):
             with pipe.rest() as (whole, start):
                 part = Part(whole, start)
-                yield from gathered(self._parts(part if is_first else part.or_following(), is_first))
+                yield from _in_turns(gathered(self._parts(part if is_first else part.or_following(), is_first)))
 
     def _parts(self, part: Part | None, is_first: bool) -> Iterator[Item]:
         while part:
@@ -94,3 +99,24 @@ def _is_encoded(pipe: Pipe) -> bool:
     from wavo.audio.container import is_decodable
 
     return is_decodable(pipe.peek(_PROBE_BYTES))
+
+
+def _in_turns(items: Iterator[Item]) -> Iterator[Item]:
+    """FFmpeg lets go of the GIL for each packet, so threads that decode at once would mostly be handing it over."""
+    turn = _turn(os.getpid())
+    while True:
+        has_turn = turn.acquire(timeout=_TURN_SECONDS)
+        try:
+            item = next(items, None)
+        finally:
+            if has_turn:
+                turn.release()
+        if item is None:
+            return
+        yield item
+
+
+@functools.cache
+def _turn(process: int) -> threading.Lock:
+    """A forked child has its own."""
+    return threading.Lock()

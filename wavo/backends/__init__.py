@@ -5,9 +5,9 @@ from __future__ import annotations
 import logging
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from wavo.errors import DeviceError, UsageError, warn
+from wavo.errors import DeviceError, UsageError
 
 if TYPE_CHECKING:  # the GPU's process imports this package, and has no use for NumPy
     from wavo.backends.webgpu.adapters import Adapter
@@ -18,31 +18,42 @@ _GPU_NODES = ("dri", "nvidia*", "dxg", "mali*", "kgsl*", "galcore")
 _log = logging.getLogger("wavo")
 
 
-def open_device(device: str | int, model: str = "") -> Backend | None:
-    """The GPU that `device` names, or None if that is the CPU. What is measured of a model is kept under `model`."""
-    if isinstance(device, bool) or not isinstance(device, str | int) or device == "":
+class Auto(NamedTuple):
+    """The devices "auto" and "auto-gpu". A worker may be given one of several GPUs."""
+
+    gpu: int = 0  # its index in `wavo devices`
+    at_once: bool = False  # whether it waits for the GPU to open
+
+
+Device = str | int | Auto
+_AUTOMATIC: dict[Device, Device] = {"auto": Auto(), "auto-gpu": Auto(at_once=True)}
+
+
+def checked_device(device: Device) -> Device:
+    if isinstance(device, bool) or not isinstance(device, Device) or device == "":
         raise UsageError(f"device must be 'auto', 'gpu', 'cpu', or an adapter's index or name, not {device!r}")
+    return _AUTOMATIC.get(device, device)
+
+
+def open_gpu(device: Device, model: str = "") -> Backend | None:
+    """The GPU that `device` names, or None if that is the CPU. What is measured of a model is kept under `model`."""
     if device == "cpu":
         return None
-    try:
-        adapter = first_hardware_adapter() if device == "auto" else _choose(str(device))
-        if not adapter:
-            return None
-        from wavo.backends.gpu import checked, open_gpu
+    adapter = hardware_adapter(device.gpu) if isinstance(device, Auto) else _choose(str(device))
+    if not adapter:
+        return None
+    from wavo.backends.gpu import checked, open_checked
 
-        if device == "auto" and checked.is_slower_than_cpu(adapter, model):
-            _log.info("%s was slower than the CPU in `wavo bench`", adapter)
-            return None
-        return open_gpu(adapter, model)
-    except DeviceError as error:
-        if device != "auto":
-            raise
-        warn(f"{error}; using the CPU")
-    return None
+    if isinstance(device, Auto) and checked.is_slower_than_cpu(adapter, model):
+        _log.info("%s was slower than the CPU in `wavo bench`", adapter)
+        return None
+    return open_checked(adapter, model)
 
 
-def first_hardware_adapter() -> Adapter | None:
-    return next((adapter for adapter in list_adapters() if not adapter.is_software), None) if may_have_gpu() else None
+def hardware_adapter(index: int = 0) -> Adapter | None:
+    """By default, the best."""
+    adapters = list_adapters()[index:] if may_have_gpu() else []
+    return adapters[0] if adapters and not adapters[0].is_software else None
 
 
 def list_adapters() -> list[Adapter]:

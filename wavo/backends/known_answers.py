@@ -9,11 +9,13 @@ from typing import get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from wavo.backends import made_up
 from wavo.backends.reference import ReferenceBackend
 from wavo.graph import ops
 from wavo.graph.backend import Backend
-from wavo.graph.rows import Rows, Table, packed, strided, table
-from wavo.graph.weights import BF16, F16, F32, MXFP4, Q8_0, TENSOR_TYPES, Floats, TensorType, Weight
+from wavo.graph.rows import Rows, Table, packed, spans, strided, table
+from wavo.graph.search import BEAM, CANDIDATE, NODE
+from wavo.graph.weights import BF16, F16, F32, MXFP4, Q8_0, TENSOR_TYPES, Floats, Roundable, TensorType, Weight
 
 TOLERANCE = 5e-4  # of the largest value in an output
 Check = tuple[str, Callable[..., None], tuple[object, ...]]  # a name, what builds its case, and the arguments for that
@@ -34,8 +36,8 @@ class Case:
     def floats(self, *shape: int) -> Floats:
         return self.random.standard_normal(shape, np.float32)
 
-    def rows(self, rows_table: Table, dense: bool) -> Rows:
-        self.tables[rows := Rows(dense)] = rows_table
+    def rows(self, rows_table: Table, dense: bool, beams: bool = False) -> Rows:
+        self.tables[rows := Rows(dense, beams)] = rows_table
         return rows
 
     def input(self, rows: Rows, width: int, scale: float = 1.0) -> ops.Tensor:
@@ -44,7 +46,7 @@ class Case:
         return tensor
 
     def records(self, rows: Rows, records: NDArray[np.void]) -> ops.Tensor:
-        values = records.view(np.float32).reshape(len(self.tables[rows]), -1)
+        values = made_up.as_floats(records, len(self.tables[rows]))
         self.inputs[tensor := ops.Tensor(rows, values.shape[1], self.tape)] = values
         return tensor
 
@@ -85,6 +87,16 @@ def gated(case: Case, kind: TensorType, count: int, width: int, columns: int, de
     case.outputs.append(ops.Linear(weights, case.floats(2 * columns), gate="silu")(x))
 
 
+def rounded_linear(case: Case, count: int, width: int, columns: int) -> None:
+    """One group has a value far above its others, and one has only zeros."""
+    weight = case.weight(F32, columns, width)
+    values = weight.blocks.view(np.float32)
+    values[0, :32], values[1, :32] = 0, values[1, :32] / 1000
+    values[1, 7] = -0.25
+    x = case.input(case.rows(packed([count]), dense=True), width)
+    case.outputs.append(ops.Linear((Roundable(F32, weight.blocks),))(x))
+
+
 def embed(case: Case, kind: TensorType, tokens: int, width: int) -> None:
     rows = case.rows(table(3, token=[tokens - 1, 0, tokens // 2], position=[1, tokens - 1, 0]), dense=False)
     weight = case.weight(kind, tokens, width)
@@ -100,17 +112,19 @@ def activation(case: Case, function: ops.Function) -> None:
 
 def stem(case: Case, lengths: list[int], width: int) -> None:
     x = case.input(case.rows(packed(lengths), dense=True), width)
-    sequences = case.rows(table(len(lengths), start=np.cumsum(lengths) - lengths, end=np.cumsum(lengths)), False)
+    sequences = case.rows(spans(lengths), dense=False)
     x = ops.record(ops.GroupNorm(x.like(width), x, sequences, case.floats(width), case.floats(width), 1e-5))
     frames = case.rows(strided([-(-length // 2) for length in lengths], lengths, 2, padding=1), dense=True)
     case.outputs += [x, ops.Linear((case.weight(F32, 20, 3 * width),))(ops.gather(x, 3, frames, case.tape))]
 
 
-def attention(case: Case, heads: ops.Heads, lengths: list[int], dense: bool, has_sinks: bool = False) -> None:
+def attention(
+    case: Case, heads: ops.Heads, lengths: list[int], dense: bool, has_sinks: bool = False, beams: bool = False
+) -> None:
     rows_table = packed(lengths)
     rows_table["audio_start"], rows_table["audio_end"] = rows_table["start"], rows_table["end"]
     rows_table["position"] = rows_table["position"] * 37 - 5  # both levels of the rotary table, and turning back
-    rows, cache = case.rows(rows_table, dense), heads.new_cache()
+    rows, cache = case.rows(rows_table, dense, beams), heads.new_cache()
     case.slots[cache] = sum(lengths)
     if heads.cross:
         ops.Store(cache)(stored := case.input(rows, cache.width, scale=1.5))
@@ -159,10 +173,26 @@ def sample(case: Case, tokens: int) -> None:
     )
 
 
-def candidates(case: Case, tokens: int, runners_up: int) -> None:
-    rows = case.rows(table(2, step=ops.MAX_STEPS - 1 - runners_up, state=[0, _some_edges(tokens)]), dense=False)
+def candidates(case: Case, tokens: int, count: int) -> None:
+    rows = case.rows(table(2, state=[0, _some_edges(tokens)]), dense=False)
     logits, edges = case.input(rows, tokens, scale=3), _edges(case, tokens)
-    case.outputs.append(ops.record(ops.Pick(logits.like(2 * ops.MAX_STEPS), logits, (), edges, None, runners_up)))
+    case.outputs.append(ops.record(ops.Candidates(logits.like(ops.width_of(CANDIDATE, count)), logits, edges)))
+
+
+def beam_search(case: Case, count: int, each: int, is_biased: bool) -> None:
+    """Two steps, with attention by the lineage that the first leaves. Logits depend on the last token and on that."""
+    case.steps, tokens, slots = 2, each + 30, made_up.beam_slots(count)
+    rows = case.rows(made_up.beam_rows(count, is_under_way=False), dense=False, beams=True)
+    heads, lineage = ops.Heads(2, 2, 36, 1 / 6), case.cache(ops.width_of(NODE), slots)
+    cache, prompts = case.cache(heads.cache_width, slots, heads.size), case.rows(packed([slots]), dense=True)
+    ops.Store(cache)(case.input(prompts, cache.width))
+    x = ops.record(ops.Embed(ops.Tensor(rows, 216, case.tape), case.weight(F32, tokens, 216), 15.0))
+    queries = ops.Store(cache)(x)
+    x = ops.record(ops.Attend(queries.like(queries.width), queries, cache, heads, lineage=lineage))
+    logits, edges = ops.Linear((case.weight(F32, tokens, x.width),))(x), _edges(case, tokens) if is_biased else None
+    best = ops.record(ops.Candidates(logits.like(ops.width_of(CANDIDATE, each)), logits, edges))
+    searches, out = case.records(rows, made_up.searches(count, each)), best.like(ops.width_of(BEAM, ops.MAX_STEPS))
+    case.outputs.append(ops.record(ops.BeamStep(out, best, searches, lineage, (), edges)))
 
 
 def _some_edges(tokens: int) -> int:
@@ -171,19 +201,40 @@ def _some_edges(tokens: int) -> int:
 
 def _edges(case: Case, tokens: int) -> ops.Tensor:
     """Three states, each with edges for some of the tokens."""
-    count = _some_edges(tokens)
-    edges = np.empty((3, count), ops.EDGE)
-    edges["token"] = [np.sort(case.random.permutation(tokens)[:count]) for _ in edges]
-    edges["bias"] = 3 * case.floats(3, count)
-    edges["next_state"] = count * case.random.integers(0, 3, edges.shape)
-    edges["stop"] = count * np.arange(1, 4)[:, None]
-    return case.records(case.rows(table(3), dense=False), edges)
+    return case.records(case.rows(table(3), dense=False), made_up.edges(case.random, 3, _some_edges(tokens), tokens))
+
+
+def warp(case: Case, lengths: list[int], frames: list[int]) -> None:
+    attention = case.input(case.rows(packed(lengths), dense=True), max(frames) // 4 * 4 + 4)
+    case.inputs[attention] = np.square(8 * case.inputs[attention]).round()  # whole numbers, whose sums are exact
+    sequences = case.rows(spans(lengths, audio_end=frames), dense=False)
+    paths = attention.like(2 * attention.width)
+    case.outputs.append(ops.record(ops.Warp(attention.like(2), attention, sequences, paths, 2, 3, 8, sink=5)))
+
+
+def dynamic_range(case: Case, lengths: list[int], width: int) -> None:
+    x = case.input(case.rows(packed(lengths), dense=True), width)
+    sequences = case.rows(spans(lengths), dense=False)
+    case.outputs.append(ops.record(ops.DynamicRange(x.like(width), x, sequences, 2.5, 0.25, 1.0)))
+
+
+def level(case: Case, windows: int) -> None:
+    """On a sound that fades, so that the peak has to fall; twice, so that the second goes on from the first's."""
+    samples = case.input(case.rows(packed([1 + 4 * windows]), dense=True), 20)
+    case.inputs[samples] *= np.geomspace(1, 1e-5, 1 + 4 * windows, dtype=np.float32)[:, None]
+    peak, rows = case.cache(1, 1), case.rows(packed([windows]), dense=True)
+    ops.Store(peak)(case.input(case.rows(table(1), dense=False), 1))
+    for _ in range(2):
+        out = ops.Tensor(rows, 120, case.tape)
+        case.outputs.append(ops.record(ops.Level(out, samples, peak, 80, 0.5, 0.7, 1e-3, 0.1)))
 
 
 def spectrum(case: Case, frames: int, size: int, hop: int) -> None:
     hops = case.input(case.rows(packed([frames + size // hop]), dense=True), hop)
     rows = case.rows(table(frames, source=case.random.permutation(frames) + 1), dense=True)
-    case.outputs.append(ops.record(ops.Spectrum(ops.Tensor(rows, size // 2 + 4, case.tape), hops, case.floats(size))))
+    case.outputs.append(
+        ops.record(ops.Spectrum(ops.Tensor(rows, size // 2 + 4, case.tape), hops, case.floats(size), hop))
+    )
 
 
 def lstm(case: Case, steps: int, size: int) -> None:
@@ -193,15 +244,12 @@ def lstm(case: Case, steps: int, size: int) -> None:
 
 
 def difference(backend: Backend, case: Case) -> float:
-    """The largest error in any output, as a part of that output's largest value."""
-    expected = case.run(ReferenceBackend())
-    errors = []
-    for tensor, right, actual in zip(case.outputs, expected, case.run(backend), strict=True):
-        if picks := [op for op in case.tape if isinstance(op, ops.Pick) and op.out is tensor]:
-            written = 2 * (case.steps + picks[0].runners_up)
-            errors.append(np.abs(actual - right)[:, -written:].max())  # ids are exact
-        else:
-            errors.append(np.abs(actual - right).max() / np.abs(right).max())
+    """The largest error in any output."""
+    makers = {op.out: op for op in case.tape}
+    errors = [
+        made_up.error_of(makers[out], case.tables[out.rows], case.steps, actual, right)
+        for out, right, actual in zip(case.outputs, case.run(ReferenceBackend()), case.run(backend), strict=True)
+    ]
     return float(np.max(errors))
 
 
@@ -226,11 +274,15 @@ def shared_checks() -> Iterator[Check]:
     yield "attention by tile, and its map", attention, (ops.Heads(2, 2, 36, 1 / 6, cross=True), [70, 3], True)
     yield "attention by row", attention, (ops.Heads(4, 2, 36, 1 / 6, ahead=0, soft_cap=5), [140], False)
     yield "pick", pick, (2, 1001)
+    yield "beam search", beam_search, (7, 5, False)
+    yield "time warping", warp, ([9, 1, 5], [70, 3, 4])
+    yield "dynamic range", dynamic_range, ([130, 7], 36)
 
 
 def choice_checks() -> Iterator[Check]:
     yield "sampling with a bias", sample, (1001,)
-    yield "candidates", candidates, (1001, 4)
+    yield "candidates", candidates, (1001, 5)
+    yield "beam search with a bias", beam_search, (7, 5, True)
 
 
 def expert_checks() -> Iterator[Check]:
@@ -251,6 +303,7 @@ def gpu_checks(thorough: bool) -> Iterator[Check]:
         yield f"matvec {kind.name}", gated, (kind, 5, 512, 18, False)
     yield "matvec F16, one row", linear, (F16, 1, 288, 35, False)
     yield from shared_checks()
+    yield "attention of beams", attention, (ops.Heads(2, 2, 36, 1 / 6, cross=True), [4, 2, 5], False, False, True)
     yield from function_checks() if thorough else [("tanh", activation, ("tanh",))]
     if thorough:
         yield from choice_checks()
@@ -261,6 +314,8 @@ def gpu_checks(thorough: bool) -> Iterator[Check]:
 def cpu_checks(thorough: bool) -> Iterator[Check]:
     """With `type_checks`, the quick ones reach every kernel. The thorough ones have those too, and every function."""
     yield from shared_checks()
+    yield "rounded weights", rounded_linear, (13, 96, 67)
+    yield "level", level, (30,)
     yield "spectrum", spectrum, (35, 256, 128)
     yield "LSTM", lstm, (4, 128)
     if thorough:

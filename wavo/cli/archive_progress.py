@@ -51,7 +51,8 @@ def _repeating(action: Callable[[], None], first: float, longest: float) -> Iter
 def _standing(job: ArchiveJob) -> tuple[float | None, str]:
     """The share that is done, by bytes, once the listing has ended; and the figures."""
     tally, counts = job.tally, job.backlog.counts
-    seconds, size = tally.seconds + tally.under_way[0], tally.bytes + tally.under_way[1]
+    seconds = tally.seconds + sum(progress.seconds for progress in tally.under_way)
+    size = tally.bytes + sum(progress.bytes for progress in tally.under_way)
     share = min(size / max(counts.due_bytes, 1), 1.0) if counts.is_whole else None
     files = f"{tally.done + tally.failed - tally.refused:,} of {counts.due:,}{'' if counts.is_whole else '+'} files"
     parts = [files, f"{_length(seconds)} of audio"]

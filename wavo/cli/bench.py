@@ -17,12 +17,12 @@ import wavo
 from wavo.audio.mixing import Mono16k
 from wavo.audio.recording import Recording
 from wavo.audio.samples import NO_SAMPLES, SAMPLE_RATE
-from wavo.backends import first_hardware_adapter
+from wavo.backends import hardware_adapter
 from wavo.backends.cpu import native_targets
-from wavo.backends.gpu.checked import CheckedGpu, is_slower_than_cpu
+from wavo.backends.gpu.checked import CheckedGpu
 from wavo.cli import console, loading
 from wavo.cli.sample import SAMPLE
-from wavo.errors import AudioError, DeviceError
+from wavo.errors import AudioError, DeviceError, warn
 from wavo.graph.backend import Backend
 from wavo.graph.weights import Floats
 
@@ -37,7 +37,6 @@ Row = tuple[str, str]
 class _Figures(NamedTuple):
     device: str
     backend: Backend
-    model_key: str
     rows: list[Row]
     latency: float
     throughput: float  # times real time
@@ -54,10 +53,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     clip = _clip(arguments.file) if arguments.file else np.resize(_clip(SAMPLE), _SAMPLE_SECONDS * SAMPLE_RATE)
     timings: dict[str, float] = {}
-    figures = _measure(arguments, clip, timings)
+    figures = _measure_first(arguments, clip, timings)
     rows = [("device", figures.device), *_machine(figures.backend), *figures.rows]
-    if other := _other_device(arguments.device, figures):
-        rows += _compare(figures, _measure(argparse.Namespace(**vars(arguments) | {"device": other}), clip), arguments)
+    if figures.device != "cpu":
+        rows += _compare(figures, _measure(_on("cpu", arguments), clip), arguments)
     total, slowest = sum(timings.values()), sorted(timings.items(), key=lambda item: -item[1])
     if not arguments.profile:
         shares = [(spent / total, name) for name, spent in slowest if spent >= _LEAST_SHARE * total]
@@ -67,6 +66,23 @@ def run(arguments: argparse.Namespace) -> None:
         kernels = ((name, f"{1000 * spent:8.2f}", f"{spent / total:5.1%}") for name, spent in slowest)
         console.output("\n")
         console.table([("KERNEL", "      MS", "SHARE"), *kernels])
+
+
+def _measure_first(arguments: argparse.Namespace, clip: Floats, timings: dict[str, float]) -> _Figures:
+    """Under `auto` it takes a GPU at once, and gives one that was slower than the CPU another chance."""
+    if arguments.device != "auto":
+        return _measure(arguments, clip, timings)
+    try:
+        if hardware_adapter():
+            return _measure(_on("gpu", arguments), clip, timings)
+    except DeviceError as error:
+        warn(f"{error}; using the CPU")
+        timings.clear()
+    return _measure(_on("cpu", arguments), clip, timings)
+
+
+def _on(device: str, arguments: argparse.Namespace) -> argparse.Namespace:
+    return argparse.Namespace(**vars(arguments) | {"device": device})
 
 
 def _measure(arguments: argparse.Namespace, clip: Floats, timings: dict[str, float] | None = None) -> _Figures:
@@ -87,28 +103,16 @@ def _measure(arguments: argparse.Namespace, clip: Floats, timings: dict[str, flo
             ("warm latency", f"{1000 * latency:.1f} ms, one pass (median of {len(warm)})"),
             ("batch throughput", f"{console.times_real_time(throughput)} ({len(copies)} copies, with voice detection)"),
             ("memory", _memory(placement.backend)),
-            *(("warning", message) for message in placement.told),
         ]
         if timings is not None:
             placement.backend.timings = timings
             one_pass()
-        return _Figures(model.device, placement.backend, placement.model_key, rows, latency, throughput)
+        return _Figures(model.device, placement.backend, rows, latency, throughput)
 
 
-def _other_device(asked: str, figures: _Figures) -> str | None:
-    """The CPU goes beside a GPU. A GPU that `auto` passes over as slower gets another chance."""
-    if figures.device != "cpu":
-        return "cpu"
-    with contextlib.suppress(DeviceError):  # loading has warned of it
-        if asked == "auto" and (adapter := first_hardware_adapter()) and is_slower_than_cpu(adapter, figures.model_key):
-            return "gpu"
-    return None
-
-
-def _compare(figures: _Figures, other: _Figures, arguments: argparse.Namespace) -> list[Row]:
-    cpu, gpu = sorted((figures, other), key=lambda each: each.device != "cpu")
-    beside = f"{1000 * other.latency:.1f} ms warm, {console.times_real_time(other.throughput)} in a batch"
-    rows = [("CPU beside it", beside)] if other is cpu else [("GPU beside it", f"{other.device}: {beside}")]
+def _compare(gpu: _Figures, cpu: _Figures, arguments: argparse.Namespace) -> list[Row]:
+    beside = f"{1000 * cpu.latency:.1f} ms warm, {console.times_real_time(cpu.throughput)} in a batch"
+    rows = [("CPU beside it", beside)]
     if isinstance(gpu.backend, CheckedGpu) and not gpu.backend.adapter.is_software and not arguments.threads:
         gpu.backend.remember_if_slower(is_slower := gpu.throughput < cpu.throughput)
         verdict = f"takes the {'CPU' if is_slower else 'GPU'} for this model, as it is faster in a batch"

@@ -107,7 +107,8 @@ def megabytes(size: float) -> str:
     return f"{size / 1e6:.{1 if size < 1e7 else 0}f} MB"
 
 
-def peak_memory() -> str:
+def peak_memory(with_workers: bool = False) -> str:
+    """Of this process, or of the largest of it and its finished workers. Windows does not tell theirs."""
     if sys.platform == "win32":
         import ctypes
 
@@ -116,4 +117,6 @@ def peak_memory() -> str:
         return megabytes(counters[1])
     import resource
 
-    return megabytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+    whose = [resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN] if with_workers else [resource.RUSAGE_SELF]
+    peak = max(resource.getrusage(who).ru_maxrss for who in whose)
+    return megabytes(peak * (1 if sys.platform == "darwin" else 1024))

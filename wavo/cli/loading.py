@@ -44,12 +44,15 @@ def wants_whisper(arguments: argparse.Namespace) -> bool:
     return not arguments.model and (arguments.task == "translate" or bool(arguments.initial_prompt))
 
 
+def log_level(arguments: argparse.Namespace) -> int:
+    return logging.DEBUG if arguments.verbose else logging.INFO if arguments.device == "auto" else logging.WARNING
+
+
 @contextlib.contextmanager
 def loaded(arguments: argparse.Namespace, load: Callable[[], M]) -> Iterator[M]:
     """The library's log tells which device it chose, and at the end how much memory it held there."""
-    level = logging.DEBUG if arguments.verbose else logging.INFO if arguments.device == "auto" else logging.WARNING
     logging.getLogger("wavo.choice").setLevel(logging.INFO)  # of a model, which is told on any device
-    with console.showing_log(level):
+    with console.showing_log(log_level(arguments)):
         began = time.perf_counter()
         with load() as model:
             if arguments.verbose:

@@ -81,9 +81,10 @@ def run(arguments: argparse.Namespace) -> None:
         # What is wrong with a recording or a form is told to its client, and is nobody else's business.
         warnings.filterwarnings("ignore", r"(upload\S*|the stream): |the prompt ", wavo.WavoWarning)
         logging.getLogger("python_multipart").addHandler(logging.NullHandler())
+        device = "auto-gpu" if arguments.device == "auto" else arguments.device  # so that it is warmed up there
         loaded = []
         for name in arguments.model or [None]:
-            served = models.Served(functools.partial(wavo.load, name, arguments.device, threads=arguments.threads))
+            served = models.Served(functools.partial(wavo.load, name, device, threads=arguments.threads))
             loaded.append(stack.enter_context(contextlib.closing(served)))
             if [each.id for each in loaded].count(served.id) > 1:
                 raise wavo.UsageError(f"two models have the id {served.id}; clients could not tell them apart")

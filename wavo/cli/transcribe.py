@@ -39,7 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--files-from", action="append", default=[], metavar="LIST", help="paths, one to a line; - for stdin"
     )
     group.add_argument("--skip-existing", action="store_true", help="do only what is missing, partial or out of date")
-    group.add_argument(
+    where = group.add_mutually_exclusive_group()
+    where.add_argument("--workers", type=int, metavar="N", help="processes (default: as many as help); 0 uses this one")
+    where.add_argument(
         "--ray", nargs="?", const="local", metavar="ADDRESS", help="run on a Ray cluster, or start one here"
     )
 
@@ -50,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not (arguments.files or arguments.files_from):
         raise wavo.UsageError("name a recording, a folder, or a list with --files-from")
     has_folders = arguments.output_dir and any(map(os.path.isdir, arguments.files))
-    if has_folders or arguments.files_from or arguments.skip_existing or arguments.ray:
+    if has_folders or arguments.files_from or arguments.skip_existing or arguments.ray or arguments.workers is not None:
         from wavo.cli import archive
 
         return archive.run(arguments, _keywords(arguments, arguments.output_format or [], arguments.output_dir))

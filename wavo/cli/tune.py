@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import wavo
 from wavo import models
-from wavo.backends import first_hardware_adapter
+from wavo.backends import hardware_adapter
 from wavo.backends.gpu.checked import CheckedGpu
 from wavo.backends.gpu.tuner import Finding
 from wavo.cli import console, loading
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     is_text = arguments.model and open_model(arguments.model).architecture in models.TEXT
-    if arguments.device == "auto" and first_hardware_adapter():
+    if arguments.device == "auto" and hardware_adapter():
         arguments.device = "gpu"  # even if it is known to be slower than the CPU
     if arguments.device in ("auto", "cpu"):
         console.output("Nothing to tune: wavo runs on the CPU here, whose kernels are already made for it.\n")

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -39,7 +39,7 @@ def read_gguf(path: Path, name: str | None = None) -> ModelFile:
     given = parse_gguf(map_file(path), name or str(path), allowance)
     count = given.integer("split.count", 1, low=0)  # merging parts leaves a 0
     if count <= 1:
-        return given
+        return replace(given, path=path)
     if count > MAX_PARTS:
         given.refuse(f"it is split into {count} parts; the limit is {MAX_PARTS}")
     paths = [path.with_name(filename) for filename in part_names(path.name)]
@@ -48,7 +48,7 @@ def read_gguf(path: Path, name: str | None = None) -> ModelFile:
     if missing := [each for each in paths if not each.exists()]:
         given.refuse(f"it is one of {count} parts, and {missing[0].name} is not beside it")
     parts = [given if each == path else parse_gguf(map_file(each), str(each), allowance) for each in paths]
-    return _joined(parts, given.name)
+    return replace(_joined(parts, given.name), path=path)
 
 
 def _joined(parts: list[ModelFile], name: str) -> ModelFile:

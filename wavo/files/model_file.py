@@ -64,6 +64,7 @@ class ModelFile:
     metadata: Mapping[str, Any]
     tensors: Mapping[str, StoredTensor]
     short_name: str = ""  # for people and clients; `name` is for messages, and may be a path
+    path: Path | None = None  # from which `read_gguf` gives its tensors again
 
     def refuse(self, problem: str) -> NoReturn:
         raise ModelError(f"{self.name}: {problem}")
@@ -87,6 +88,10 @@ class ModelFile:
     @property
     def tensor_bytes(self) -> int:
         return sum(tensor.data.size for tensor in self.tensors.values())
+
+    @property
+    def is_quantised(self) -> bool:
+        return any(tensor.type.block_values > 1 for tensor in self.tensors.values())
 
     @property
     def main_type(self) -> str:

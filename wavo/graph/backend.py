@@ -1,13 +1,20 @@
 """What a back end offers a model: compile a tape once, run it many times."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from wavo.graph.ops import Cache, Op, Tensor
 from wavo.graph.rows import Rows, Table
 from wavo.graph.weights import Bytes, Floats
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 
 class Memory(NamedTuple):
@@ -27,10 +34,11 @@ class Budget(NamedTuple):
     encoder_layers: int  # in one run
     read_rows: int  # of prompts or alignments, in one run
     step_rows: int  # rows times steps, in one run of the decoder
+    readers: int  # recordings that are worth decoding at once, to keep it supplied
 
 
 class RunInterrupted(Exception):
-    """A run was cut short. It may have stored some of its rows in their slots, and has changed nothing else."""
+    """A run was cut short. It may have written some of its slots in the caches, and has changed nothing else."""
 
 
 class Interrupt:
@@ -50,12 +58,26 @@ class Interrupt:
             raise RunInterrupted
 
 
-class Program(Protocol):
-    def run(self, tables: Mapping[Rows, Table], inputs: Mapping[Tensor, Floats] = ..., steps: int = 1) -> list[Floats]:
-        """Runs the tape `steps` times over, and returns its outputs. The arguments are not changed.
+@dataclass(frozen=True)
+class Pending(Generic[T]):
+    """What a run will give. `result` waits for it."""
 
-        With no outputs it may return early, but later runs see all that it stores.
-        """
+    result: Callable[[], T]
+    is_ready: bool = False  # whether the run had ended already when it was submitted
+
+    def then(self, convert: Callable[[T], U]) -> Pending[U]:
+        return Pending(lambda: convert(self.result()), self.is_ready)
+
+
+class Program(ABC):
+    @abstractmethod
+    def submit(
+        self, tables: Mapping[Rows, Table], inputs: Mapping[Tensor, Floats] = {}, steps: int = 1
+    ) -> Pending[list[Floats]]:
+        """Starts the tape, `steps` times over, for its outputs. Runs take effect in the order of their submission."""
+
+    def run(self, tables: Mapping[Rows, Table], inputs: Mapping[Tensor, Floats] = {}, steps: int = 1) -> list[Floats]:
+        return self.submit(tables, inputs, steps).result()
 
 
 class Backend(Protocol):
@@ -69,11 +91,11 @@ class Backend(Protocol):
 
     def compile(self, tape: Sequence[Op], outputs: Sequence[Tensor]) -> Program: ...
 
-    def reserve(self, cache: Cache, slots: int) -> None:
-        """Makes room for this many slots, keeping what is stored. The memory goes when `cache` does."""
+    def reserve(self, cache: Cache, slots: int, most: int = 0) -> None:
+        """Makes room for this many slots, keeping what is stored. The memory goes when `cache` does.
 
-    def wait(self) -> None:
-        """Returns when all runs have ended."""
+        A cache that will grow, to about `most` slots, is given room in the way that makes growing cheapest.
+        """
 
     def tune_if_due(self) -> None:
         """Called between a job's steps, when a pause of some seconds harms nobody."""

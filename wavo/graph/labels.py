@@ -1,6 +1,8 @@
 """What profiles and messages call an op."""
 
-from wavo.graph.ops import Attend, AttentionMap, Chain, Experts, GroupNorm, Op
+import re
+
+from wavo.graph.ops import Attend, Chain, Experts, Op
 
 
 def describe(op: Op) -> str:
@@ -11,4 +13,4 @@ def describe(op: Op) -> str:
         return f"experts {op.in_width} → {op.linear.columns // op.scores.width}, {rows}"
     if isinstance(op, Attend):
         return f"{'cross' if op.heads.cross else 'self'}-attention, {rows}"
-    return {GroupNorm: "group norm", AttentionMap: "attention map"}.get(type(op), type(op).__name__.lower())
+    return " ".join(re.findall("[A-Z][a-z]*", type(op).__name__)).lower()

@@ -11,9 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wavo.graph.rows import Rows, Table
+from wavo.graph.search import CANDIDATE
 from wavo.graph.weights import Floats, Weight
 
-Function = Literal["tanh", "asinh", "gelu", "gelu_tanh", "gelu_sigmoid", "silu", "relu"]
+Function = Literal["tanh", "asinh", "gelu", "gelu_tanh", "gelu_sigmoid", "silu", "relu", "square", "log10"]
+LEAST_POWER = 1e-10  # "log10" raises anything less to this
 MAX_STEPS = 16  # tokens that one run may pick for each row
 TURN_STEPS = 1 << 10  # in each level of the rotary table
 MAX_POSITIONS = TURN_STEPS**2
@@ -28,6 +30,7 @@ EDGE = np.dtype(
         ("bias", np.float32),  # added to the token's logit
         ("next_state", np.int32),  # once the token is picked
         ("stop", np.int32),  # the place after the state's last edge
+        ("refund", np.float32),  # what a beam gives back if it leaves the state by no edge of the state's own
     ]
 )
 # How a row is sampled. Tokens rank by falling weight, and equal ones by id.
@@ -233,6 +236,21 @@ class GroupNorm(_Op):
 
 
 @dataclass(frozen=True)
+class DynamicRange(_Op):
+    """Raises what lies more than `depth` below the greatest value of its sequence; then scales and shifts."""
+
+    source: Tensor
+    sequences: Rows  # one row for each sequence, with its start and end
+    depth: float
+    scale: float
+    shift: float
+
+    @property
+    def reads(self) -> Operands:
+        return [self.source]
+
+
+@dataclass(frozen=True)
 class Heads:
     """How queries meet keys."""
 
@@ -267,10 +285,11 @@ class Attend(_Op):
     cache: Cache
     heads: Heads
     sinks: Floats | None = None  # for each head, one more score in its softmax, which has no value
+    lineage: Cache | None = None  # for beams: from the table's `fork` on, it names the slots of a row's earlier keys
 
     @property
     def reads(self) -> Operands:
-        return [self.source, self.cache]
+        return [self.source, self.cache, self.lineage] if self.lineage else [self.source, self.cache]
 
 
 @dataclass(frozen=True)
@@ -285,6 +304,30 @@ class AttentionMap(_Op):
     @property
     def reads(self) -> Operands:
         return [self.source, self.cache]
+
+
+@dataclass(frozen=True)
+class Warp(_Op):
+    """Each token's [start, end) frames, by dynamic time warping: the monotonic path with most attention.
+
+    The path shares out all the frames, so a token then keeps only those around the peak of its attention.
+    """
+
+    source: Tensor  # an attention map
+    sequences: Rows  # one row for each sequence, with its start and end, and its number of frames as `audio_end`
+    paths: Tensor  # scratch, twice as wide as the map
+    smoothing: int  # frames on each side that are added up to find a peak
+    before_peak: int
+    after_peak: int
+    sink: int  # the first token looks at so many opening frames whatever they hold, so they count half
+
+    @property
+    def reads(self) -> Operands:
+        return [self.source]
+
+    @property
+    def writes(self) -> Operands:
+        return [self.out, self.paths]
 
 
 @dataclass(frozen=True)
@@ -339,7 +382,6 @@ class Pick(_Op):
     end_tokens: tuple[int, ...] = ()  # after one, a back end may leave out that row's later steps, or all rows'
     edges: Tensor | None = None  # an input that holds EDGEs end to end; without it there is no bias
     draws: Tensor | None = None  # an input that holds each row's DRAW; without it the best score wins
-    runners_up: int = 0  # so many of the next best tokens go in the pairs that follow; not with `draws`
 
     @property
     def reads(self) -> Operands:
@@ -347,14 +389,87 @@ class Pick(_Op):
 
 
 @dataclass(frozen=True)
+class Candidates(_Op):
+    """Each row's best tokens by their logits plus any bias, as CANDIDATEs. Equal ones rank by id."""
+
+    source: Tensor
+    edges: Tensor | None = None
+
+    @property
+    def count(self) -> int:
+        return 4 * self.out.width // CANDIDATE.itemsize
+
+    @property
+    def reads(self) -> Operands:
+        return [self.source, self.edges] if self.edges else [self.source]
+
+
+@dataclass(frozen=True)
+class BeamStep(_Op):
+    """Continues each search with the best of its beams' candidates. Writes a BEAM as record `step` of each row, then
+    advances the rows, so that the tape can run again without the host. Those of a search that is over get the token
+    NOT_PICKED, and a back end may leave out all rows' later steps.
+
+    Hypotheses of different lengths are compared by their mean score, and a search is over when a finished one is best.
+    Candidates take turns by their scores with and without the refund that they may owe, so that false starts on
+    favoured phrases cannot crowd out all else.
+    """
+
+    source: Tensor  # candidates
+    searches: Tensor  # an input that holds each row's SEARCH
+    lineage: Cache  # of NODEs
+    end_tokens: tuple[int, ...]
+    edges: Tensor | None = None
+
+    @property
+    def candidates(self) -> int:
+        return 4 * self.source.width // CANDIDATE.itemsize
+
+    @property
+    def reads(self) -> Operands:
+        return [operand for operand in (self.source, self.searches, self.edges) if operand]
+
+    @property
+    def writes(self) -> Operands:
+        return [self.out, self.lineage]
+
+
+@dataclass(frozen=True)
+class Level(_Op):
+    """For each row in turn, a window of samples at an even level. Only the CPU has it.
+
+    The source's rows are consecutive samples. A window is one of them as context, then `hop` samples, and then its end
+    mirrored, as long as the context. It is centred, made lopsided, centred again, and divided by the recent peak of its
+    root mean square. The mirrored part counts for neither the mean nor the peak.
+    """
+
+    source: Tensor
+    peak: Cache  # one value: its logarithm, which it leaves there for the next run
+    hop: int
+    lopsided: float  # the gain below zero
+    release: float  # by which the peak's logarithm falls in each row
+    least: float  # peak
+    target: float  # what the peak is brought to
+
+    @property
+    def reads(self) -> Operands:
+        return [self.source]
+
+    @property
+    def writes(self) -> Operands:
+        return [self.out, self.peak]
+
+
+@dataclass(frozen=True)
 class Spectrum(_Op):
     """The magnitudes of a tapered frame's Fourier transform, then zeros. Only the CPU has it.
 
-    The source's rows are consecutive samples, and a frame begins at the table's `source`.
+    The source's rows are consecutive samples, and a frame begins so many hops into them as the table's `source` says.
     """
 
     source: Tensor
     taper: Floats  # as long as a frame: a power of two
+    hop: int
 
     @property
     def reads(self) -> Operands:
@@ -374,7 +489,28 @@ class Lstm(_Op):
         return [self.source, self.initial]
 
 
-Op = Chain | Embed | GroupNorm | Attend | AttentionMap | Experts | Mix | Pick | Spectrum | Lstm
+Op = (
+    Chain
+    | Embed
+    | GroupNorm
+    | DynamicRange
+    | Attend
+    | AttentionMap
+    | Warp
+    | Experts
+    | Mix
+    | Pick
+    | Candidates
+    | BeamStep
+    | Level
+    | Spectrum
+    | Lstm
+)
+
+
+def width_of(layout: np.dtype[np.void], count: int = 1) -> int:
+    """Of a tensor or a cache that holds so many records in each row."""
+    return count * layout.itemsize // 4
 
 
 def record(op: Op) -> Tensor:

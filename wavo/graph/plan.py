@@ -36,10 +36,13 @@ class BufferPlan:
                 if tensor not in self.places:
                     self.places[tensor], count = (free.pop(), count) if free else (count, count + 1)
             free += [self.places[tensor] for tensor in operands if last_use[tensor] == index and tensor not in lasting]
+        self._widest: dict[tuple[int, Rows], int] = {}  # of each buffer's tensors on each set of rows
+        for tensor, place in self.places.items():
+            self._widest[place, tensor.rows] = max(self._widest.get((place, tensor.rows), 0), tensor.width)
 
     def sizes(self, counts: Mapping[Rows, int]) -> dict[int, int]:
         """The bytes of each buffer, given how many rows each set has."""
         sizes: dict[int, int] = {}
-        for tensor, place in self.places.items():
-            sizes[place] = max(sizes.get(place, 0), 4 * counts[tensor.rows] * tensor.width)
+        for (place, rows), width in self._widest.items():
+            sizes[place] = max(sizes.get(place, 0), 4 * counts[rows] * width)
         return sizes

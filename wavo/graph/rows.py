@@ -17,6 +17,7 @@ COLUMNS = (
     "slot",  # where in a cache the row is stored
     "start",  # the row's own sequence is [start, end)
     "end",
+    "fork",  # a beam shares its search's slots before this one; see `search.py`
     "audio_start",  # the keys of cross-attention
     "audio_end",
     "source",  # the first row to gather
@@ -30,6 +31,7 @@ ADVANCED = ("position", "slot", "end", "step")  # a pick adds one to each, besid
 ROW = np.dtype([(name, np.int32) for name in COLUMNS])
 Table = NDArray[np.void]
 _NO_END = 1 << 30
+_PLAIN_ROW = np.zeros(1, ROW)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +39,7 @@ class Rows:
     """A set of rows whose number and table are given when a tape runs."""
 
     dense: bool = False  # long runs of one sequence (audio frames, a prompt), not a few rows of each
+    beams: bool = False  # neighbours mostly attend to the same audio
 
 
 def table(count: int, **columns: ArrayLike) -> Table:
@@ -47,25 +50,55 @@ def table(count: int, **columns: ArrayLike) -> Table:
     return rows
 
 
-def advance(rows: Table, steps: int) -> None:
+def joined(records: Sequence[NDArray[np.void]], axis: int = 0) -> NDArray[np.void]:
+    """As `np.concatenate`, which takes many times as long, since it goes field by field."""
+    layout = records[0].dtype
+    return np.concatenate([each.view(f"V{layout.itemsize}") for each in records], axis).view(layout)
+
+
+def advance(rows: Table, steps: ArrayLike) -> None:
     for column in ADVANCED:
         rows[column] += steps
 
 
+def plain(count: int) -> Table:
+    """For rows of which no op reads the table. It takes no memory."""
+    return np.broadcast_to(_PLAIN_ROW, count)
+
+
+def frozen(rows: Table) -> Table:
+    """A back end that is given this very table again need not check or copy it."""
+    rows.flags.writeable = False
+    return rows
+
+
 def packed(lengths: Sequence[int]) -> Table:
     """Sequences of these lengths end to end, each row seeing the whole of its own."""
+    rows = _with_a_row_for_each_position(spans(lengths))
+    rows["source"] = rows["slot"]
+    return rows
+
+
+def spans(lengths: Sequence[int], **columns: ArrayLike) -> Table:
+    """One row for each of these sequences, which lie end to end."""
     ends = np.cumsum(lengths)
-    start, end = np.repeat(ends - lengths, lengths), np.repeat(ends, lengths)
-    slot = np.arange(len(start))
-    return table(len(slot), position=slot - start, slot=slot, start=start, end=end, source=slot)
+    return table(len(lengths), start=ends - lengths, end=ends, **columns)
 
 
 def strided(lengths: Sequence[int], source_lengths: Sequence[int], stride: int, padding: int = 0) -> Table:
     """The output rows of a convolution over packed sequences."""
-    rows = packed(lengths)
-    rows["source_start"] = np.repeat(np.cumsum(source_lengths) - source_lengths, lengths)
-    rows["source_end"] = np.repeat(np.cumsum(source_lengths), lengths)
+    source_ends = np.cumsum(source_lengths)
+    sequences = spans(lengths, source_start=source_ends - source_lengths, source_end=source_ends)
+    rows = _with_a_row_for_each_position(sequences)
     rows["source"] = rows["source_start"] + rows["position"] * stride - padding
+    return rows
+
+
+def _with_a_row_for_each_position(sequences: Table) -> Table:
+    words = sequences.view(np.int32).reshape(len(sequences), -1)  # by field is slow
+    rows: Table = np.repeat(words, sequences["end"] - sequences["start"], axis=0).view(ROW)[:, 0]
+    rows["slot"] = slot = np.arange(len(rows), dtype=np.int32)
+    rows["position"] = slot - rows["start"]
     return rows
 
 

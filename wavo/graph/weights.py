@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
+Ints = NDArray[np.int32]
 Bytes = NDArray[np.uint8]
 
 
@@ -95,6 +96,10 @@ class Weight:
             into_page = offset % mmap.PAGESIZE
             with contextlib.suppress(OSError):  # they are locked
                 owner.madvise(mmap.MADV_DONTNEED, offset - into_page, self.blocks.nbytes + into_page)
+
+
+class Roundable(Weight):
+    """Floats in a model whose other weights are quantised. A back end may round them, less coarsely than F16 does."""
 
 
 class Transposed(Weight):

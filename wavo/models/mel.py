@@ -1,25 +1,50 @@
-"""Whisper's front end: the logarithm of a mel spectrogram."""
+"""Whisper's front end, as ops: the logarithm of a mel spectrogram."""
+
+from collections.abc import Sequence
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
-from wavo.graph.weights import Floats
+from wavo.graph.ops import Activation, DynamicRange, Linear, Tensor, gather, record
+from wavo.graph.rows import Rows, Table, plain, spans, strided
+from wavo.graph.weights import Floats, Weight
 
 WINDOW, HOP = 400, 160  # samples
-_LEAST_POWER = 1e-10
+_ROW = 80  # samples; a window and a hop are both whole rows
 _RANGE = 8.0  # powers of ten, below the loudest
 
 
-def log_mel(samples: Floats, frames: int, taper: Floats, filters: Floats) -> Floats:
-    """[frames, bands], of the samples followed by silence. `filters` is [bands, frequencies]."""
-    sounding = min((len(samples) + WINDOW // 2) // HOP + 1, frames)
-    padded = np.pad(np.pad(samples, (0, frames * HOP - len(samples))), WINDOW // 2, "reflect")
-    spectrum = np.fft.rfft(sliding_window_view(padded, WINDOW)[: sounding * HOP : HOP] * taper)
-    power = np.ascontiguousarray((np.square(spectrum.real) + np.square(spectrum.imag)).T)
-    bands = np.zeros((len(filters), frames), np.float32)
-    for band, weights in zip(bands, filters, strict=True):  # a matrix product would wake BLAS's threads, which spin
-        used = np.flatnonzero(weights)
-        band[:sounding] = np.einsum("i,ij->j", weights[used], power[used])
-    logarithms = np.log10(np.maximum(bands.T, _LEAST_POWER))
-    features: Floats = (np.maximum(logarithms, logarithms.max() - _RANGE) + 4) / 4
-    return features
+class LogMel:
+    """The Fourier transform is a product, which costs a hundredth of what the encoder does."""
+
+    def __init__(self, window: Floats, filters: Floats) -> None:
+        """`filters` is [bands, frequencies]."""
+        angles = 2 * np.pi / WINDOW * np.outer(np.arange(WINDOW // 2 + 1), np.arange(WINDOW))
+        # The sines of the first and last frequency are zero. Without them there are as many parts as samples.
+        self.fourier = Linear((Weight.from_floats(np.concatenate([np.cos(angles), np.sin(angles[1:-1])]) * window),))
+        self.bands = Linear((Weight.from_floats(np.hstack([filters, filters[:, 1:-1]])),))
+
+
+class LogMelTape:
+    def __init__(self, mel: LogMel) -> None:
+        self._samples = Tensor(Rows(dense=True), _ROW)
+        self._chunks = Rows()
+        windows = gather(self._samples, WINDOW // _ROW, Rows(dense=True), self._samples.tape)
+        powers = mel.bands(Activation("square")(mel.fourier(windows)))
+        logarithms = Activation("log10")(powers)
+        self.output = record(DynamicRange(powers.like(powers.width), logarithms, self._chunks, _RANGE, 0.25, 1.0))
+
+    def feed(self, chunks: Sequence[Floats], frames: int) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
+        """Each chunk is followed by silence, up to so many frames, and mirrored at both ends."""
+        edge = WINDOW // 2
+        samples = np.zeros((len(chunks), frames * HOP + WINDOW), np.float32)
+        for row, chunk in zip(samples, chunks, strict=True):
+            row[edge : edge + len(chunk)] = chunk
+        samples[:, :edge] = samples[:, 2 * edge : edge : -1]
+        samples[:, -edge:] = samples[:, -edge - 2 : -2 * edge - 2 : -1]
+        lengths, source_lengths = [frames] * len(chunks), [samples.shape[1] // _ROW] * len(chunks)
+        tables = {
+            self._samples.rows: plain(sum(source_lengths)),
+            self.output.rows: strided(lengths, source_lengths, HOP // _ROW),
+            self._chunks: spans(lengths),
+        }
+        return tables, {self._samples: samples.reshape(-1, _ROW)}

@@ -9,7 +9,7 @@ from wavo.audio.samples import SAMPLE_RATE
 from wavo.files.model_file import ModelFile
 from wavo.graph.backend import Backend
 from wavo.graph.ops import Activation, GroupNorm, Linear, Tensor, record
-from wavo.graph.rows import Rows, Table, strided, table
+from wavo.graph.rows import Rows, Table, plain, spans, strided
 from wavo.graph.weights import Floats, Weight
 from wavo.models.moonshine_habits import MoonshineModel
 from wavo.models.moonshine_layers import load_decoder, load_rotary
@@ -89,13 +89,14 @@ class EncoderTape:
     ) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
         first, second, third = zip(*(_stem_lengths(len(piece)) for piece in pieces), strict=True)
         blocks = [length + 1 for length in first]
-        samples = np.zeros((sum(blocks), STRIDES[0]), np.float32)
+        samples = np.empty((sum(blocks), STRIDES[0]), np.float32)
         for piece, rows in zip(pieces, np.split(samples, np.cumsum(blocks)[:-1]), strict=True):
+            rows[-1] = 0  # the piece may end in it
             rows.reshape(-1)[: len(piece)] = piece[: rows.size]
         backend.reserve(self._cache, sum(third))
         tables = {
-            self._samples.rows: table(sum(blocks)),  # only gathered from
-            self._pieces: table(len(pieces), start=np.cumsum(first) - first, end=np.cumsum(first)),
+            self._samples.rows: plain(sum(blocks)),
+            self._pieces: spans(first),
             self._conv_rows[0]: strided(first, blocks, 1),
             self._conv_rows[1]: strided(second, first, STRIDES[1]),
             self._conv_rows[2]: strided(third, second, STRIDES[2]),

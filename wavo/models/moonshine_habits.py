@@ -48,7 +48,7 @@ class MoonshineModel:
     def prepare(self, samples: Floats, retry: int, is_live: bool, is_cut: bool) -> Prepared:
         padding = self._padding(retry, is_cut)
         # An incremental encoder levels each frame itself, and a new gain would unsettle them all.
-        padded = np.pad(samples if is_live and self.encoder.is_incremental else levelled(samples), padding)
+        padded = np.pad(samples, padding) if is_live and self.encoder.is_incremental else levelled(samples, padding)
         return Prepared(padded[: self.encoder.max_samples], padding)
 
     def token_budget(self, samples: int) -> int:

@@ -1,10 +1,12 @@
 """What a speech model is. Nothing outside this folder knows more of a family than this."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from wavo.audio.slabs import room_for
 from wavo.graph.weights import Floats
 from wavo.nn.choice import Bias
 from wavo.nn.decoder import Decoder
@@ -25,6 +27,7 @@ class Detector(NamedTuple):
 
     prompt: tuple[int, ...]
     tokens: Mapping[str, int]
+    bias: Bias  # that puts them before all others
 
 
 class SpeechModel(Protocol):
@@ -56,8 +59,11 @@ class SpeechModel(Protocol):
         """The limit of the family's reference implementation."""
 
 
-def levelled(samples: Floats) -> Floats:
-    """Without an offset, and as loud as most recorded speech."""
-    centred: Floats = samples - samples.mean()
-    centred *= _RMS / max(float(np.sqrt(np.square(centred).mean())), 1e-6)
-    return centred
+def levelled(samples: Floats, padding: int = 0) -> Floats:
+    """Without an offset, and as loud as most recorded speech; with so much silence at each end."""
+    padded = room_for(len(samples) + 2 * padding)
+    centred = np.subtract(
+        samples, np.einsum("i->", samples) / len(samples), out=padded[padding : padding + len(samples)]
+    )
+    centred *= _RMS / max(math.sqrt(np.einsum("i,i", centred, centred) / len(samples)), 1e-6)
+    return padded

@@ -8,7 +8,7 @@ import numpy as np
 
 from wavo.files.model_file import MAX_LAYERS, ModelFile
 from wavo.graph.ops import UNLIMITED, Activation, Heads, Linear, Norm, Rotary
-from wavo.graph.weights import Floats, Weight
+from wavo.graph.weights import Floats, Roundable, Weight
 from wavo.models.attention import MAX_HEAD_SIZE, projections, supported
 from wavo.nn.layers import Conv, CrossAttention, Layer, Module, SelfAttention, sequence
 
@@ -55,6 +55,8 @@ class Side:
 
     def conv(self, name: str, channels: int, inputs: int, taps: int, *after: Module) -> Conv:
         kernel = self.file.kernel(f"{name}.weight", channels, inputs, taps)
+        if self.file.is_quantised:
+            kernel = Roundable(kernel.type, kernel.blocks)
         return Conv(taps, sequence(Linear((kernel,), self.file.floats(f"{name}.bias", channels)), *after))
 
     def mlp(self, block: str) -> Module:

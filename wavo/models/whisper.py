@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from wavo.audio.samples import SAMPLE_RATE
 from wavo.files.model_file import ModelFile
 from wavo.graph.backend import Backend
 from wavo.graph.ops import Activation, Linear, Tensor
-from wavo.graph.rows import Rows, Table, strided, table
+from wavo.graph.rows import Rows, Table, strided
 from wavo.graph.weights import Floats
 from wavo.models import mel
 from wavo.models.speech import SpeechModel
@@ -58,8 +56,8 @@ class Encoder:
             file.require(f"stt.frontend.{key}", value)
         if bands % 4:
             file.refuse(f"it has {bands} mel bands; only multiples of 4 are supported")
-        self.taper = file.floats("frontend.window", mel.WINDOW)
-        self.filters = file.floats("frontend.mel_filterbank", bands, mel.WINDOW // 2 + 1)
+        window = file.floats("frontend.window", mel.WINDOW)
+        self.mel = mel.LogMel(window, file.floats("frontend.mel_filterbank", bands, mel.WINDOW // 2 + 1))
         self.convs = [
             side.conv(f"enc.conv.{index}", width, inputs, TAPS, Activation("gelu"))
             for index, inputs in enumerate((bands, width))
@@ -80,10 +78,11 @@ class Encoder:
 class EncoderTape:
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
-        self._features = x = Tensor(Rows(dense=True), len(encoder.filters))
+        self._mel = mel.LogMelTape(encoder.mel)
         self._conv_rows = [Rows(dense=True) for _ in encoder.convs]
         self._cache = encoder.layers[0].self_attention.heads.new_cache()  # each layer in turn uses it
 
+        x = self._mel.output
         for conv, rows in zip(encoder.convs, self._conv_rows, strict=True):
             x = conv(x, rows, x.tape)
         x = stem = with_positions(x, encoder.positions)
@@ -92,18 +91,15 @@ class EncoderTape:
             x = layer(x, self._cache)
             self.pauses.append(x)
         self.output = encoder.final_norm(x)
-        self.stages = {"stem": stem, "encoder": self.output}
+        self.stages = {"mel": self._mel.output, "stem": stem, "encoder": self.output}
 
     def feed(
         self, backend: Backend, pieces: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
     ) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
         encoder = self._encoder
         frames, hops = ([stride * encoder.positions.rows] * len(pieces) for stride in (1, STRIDE))
-        features = np.concatenate([mel.log_mel(piece, hops[0], encoder.taper, encoder.filters) for piece in pieces])
+        tables, inputs = self._mel.feed(pieces, hops[0])
         backend.reserve(self._cache, sum(frames))
-        tables = {
-            self._features.rows: table(sum(hops)),  # only gathered from
-            self._conv_rows[0]: strided(hops, hops, 1, padding=TAPS // 2),
-            self._conv_rows[1]: strided(frames, hops, STRIDE, padding=TAPS // 2),
-        }
-        return tables, {self._features: np.ascontiguousarray(features)}
+        tables[self._conv_rows[0]] = strided(hops, hops, 1, padding=TAPS // 2)
+        tables[self._conv_rows[1]] = strided(frames, hops, STRIDE, padding=TAPS // 2)
+        return tables, inputs

@@ -52,7 +52,8 @@ class WhisperModel:
         self._language_tokens = _language_tokens(file) if is_multilingual else {}
         self._tasks = [_token(file, f"stt.whisper.{task}") for task in ("transcribe", "translate") if is_multilingual]
         self.languages = tuple(self._language_tokens) or ("en",)
-        self.detector = Detector((self._start,), self._language_tokens) if len(self.languages) > 1 else None
+        first = Bias({(0, token): (3 * _SUPPRESSION, 0) for token in self._language_tokens.values()})
+        self.detector = Detector((self._start,), self._language_tokens, first) if len(self.languages) > 1 else None
         self.doubts_other_languages = not is_multilingual  # in most of its own, it is as unsure as that
         # Turbo was not trained to, and answers in the language that it hears.
         self.can_translate = is_multilingual and "turbo" not in file.text("stt.variant", "")

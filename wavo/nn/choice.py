@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from wavo.errors import UsageError
 from wavo.graph.ops import EDGE
-
-_LARGEST_BIAS = 1e20  # stands in for infinity, which kernels may assume away
+from wavo.graph.search import FORBIDDEN
 
 
 class Bias:
@@ -24,7 +23,7 @@ class Bias:
     def __init__(
         self, edges: Mapping[tuple[int, int], tuple[float, int]], start: int = 0, refunds: Mapping[int, float] = {}
     ) -> None:
-        self.start, self._refunds = start, refunds
+        self.start = start
         self._edges = {(0, 0): (0.0, 0), **edges}  # a state is found by its first edge, so state 0 needs one
         keys = np.fromiter(itertools.chain.from_iterable(self._edges), np.int64).reshape(-1, 2)
         values = np.fromiter(itertools.chain.from_iterable(self._edges.values()), np.float64).reshape(-1, 2)
@@ -34,25 +33,16 @@ class Bias:
             raise UsageError("a bias cannot be NaN, or have a negative state or token")
         self.table = np.empty(len(order), EDGE)
         self.table["token"] = tokens
-        self.table["bias"] = biases.clip(-_LARGEST_BIAS, _LARGEST_BIAS)
+        self.table["bias"] = biases.clip(FORBIDDEN, -FORBIDDEN)
         self.table["next_state"] = self._places(next_states.astype(np.int64))
         self.table["stop"] = np.searchsorted(self._states, self._states, side="right")
-
-    def follow(self, state: int, token: int) -> tuple[float, int]:
-        """What a beam gains by the token, and its next state."""
-        if edge := self._edges.get((state, token)):
-            return edge
-        bias, next_state = self._edges.get((0, token), (0.0, 0))
-        return bias - self.refund(state), next_state
-
-    def refund(self, state: int) -> float:
-        return self._refunds.get(state, 0.0)
+        self.table["refund"] = [refunds.get(state, 0.0) for state in self._states.tolist()] if refunds else 0
 
     def place_after(self, history: Sequence[int]) -> int:
         """Where the state to which these tokens lead begins in `table`."""
         state = self.start
         for token in history:
-            _, state = self.follow(state, token)
+            _, state = self._edges.get((state, token)) or self._edges.get((0, token), (0.0, 0))
         return int(self._places(np.array(state))) if state else 0
 
     def _places(self, states: NDArray[np.int64]) -> NDArray[np.int64]:

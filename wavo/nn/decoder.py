@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
-from wavo.errors import NonFiniteError
-from wavo.graph.backend import Backend, Program
-from wavo.graph.ops import UNLIMITED, Attend, AttentionMap, Embed, Op, Store, Tensor, gather, record
+from wavo.graph import ops
+from wavo.graph.backend import Backend, Pending, Program
+from wavo.graph.ops import UNLIMITED, Attend, Cache, Embed, Op, Store, Tensor, gather, record
 from wavo.graph.rows import Rows, Table, table
-from wavo.graph.weights import Floats, Weight
+from wavo.graph.search import NODE
+from wavo.graph.weights import Floats, Ints, Weight
+from wavo.nn.aligner import Aligner
 from wavo.nn.choice import Choice
 from wavo.nn.layers import Layer, Module, with_positions
 from wavo.nn.picker import Histories, Picker, Picks, Variant
-
-_MAP_WIDTH = 1024  # frames; maps come in multiples of this, so that ordinary pieces share one program
 
 
 @dataclass(frozen=True)
@@ -41,24 +42,28 @@ class Decoder:
 
 
 class DecoderState:
-    """A decoder's caches on a back end, and the programs that work on them."""
+    """A decoder's caches on a back end, and the programs that work on them. None of its methods waits for a run."""
 
     def __init__(self, decoder: Decoder, backend: Backend, end_tokens: tuple[int, ...] = ()) -> None:
         self.decoder = decoder
         self.backend = backend
-        layers = decoder.layers
-        self.token_caches = [layer.self_attention.heads.new_cache() for layer in layers]
-        self.audio_caches = [layer.cross_attention.heads.new_cache() for layer in layers if layer.cross_attention]
+        self.end_tokens = end_tokens
+        crossings = [layer.cross_attention.heads for layer in decoder.layers if layer.cross_attention]
+        self.token_caches = [layer.self_attention.heads.new_cache() for layer in decoder.layers]
+        self.audio_caches = [heads.new_cache() for heads in crossings]
+        self._lineage = Cache(ops.width_of(NODE))
+        self._aligner = Aligner(backend, crossings, self.audio_caches, decoder.alignment_heads)
         self._steps = Rows()
         self._runs = Rows(dense=True)
-        self._maps: dict[int, Program] = {}
         self._picker = Picker(backend, self._record(self._steps), end_tokens)
-        self._picker.program(Variant())  # now, so that the weights are loaded with the model
+        self._picker.program(Variant())  # now, so that a model too large for the device fails as it loads
 
-    def reserve(self, tokens: int = 0, frames: int = 0) -> None:
-        for caches, slots in ((self.token_caches, tokens), (self.audio_caches, frames)):
-            for cache in caches:
-                self.backend.reserve(cache, slots)
+    def reserve(self, tokens: int = 0, frames: int = 0, most: int = 0) -> None:
+        """`most` is how many slots the caches may come to need."""
+        by_token = [*self.token_caches, *self._aligner.queries.values(), self._lineage]
+        for caches, slots in ((by_token, tokens), (self.audio_caches, frames)):
+            for cache in caches if slots else ():
+                self.backend.reserve(cache, slots, most)
 
     def store_audio(self, audio: Tensor) -> None:
         """Records the projection of encoded frames into every layer's audio cache."""
@@ -66,53 +71,65 @@ class DecoderState:
             assert layer.cross_attention
             layer.cross_attention.store(audio, cache)
 
-    def read(self, rows: Table) -> None:
+    def read(self, rows: Table) -> Pending[list[Floats]]:
         """Caches the rows, and computes nothing else."""
-        self._read.run({self._runs: rows})
-        self.backend.wait()  # so that the time is counted as the prompt's
+        return self._read.submit({self._runs: rows})
 
-    def choose(self, rows: Table, choices: Sequence[Choice], histories: Histories, steps: int) -> Picks:
+    def choose(
+        self, rows: Table, choices: Sequence[Choice], histories: Histories, steps: int, keeps_queries: bool = False
+    ) -> Pending[Picks]:
         """Each row's next tokens and their log-probabilities, both [rows, steps]; none that count after an end token.
 
         Where a row's logits are not finite, its token is NOT_FINITE, and those after it mean nothing.
         """
-        return self._picker.choose(rows, choices, histories, steps)
+        return (self._aligned_picker if keeps_queries else self._picker).choose(rows, choices, histories, steps)
 
-    def candidates(self, rows: Table, choices: Sequence[Choice], histories: Histories, count: int) -> Picks:
-        """For one step, each row's best tokens after its bias, best first, and their log-probabilities."""
-        return self._picker.candidates(rows, choices, histories, count)
+    def search(
+        self, rows: Table, searches: NDArray[np.void], choices: Sequence[Choice], steps: int
+    ) -> Pending[NDArray[np.void]]:
+        """What became of each beam in each step."""
+        return self._searcher.search(rows, searches, choices, steps)
 
-    def logits(self, rows: Table) -> Floats:
-        (logits,) = self._logits.run({self._steps: rows})
-        if not np.isfinite(logits).all():
-            raise NonFiniteError
-        return logits
+    def candidates(self, rows: Table, choices: Sequence[Choice]) -> Pending[Picks]:
+        """Each row's best next tokens after its bias, best first, and their log-probabilities."""
+        return self._picker.candidates(rows, choices)
 
-    def audio_attention(self, rows: Table) -> Floats:
-        """[rows, frames]: cross-attention averaged over the alignment heads, zero past a row's audio."""
-        frames = int((rows["audio_end"] - rows["audio_start"]).max())
-        width = -(-frames // _MAP_WIDTH) * _MAP_WIDTH
-        if width not in self._maps:
-            self._maps[width] = self._compile_map(width)
-        (total,) = self._maps[width].run({self._runs: rows})
-        averaged: Floats = total[:, :frames] / total.sum(axis=1, keepdims=True)
-        return averaged
+    def logits(self, rows: Table) -> Pending[Floats]:
+        return self._logits.submit({self._steps: rows}).then(lambda outputs: outputs[0])
+
+    def align(self, rows: Table, sequences: Table, frame_rate: float) -> Pending[Ints]:
+        """The [start, end) frames of tokens whose queries were kept; see `Aligner`."""
+        return self._aligner.submit(rows, sequences, frame_rate)
 
     def move(self, sources: Sequence[int], targets: Sequence[int], turn: int = 0) -> None:
         """Copies each token slot to its target, and turns its keys by so many positions."""
-        self._move.run({self._runs: table(len(sources), source=sources, slot=targets, position=turn)})
+        self._move.submit({self._runs: table(len(sources), source=sources, slot=targets, position=turn)})
 
-    def _record(self, rows: Rows) -> Tensor:
+    def _record(self, rows: Rows, keeps_queries: bool = False) -> Tensor:
         decoder = self.decoder
         x = record(Embed(Tensor(rows, decoder.embedding.width), decoder.embedding, decoder.embedding_scale))
         x = with_positions(x, decoder.positions) if decoder.positions else x
         for index, layer in enumerate(decoder.layers):
             x = layer(x, self.token_caches[index], self.audio_caches[index] if self.audio_caches else None)
+        if keeps_queries:
+            x.tape[:] = self._aligner.keeping_queries(x.tape)
         return decoder.head(x)
 
     @cached_property
+    def _aligned_picker(self) -> Picker:
+        return Picker(self.backend, self._record(self._steps, keeps_queries=True), self.end_tokens)
+
+    @cached_property
+    def _searcher(self) -> Picker:
+        logits = self._record(Rows(beams=True), keeps_queries=True)
+        for index, op in enumerate(logits.tape):
+            if isinstance(op, Attend) and not op.heads.cross:
+                logits.tape[index] = replace(op, lineage=self._lineage)
+        return Picker(self.backend, logits, self.end_tokens, self._lineage)
+
+    @cached_property
     def _read(self) -> Program:
-        return self.backend.compile(self._record(self._runs).tape, [])
+        return self.backend.compile(self._record(self._runs, keeps_queries=True).tape, [])
 
     @cached_property
     def _logits(self) -> Program:
@@ -124,14 +141,6 @@ class DecoderState:
         tape: list[Op] = []
         for layer, cache in zip(self.decoder.layers, self.token_caches, strict=True):
             Store(cache, layer.self_attention.rotary)(gather(cache, 1, self._runs, tape))
+        for cache in self._aligner.queries.values():
+            Store(cache)(gather(cache, 1, self._runs, tape))
         return self.backend.compile(tape, [])
-
-    def _compile_map(self, width: int) -> Program:
-        tape = self._record(self._runs).tape
-        crossings = [op for op in tape if isinstance(op, Attend) and op.heads.cross]
-        chosen = [(crossings[layer], range(head, head + 1)) for layer, head in self.decoder.alignment_heads]
-        maps = [
-            record(AttentionMap(op.source.like(width), op.source, op.cache, op.heads, summed))
-            for op, summed in chosen or [(op, range(op.heads.count)) for op in crossings]
-        ]
-        return self.backend.compile(tape, [sum(maps[1:], maps[0])])

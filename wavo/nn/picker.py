@@ -1,4 +1,4 @@
-"""Ends a tape of logits with a pick, and hands the device each row's choice as data."""
+"""Ends a tape of logits with a way to choose tokens, and hands the device each row's choice as data."""
 
 import functools
 from collections.abc import Sequence
@@ -8,13 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wavo.errors import UsageError
-from wavo.graph.backend import Backend, Program
-from wavo.graph.ops import DRAW, EDGE, MAX_STEPS, NOT_PICKED, Pick, Tensor
+from wavo.graph import ops
+from wavo.graph.backend import Backend, Pending, Program
+from wavo.graph.ops import DRAW, EDGE, MAX_STEPS, NOT_PICKED, Cache, Tensor, width_of
 from wavo.graph.rows import Rows, Table, table
-from wavo.graph.weights import Floats
+from wavo.graph.search import BEAM, CANDIDATE, MAX_CANDIDATES, SEARCH
+from wavo.graph.weights import Floats, Ints
 from wavo.nn.choice import NO_BIAS, Bias, Choice
 
-Picks = tuple[NDArray[np.int64], Floats]  # tokens, and their log-probabilities
+Picks = tuple[Ints, Floats]  # tokens, and their log-probabilities
 Histories = Sequence[Sequence[int]]  # for each row, the tokens that it has generated
 
 _ROW_EDGES = 256  # in each row of the tensor that carries them
@@ -23,59 +25,103 @@ _ALMOST_ONE = 1 - 2**-20  # so that rounding never makes a part of a sum the who
 
 
 class Variant(NamedTuple):
-    """What a program's pick can do. Each is compiled when first needed, so that greedy rows pay for nothing else."""
+    """What a program does with the logits. Each is compiled when first needed, so greedy rows pay for nothing else."""
 
     is_biased: bool = False
     is_sampled: bool = False
-    runners_up: int = 0
+    candidates: int = 0  # if any, it gives so many in place of a pick
+    is_search: bool = False  # and goes on with the best of them
 
 
 class Picker:
-    def __init__(self, backend: Backend, logits: Tensor, end_tokens: tuple[int, ...] = ()) -> None:
-        self._backend, self._logits, self._end_tokens = backend, logits, end_tokens
-        self._draws = logits.like(DRAW.itemsize // 4)
-        self._edges = Tensor(Rows(), _ROW_EDGES * EDGE.itemsize // 4)
+    def __init__(
+        self, backend: Backend, logits: Tensor, end_tokens: tuple[int, ...] = (), lineage: Cache | None = None
+    ) -> None:
+        """A search needs the lineage by which the logits' tape attends."""
+        self._backend = backend
+        self._logits = logits
+        self._end_tokens = end_tokens
+        self._lineage = lineage
+        self._draws = logits.like(width_of(DRAW))
+        self._searches = logits.like(width_of(SEARCH))
+        self._edges = Tensor(Rows(), width_of(EDGE, _ROW_EDGES))
         self._programs: dict[Variant, Program] = {}
-        self.program(Variant())  # now, so that a model too large for the device fails as it loads
 
     def program(self, variant: Variant) -> Program:
         if variant not in self._programs:
-            edges, draws = self._edges if variant.is_biased else None, self._draws if variant.is_sampled else None
-            out = self._logits.like(2 * MAX_STEPS)
-            pick = Pick(out, self._logits, self._end_tokens, edges, draws, variant.runners_up)
-            self._programs[variant] = self._backend.compile([*self._logits.tape, pick], [out])
+            ending = self._ending(variant)
+            self._programs[variant] = self._backend.compile([*self._logits.tape, *ending], [ending[-1].out])
         return self._programs[variant]
 
-    def choose(self, rows: Table, choices: Sequence[Choice], histories: Histories, steps: int) -> Picks:
-        variant = Variant(any(choice.bias for choice in choices), any(choice.is_sampled for choice in choices))
-        tokens, logprobs = self._run(variant, rows, choices, histories, steps)
-        steps = int(np.count_nonzero((tokens[:, :steps] != NOT_PICKED).any(axis=0)))
-        return tokens[:, :steps].astype(np.int64), logprobs[:, :steps]
+    def choose(self, rows: Table, choices: Sequence[Choice], histories: Histories, steps: int) -> Pending[Picks]:
+        variant = Variant(is_sampled=any(choice.is_sampled for choice in choices))
+        inputs = {self._draws: _draws(choices, histories)} if variant.is_sampled else {}
 
-    def candidates(self, rows: Table, choices: Sequence[Choice], histories: Histories, count: int) -> Picks:
-        if not 1 <= count <= (most := min(MAX_STEPS, self._logits.width)):
-            raise UsageError(f"there can be from 1 to {most} candidates, not {count}")
-        variant = Variant(any(choice.bias for choice in choices), runners_up=count - 1)
-        tokens, logprobs = self._run(variant, rows, choices, histories, steps=1)
-        return tokens[:, :count].astype(np.int64), logprobs[:, :count]
+        def picks(pairs: Floats) -> Picks:
+            tokens, logprobs = pairs[:, 0 : 2 * steps : 2], pairs[:, 1::2]
+            done = int(np.count_nonzero((tokens != NOT_PICKED).any(axis=0)))
+            return tokens[:, :done].astype(np.int32), logprobs[:, :done]
 
-    def _run(
-        self, variant: Variant, rows: Table, choices: Sequence[Choice], histories: Histories, steps: int
-    ) -> tuple[Floats, Floats]:
-        tables, inputs = {self._logits.rows: rows}, {}
-        if variant.is_sampled:
-            inputs[self._draws] = _draws(choices, histories)
-        if variant.is_biased:
+        pairs, _ = self._submit(variant, _with_states(rows, choices, histories), choices, inputs, steps)
+        return pairs.then(picks)
+
+    def candidates(self, rows: Table, choices: Sequence[Choice]) -> Pending[Picks]:
+        variant = Variant(candidates=min(MAX_CANDIDATES, self._logits.width))
+        records, _ = self._submit(variant, _with_states(rows, choices, [()] * len(rows)), choices, {}, steps=1)
+        return records.then(lambda floats: (floats.view(CANDIDATE)["token"], floats.view(CANDIDATE)["logprob"]))
+
+    def search(
+        self, rows: Table, searches: NDArray[np.void], choices: Sequence[Choice], steps: int
+    ) -> Pending[NDArray[np.void]]:
+        """[rows, steps] of BEAM. There and in `rows`, a state is counted within the row's own bias."""
+        variant = Variant(candidates=int(searches["candidates"].max()), is_search=True)
+        inputs = {self._searches: searches.view(np.float32).reshape(len(rows), -1)}
+        records, first_states = self._submit(variant, rows, choices, inputs, steps)
+
+        def beams(floats: Floats) -> NDArray[np.void]:
+            own = floats.view(np.int32)[:, : width_of(BEAM, steps)].copy().view(BEAM)
+            own["state"] -= first_states[:, None]
+            return own
+
+        return records.then(beams)
+
+    def _submit(
+        self, variant: Variant, rows: Table, choices: Sequence[Choice], inputs: dict[Tensor, Floats], steps: int
+    ) -> tuple[Pending[Floats], Ints]:
+        """With all the rows' biases in one table. Also returns where each row's begins there."""
+        tables = {self._logits.rows: rows}
+        if any(choice.bias for choice in choices):
+            variant = variant._replace(is_biased=True)
             biases = [choice.bias or NO_BIAS for choice in choices]
             inputs[self._edges], firsts = _joined(frozenset(biases), self._logits.width)
             rows = rows.copy()
             rows["fallback_state"] = [firsts[bias] for bias in biases]
-            rows["state"] = [
-                firsts[bias] + bias.place_after(past) for bias, past in zip(biases, histories, strict=True)
-            ]
+            rows["state"] += rows["fallback_state"]
             tables = {self._logits.rows: rows, self._edges.rows: table(len(inputs[self._edges]))}
-        (pairs,) = self.program(variant).run(tables, inputs, steps)
-        return pairs[:, 0::2], pairs[:, 1::2]
+        outputs = self.program(variant).submit(tables, inputs, steps)
+        return outputs.then(lambda tensors: tensors[0]), rows["fallback_state"]
+
+    def _ending(self, variant: Variant) -> list[ops.Op]:
+        logits, edges = self._logits, self._edges if variant.is_biased else None
+        if not variant.candidates:
+            draws = self._draws if variant.is_sampled else None
+            return [ops.Pick(logits.like(2 * MAX_STEPS), logits, self._end_tokens, edges, draws)]
+        best = ops.Candidates(logits.like(width_of(CANDIDATE, variant.candidates)), logits, edges)
+        if not variant.is_search:
+            return [best]
+        assert self._lineage
+        out = logits.like(width_of(BEAM, MAX_STEPS))
+        return [best, ops.BeamStep(out, best.out, self._searches, self._lineage, self._end_tokens, edges)]
+
+
+def _with_states(rows: Table, choices: Sequence[Choice], histories: Histories) -> Table:
+    if not any(choice.bias for choice in choices):
+        return rows
+    rows = rows.copy()
+    rows["state"] = [
+        (choice.bias or NO_BIAS).place_after(past) for choice, past in zip(choices, histories, strict=True)
+    ]
+    return rows
 
 
 def _draws(choices: Sequence[Choice], histories: Histories) -> Floats:

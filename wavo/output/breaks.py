@@ -16,8 +16,10 @@ _PLAIN_ENDING = re.compile(r"(?! ?(?:etc|inc|ltd|co|corp|approx)\.)(?:[^.]|\.(?=
 
 def ends_sentence(word: str) -> bool:
     text = word.strip().rstrip(_CLOSERS)
+    if not text.endswith(_SENTENCE_ENDS):
+        return False
     is_initial = len(text.rpartition(".")[0].rpartition(".")[2]) == 1 and text.isupper() and text != "I."
-    return text.endswith(_SENTENCE_ENDS) and text.lower() not in _ABBREVIATIONS and not is_initial
+    return text.lower() not in _ABBREVIATIONS and not is_initial
 
 
 def surely_ends_sentence(word: str) -> bool:

@@ -2,6 +2,7 @@
 
 from importlib import resources
 
+import numpy as np
 import soundfile
 
 import wavo
@@ -18,6 +19,7 @@ def warm_up(model: wavo.Transcriber) -> None:
         stream = model.stream(sample_rate=24000, keyterms=keyterms)
         stream.feed(speech)
         model.transcribe(speech, sample_rate=rate, keyterms=keyterms)  # beside a stream, it is encoded in parts
+        stream.feed(np.pad(speech, (2 * rate, 0)))  # a second phrase has the first as its prompt
         stream.finish()
     if model.device != "cpu":
         for beam_size in (1, None):

@@ -6,10 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from wavo.audio.samples import SAMPLE_RATE
 from wavo.output.breaks import mark_strength
 from wavo.speech.hypothesis import Hypothesis
 from wavo.speech.pieces import CLEAR_SPEECH, Piece, chunks, level_of
-from wavo.speech.voice import CERTAIN, POSSIBLE, SURE, VoiceDetector
+from wavo.speech.silero import CHUNK
+from wavo.speech.voice import CERTAIN, POSSIBLE, SURE, voice_in
 from wavo.speech.words import SpeltWord, in_sequence, mean_logprob
 
 _EDGE = chunks(0.25)  # the words on either side may reach so far into a gap
@@ -36,7 +38,7 @@ def with_strays_returned(hypothesis: Hypothesis) -> Hypothesis:
         is_early = following.start - word.start > _STRAY_LEAD and not mark_strength(word.text)
         if is_early and is_quiet(index) and not is_quiet(index + 1) and not (index and is_quiet(index - 1)):
             between = piece.part(_chunk(piece, word.start), _chunk(piece, following.start))
-            if (VoiceDetector().probabilities(between.samples) > SURE).sum() >= CLEAR_SPEECH:
+            if (voice_in(between.samples) > SURE).sum() >= CLEAR_SPEECH:
                 start, end = following.start - _STRAY_SECONDS, following.start
                 words[index] = replace(word, start=start, end=end, attended=(start, end))
     return replace(hypothesis, words=words)
@@ -48,7 +50,8 @@ def passed_over(hypothesis: Hypothesis, is_translated: bool) -> Iterator[Piece]:
     if not words:
         return
     decibels = piece.decibels
-    bounds = [[_chunk(piece, time) for time in (word.start, word.end, *word.attended)] for word in words]
+    times = np.array([(word.start, word.end, *word.attended) for word in words])
+    bounds = np.maximum(np.round((times - piece.start) * SAMPLE_RATE / CHUNK), 0).astype(int).tolist()
     is_attended, is_spoken = np.zeros((2, len(piece.voice)), bool)
     for first, last, first_attended, stop_attended in bounds:
         is_attended[first_attended:stop_attended] = is_spoken[first : last + 1] = True
@@ -66,7 +69,7 @@ def passed_over(hypothesis: Hypothesis, is_translated: bool) -> Iterator[Piece]:
         if quieter > _FAINTEST_DECIBELS or (is_quiet and piece.speaker):  # in a channel, it is another's voice
             continue
         gap = piece.part(first, stop)
-        voice = VoiceDetector().probabilities(gap.samples)
+        voice = voice_in(gap.samples)
         threshold, least = (SURE, _LEAST_QUIET_SPEECH) if is_quiet else (CERTAIN, _LEAST_LOUD_SPEECH)
         if ((voice > threshold) & ~is_attended[first:stop]).sum() >= (_LEAST_UNTRANSLATED if is_translated else least):
             voiced = np.flatnonzero(voice > POSSIBLE).tolist()

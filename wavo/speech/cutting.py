@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from wavo.audio.mixing import Mixed, mixed
-from wavo.audio.prefetch import prefetch
+from wavo.audio.prefetch import NOT_YET
 from wavo.audio.recording import Audio, Recording
 from wavo.audio.samples import NO_SAMPLES, SAMPLE_RATE, Block
+from wavo.audio.slabs import room_for
 from wavo.errors import AudioError
 from wavo.graph.weights import Floats
 from wavo.models.speech import SpeechModel
@@ -19,7 +21,10 @@ from wavo.speech.pieces import Piece
 from wavo.speech.segmenter import Segmenter, recording_rules
 from wavo.speech.silero import CHUNK
 
-_BLOCKS_AHEAD = 8
+
+class Cut(NamedTuple):
+    piece: Piece | None
+    seconds: float  # all before this time has now been given as pieces, or dropped
 
 
 class Cutter:
@@ -34,20 +39,18 @@ class Cutter:
             start=options.start,
             end=options.end,
         )
-        self.seconds_cut = 0.0  # all before this has been given as pieces, or dropped
         self.error: AudioError | None = None
-        self.is_done = False
         self._model, self._options = model, options
         self._crosstalk = Crosstalk() if options.vad and not options.single_pass and not options.channel else None
         # Two translations of an overlap have no word in common at which to be joined.
         self._rules = recording_rules(model, overlaps=not options.decoding.translates)
         self._position = 0  # how far it has been read, in samples
+        self._seconds_cut = 0.0
 
-    def pieces(self) -> Iterator[Piece | None]:
-        """Also gives None several times a second, so that its caller is never held up by silence or a slow pipe."""
+    def cuts(self) -> Iterator[Cut]:
+        """Gives NOT_YET several times a second, so that its caller is never held up by silence or a slow pipe."""
         yield from self._whole() if self._options.single_pass else self._at_pauses()
-        self.seconds_cut = self._position / SAMPLE_RATE
-        self.is_done = True
+        yield Cut(None, self._position / SAMPLE_RATE)
 
     def notices(self, speakers: set[str | None]) -> list[Notice]:
         """Once it is done, given who was heard in it."""
@@ -57,10 +60,11 @@ class Cutter:
             notices.add("channels", f"channels {voices[0]} and {voices[1]} hold different voices; {remedy}")
         if len(speakers) > 1 and self._crosstalk and self._crosstalk.is_alike:
             notices.add("channels", "the channels hold the same sound, so every speaker may have the same words")
-        span = min(self._options.start, self.seconds_cut), self.seconds_cut
+        seconds = self._position / SAMPLE_RATE
+        span = min(self._options.start, seconds), seconds
         return notices.take(*span) + ([] if speakers or self.error else [no_speech(*span)])
 
-    def _at_pauses(self) -> Iterator[Piece | None]:
+    def _at_pauses(self) -> Iterator[Cut]:
         segmenters: list[Segmenter] = []
         for gap, mixes in self._mixes():
             if mixes and (
@@ -74,24 +78,27 @@ class Cutter:
             for segmenter, samples in zip(segmenters, mixes, strict=False):
                 segmenter.add(np.pad(samples, (gap, 0)) if gap else samples)
             yield from self._settled(segmenters)
-            yield None
+            yield NOT_YET
         yield from self._ended(segmenters)
 
-    def _ended(self, segmenters: list[Segmenter]) -> Iterator[Piece]:
+    def _ended(self, segmenters: list[Segmenter]) -> Iterator[Cut]:
         for segmenter in segmenters:
             segmenter.end()
         return self._settled(segmenters)
 
-    def _settled(self, segmenters: list[Segmenter]) -> Iterator[Piece]:
+    def _settled(self, segmenters: list[Segmenter]) -> Iterator[Cut]:
         for index, segmenter in enumerate(segmenters):
             while piece := segmenter.next_piece():
                 segmenter.release(piece)
-                self.seconds_cut = min(other.settled_seconds for other in segmenters)
-                samples = piece.samples.copy()  # a view would keep alive all that it was cut from
-                yield replace(piece, samples=samples, speaker=self._speaker(index))
-            self.seconds_cut = min(other.settled_seconds for other in segmenters)
+                self._seconds_cut = min(other.settled_seconds for other in segmenters)
+                samples = room_for(len(piece.samples))  # a view would keep alive all that it was cut from
+                samples[:] = piece.samples
+                yield Cut(replace(piece, samples=samples, speaker=self._speaker(index)), self._seconds_cut)
+        if (seconds := min((each.settled_seconds for each in segmenters), default=0.0)) > self._seconds_cut:
+            self._seconds_cut = seconds
+            yield Cut(None, seconds)
 
-    def _whole(self) -> Iterator[Piece | None]:
+    def _whole(self) -> Iterator[Cut]:
         limit, offset = self._model.encoder.max_samples, 0
         wholes: list[Floats] = []
         for gap, mixes in self._mixes():
@@ -104,17 +111,16 @@ class Cutter:
             wholes += [np.zeros(limit, np.float32) for _ in mixes[len(wholes) :]]  # untouched pages cost nothing
             for whole, samples in zip(wholes, mixes, strict=False):
                 whole[stop - len(samples) : stop] = samples
-            yield None
+            yield NOT_YET
         for index, whole in enumerate([] if self.error else wholes):
-            yield Piece(offset, whole[: self._position - offset].copy(), NO_SAMPLES, self._speaker(index))
+            samples = whole[: self._position - offset].copy()
+            yield Cut(Piece(offset, samples, NO_SAMPLES, NO_SAMPLES, self._speaker(index)), 0.0)
 
     def _speaker(self, index: int) -> str | None:
         return str(index + 1) if self._options.split_channels else None
 
     def _mixes(self) -> Iterator[Mixed]:
         mixes = mixed(self._blocks(), self.recording.name, self._options.channel, self._options.split_channels)
-        if self.recording.is_file:  # decoders call back into Python, where a Ctrl-C would be lost
-            mixes = prefetch(mixes, _BLOCKS_AHEAD, while_waiting=Mixed(0, []))
         try:
             for item in mixes:
                 self._position += item.gap + (len(item.mixes[0]) if item.mixes else 0)

@@ -8,8 +8,8 @@ from typing import Literal, TypedDict
 
 from wavo.arguments import real_number, whole_number
 from wavo.errors import UsageError
+from wavo.graph.search import MAX_BEAMS
 from wavo.languages import checked_language
-from wavo.runtime.beams import MAX_BEAMS
 
 _DEFAULT_BEAMS = 4
 _DEFAULT_BOOST = 1.5

@@ -3,11 +3,12 @@
 import os
 from typing import ClassVar, Self
 
+from wavo.backends import Device
+from wavo.engine.loaded_model import checked_threads
 from wavo.files.catalog import Kind
 from wavo.files.model_file import ModelFile
 from wavo.files.speech_choice import open_speech_model
 from wavo.languages import checked_language
-from wavo.runtime.loaded_model import checked_threads
 from wavo.speech.transcriber import Transcriber
 
 
@@ -18,7 +19,7 @@ class _Family(Transcriber):
     def load(
         cls,
         path_or_name: str | os.PathLike[str] | None = None,
-        device: str | int = "auto",
+        device: Device = "auto",
         *,
         language: str | None = None,
         threads: int | None = None,
@@ -42,7 +43,7 @@ class Whisper(_Family):
 
 def load(
     model: str | os.PathLike[str] | None = None,
-    device: str | int = "auto",
+    device: Device = "auto",
     *,
     language: str | None = None,
     threads: int | None = None,
@@ -55,6 +56,6 @@ def load(
     return transcriber_of(open_speech_model(model, language), language, device, threads)
 
 
-def transcriber_of(file: ModelFile, language: str | None, device: str | int, threads: int | None) -> Transcriber:
+def transcriber_of(file: ModelFile, language: str | None, device: Device, threads: int | None) -> Transcriber:
     """For a file that is open already, perhaps on another machine."""
     return (Whisper if file.architecture == "whisper" else Moonshine)(file, device, language, threads)

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import math
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import wavo
+from wavo.audio.prefetch import NOT_YET
 from wavo.audio.recording import Audio
+from wavo.engine.runners.autoregressive import MAX_SEQUENCES
 from wavo.errors import AudioError
 from wavo.notices import Notice, warn_of
 from wavo.output.transcript import Segment
-from wavo.runtime.batch import MAX_LANES
 from wavo.speech import plans
 from wavo.speech.assembly import Assembly
 from wavo.speech.checkpoint import Checkpoint
@@ -22,15 +25,14 @@ from wavo.speech.cutting import Cutter
 from wavo.speech.hypothesis import Hypothesis
 from wavo.speech.options import Options
 from wavo.speech.pieces import Piece
+from wavo.speech.reading import RUNS_AHEAD, Readers
 from wavo.speech.recognition import Plan, Recognition
 from wavo.speech.recognizer import Attempt, Hearing, Recognizer
 from wavo.speech.spoken import Spoken
 
 Progress = Callable[[float, float | None], object]  # seconds done, and seconds in all if known
 
-_RUNS_AHEAD = 2  # of the encoder, so that it never waits for a piece
 _BATCHES_PENDING = 2  # finished pieces pile up behind one that is slow
-NOT_YET: Any = object()  # stands in a list of recordings while the next is slow to come
 
 
 class RecordingEnd(NamedTuple):
@@ -44,43 +46,50 @@ class RecordingEnd(NamedTuple):
     translated_from: str | None
 
 
+@dataclass(eq=False)
+class _Underway:
+    """A recording whose transcript has not been given out yet."""
+
+    cutter: Cutter
+    spoken: Spoken
+    assembly: Assembly
+    checkpoint: Checkpoint | None
+    pending: collections.deque[Recognition] = field(default_factory=collections.deque)
+    seconds_cut: float = 0.0  # all before this has been submitted, or dropped
+    seconds_reported: float = 0.0
+    is_cut: bool = False
+
+
 class Job:
-    """It runs on its caller's thread, and only while the caller asks for more."""
+    """Its results are made on its caller's thread, and only while the caller asks for more."""
 
     def __init__(
         self, recognizer: Recognizer, options: Options, weights_key: str, progress: Progress | None, is_watched: bool
     ) -> None:
         """The first piece of a job that is watched runs by itself, which gives its text soonest."""
-        self._recognizer, self._options, self._progress = recognizer, options, progress
-        self._weights_key, self._is_first_awaited = weights_key, is_watched
-        self._checkpoints: dict[Cutter, Checkpoint] = {}
-        self._spoken: dict[Cutter, Spoken] = {}
-        self._cutters: collections.deque[Cutter] = collections.deque()  # of the recordings not yet given out
-        self._pending: collections.deque[tuple[Cutter, Recognition]] = collections.deque()
-        self._held_back: list[tuple[Cutter, Piece]] = []  # the next piece, while its language is awaited
-        self._assembly = Assembly(options)  # of the first of those recordings
-        self._seconds_reported = 0.0
+        self._recognizer = recognizer
+        self._options = options
+        self._weights_key = weights_key
+        self._progress = progress
+        self._is_first_awaited = is_watched
+        self._recordings: collections.deque[_Underway] = collections.deque()
+        self._pending: dict[Recognition, int] = {}  # of all recordings, each with its frames
+        self._has_submitted = False
         self._is_cancelled = False
 
-    def run(self, audios: Iterable[Audio]) -> Generator[Segment | RecordingEnd, None, None]:
-        reading, is_all_read, failure = self._read(audios), False, None
+    def run(self, audios: Iterable[Audio], may_be_slow: bool = False) -> Generator[Segment | RecordingEnd, None, None]:
+        """`audios` that may be slow to come are taken from on another thread."""
         try:
-            while not self._is_cancelled and (self._cutters or not is_all_read):
-                self._recognizer.scheduler.require_open()
-                if is_all_read or not self._has_room():
-                    self._recognizer.wait()
-                else:
-                    try:
-                        is_all_read = not next(reading, False)
-                    except Exception as error:
-                        if self._cutters and not self._cutters[-1].is_done:
-                            raise
-                        is_all_read, failure = True, error  # the list itself has failed: what it gave comes first
-                yield from self._finished()
-            if failure:
-                raise failure
+            with contextlib.closing(Readers(audios, self._recognizer, self._options, may_be_slow)) as readers:
+                while not self._is_cancelled and (self._recordings or not readers.are_done):
+                    self._recognizer.scheduler.require_open()
+                    if not self._supply(readers):
+                        self._wait()
+                    yield from self._finished()
+            if readers.failure:  # what the list gave before it failed has come first
+                raise readers.failure
         finally:
-            for _, recognition in self._pending:
+            for recognition in self._pending:
                 recognition.cancel()
 
     def cancel(self) -> None:
@@ -88,31 +97,40 @@ class Job:
         self._is_cancelled = True
         self._recognizer.wakeups.put(None)
 
-    def _read(self, audios: Iterable[Audio]) -> Iterator[bool]:
-        """Submits pieces. It pauses, giving True, after each bit of work."""
-        is_first = True
-        for audio in audios:
-            if audio is NOT_YET:
-                yield True
-                continue
-            cutter = Cutter(audio, self._recognizer.model, self._options)
-            self._cutters.append(cutter)
-            checkpoint = self._open_checkpoint(cutter)
-            spoken = self._spoken[cutter] = Spoken(self._recognizer)
-            for piece in cutter.pieces():
-                while piece and spoken.is_awaited:
-                    self._held_back = [(cutter, piece)]
-                    self._recognizer.wait()
-                    yield True
-                self._held_back = []
-                if piece:
-                    # Only a first piece may be all that there is, and deserve a short recording's haste.
-                    backlog = 0 if is_first else max(self._backlog(), 1)
-                    plan = self._plan(piece, spoken, checkpoint.recall(piece) if checkpoint else None, is_first)
-                    self._pending.append((cutter, Recognition(self._recognizer, piece, plan, backlog)))
-                    is_first = False
-                yield True
-            yield True
+    def _wait(self) -> None:
+        """Only progress moves without news."""
+        while not (self._recognizer.wait() or self._progress):
+            pass
+
+    def _supply(self, readers: Readers) -> bool:
+        """Submits the pieces that are ready, as far as there is room. Returns whether to go on without waiting."""
+        has_worked = False
+        while self._has_room() and (reader := readers.first()):
+            if not self._recordings or self._recordings[-1].is_cut:
+                self._recordings.append(self._begin(reader.cutter))
+            recording = self._recordings[-1]
+            if recording.spoken.is_awaited:
+                break
+            cut = next(reader.cuts, None)
+            if cut is None:
+                recording.is_cut = True
+                readers.finish_first()
+            elif cut is not NOT_YET:
+                recording.seconds_cut = cut.seconds
+                if cut.piece:
+                    self._submit(recording, cut.piece)
+            if cut is None or not reader.is_on_thread:  # results come before the next block or recording is waited for
+                return True
+            if cut is NOT_YET:
+                break
+            has_worked = True
+        return has_worked or (readers.are_done and not self._recordings)
+
+    def _begin(self, cutter: Cutter) -> _Underway:
+        options, source, checkpoint = self._options, cutter.recording.source, None
+        if options.checkpoints and source and not options.single_pass:
+            checkpoint = Checkpoint(options.checkpoints, source, self._settings)
+        return _Underway(cutter, Spoken(self._recognizer), Assembly(options), checkpoint)
 
     @functools.cached_property
     def _settings(self) -> int:
@@ -120,94 +138,91 @@ class Job:
         options = self._options
         return zlib.crc32(f"{wavo.__version__} {self._weights_key} {options.vad} {options.decoding}".encode())
 
-    def _open_checkpoint(self, cutter: Cutter) -> Checkpoint | None:
-        options, source = self._options, cutter.recording.source
-        if options.checkpoints and source and not options.single_pass:
-            self._checkpoints[cutter] = Checkpoint(options.checkpoints, source, self._settings)
-        return self._checkpoints.get(cutter)
+    def _submit(self, recording: _Underway, piece: Piece) -> None:
+        # Only a first piece may be all that there is, and deserve a short recording's haste.
+        encoder = self._recognizer.model.encoder
+        backlog = max(self._backlog() * encoder.frame_samples, 1) if self._has_submitted else 0
+        recognition = Recognition(self._recognizer, piece, self._plan(recording, piece), backlog)
+        self._pending[recognition] = encoder.frames(len(piece.samples))
+        recording.pending.append(recognition)
+        self._has_submitted = True
 
-    def _plan(self, piece: Piece, spoken: Spoken, known: list[Hypothesis] | None, is_first: bool) -> Plan:
+    def _plan(self, recording: _Underway, piece: Piece) -> Plan:
+        spoken = recording.spoken
         if self._options.single_pass:
             attempt = Attempt(piece, is_single_pass=True, is_aligned=self._options.word_timestamps)
             return spoken.plan(attempt, plans.once, is_checked=False)
-        attempt = Attempt(piece, hearing=Hearing() if is_first else None)
-        if known:
+        attempt = Attempt(piece, hearing=None if self._has_submitted else Hearing())
+        if known := recording.checkpoint and recording.checkpoint.recall(piece):
             return spoken.plan(attempt, lambda _: plans.recalled(known), is_checked=False)
         return spoken.plan(attempt, functools.partial(plans.thoroughly, self._recognizer), is_checked=True)
 
     def _has_room(self) -> bool:
         if self._is_first_awaited:
             return not self._pending
-        budget, frame = self._recognizer.scheduler.budget, self._recognizer.model.encoder.frame_samples
-        pending = sum(self._size(recognition) for _, recognition in self._pending)
+        budget = self._recognizer.scheduler.budget
         return (
-            self._backlog() < _RUNS_AHEAD * budget.encoder_frames * frame
-            and pending < _BATCHES_PENDING * budget.batch_frames * frame
-            and max(len(self._pending), len(self._cutters)) < _BATCHES_PENDING * MAX_LANES
+            max(len(self._pending), len(self._recordings)) < _BATCHES_PENDING * MAX_SEQUENCES
+            and sum(self._pending.values()) < _BATCHES_PENDING * budget.batch_frames
+            and self._backlog() < RUNS_AHEAD * budget.encoder_frames
         )
 
     def _backlog(self) -> int:
-        """The samples that the encoder has yet to begin."""
-        return sum(self._size(recognition) for _, recognition in self._pending if not recognition.share_done)
-
-    def _size(self, recognition: Recognition) -> int:
-        """In samples, with any padding of the encoder's own."""
-        encoder = self._recognizer.model.encoder
-        return encoder.frames(len(recognition.piece.samples)) * encoder.frame_samples
+        """The frames that the encoder has yet to begin."""
+        return sum(frames for recognition, frames in self._pending.items() if recognition.is_waiting)
 
     def _finished(self) -> Iterator[Segment | RecordingEnd]:
-        for _, recognition in self._pending:
+        for recognition in self._pending:
             recognition.advance()
-        while self._cutters and not self._is_cancelled:
-            cutter = self._cutters[0]
-            while self._pending and self._pending[0][0] is cutter:
-                hypotheses = self._pending[0][1].poll()
-                if hypotheses is None:
-                    break
-                piece = self._pending.popleft()[1].piece
-                if checkpoint := self._checkpoints.get(cutter):
-                    checkpoint.add(piece, hypotheses)
-                self._is_first_awaited = False
-                self._report_progress(cutter)
-                for hypothesis in hypotheses:
-                    self._assembly.add(hypothesis, cutter.recording.notices)
-                    if not self._options.single_pass:
-                        self._spoken[cutter].add(hypothesis)
-                yield from self._in_order(cutter)
-            yield from self._in_order(cutter)
-            if not cutter.is_done or (self._pending and self._pending[0][0] is cutter):
-                self._report_progress(cutter)
+        while self._recordings and not self._is_cancelled:
+            recording = self._recordings[0]
+            while recording.pending and (hypotheses := recording.pending[0].poll()) is not None:
+                self._take_first(recording, hypotheses)
+                yield from self._in_order(recording)
+            yield from self._in_order(recording)
+            if recording.pending or not recording.is_cut:
+                self._report_progress(recording)
                 return
-            yield from self._assembly.finish()
-            yield self._ended(self._cutters.popleft())
-            if checkpoint := self._checkpoints.pop(cutter, None):  # only now has the caller saved the transcript
-                checkpoint.remove()
+            yield from recording.assembly.finish()
+            yield self._ended(self._recordings.popleft())
+            if recording.checkpoint:  # only now has the caller saved the transcript
+                recording.checkpoint.remove()
 
-    def _in_order(self, cutter: Cutter) -> Iterator[Segment]:
-        starts = [recognition.piece.start for owner, recognition in self._pending if owner is cutter]
-        starts += [piece.start for owner, piece in self._held_back if owner is cutter]
-        return self._assembly.take(unread_from=min([math.inf if cutter.is_done else cutter.seconds_cut, *starts]))
+    def _take_first(self, recording: _Underway, hypotheses: list[Hypothesis]) -> None:
+        recognition = recording.pending.popleft()
+        del self._pending[recognition]
+        if recording.checkpoint:
+            recording.checkpoint.add(recognition.piece, hypotheses)
+        self._is_first_awaited = False
+        self._report_progress(recording)
+        for hypothesis in hypotheses:
+            recording.assembly.add(hypothesis, recording.cutter.recording.notices)
+            if not self._options.single_pass:
+                recording.spoken.add(hypothesis)
 
-    def _ended(self, cutter: Cutter) -> RecordingEnd:
+    def _in_order(self, recording: _Underway) -> Iterator[Segment]:
+        starts = (recognition.piece.start for recognition in recording.pending)
+        uncut_from = math.inf if recording.is_cut else recording.seconds_cut
+        return recording.assembly.take(unread_from=min([uncut_from, *starts]))
+
+    def _ended(self, recording: _Underway) -> RecordingEnd:
+        cutter, spoken = recording.cutter, recording.spoken
         if self._progress and not cutter.error:
-            seconds = max(cutter.seconds_cut - self._options.start, 0.0)
+            seconds = max(recording.seconds_cut - self._options.start, 0.0)
             self._progress(seconds, seconds)
-        spoken = self._spoken.pop(cutter)
-        notices = cutter.notices(self._assembly.speakers) + spoken.notices()
-        self._assembly, self._seconds_reported = Assembly(self._options), 0.0
+        notices = cutter.notices(recording.assembly.speakers) + spoken.notices()
         warn_of(notices, cutter.recording.name)
         original = spoken.language if self._options.decoding.translates else None
         source = cutter.recording.source
-        return RecordingEnd(cutter.seconds_cut, source, notices, cutter.error, spoken.written, original)
+        return RecordingEnd(recording.seconds_cut, source, notices, cutter.error, spoken.written, original)
 
-    def _report_progress(self, cutter: Cutter) -> None:
+    def _report_progress(self, recording: _Underway) -> None:
         """Pieces that are under way count in part, so that it moves while a batch fills."""
         if not self._progress:
             return
-        own = [recognition for owner, recognition in self._pending if owner is cutter]
-        unfinished = sum((1 - recognition.share_done) * recognition.piece.seconds for recognition in own)
-        done = cutter.seconds_cut - unfinished - self._options.start
-        if done > self._seconds_reported:
-            self._seconds_reported = done
-            stated = cutter.recording.seconds
+        unfinished = sum((1 - recognition.share_done) * recognition.piece.seconds for recognition in recording.pending)
+        done = recording.seconds_cut - unfinished - self._options.start
+        if done > recording.seconds_reported:
+            recording.seconds_reported = done
+            stated = recording.cutter.recording.seconds
             self._progress(done, max(stated - self._options.start, done) if stated else None)

@@ -63,11 +63,15 @@ def _spliced(old: Sequence[SpeltWord], new: Sequence[SpeltWord], start: float, e
     if not (old and new and start < end):
         return [*old, *new]
     centre = (start + end) / 2
-    new_middles = list(enumerate(map(_middle, new)))
+    # Few words of either lie in the overlap.
+    old_middles, new_middles = list(map(_middle, old)), list(map(_middle, new))
+    earliest, latest = min(new_middles) - _SAME_WORD_SECONDS, max(old_middles) + _SAME_WORD_SECONDS
+    theirs_near = [(other, theirs) for other, theirs in enumerate(new_middles) if theirs < latest]
     matches = [
         (abs(ours - centre) + abs(ours - theirs), index, other)
-        for index, ours in enumerate(map(_middle, old))
-        for other, theirs in new_middles
+        for index, ours in enumerate(old_middles)
+        if ours > earliest
+        for other, theirs in theirs_near
         if abs(ours - theirs) < _SAME_WORD_SECONDS and old[index].letters == new[other].letters
     ]
     if matches:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,9 +21,11 @@ def chunks(seconds: float) -> int:
 
 CLEAR_SPEECH = chunks(0.6)  # enough to be missed
 _PAUSE = chunks(0.3)
+_PAUSE_WINDOW = np.hanning(2 * _PAUSE + 1)
 _SHORTEST_HALF = chunks(1.0)
 _TRIMMED_SECONDS = 1.0
 _DITHER = 3 / 32768
+_DITHER_DECIBELS = 20 * math.log10(_DITHER)
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Piece:
     offset: int  # samples before it in the recording
     samples: Floats
     voice: Floats  # the probability of speech in each chunk; zeros if nothing judged it
+    decibels: Floats  # of each whole chunk that was judged
     speaker: str | None = None
     overlap: int = 0  # chunks at its end with which the next piece begins
 
@@ -54,7 +57,7 @@ class Piece:
     @property
     def is_silent(self) -> bool:
         """Digitally so: dither is all that it holds."""
-        return float(np.ptp(self.samples)) < _DITHER
+        return self.decibels.max(initial=-math.inf) < _DITHER_DECIBELS and float(np.ptp(self.samples)) < _DITHER
 
     @property
     def has_clear_speech(self) -> bool:
@@ -69,33 +72,23 @@ class Piece:
         """Chunks [first, stop)."""
         samples = self.samples[first * CHUNK : None if stop is None else stop * CHUNK]
         offset, voice = self.offset + min(first * CHUNK, len(self.samples)), self.voice[first:stop]
-        return Piece(offset, samples, voice, self.speaker, min(self.overlap, len(voice)) if stop is None else 0)
+        overlap = min(self.overlap, len(voice)) if stop is None else 0
+        return Piece(offset, samples, voice, self.decibels[first:stop], self.speaker, overlap)
 
-    def no_speech_probability(self, start: float, end: float) -> float:
-        """Between two times of the recording; 0 if nothing judged it."""
-        voice = self.voice[max(chunks(start - self.start) - 1, 0) : chunks(end - self.start) + 1]
-        highest = max(voice.tolist(), default=0.0)  # NumPy is slower for a word's few
-        return round(1 - highest, 4) if highest else 0.0
-
-    def extended(self, samples: Floats, voice: Floats) -> Piece:
-        return Piece(self.offset, np.concatenate([self.samples, samples]), np.concatenate([self.voice, voice]))
-
-    @cached_property
-    def decibels(self) -> Floats:
-        """Of each whole chunk."""
-        grid = self.samples[: len(self.samples) // CHUNK * CHUNK].reshape(-1, CHUNK)
-        variance = np.vecdot(grid, grid) / CHUNK - np.square(np.einsum("ij->i", grid) / CHUNK)  # `var` would copy it
-        decibels: Floats = 10 * np.log10(np.maximum(variance, 0) + 1e-12)
-        return decibels
+    def no_speech_probabilities(self, spans: Sequence[tuple[float, float]]) -> list[float]:
+        """Between each two times, in seconds of the piece; 0 if nothing judged it."""
+        voice = self.voice.tolist()  # NumPy is slower for a word's few
+        highest = [max(voice[max(chunks(start) - 1, 0) : chunks(end) + 1], default=0.0) for start, end in spans]
+        return [round(1 - each, 4) if each else 0.0 for each in highest]
 
     def level(self) -> float:
         return level_of(self.decibels)
 
     def quietest(self, first: int, stop: int) -> int:
         """The chunk in [first, stop) that lies deepest in a pause."""
-        decibels = self.part(0, stop + _PAUSE).decibels
+        decibels = self.decibels[: stop + _PAUSE]
         cost = np.maximum(decibels, decibels.max() - 60) + 20 * self.voice[: len(decibels)]
-        around = np.convolve(np.pad(cost, _PAUSE, "edge"), np.hanning(2 * _PAUSE + 1), "valid")
+        around = np.convolve(with_edges(cost, _PAUSE), _PAUSE_WINDOW, "valid")
         return first + int(around[first:stop].argmin())
 
     def halves(self) -> list[Piece]:
@@ -108,9 +101,22 @@ class Piece:
         return [self.part(0, cut), self.part(cut)]
 
 
+def decibels_of(samples: Floats) -> Floats:
+    """Of each whole chunk."""
+    grid = samples[: len(samples) // CHUNK * CHUNK].reshape(-1, CHUNK)
+    variance = np.vecdot(grid, grid) / CHUNK - np.square(np.einsum("ij->i", grid) / CHUNK)  # `var` would copy it
+    decibels: Floats = 10 * np.log10(np.maximum(variance, 0) + 1e-12)
+    return decibels
+
+
 def level_of(decibels: Floats) -> float:
     """That of the loud chunks, which are the vowels if it is speech."""
     return float(np.sort(decibels)[len(decibels) * 9 // 10]) if len(decibels) else -math.inf
+
+
+def with_edges(values: Floats, count: int) -> Floats:
+    """Its first and last are repeated so many times. `np.pad` takes ten times as long."""
+    return np.concatenate([values[:1].repeat(count), values, values[-1:].repeat(count)])
 
 
 def stretches(flags: NDArray[np.bool_]) -> list[tuple[int, int]]:

@@ -1,7 +1,5 @@
 """How a piece is read: once, or until all its speech has words and its words have punctuation."""
 
-import functools
-import math
 from collections.abc import Sequence
 
 from wavo.speech import asides, punctuation
@@ -47,20 +45,15 @@ def _mended(recognizer: Recognizer, attempt: Attempt, first: Hypothesis) -> Plan
     if attempt.context.tokens and (first.truncated or not first.words):
         return (yield from _with_retries(recognizer, [Attempt(piece, attempt.language)]))
     if not first.tokens and piece.is_trimmed:
-        insist = functools.partial(_against_silence, recognizer.model.end_tokens)
-        (guess,) = yield from once(attempt._replace(nudge=insist))
+        (guess,) = yield from once(attempt._replace(min_tokens=1))
         return [guess if guess.words and not guess.truncated else hypothesis]
     if hypothesis.truncated and attempt.retry < recognizer.model.retries:
         halves = [Attempt(half, attempt.language, attempt.retry + 1) for half in piece.halves()]
         parts = yield from _with_retries(recognizer, halves)
         return parts if any(part.tokens for part in parts) else [hypothesis]
     if punctuation.is_lacking(hypothesis, speller := recognizer.speller(attempt.language)):
-        for bias in punctuation.FIRST_MARKS_BIASES:
-            (again,) = yield [attempt._replace(nudge=functools.partial(punctuation.nudge, speller, bias))]
+        for bonus in punctuation.first_mark_bonuses(speller):
+            (again,) = yield [attempt._replace(bonus=bonus)]
             if punctuation.is_better(again, hypothesis):
                 return [again]
     return [hypothesis]
-
-
-def _against_silence(end_tokens: Sequence[int], tokens: Sequence[int], candidate: int) -> float:
-    return -math.inf if not tokens and candidate in end_tokens else 0.0

@@ -4,14 +4,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from wavo.engine.request import Bonus
 from wavo.output.breaks import mark_strength, surely_ends_sentence
 from wavo.speech.hypothesis import Hypothesis
 from wavo.speech.words import Speller, SpeltWord
 
 _LEAST_WORDS = 8  # fewer may well need no mark
-_MARKS = (b",", b".", b"?")
-
-FIRST_MARKS_BIASES = 2.0, 4.0  # to try in turn. Once it has written one mark, the model writes the rest by itself
+_MARKS = ",.?"
+_BONUSES = 2.0, 4.0
 _LEAST_KEPT = 0.9  # of the words
 _SMALL_WORD = re.compile(r"(\W*)([^\W\d_])(.*)", re.DOTALL)
 
@@ -22,10 +22,9 @@ def is_lacking(hypothesis: Hypothesis, speller: Speller) -> bool:
     return is_bare and speller.language == "en" and not hypothesis.truncated
 
 
-def nudge(speller: Speller, bias: float, tokens: Sequence[int], candidate: int) -> float:
-    spell = speller.tokenizer.bytes_of
-    is_first_mark = spell(candidate) in _MARKS and not any(spell(token) in _MARKS for token in tokens)
-    return bias if is_first_mark else 0.0
+def first_mark_bonuses(speller: Speller) -> list[Bonus]:
+    """To try in turn. Once it has written one mark, the model writes the rest by itself."""
+    return [Bonus(speller.tokenizer.tokens_of(_MARKS), score) for score in _BONUSES]
 
 
 def is_better(nudged: Hypothesis, bare: Hypothesis) -> bool:

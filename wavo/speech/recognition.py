@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Sequence
 
-from wavo.runtime.request import Ticket
+from wavo.engine.request import RequestState
 from wavo.speech.hypothesis import Hypothesis
 from wavo.speech.pieces import Piece
 from wavo.speech.recognizer import Asked, Attempt, Recognizer
@@ -17,34 +17,44 @@ class Recognition:
     def __init__(self, recognizer: Recognizer, piece: Piece, plan: Plan, backlog: int = 0) -> None:
         self.piece = piece
         self._recognizer, self._plan = recognizer, plan
-        self._asked: list[Asked] = [recognizer.ask(attempt, backlog) for attempt in next(plan)]
+        self._asked: list[Asked] = []
+        self._states: list[RequestState] = []  # of those that have a request
         self._is_first_round = True
         self._result: list[Hypothesis] | None = None
+        self._ask(next(plan), backlog)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the encoder has yet to begin on it."""
+        if not (self._is_first_round and self._states):
+            return False
+        return not (self._states[-1].encoded_share or self._states[-1].is_done)
 
     @property
     def share_done(self) -> float:
-        running = [ticket for ticket in self._tickets if self._is_first_round and not ticket.is_done]
+        running = [state for state in self._states if self._is_first_round and not state.is_done]
         if not running:
             return 1.0
         return _ENCODERS_SHARE * running[0].encoded_share + (1 - _ENCODERS_SHARE) * running[0].decoded_share
 
     def advance(self) -> None:
         """Looks at what has come back. A fault is left for `poll` to raise, when the piece's turn comes."""
-        while self._result is None and all(ticket.is_done and not ticket.error for ticket in self._tickets):
+        if self._states and not self._states[-1].is_done:  # as for most of a batch, and quick to see
+            return
+        while self._result is None and all(state.decoded for state in self._states):
             hypotheses = [self._recognizer.answer(asked) for asked in self._asked]
-            self._asked, self._is_first_round = [], False
+            self._asked, self._states, self._is_first_round = [], [], False
             try:
-                for attempt in self._plan.send(hypotheses):
-                    self._asked.append(self._recognizer.ask(attempt, backlog=0))
+                self._ask(self._plan.send(hypotheses), backlog=0)
             except StopIteration as finished:
                 self._result = finished.value
 
     def poll(self) -> list[Hypothesis] | None:
         """None until the plan has ended."""
         self.advance()
-        for ticket in self._tickets:
-            if ticket.error:
-                raise ticket.error
+        for state in self._states:
+            if state.error:
+                raise state.error
         return self._result
 
     def wait(self) -> list[Hypothesis]:
@@ -56,9 +66,10 @@ class Recognition:
             self.cancel()
 
     def cancel(self) -> None:
-        for ticket in self._tickets:
-            self._recognizer.scheduler.cancel(ticket)
+        for state in self._states:
+            self._recognizer.scheduler.cancel(state)
 
-    @property
-    def _tickets(self) -> list[Ticket]:
-        return [asked.ticket for asked in self._asked if asked.ticket]
+    def _ask(self, attempts: Sequence[Attempt], backlog: int) -> None:
+        for attempt in attempts:
+            self._asked.append(asked := self._recognizer.ask(attempt, backlog))
+            self._states += [asked.state] if asked.state else []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -10,14 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from wavo.audio.samples import NO_SAMPLES, SAMPLE_RATE
+from wavo.engine.request import Bonus, Decoded, Request, RequestState, Wakeups
+from wavo.engine.scheduler import Scheduler
+from wavo.graph.search import END_TOKEN, LoopRule, StopRules
 from wavo.graph.weights import Floats
 from wavo.languages import AUTO, UNDETERMINED, marks_words
 from wavo.models.speech import Detector, Prepared, SpeechModel
 from wavo.nn.choice import Choice
-from wavo.runtime.request import Nudge, Request, Ticket, Wakeups
-from wavo.runtime.scheduler import Scheduler
-from wavo.speech import loops
-from wavo.speech.alignment import token_spans
 from wavo.speech.decoding import Decoding
 from wavo.speech.hypothesis import Hypothesis
 from wavo.speech.keyterms import KeyTerms
@@ -26,6 +24,17 @@ from wavo.speech.words import Span, Speller
 from wavo.tokens.tokenizer import Tokenizer
 
 _OVERRUN_SECONDS = 2.0  # by which a phrase, with its padding, may pass the longest piece before it is cut
+# People say "no, no, no" and "0 0 0 0", but seldom 24 tokens of it. When they do, the piece is split and read again,
+# and the repeats survive in its parts.
+STOP_RULES = StopRules(
+    each_token=LoopRule(longest_block=64, least_copies=3, least_tokens=24, most_tokens=24),
+    last_token=LoopRule(longest_block=96, least_copies=2, least_tokens=6, most_tokens=6),
+)
+# As transcribe.cpp has them.
+SINGLE_PASS_STOP_RULES = StopRules(
+    each_token=LoopRule(longest_block=128, least_copies=4, usual_copies=8, least_tokens=64, most_tokens=192),
+    last_token=LoopRule(longest_block=256, least_copies=3, usual_copies=3, least_tokens=32, most_tokens=768),
+)
 
 
 class Context(NamedTuple):
@@ -50,13 +59,14 @@ class Attempt(NamedTuple):
     is_aligned: bool = True  # one that is not is also greedy: it is wanted at once
     context: Context = Context()
     draft: Sequence[int] = ()
-    nudge: Nudge | None = None
+    bonus: Bonus = Bonus()
+    min_tokens: int = 0
     hearing: Hearing | None = None
 
 
 class Asked(NamedTuple):
     attempt: Attempt
-    ticket: Ticket | None  # none if there is nothing to hear
+    state: RequestState | None  # none if there is nothing to hear
     lead_in: int = 0  # samples that the encoder hears before the piece
 
 
@@ -92,7 +102,9 @@ class Recognizer:
             return Asked(attempt, None)
         prepared = Prepared(piece.samples, 0) if attempt.is_single_pass else self._prepared(attempt)
         if model.detector and attempt.language == AUTO:
-            question = Request(prompt=model.detector.prompt, max_tokens=0, report="logits")
+            question = Request(
+                prompt=model.detector.prompt, choice=Choice(bias=model.detector.bias), output="candidates"
+            )
         else:
             question = self._for_words(attempt)
         request = replace(
@@ -103,30 +115,32 @@ class Recognizer:
             owner=self if self.growing_to else attempt.hearing,
             growing_to=self.growing_to,
         )
-        ticket = self.scheduler.submit(request, self.wakeups)
-        return Asked(attempt, ticket, prepared.lead_in + len(attempt.context.samples))
+        state = self.scheduler.submit(request, self.wakeups)
+        return Asked(attempt, state, prepared.lead_in + len(attempt.context.samples))
 
     def _for_words(self, attempt: Attempt) -> Request:
         model, length, known = self.model, len(attempt.piece.samples), attempt.context.tokens
         earlier = () if attempt.retry else self.earlier  # it may be what led the model astray
         prompt = *model.prompt(attempt.language, self.decoding.translates, earlier), *known
         if attempt.is_single_pass:
-            budget, guards, bias = model.single_pass_budget(length), loops.REFERENCE, model.single_pass_bias
+            budget, bias = model.single_pass_budget(length), model.single_pass_bias
         else:
-            budget, guards = min(model.token_budget(length), model.decoder.max_positions - len(known)), loops.TIGHT
+            budget = min(model.token_budget(length), model.decoder.max_positions - len(known))
             bias = terms.bias if (terms := self.terms(attempt.language)) else None
         budget = min(budget, model.decoder.context - len(prompt))
         beams = self.decoding.beam_size if attempt.is_aligned else 1
         return Request(
             prompt=prompt,
-            draft=attempt.draft[:budget],
+            spoken_prompt=len(known),
+            output="tokens and frames" if attempt.is_aligned else "tokens",
             choice=Choice(bias=bias),
-            beams=beams if beams > 1 or attempt.nudge else 0,
-            nudge=attempt.nudge,
+            draft=attempt.draft[:budget],
+            beams=beams if beams > 1 or attempt.bonus.score or attempt.min_tokens else 0,
+            bonus=attempt.bonus,
+            min_tokens=attempt.min_tokens,
             max_tokens=budget,
-            stop_rule=functools.partial(guards.kept, budget),
+            stop_rules=SINGLE_PASS_STOP_RULES if attempt.is_single_pass else STOP_RULES,
             context=model.decoder.context,
-            report="attention" if attempt.is_aligned else None,
         )
 
     def _prepared(self, attempt: Attempt) -> Prepared:
@@ -137,39 +151,39 @@ class Recognizer:
             hearing.prepared = self.model.prepare(samples, attempt.retry, self.is_live, piece.overlap > 0)
         return hearing.prepared
 
-    def wait(self) -> None:
-        self.scheduler.wait(self.wakeups)
+    def wait(self) -> bool:
+        return self.scheduler.wait(self.wakeups)
 
     def answer(self, asked: Asked) -> Hypothesis:
-        """Once its ticket is done."""
-        attempt, ticket, piece = asked.attempt, asked.ticket, asked.attempt.piece
-        if not ticket:
+        """Once its request is done."""
+        attempt, piece = asked.attempt, asked.attempt.piece
+        if not (asked.state and (decoded := asked.state.decoded)):
             return Hypothesis(piece)
         self.scheduler.issue_warnings()
-        if self.model.detector and attempt.language == AUTO and ticket.report is not None:
-            return _detected(piece, self.model.detector, ticket.report)
-        words = self.speller(attempt.language).words(piece, ticket.tokens, ticket.logprobs, self._spans(asked, ticket))
+        if self.model.detector and attempt.language == AUTO:
+            return _detected(piece, self.model.detector, decoded)
+        tokens, logprobs = decoded.tokens.tolist(), decoded.logprobs.tolist()
+        words = self.speller(attempt.language).words(piece, tokens, logprobs, self._spans(decoded, asked.lead_in))
         if attempt.context.tokens and words and not words[0].letters:
             del words[0]  # a mark that closes the context, which has been given out without it
         if terms := self.terms(attempt.language):
             words = terms.respeller.respelt(words)
-        truncated = ticket.ending != "end token"
+        truncated = decoded.ending != END_TOKEN
         if truncated and words:
             words[-1] = replace(words[-1], precedes_loss=True)
-        return Hypothesis(piece, ticket.tokens, ticket.logprobs, words, truncated)
+        return Hypothesis(piece, tokens, logprobs, words, truncated)
 
-    def _spans(self, asked: Asked, ticket: Ticket) -> list[Span] | None:
+    def _spans(self, decoded: Decoded, lead_in: int) -> list[Span]:
         """Each token's, in seconds of the piece."""
-        request, known, frame = ticket.request, len(asked.attempt.context.tokens), self.model.encoder.frame_samples
-        if not ticket.tokens or ticket.report is None:
-            return None
-        attention = ticket.report[len(request.prompt) - known - 1 :, : -(-request.size // frame)]  # not the padding
-        shift = self.model.attention_lead - asked.lead_in / SAMPLE_RATE
-        return [(start + shift, end + shift) for start, end in token_spans(attention, frame / SAMPLE_RATE)[known:]]
+        frames = np.stack([decoded.start_frames, decoded.end_frames], axis=1)
+        seconds = (frames * self.model.encoder.frame_samples - lead_in) / SAMPLE_RATE + self.model.attention_lead
+        spans: list[Span] = seconds.tolist()
+        return spans
 
 
-def _detected(piece: Piece, detector: Detector, logits: Floats) -> Hypothesis:
-    """With the likeliest language, and its log-probability."""
-    scores = logits[list(detector.tokens.values())]
-    logprob = float(scores.max() - np.logaddexp.reduce(scores))
-    return Hypothesis(piece, logprobs=[logprob], language=list(detector.tokens)[scores.argmax()])
+def _detected(piece: Piece, detector: Detector, candidates: Decoded) -> Hypothesis:
+    """With the likeliest language, and its log-probability among the likeliest few."""
+    languages = {token: language for language, token in detector.tokens.items()}
+    scores = candidates.logprobs[: len(languages)]
+    logprob = float(scores[0] - np.logaddexp.reduce(scores))
+    return Hypothesis(piece, logprobs=[logprob], language=languages[int(candidates.tokens[0])])

@@ -8,11 +8,12 @@ import numpy as np
 from wavo.audio.samples import NO_SAMPLES
 from wavo.graph.weights import Floats
 from wavo.models.speech import SpeechModel
-from wavo.speech.pieces import Piece, chunks, stretches
+from wavo.speech.pieces import Piece, chunks, decibels_of, stretches
 from wavo.speech.silero import CHUNK
 from wavo.speech.voice import POSSIBLE, SURE, VoiceDetector
 
 _SHORT_PHRASE = chunks(1.0)
+_SPARE = 3  # the buffer is so many times as long as its samples, so that they are seldom moved
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,8 +84,9 @@ class Segmenter:
         """`offset` is how many samples of the recording come before the first that it gets."""
         self._rules, self._longest = rules, chunks(longest_seconds)
         self._detector = VoiceDetector() if vad else None
-        self._unjudged = NO_SAMPLES
-        self._held = Piece(offset, NO_SAMPLES, NO_SAMPLES)
+        self._buffer = NO_SAMPLES  # the samples that are held, then those not yet judged, then room for more
+        self._judged = self._filled = 0  # places in it
+        self._held = Piece(offset, NO_SAMPLES, NO_SAMPLES, NO_SAMPLES)
         self._found: tuple[Floats, _Speech | None] = NO_SAMPLES, None  # the first speech in these verdicts
         self._is_ended = False
 
@@ -110,7 +112,14 @@ class Segmenter:
         return bool(speech and speech.is_pausing)
 
     def add(self, samples: Floats) -> None:
-        self._unjudged = np.concatenate([self._unjudged, samples])
+        """What is in the buffer is never overwritten, since pieces are views of it."""
+        if self._filled + len(samples) > len(self._buffer):
+            kept = self._buffer[self._judged - len(self._held.samples) : self._filled]
+            self._buffer = np.empty(_SPARE * (len(kept) + len(samples)), np.float32)
+            self._buffer[: len(kept)] = kept
+            self._judged, self._filled = len(self._held.samples), len(kept)
+        self._buffer[self._filled : self._filled + len(samples)] = samples
+        self._filled += len(samples)
 
     def end(self) -> None:
         self._is_ended = True
@@ -127,14 +136,18 @@ class Segmenter:
 
     def _judge_block(self) -> bool:
         size = self._rules.block * CHUNK
-        samples = self._unjudged[:size]
+        samples, held = self._buffer[self._judged : self._filled][:size], self._held
         if len(samples) < (1 if self._is_ended else size):
             return False
         no_verdict = np.zeros(-(-len(samples) // CHUNK), np.float32)
-        self._held = self._held.extended(
-            samples, self._detector.probabilities(samples) if self._detector else no_verdict
+        voice = self._detector.probabilities(samples) if self._detector else no_verdict
+        self._held = Piece(
+            held.offset,
+            self._buffer[self._judged - len(held.samples) : self._judged + len(samples)],
+            np.concatenate([held.voice, voice]),
+            np.concatenate([held.decibels, decibels_of(samples)]),
         )
-        self._unjudged = self._unjudged[size:]
+        self._judged += len(samples)
         return True
 
     def _settled_piece(self) -> Piece | None:
@@ -145,7 +158,7 @@ class Segmenter:
                 self._held = self._held.part(len(self._held.voice) - lookback)
             return None
         length = speech.stop - speech.first
-        is_all_judged = self._is_ended and not len(self._unjudged)
+        is_all_judged = self._is_ended and self._judged == self._filled
         if not (speech.has_ended or is_all_judged or length >= self._longest + rules.rest):
             return None
         audio = self._held.part(speech.first)

@@ -23,7 +23,7 @@ def whole(hypothesis: Hypothesis) -> Segment:
         truncated=hypothesis.truncated,
         words=[spelt.word for spelt in hypothesis.words],
         speaker=piece.speaker,
-        no_speech_prob=piece.no_speech_probability(piece.start, piece.end),
+        no_speech_prob=piece.no_speech_probabilities([(0.0, piece.seconds)])[0],
         language=hypothesis.language,
     )
 

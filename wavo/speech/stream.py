@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from numpy.typing import ArrayLike
 
 from wavo.audio.arrays import BlockReader
+from wavo.engine.request import Wakeups
+from wavo.engine.scheduler import Scheduler
+from wavo.engine.step_thread import StepThread
 from wavo.errors import AudioError, UsageError, WavoError
 from wavo.graph.weights import Floats
 from wavo.notices import Notice, warn_of
 from wavo.output.transcript import Event
-from wavo.runtime.request import Wakeups
-from wavo.runtime.scheduler import Scheduler
-from wavo.runtime.worker import Worker
 from wavo.speech.captioner import STREAM_NAME, Captioner
 
 _LOUDEST = 1e12  # beyond this, a sum of squares overflows
@@ -42,7 +42,7 @@ class Stream:
         self._calls: collections.deque[_Call] = collections.deque()
         self._is_behind = False  # whether there may be events to give
         self._is_ending = self._is_finished = False
-        self._worker = Worker("wavo-stream", self._answer)
+        self._thread = StepThread("wavo-stream", self._answer)
         scheduler.streams.add(self)
 
     @property
@@ -104,7 +104,7 @@ class Stream:
     def _catch_up(self) -> list[Event]:
         call = _Call()
         self._calls.append(call)
-        self._worker.wake()
+        self._thread.wake()
         while not call.is_done:
             self._scheduler.wait(call.wakeups)
         if call.error:
@@ -116,7 +116,7 @@ class Stream:
         return self._captioner.take_events()
 
     def _answer(self) -> bool:
-        """The worker's step."""
+        """The thread's step."""
         if not self._calls:
             return False
         call, is_last = self._calls.popleft(), self._is_ending

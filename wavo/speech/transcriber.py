@@ -5,27 +5,27 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Unpack
 
 import numpy as np
 
-from wavo.audio.prefetch import prefetch
 from wavo.audio.recording import Audio, Recording, is_encoded_file
 from wavo.audio.samples import NO_SAMPLES, Block, checked_rate
 from wavo.audio.tracks import checked_track
+from wavo.backends import Device
+from wavo.engine.loaded_model import LoadedModel
+from wavo.engine.runners.autoregressive import AutoregressiveRunner, Network
 from wavo.errors import AudioError, UsageError
 from wavo.files.model_file import ModelFile
 from wavo.languages import NAMES, UNDETERMINED
 from wavo.models import load_speech_model
 from wavo.output.transcript import Segment, Transcript
-from wavo.runtime.loaded_model import LoadedModel
-from wavo.runtime.network import Network
 from wavo.speech.abilities import earlier_tokens, fitted, requested_language
 from wavo.speech.captioner import Captioner
 from wavo.speech.decoding import Decoding
-from wavo.speech.job import NOT_YET, Job, Progress
+from wavo.speech.job import Job, Progress
 from wavo.speech.keyterms import KeyTerms
 from wavo.speech.options import Keywords, LiveKeywords, LiveOptions, Options, checked_live_options, checked_options
 from wavo.speech.recognizer import Recognizer
@@ -44,13 +44,14 @@ _TERM_LISTS_KEPT = 4  # a long one takes most of a second to prepare
 class Transcriber(LoadedModel):
     """A speech model of any family, on a device. Any number of threads may share it."""
 
-    def __init__(self, file: ModelFile, device: str | int, language: str | None, threads: int | None = None) -> None:
+    def __init__(self, file: ModelFile, device: Device, language: str | None, threads: int | None = None) -> None:
         """Not public: use `load`."""
         self._model = model = load_speech_model(file)
         self._name, self._weights_key, self._tokenizer = file.short_name, file.weights_key, Tokenizer(file)
         self._language = requested_language(file.name, model, language)
         self._key_terms = functools.lru_cache(_TERM_LISTS_KEPT)(functools.partial(KeyTerms, self._tokenizer))
-        super().__init__(file, Network(model.decoder, model.end_tokens, model.encoder), device, threads)
+        network = Network(model.decoder, model.end_tokens, model.encoder)
+        super().__init__(file, functools.partial(AutoregressiveRunner, network), device, threads)
 
     @property
     def name(self) -> str:
@@ -157,7 +158,7 @@ class Transcriber(LoadedModel):
         _require_many(audios)
         options = self._options(keywords)
         job = self._job(options, progress, is_watched=on_segment is not None)
-        return self._transcripts(job, prefetch(audios, ahead=1, while_waiting=NOT_YET), on_error, on_segment)
+        return self._transcripts(job, audios, on_error, on_segment, may_be_slow=not isinstance(audios, Sequence))
 
     def transcribe_many(
         self,
@@ -253,11 +254,16 @@ class Transcriber(LoadedModel):
         return recognizer
 
     def _transcripts(
-        self, job: Job, audios: Iterable[Audio], on_error: OnError | None = None, on_segment: OnSegment | None = None
+        self,
+        job: Job,
+        audios: Iterable[Audio],
+        on_error: OnError | None = None,
+        on_segment: OnSegment | None = None,
+        may_be_slow: bool = False,
     ) -> Iterator[tuple[int, Transcript]]:
         index = 0
         segments: list[Segment] = []
-        with contextlib.closing(job.run(audios)) as results:
+        with contextlib.closing(job.run(audios, may_be_slow)) as results:
             for result in results:
                 if isinstance(result, Segment):
                     segments.append(result)

@@ -52,17 +52,20 @@ class Speller:
             sounding = trim_to_sound(attended, piece)
         else:
             attended = sounding = [(0.0, piece.seconds)] * len(spellings)
+        origin, no_speech = piece.start, piece.no_speech_probabilities(sounding)
         return [
             SpeltWord(
                 text=spelling.text,
-                start=piece.start + start,
-                end=piece.start + end,
-                attended=(piece.start + first, piece.start + last),
+                start=origin + start,
+                end=origin + end,
+                attended=(origin + first, origin + last),
                 tokens=tokens[spelling.first : spelling.stop],
                 logprobs=logprobs[spelling.first : spelling.stop],
-                no_speech_probability=piece.no_speech_probability(piece.start + start, piece.start + end),
+                no_speech_probability=probability,
             )
-            for spelling, (start, end), (first, last) in zip(spellings, sounding, attended, strict=True)
+            for spelling, (start, end), (first, last), probability in zip(
+                spellings, sounding, attended, no_speech, strict=True
+            )
         ]
 
 

@@ -4,8 +4,9 @@ import weakref
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from wavo.runtime.request import Request, Ticket, Wakeups
-from wavo.runtime.scheduler import Scheduler
+from wavo.engine.request import Request, RequestState, Wakeups
+from wavo.engine.scheduler import Scheduler
+from wavo.graph.search import END_TOKEN
 from wavo.text.detokenizer import Detokenizer
 
 FinishReason = Literal["stop", "length"]
@@ -30,7 +31,7 @@ class Completion:
         self.tokens: list[int] = []
         self.finish_reason: FinishReason | None = None  # until it has ended by itself
         self._scheduler, self._request, self._detokenizer = scheduler, request, detokenizer
-        self._ticket: Ticket | None = None
+        self._state: RequestState | None = None
         self._is_closed = False
 
     @property
@@ -40,14 +41,13 @@ class Completion:
 
     @property
     def stats(self) -> Stats:
-        ticket = self._ticket or Ticket(self._request, Wakeups())
-        steps = len(ticket.tokens) + (ticket.ending == "end token")
+        state = self._state or RequestState(self._request, Wakeups())
         return Stats(
             prompt_tokens=len(self._request.prompt),
-            cached_tokens=ticket.reused,
+            cached_tokens=state.reused,
             generated_tokens=len(self.tokens),
-            prompt_tokens_per_second=_rate(ticket.prefilled, ticket.prefill_seconds),
-            generated_tokens_per_second=_rate(steps if self.tokens else 0, ticket.decode_seconds),
+            prompt_tokens_per_second=_rate(state.prefilled, state.prefill_seconds),
+            generated_tokens_per_second=_rate(state.steps if self.tokens else 0, state.decode_seconds),
         )
 
     def __iter__(self) -> Self:
@@ -67,30 +67,30 @@ class Completion:
     def close(self) -> None:
         """Stops the work. Dropping the completion does too."""
         self._is_closed = True
-        if self._ticket:
-            self._scheduler.cancel(self._ticket)
+        if self._state:
+            self._scheduler.cancel(self._state)
 
     def _next_text(self) -> str:
         """That of one more token, if there is one."""
-        if not self._ticket:
-            self._ticket = self._scheduler.submit(self._request, Wakeups())
-            weakref.finalize(self, self._scheduler.cancel, self._ticket)
-        ticket = self._ticket
-        is_done = ticket.is_done  # looked at first, since tokens may be added in the meantime
-        if len(self.tokens) < len(ticket.tokens):
-            self.tokens.append(ticket.tokens[len(self.tokens)])
+        if not self._state:
+            self._state = self._scheduler.submit(self._request, Wakeups())
+            weakref.finalize(self, self._scheduler.cancel, self._state)
+        state = self._state
+        is_done = state.is_done  # looked at first, since tokens may be added in the meantime
+        if len(self.tokens) < len(state.tokens):
+            self.tokens.append(state.tokens[len(self.tokens)])
             text = self._detokenizer.add(self.tokens[-1])
             if self._detokenizer.has_stopped:
                 self._end("stop")
             return text
         if is_done:
             self._scheduler.issue_warnings()
-            if ticket.error:
-                raise ticket.error
-            self._end("stop" if ticket.ending == "end token" else "length")
+            if state.error:
+                raise state.error
+            self._end("stop" if state.decoded and state.decoded.ending == END_TOKEN else "length")
             return self._detokenizer.flush()
-        self._scheduler.mark_read(ticket, len(self.tokens))
-        self._scheduler.wait(ticket.wakeups)
+        self._scheduler.mark_read(state, len(self.tokens))
+        self._scheduler.wait(state.wakeups)
         return ""
 
     def _end(self, reason: FinishReason) -> None:

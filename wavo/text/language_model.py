@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,15 +11,15 @@ from typing import Self
 import numpy as np
 
 from wavo.arguments import whole_number
+from wavo.engine.loaded_model import LoadedModel, checked_threads
+from wavo.engine.request import Request, Wakeups
+from wavo.engine.runners.autoregressive import AutoregressiveRunner, Network
 from wavo.errors import UsageError
 from wavo.files.model_file import ModelFile
 from wavo.files.resolve import open_text_model
 from wavo.graph.ops import UNLIMITED
 from wavo.graph.weights import Floats
 from wavo.models import load_text_model
-from wavo.runtime.loaded_model import LoadedModel, checked_threads
-from wavo.runtime.network import Network
-from wavo.runtime.request import Request, Wakeups
 from wavo.text.channels import ChannelDetokenizer
 from wavo.text.completion import Completion, FinishReason
 from wavo.text.detokenizer import Detokenizer
@@ -56,7 +57,8 @@ class LanguageModel(LoadedModel):
         self._tokenizer.prepare_encoding()
         self._limit = PromptLimit(self._tokenizer, self._context_length)
         self._template = ChatTemplate(self._tokenizer, file.name)
-        super().__init__(file, Network(decoder, tuple(sorted(self._tokenizer.ends))), device, threads)
+        network = Network(decoder, tuple(sorted(self._tokenizer.ends)))
+        super().__init__(file, functools.partial(AutoregressiveRunner, network), device, threads)
 
     @classmethod
     def load(
@@ -155,17 +157,17 @@ class LanguageModel(LoadedModel):
             raise UsageError(f"token_ids must be a list of integers, not {type(token_ids).__name__}")
         self._limit.check_count(len(token_ids))
         tokens = [whole_number("a token id", token, 0, self._vocabulary_size - 1) for token in token_ids]
-        request = Request(prompt=tokens, max_tokens=0, report="logits", owner=self)
-        ticket = self._scheduler.submit(request, Wakeups())
+        request = Request(prompt=tokens, output="logits", owner=self)
+        state = self._scheduler.submit(request, Wakeups())
         try:
-            while not ticket.is_done:
-                self._scheduler.wait(ticket.wakeups)
+            while not state.is_done:
+                self._scheduler.wait(state.wakeups)
         finally:
-            self._scheduler.cancel(ticket)
-        if ticket.error:
-            raise ticket.error
-        assert ticket.report is not None
-        return ticket.report
+            self._scheduler.cancel(state)
+        if state.error:
+            raise state.error
+        assert state.decoded
+        return state.decoded.logits
 
     def close(self) -> None:
         self._template.close()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -95,6 +95,10 @@ class Tokenizer:
     def piece(self, token: int | None) -> str:
         """The token as the vocabulary spells it."""
         return "" if token is None else self._pieces[token]
+
+    def tokens_of(self, pieces: Iterable[str]) -> tuple[int, ...]:
+        """Of those pieces that the vocabulary has."""
+        return tuple(self._pieces.index(piece) for piece in pieces if piece in self._pieces)
 
     def bytes_of(self, token: int) -> bytes:
         """What the token adds to UTF-8 text, which may be part of a character."""

@@ -44,14 +44,14 @@ def split_words(tokenizer: Tokenizer, tokens: Sequence[int], language: str) -> l
 
 
 def _fragments(tokenizer: Tokenizer, tokens: Sequence[int]) -> Iterator[_Fragment]:
-    decoder = codecs.getincrementaldecoder("utf-8")("ignore")
-    text, first = "", 0
+    text, unfinished_character, first = "", b"", 0
     for stop, token in enumerate(tokens, start=1):
-        text += _CONTROL_CHARACTERS.sub(" ", decoder.decode(tokenizer.bytes_of(token)))
-        unfinished_character, _ = decoder.getstate()
-        if text.strip() and not unfinished_character:
-            one_space = " " if text[0].isspace() else ""
-            yield _Fragment(one_space + text.lstrip(), first, stop)
+        data = unfinished_character + tokenizer.bytes_of(token)
+        characters, used = codecs.utf_8_decode(data, "ignore")
+        unfinished_character = data[used:]
+        text += characters if characters.isprintable() else _CONTROL_CHARACTERS.sub(" ", characters)
+        if not unfinished_character and (visible := text.lstrip()):
+            yield _Fragment(" " + visible if text[0].isspace() else visible, first, stop)
             text, first = "", stop
 
 
@@ -60,7 +60,7 @@ def _new_word(text: str, fragment: _Fragment) -> Spelling:
 
 
 def _extended(word: Spelling, fragment: _Fragment) -> Spelling:
-    is_spoken = any(character.isalnum() for character in fragment.text)
+    is_spoken = any(map(str.isalnum, fragment.text))
     silent = fragment.stop if is_spoken else word.silent
     return Spelling(word.text + fragment.text, word.first, fragment.stop, silent)
 

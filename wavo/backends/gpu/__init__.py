@@ -16,7 +16,7 @@ from wavo.errors import DeviceError, warn
 from wavo.files.store import cache_folder
 
 
-def open_gpu(adapter: Adapter, model: str) -> CheckedGpu:
+def open_checked(adapter: Adapter, model: str) -> CheckedGpu:
     """The adapter with its optional features if they compute correctly, else without them."""
     problem = None
     for portable in [True] if os.environ.get("WAVO_PORTABLE") else [False, True]:

@@ -4,15 +4,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from wavo.backends import made_up
 from wavo.backends.webgpu.backend import WebGpuBackend
 from wavo.backends.webgpu.kernels.launch import Stage
 from wavo.backends.webgpu.memory import SLOT_BLOCK, in_whole_blocks, stored_type
 from wavo.backends.webgpu.program import StagedProgram
 from wavo.graph import ops
-from wavo.graph.rows import Rows, Table, packed, table
+from wavo.graph.rows import Rows, Table, packed, spans
 from wavo.graph.weights import Floats
-
-_BEAMS = 4  # rows of a step that share their audio
 
 
 class Rehearsal:
@@ -31,9 +30,11 @@ class Rehearsal:
                 is_audio = isinstance(op, ops.Attend | ops.AttentionMap) and op.heads.cross
                 slots = int(self.tables[op.out.rows]["audio_end" if is_audio else "end"].max())
                 self.slots[cache] = max(self.slots.get(cache, 0), in_whole_blocks(slots))
-            if isinstance(op, ops.GroupNorm):
-                ends = np.cumsum(lengths)
-                self.tables[op.sequences] = table(len(lengths), start=ends - lengths, end=ends)
+            if isinstance(op, ops.GroupNorm | ops.DynamicRange | ops.Warp):
+                self.tables[op.sequences] = spans(lengths, audio_end=min(frames, op.source.width))
+            if isinstance(op, ops.BeamStep):
+                self.tables[op.out.rows] = made_up.beam_rows(count, is_under_way=True)
+                self.slots[op.lineage] = in_whole_blocks(made_up.beam_slots(count))
             if isinstance(op, ops.Embed):
                 self.tables[op.out.rows][op.column] %= op.weight.rows
         for cache, slots in self.slots.items():
@@ -44,14 +45,18 @@ class Rehearsal:
 
     def fill(self, caches: Mapping[ops.Cache, Floats]) -> None:
         for cache, values in caches.items():
-            stored = values.reshape(-1, _block(cache), cache.width // 4, 4).swapaxes(1, 2).astype(stored_type(cache))
-            self._backend.device.write(self._buffers.caches[cache], stored)
+            stored = values
+            if cache.head_size:
+                stored = values.reshape(-1, SLOT_BLOCK, cache.width // 4, 4).swapaxes(1, 2)
+            self._backend.device.write(self._buffers.caches[cache], stored.astype(stored_type(cache)))
 
     def read(self, cache: ops.Cache) -> Floats:
         device, buffer = self._backend.device, self._buffers.caches[cache]
-        device.submit(device.commands([], results=[(buffer, buffer.size)]))
-        stored = np.frombuffer(device.wait(), stored_type(cache)).reshape(-1, cache.width // 4, _block(cache), 4)
-        return stored.swapaxes(1, 2).reshape(-1, cache.width).astype(np.float32)
+        data = device.results_of(device.submit(device.commands([], results=[(buffer, buffer.size)])))
+        stored = np.frombuffer(data, stored_type(cache))
+        if cache.head_size:
+            stored = stored.reshape(-1, cache.width // 4, SLOT_BLOCK, 4).swapaxes(1, 2)
+        return stored.reshape(-1, cache.width).astype(np.float32)
 
 
 def _dense_rows(lengths: Sequence[int]) -> Table:
@@ -67,10 +72,7 @@ def _step_rows(count: int, frames: int) -> Table:
     rows["start"] = rows["slot"]
     rows["slot"] = rows["position"] = rows["start"] + history
     rows["end"] = rows["slot"] + 1
-    rows["audio_start"] = rows["start"] // _BEAMS * frames
+    rows["fork"] = rows["start"] + history // 2
+    rows["audio_start"] = rows["start"] // made_up.BEAMS * frames
     rows["audio_end"] = rows["audio_start"] + frames
     return rows
-
-
-def _block(cache: ops.Cache) -> int:
-    return SLOT_BLOCK if cache.head_size else 1

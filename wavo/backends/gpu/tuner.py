@@ -3,22 +3,21 @@
 import functools
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from wavo.backends.gpu.rehearsal import Rehearsal
 from wavo.backends.webgpu.backend import WebGpuBackend, WebGpuProgram
 from wavo.backends.webgpu.kernels.launch import Stage
-from wavo.backends.webgpu.kernels.tuning import SIZES, Size, Tile, Tuning
+from wavo.backends.webgpu.kernels.tuning import CLIP_FRAMES, SIZES, Size, Tile, Tuning
 from wavo.graph import ops
 
-_FRAMES = 460  # a piece of 11 s
-_DENSE_ROWS, _STEP_ROWS = (_FRAMES, 5 * _FRAMES), (4, 64)  # for one clip, and for a batch
-_LEAST_DENSE_ROWS = 64
+_LEAST_DENSE_ROWS, _LEAST_STEP_ROWS = 64, 4
 _WARM_SECONDS = 0.1  # for the GPU's clocks to rise
 _SAMPLE_SECONDS = 0.01
 _ROUNDS = 5
 _LEAST_GAIN = 1.05
+_UNTIMED = ops.Pick | ops.Candidates | ops.BeamStep
 
 Check = Callable[[Sequence[Stage], int], bool]  # whether stages compute correctly with up to so many rows
 
@@ -39,9 +38,9 @@ def tune(backend: WebGpuBackend, tuning: Tuning, check: Check) -> Iterator[Findi
         values = dict.fromkeys([getattr(tuning, name), *size.candidates])
         tunings = {value: tuning.with_size(name, value) for value in values}
         tapes = {value: _timed_stages(backend, program, each, size) for value, each in tunings.items()}
-        if len({_shaders(stages) for stages in tapes.values()}) == 1:
-            continue
         counts = _affordable_counts(backend, tapes[getattr(tuning, name)], size)
+        if len({_shaders(stages, counts) for stages in tapes.values()}) == 1:
+            continue
         ratios = [_time_in_turns(backend, list(tapes.values()), count) for count in counts]
         times = dict(zip(values, map(statistics.geometric_mean, zip(*ratios, strict=True)), strict=True))
         wrong = []
@@ -54,38 +53,39 @@ def tune(backend: WebGpuBackend, tuning: Tuning, check: Check) -> Iterator[Findi
 
 
 def _timed_stages(backend: WebGpuBackend, program: WebGpuProgram, tuning: Tuning, size: Size) -> list[Stage]:
-    """Every layer, so that the weights come from memory as they really do. A pick would end rows."""
+    """Every layer, so that the weights come from memory as they really do. Choosing tokens would end rows."""
     stages = backend.stages(program.fused, program.outputs, tuning)
     return [
         stage
         for stage in stages
-        if stage.rows.dense == size.is_for_dense_rows and not any(isinstance(op, ops.Pick) for op in stage.ops)
+        if stage.rows.dense == size.is_for_dense_rows and not any(isinstance(op, _UNTIMED) for op in stage.ops)
     ]
 
 
 def _work(stages: Sequence[Stage]) -> float:
     """For one row."""
-    return sum(launch.work + launch.key_work * _FRAMES for stage in stages for launch in stage.launches(_STEP_ROWS[0]))
+    launches = [launch for stage in stages for launch in stage.launches(_LEAST_STEP_ROWS)]
+    return sum(launch.work + launch.key_work * CLIP_FRAMES for launch in launches)
 
 
-def _shaders(stages: Sequence[Stage]) -> frozenset[str]:
-    return frozenset(launch.built.name for stage in stages for launch in stage.launches(_STEP_ROWS[0]))
+def _shaders(stages: Sequence[Stage], counts: Iterable[int]) -> frozenset[tuple[int, str]]:
+    return frozenset((count, each.built.name) for count in counts for stage in stages for each in stage.launches(count))
 
 
 def _affordable_counts(backend: WebGpuBackend, stages: Sequence[Stage], size: Size) -> set[int]:
     """Fewer rows on a slow GPU, so that it too is done in seconds."""
-    counts, least = (_DENSE_ROWS, _LEAST_DENSE_ROWS) if size.is_for_dense_rows else (_STEP_ROWS, _STEP_ROWS[0])
-    return {min(count, max(int(backend.device.pace.work_limit / _work(stages)), least)) for count in counts}
+    least = _LEAST_DENSE_ROWS if size.is_for_dense_rows else _LEAST_STEP_ROWS
+    most = max(int(backend.device.pace.work_limit / max(_work(stages), 1)), least)
+    return {min(count, most) for count in size.row_counts}
 
 
 def _time_in_turns(backend: WebGpuBackend, tapes: Sequence[Sequence[Stage]], count: int) -> list[float]:
     """Each one's median time, as a part of the first's."""
-    rehearsal = Rehearsal(backend, tapes[0], count, _FRAMES)
+    rehearsal = Rehearsal(backend, tapes[0], count, CLIP_FRAMES)
 
     def seconds(run: Callable[..., object], steps: int) -> float:
         began = time.perf_counter()
         run(steps=steps)
-        backend.wait()
         return time.perf_counter() - began
 
     runs = [functools.partial(rehearsal.program(stages).run, rehearsal.tables) for stages in tapes]

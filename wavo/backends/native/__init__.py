@@ -19,7 +19,13 @@ class NativeBackend:
     name = "cpu"
     is_fallback = False
     budget = Budget(
-        cache_bytes=384 << 20, batch_frames=12_500, encoder_frames=850, encoder_layers=1, read_rows=256, step_rows=48
+        cache_bytes=384 << 20,
+        batch_frames=12_500,
+        encoder_frames=850,
+        encoder_layers=1,
+        read_rows=256,
+        step_rows=256,
+        readers=2,
     )
     largest_buffer = 1 << 40
 
@@ -33,15 +39,12 @@ class NativeBackend:
 
     def compile(self, tape: Sequence[ops.Op], outputs: Sequence[ops.Tensor]) -> NativeProgram:
         fused = list(with_compact_stores_apart(fuse(tape, outputs)))
-        if any(isinstance(op, ops.Pick) for op in fused):
+        if any(isinstance(op, ops.Pick | ops.BeamStep) for op in fused):
             self.steps_per_run = min(1 + _RUN_BYTES // (sum(map(_bytes_read, fused)) + 1), ops.MAX_STEPS)
         return NativeProgram(self, fused, outputs)
 
-    def reserve(self, cache: ops.Cache, slots: int) -> None:
-        self.buffers.reserve_cache(cache, slots)
-
-    def wait(self) -> None:
-        pass
+    def reserve(self, cache: ops.Cache, slots: int, most: int = 0) -> None:
+        self.buffers.reserve_cache(cache, slots, most)
 
     def tune_if_due(self) -> None:
         pass

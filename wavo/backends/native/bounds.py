@@ -3,7 +3,7 @@
 A model's file and a caller's arguments have been checked long before. What fails here is a fault in wavo.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from wavo.backends.native.kernels.parts.blocks import GROUP
 from wavo.errors import DeviceError
 from wavo.graph import ops
-from wavo.graph.rows import ROW, Rows, Table, advance
+from wavo.graph.rows import ROW, Rows, Table, advance, joined
+from wavo.graph.search import BEAM, CANDIDATE, MAX_BEAMS, NODE, SEARCH
 from wavo.graph.weights import F16, Floats
 
 
@@ -25,6 +26,11 @@ def check_shapes(op: ops.Op) -> None:
         case ops.GroupNorm():
             _require(op.source.rows is op.out.rows and op.source.width == op.out.width, "a group norm's source")
             _require_vectors(op.out.width, op.weight, op.bias)
+        case ops.DynamicRange():
+            _require(op.source.rows is op.out.rows and op.source.width == op.out.width, "a dynamic range's source")
+        case ops.Warp():
+            _require(op.source.rows is op.paths.rows is op.out.rows, "a warp's rows")
+            _require((op.paths.width, op.out.width) == (2 * op.source.width, 2) and op.smoothing >= 0, "a warp")
         case ops.Attend() | ops.AttentionMap():
             heads = op.heads
             _require(heads.size % 4 == heads.count % heads.kv_count == 0, "the heads")
@@ -36,6 +42,12 @@ def check_shapes(op: ops.Op) -> None:
             else:
                 _require(op.out.width == op.source.width, "attention's output")
                 _require_vectors(heads.count, *([] if op.sinks is None else [op.sinks]))
+                if op.lineage:
+                    is_causal = not (heads.cross or op.out.rows.dense) and heads.behind == ops.UNLIMITED
+                    _require(
+                        is_causal and not op.cache.is_compact and op.lineage.width == ops.width_of(NODE),
+                        "attention by lineage",
+                    )
         case ops.Experts():
             _check_experts(op)
         case ops.Mix():
@@ -43,15 +55,25 @@ def check_shapes(op: ops.Op) -> None:
             _require(op.source.width == op.chosen * op.out.width and 0 < op.chosen <= op.scores.width, "a mix")
         case ops.Pick():
             _require(op.source.rows is op.out.rows and op.out.width == 2 * ops.MAX_STEPS, "the picks")
-            _require(0 <= op.runners_up < op.source.width and not (op.draws and op.runners_up), "the logits")
             if op.draws:
-                _require(op.draws.rows is op.out.rows and 4 * op.draws.width == ops.DRAW.itemsize, "the draws")
-            if op.edges:
-                _require(4 * op.edges.width % ops.EDGE.itemsize == 0, "a bias")
+                _require(op.draws.rows is op.out.rows and op.draws.width == ops.width_of(ops.DRAW), "the draws")
+        case ops.Candidates():
+            _require(op.source.rows is op.out.rows and 0 < op.count <= op.source.width, "the candidates")
+            _require(op.out.width == ops.width_of(CANDIDATE, op.count), "the candidates")
+        case ops.BeamStep():
+            _require(op.source.rows is op.searches.rows is op.out.rows, "the beams' rows")
+            _require(op.source.width == ops.width_of(CANDIDATE, op.candidates), "the beams' candidates")
+            widths = ops.width_of(SEARCH), ops.width_of(NODE), ops.width_of(BEAM, ops.MAX_STEPS)
+            _require((op.searches.width, op.lineage.width, op.out.width) == widths, "the beams' records")
+        case ops.Level():
+            _require(
+                op.hop % op.source.width == 0 < op.hop and op.out.width == op.hop + 2 * op.source.width, "a window"
+            )
+            _require(op.peak.width == 1 and not op.peak.is_compact, "a peak")
         case ops.Spectrum():
             size = len(op.taper)
             _require_vectors(size, op.taper)
-            _require(size >= 8 and size.bit_count() == 1 and size % op.source.width == 0, "a frame")
+            _require(size >= 8 and size.bit_count() == 1 and size % op.hop == op.source.width % op.hop == 0, "a frame")
             _require(op.out.width > size // 2 and op.out.width % 4 == 0, "a spectrum")
         case ops.Lstm():
             size = op.weight.width
@@ -97,80 +119,146 @@ def _check_experts(op: ops.Experts) -> None:
     _require_vectors(linear.columns, *([] if linear.bias is None else [linear.bias]))
 
 
-def check_run(
-    fused: Sequence[ops.Op],
+class RunBounds:
+    """What a tape asks of the tables and inputs of each run."""
+
+    def __init__(self, fused: Sequence[ops.Op]) -> None:
+        advancing = [op for op in fused if isinstance(op, ops.Pick | ops.BeamStep)]
+        self._advancing = {op.out.rows: op for op in advancing}
+        _require(len(self._advancing) == len(advancing), "the steps")
+        self._logits = {op.out: op.source.width for op in fused if isinstance(op, ops.Pick | ops.Candidates)}
+        self._biased = [op for op in fused if isinstance(op, ops.Pick | ops.Candidates | ops.BeamStep) and op.edges]
+        self._limits = {limit for op in fused for limit in _limits(op)}
+        self.reads_inputs = bool(advancing or self._biased)
+
+    def check(
+        self,
+        tables: Mapping[Rows, Table],
+        inputs: Mapping[ops.Tensor, Floats],
+        slots_of: Callable[[ops.Cache], int],
+        steps: int,
+    ) -> None:
+        """Rows that advance are checked as they are in the first step, and as they will be in the last."""
+        _require(0 < steps <= ops.MAX_STEPS, "the steps")
+        _require(all(table.dtype == ROW and table.ndim == 1 for table in tables.values()), "a row table")
+        for biased in self._biased:
+            _check_bias(biased, self._logits.get(biased.out, ops.UNLIMITED), tables, inputs)
+        checked = dict(tables)
+        for rows, op in self._advancing.items():
+            last = joined([tables[rows]])
+            if isinstance(op, ops.Pick):
+                last["token"] = op.source.width - 1
+                advance(last, steps - 1)
+            else:
+                last["token"] = self._logits.get(op.source, ops.UNLIMITED) - 1
+                advance(last, np.minimum(_steps_left(op, last, inputs[op.searches], slots_of(op.lineage)), steps) - 1)
+                last["step"] = tables[rows]["step"].astype(np.int64).clip(max=ops.MAX_STEPS) + steps - 1
+            checked[rows] = joined([tables[rows], last]) if steps > 1 else tables[rows]
+
+        def size_of(extent: Any) -> Any:
+            if isinstance(extent, ops.Cache):
+                return slots_of(extent)
+            return len(tables[extent]) if isinstance(extent, Rows) else extent
+
+        # Layers ask the same of the same rows, so each distinct limit is looked at once.
+        for check, rows, *sizes in {(check, rows, *map(size_of, extents)) for check, rows, *extents in self._limits}:
+            if len(checked[rows]):
+                check(checked[rows], *sizes)
+
+
+def _check_bias(
+    op: ops.Pick | ops.Candidates | ops.BeamStep,
+    tokens: int,
     tables: Mapping[Rows, Table],
     inputs: Mapping[ops.Tensor, Floats],
-    slots_of: Callable[[ops.Cache], int],
-    steps: int,
 ) -> None:
-    """A pick advances its rows, so they are checked as they are in the first step and as they will be in the last."""
-    _require(steps > 0 and all(table.dtype == ROW and table.ndim == 1 for table in tables.values()), "a row table")
-    picks = {op.out.rows: op for op in fused if isinstance(op, ops.Pick)}
-    _require(len(picks) == sum(isinstance(op, ops.Pick) for op in fused) and steps <= ops.MAX_STEPS, "the steps")
-    for pick in picks.values():
-        _check_bias(pick, tables, inputs)
-    checked = {
-        rows: _with_last_step(table, picks[rows], steps) if rows in picks else table for rows, table in tables.items()
-    }
-    # Layers ask the same of the same rows, so each distinct limit is looked at once.
-    limits = {limit for op in fused for limit in _limits(op, tables, slots_of)}
-    for check, rows, *sizes in limits:
-        if len(checked[rows]):
-            check(checked[rows], *sizes)
-
-
-def _check_bias(pick: ops.Pick, tables: Mapping[Rows, Table], inputs: Mapping[ops.Tensor, Floats]) -> None:
-    if not pick.edges or not len(tables[pick.out.rows]):
+    if not op.edges or not len(tables[op.out.rows]):
         return
-    given = inputs[pick.edges]
-    _require(given.shape == (len(tables[pick.edges.rows]), pick.edges.width) and given.dtype == np.float32, "a bias")
+    given = inputs[op.edges]
+    _require(given.shape == (len(tables[op.edges.rows]), op.edges.width) and given.dtype == np.float32, "a bias")
+    _require(op.edges.width % ops.width_of(ops.EDGE) == 0, "a bias")
     edges = given.reshape(-1).view(ops.EDGE)
     for column in ("state", "fallback_state"):
-        _check_column(tables[pick.out.rows], column, 0, len(edges))
-    for field, stop in (("token", pick.source.width), ("next_state", len(edges)), ("stop", len(edges) + 1)):
+        _check_column(tables[op.out.rows], column, 0, len(edges))
+    for field, stop in (("token", tokens), ("next_state", len(edges)), ("stop", len(edges) + 1)):
         _require_within(edges[field], 0, stop, f"an edge's {field}")
 
 
-def _with_last_step(table: Table, pick: ops.Pick, steps: int) -> Table:
-    if steps == 1:
-        return table
-    last = table.copy()
-    last["token"] = pick.source.width - 1
-    advance(last, steps - 1)
-    return np.concatenate([table, last])
+def _steps_left(op: ops.BeamStep, table: Table, searches: Floats, slots: int) -> NDArray[np.int64]:
+    """For each row, before its search has `max_tokens`. Searches must have rows and slots of their own."""
+    _require(searches.shape == (len(table), op.searches.width) and searches.dtype == np.float32, "the searches")
+    settings = searches.view(SEARCH)[:, 0]
+    (firsts,) = settings["beams"].nonzero()
+    beams, max_tokens = (settings[field][firsts].astype(np.int64) for field in ("beams", "max_tokens"))
+    _require(np.array_equal([*firsts, len(table)], [0, *np.cumsum(beams)]), "a search's beams")
+    if not len(table):
+        return max_tokens
+    _require_within(beams, 1, MAX_BEAMS + 1, "a search's beams")
+    _require_within(settings["candidates"][firsts], 1, op.candidates + 1, "a search's candidates")
+    _require((settings["least_copies"][settings["longest_block"] > 0] >= 2).all(), "a search's stop rules")
+    forks = table["fork"][firsts].astype(np.int64)
+    done = table["end"][firsts] - 1 - forks
+    _require(forks.min() >= 0 and (forks + beams * max_tokens).max() <= slots, "a search's lineage")
+    _require(done.min() >= 0 and (done < max_tokens).all(), "a search's step")
+    return np.repeat(max_tokens - done, beams)
 
 
-def _limits(op: ops.Op, tables: Mapping[Rows, Table], slots_of: Callable[[ops.Cache], int]) -> list[tuple[Any, ...]]:
+def _limits(op: ops.Op) -> Iterator[tuple[Any, ...]]:
+    """Each is a check, the rows that it is for, and its arguments. A cache or a set of rows stands for its size."""
     rows = op.out.rows
     match op:
         case ops.Chain():
-            limits: list[tuple[Any, ...]] = []
             if op.taps:
-                length = slots_of(op.source) if isinstance(op.source, ops.Cache) else len(tables[op.source.rows])
-                limits.append((_check_gather, rows, op.taps, length))
+                yield _check_gather, rows, op.taps, op.source if isinstance(op.source, ops.Cache) else op.source.rows
             if op.store:
-                limits.append((_check_column, rows, "slot", 0, slots_of(op.store.cache)))
+                yield _check_column, rows, "slot", 0, op.store.cache
             if op.store and op.store.rotary:
-                limits.append((_check_column, rows, "position", 1 - ops.MAX_POSITIONS, ops.MAX_POSITIONS))
-            return limits
+                yield _check_column, rows, "position", 1 - ops.MAX_POSITIONS, ops.MAX_POSITIONS
         case ops.Embed():
-            return [(_check_column, rows, op.column, 0, op.weight.rows)]
-        case ops.GroupNorm():
-            return [(_check_column, op.sequences, column, 0, len(tables[rows]) + 1) for column in ("start", "end")]
-        case ops.Attend() | ops.AttentionMap():
-            most = op.out.width if isinstance(op, ops.AttentionMap) else ops.UNLIMITED
-            return [(_check_keys, rows, op.heads, slots_of(op.cache), most)]
-        case ops.Experts() | ops.Mix():
-            return []
-        case ops.Pick():
-            return [(_check_column, rows, "step", 0, ops.MAX_STEPS - op.runners_up)]
+            yield _check_column, rows, op.column, 0, op.weight.rows
+        case ops.GroupNorm() | ops.DynamicRange():
+            yield _check_sequences, op.sequences, rows
+        case ops.Warp():
+            yield _check_sequences, op.sequences, rows
+            yield _check_column, op.sequences, "audio_end", 1, op.source.width + 1
+        case ops.Attend():
+            yield _check_keys, rows, op.heads, op.cache, ops.UNLIMITED
+            if op.lineage:
+                yield from ((_check_lineage, rows, cache) for cache in (op.cache, op.lineage))
+        case ops.AttentionMap():
+            yield _check_keys, rows, op.heads, op.cache, op.out.width
+        case ops.Pick() | ops.BeamStep():
+            yield _check_column, rows, "step", 0, ops.MAX_STEPS
         case ops.Spectrum():
-            last = len(tables[op.source.rows]) - len(op.taper) // op.source.width
-            return [(_check_column, rows, "source", 0, last + 1)]
+            yield _check_frames, rows, len(op.taper) // op.hop, op.source.width // op.hop, op.source.rows
+        case ops.Level():
+            yield _check_windows, rows, op.hop // op.source.width, op.source.rows, op.peak
         case ops.Lstm():
-            _require(len(tables[op.initial.rows]) == 1, "an LSTM's state")
-            return []
+            yield _check_single, rows, op.initial.rows
+
+
+def _check_sequences(table: Table, rows: int) -> None:
+    """Each task writes its own sequence's rows, and may read them back."""
+    _check_column(table, "start", 0, rows + 1)
+    _check_column(table, "end", 0, rows + 1)
+    _require((table["start"][1:] >= np.maximum.accumulate(table["end"][:-1])).all(), "sequences that overlap")
+
+
+def _check_lineage(table: Table, slots: int) -> None:
+    _check_column(table, "slot", 0, slots)
+    _require((table["slot"].astype(np.int64) + 1 >= table["end"]).all(), "a beam's slot")
+
+
+def _check_frames(table: Table, frame_hops: int, row_hops: int, rows: int) -> None:
+    _check_column(table, "source", 0, rows * row_hops - frame_hops + 1)
+
+
+def _check_windows(table: Table, hop_rows: int, rows: int, peaks: int) -> None:
+    _require(rows == 1 + len(table) * hop_rows and peaks > 0, "the windows")
+
+
+def _check_single(table: Table, rows: int) -> None:
+    _require(rows == 1, "an LSTM's state")
 
 
 def _check_column(table: Table, column: str, low: int, stop: int) -> None:
@@ -178,8 +266,9 @@ def _check_column(table: Table, column: str, low: int, stop: int) -> None:
 
 
 def _check_gather(table: Table, taps: int, length: int) -> None:
-    stops = np.minimum(table["source"].astype(np.int64) + taps, table["source_end"])
-    _require(table["source_start"].min() >= 0 and stops.max() <= length, "a row's source")
+    is_inside = table["source_end"].max() <= length  # as a convolution's are, which have many rows
+    is_inside = is_inside or np.minimum(table["source"].astype(np.int64) + taps, table["source_end"]).max() <= length
+    _require(is_inside and table["source_start"].min() >= 0, "a row's source")
 
 
 def _check_keys(table: Table, heads: ops.Heads, slots: int, most: int) -> None:

@@ -1,6 +1,7 @@
 """Where the native back end's tensors lie: weights in panels, caches, and the arena of scratch buffers."""
 
 import itertools
+import mmap
 import weakref
 from collections.abc import Iterable, Mapping
 
@@ -18,11 +19,16 @@ from wavo.graph.weights import Bytes, Weight
 _LINE = 64
 
 
-def allocate(size: int) -> Bytes:
-    """Zeros that begin on a cache line. All that kernels write comes from here."""
+def allocate(size: int, is_sparse: bool = False) -> Bytes:
+    """Zeros that begin on a cache line. All that kernels write comes from here.
+
+    A sparse block takes memory only where it is written. NumPy would ask for huge pages, each paid for in full.
+    """
     try:
+        if is_sparse:
+            return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)
         block = np.zeros(size + _LINE, np.uint8)
-    except MemoryError as error:
+    except (MemoryError, OSError) as error:
         raise DeviceMemoryError(f"the CPU is out of memory for {size / 1e6:.0f} MB more") from error
     return block[-block.ctypes.data % _LINE :][:size]
 
@@ -33,6 +39,7 @@ class Buffers:
         self.generation = 0  # changes whenever a buffer moves
         self.arena: dict[int, Bytes] = {}
         self.caches: weakref.WeakKeyDictionary[Cache, Bytes] = weakref.WeakKeyDictionary()  # [heads, slots, bytes]
+        self._used: weakref.WeakKeyDictionary[Cache, int] = weakref.WeakKeyDictionary()  # slots of each
         self.panels: dict[tuple[Weight, Layout], Bytes] = {}
 
     def load(self, weights: Iterable[tuple[Weight, Layout]]) -> None:
@@ -47,15 +54,19 @@ class Buffers:
     def slots(self, cache: Cache) -> int:
         return self.caches[cache].shape[1] - SPARE_SLOTS if cache in self.caches else 0
 
-    def reserve_cache(self, cache: Cache, slots: int) -> None:
-        kept = self.slots(cache)
-        if cache in self.caches and slots <= kept:
-            return
-        slots, size = max(slots, kept * 5 // 4) + SPARE_SLOTS, cache.head_size or cache.width
+    def reserve_cache(self, cache: Cache, slots: int, most: int) -> None:
+        """One that will grow gets all its addresses at once, since moving it would hold up live audio."""
+        used = self._used.get(cache, 0)
+        if cache not in self.caches or slots > self.slots(cache):
+            self._grow(cache, slots, most, used)
+        self._used[cache] = max(used, slots)
+
+    def _grow(self, cache: Cache, slots: int, most: int, used: int) -> None:
+        slots, size = max(slots, most, self.slots(cache) * 5 // 4) + SPARE_SLOTS, cache.head_size or cache.width
         heads = cache.width // size
-        grown = allocate(heads * slots * slot_bytes(size, cache.is_compact)).reshape(heads, slots, -1)
-        if kept:
-            grown[:, :kept] = self.caches[cache][:, :kept]
+        grown = allocate(heads * slots * slot_bytes(size, cache.is_compact), most > 0).reshape(heads, slots, -1)
+        if cache in self.caches:
+            grown[:, :used] = self.caches[cache][:, :used]
         self.generation += 1
         self.caches[cache] = grown
 
@@ -67,7 +78,8 @@ class Buffers:
                 self.arena[place] = allocate(max(size, before * 5 // 16 * 4))
 
     def memory(self) -> Memory:
-        groups = (self.panels.values(), self.caches.values(), self.arena.values())
+        caches = [values[:, : self._used[cache]] for cache, values in self.caches.items()]
+        groups = (self.panels.values(), caches, self.arena.values())
         return Memory(*(sum(array.nbytes for array in arrays) for arrays in groups))
 
     def clear(self) -> None:

@@ -63,7 +63,7 @@ class Pool:
         """Runs rows of the driver's STAGE_FIELDS `steps` times over. Returns the clock's ticks, [steps, stages]."""
         progress = np.zeros((1 + steps * len(stages) * (self.threads + 1)) * LINE, np.int64)
         progress[0] = steps * len(stages)
-        job = _Job(self._drive, stages, progress, self._scratch, self._interrupt)
+        job = _Job(self._drive, stages.copy(), progress, self._scratch, self._interrupt)
         try:
             for helper in self._helpers:
                 helper.jobs.put(job)

@@ -9,7 +9,7 @@ import numpy as np
 from wavo.backends.reference.run import Run
 from wavo.errors import DeviceMemoryError
 from wavo.graph import ops
-from wavo.graph.backend import Budget, Interrupt, Memory
+from wavo.graph.backend import Budget, Interrupt, Memory, Pending, Program
 from wavo.graph.fusion import fuse
 from wavo.graph.labels import describe
 from wavo.graph.plan import BufferPlan, Use
@@ -24,7 +24,13 @@ class ReferenceBackend:
     is_fallback = True
     steps_per_run = 1
     budget = Budget(
-        cache_bytes=192 << 20, batch_frames=12_500, encoder_frames=850, encoder_layers=1, read_rows=512, step_rows=128
+        cache_bytes=192 << 20,
+        batch_frames=12_500,
+        encoder_frames=850,
+        encoder_layers=1,
+        read_rows=512,
+        step_rows=128,
+        readers=1,
     )
     largest_buffer = 1 << 40
 
@@ -45,7 +51,7 @@ class ReferenceBackend:
             self._expanded[weight] = values
         return values
 
-    def reserve(self, cache: ops.Cache, slots: int) -> None:
+    def reserve(self, cache: ops.Cache, slots: int, most: int = 0) -> None:
         old = self.caches.setdefault(cache, np.empty((0, cache.width), np.float32))
         if slots > len(old):
             try:
@@ -53,9 +59,6 @@ class ReferenceBackend:
             except MemoryError as error:
                 raise DeviceMemoryError(f"the CPU has no memory for a cache of {slots} positions") from error
             self.caches[cache][: len(old)] = old
-
-    def wait(self) -> None:
-        pass
 
     def tune_if_due(self) -> None:
         pass
@@ -72,14 +75,14 @@ class ReferenceBackend:
         self.caches.clear()
 
 
-class ReferenceProgram:
+class ReferenceProgram(Program):
     def __init__(self, backend: ReferenceBackend, fused: Sequence[ops.Op], outputs: Sequence[ops.Tensor]) -> None:
         self._backend, self._ops, self._outputs = backend, fused, outputs
         self._plan = BufferPlan(list(map(Use.of, fused)), outputs)
 
-    def run(
+    def submit(
         self, tables: Mapping[Rows, Table], inputs: Mapping[ops.Tensor, Floats] = {}, steps: int = 1
-    ) -> list[Floats]:
+    ) -> Pending[list[Floats]]:
         backend, places = self._backend, self._plan.places
         run = Run({rows: table.copy() for rows, table in tables.items()}, backend.caches, backend.floats)
         buffers = {places[tensor]: inputs[tensor] for tensor in self._plan.inputs}
@@ -94,4 +97,5 @@ class ReferenceProgram:
                         timings[describe(op)] = timings.get(describe(op), 0) + time.perf_counter() - began
         except MemoryError as error:
             raise DeviceMemoryError("the CPU is out of memory") from error
-        return [buffers[places[tensor]] for tensor in self._outputs]
+        outputs = [buffers[places[tensor]] for tensor in self._outputs]
+        return Pending(lambda: outputs, is_ready=True)

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from wavo.graph.ops import Attend, AttentionMap, Heads
-from wavo.graph.rows import Table
+from wavo.graph.rows import Table, packed
+from wavo.graph.search import NODE
 from wavo.graph.weights import Floats
 
 _ROWS = 128  # at a time, which bounds the memory of their scores
@@ -17,6 +18,15 @@ def attend(op: Attend, queries: Floats, cache: Floats, table: Table) -> Floats:
     for rows, slots, weights in _weights(queries, cache, table, heads, op.sinks):
         values = cache[slots].reshape(-1, 2, heads.kv_count, 1, heads.size)[:, 1].transpose(1, 2, 0, 3)
         out[rows] = (weights @ values).transpose(2, 0, 1, 3).reshape(-1, heads.count * heads.size)
+    return out
+
+
+def attend_by_lineage(op: Attend, queries: Floats, cache: Floats, table: Table, lineage: Floats) -> Floats:
+    out = np.empty_like(queries)
+    for index, (start, fork, end, slot) in enumerate(table[["start", "fork", "end", "slot"]].tolist()):
+        ancestors = lineage.view(NODE)["slot"][slot - (end - 1 - fork) : slot, 0]
+        seen = cache[[*range(start, fork), *ancestors, slot]]
+        out[index] = attend(op, queries[index : index + 1], seen, packed([len(seen)])[-1:])
     return out
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from wavo.graph.ops import Function
+from wavo.graph.ops import LEAST_POWER, Function
 from wavo.graph.weights import Floats
 
 
@@ -29,4 +29,6 @@ FUNCTIONS: dict[Function, Callable[[Floats], Floats]] = {
     "gelu_sigmoid": lambda x: x * sigmoid(1.702 * x),
     "silu": lambda x: x * sigmoid(x),
     "relu": lambda x: np.maximum(x, 0),
+    "square": np.square,
+    "log10": lambda x: np.log10(np.maximum(x, LEAST_POWER)),
 }

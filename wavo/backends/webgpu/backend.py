@@ -15,9 +15,9 @@ from wavo.backends.webgpu.memory import Buffers
 from wavo.backends.webgpu.program import StagedProgram
 from wavo.backends.webgpu.vectors import Vectors
 from wavo.backends.webgpu.weights import Shards
-from wavo.graph.backend import Budget, Interrupt, Memory
+from wavo.graph.backend import Budget, Interrupt, Memory, Pending, Program
 from wavo.graph.fusion import fuse
-from wavo.graph.ops import UNLIMITED, Cache, Op, Tensor
+from wavo.graph.ops import MAX_STEPS, UNLIMITED, Cache, Op, Tensor
 from wavo.graph.rows import Rows, Table
 from wavo.graph.weights import Bytes, Floats
 
@@ -27,16 +27,17 @@ _BUDGET = Budget(
     encoder_frames=2500,
     encoder_layers=UNLIMITED,
     read_rows=1024,
-    step_rows=1024,
+    step_rows=8192,
+    readers=4,
 )
-LARGE_BUDGET = _BUDGET._replace(cache_bytes=1 << 30, batch_frames=70_000, encoder_frames=12_500)
+LARGE_BUDGET = _BUDGET._replace(cache_bytes=1 << 30, batch_frames=70_000, encoder_frames=12_500, read_rows=4096)
 # PCI ids of NVIDIA and AMD, whose subgroups never have fewer than 32 threads. WebGPU promises only 4.
 _WIDE_SUBGROUPS = (0x10DE, 0x1002)
 
 
 class WebGpuBackend:
     is_fallback = False
-    steps_per_run = 8
+    steps_per_run = MAX_STEPS
 
     def __init__(self, adapter: Adapter, portable: bool = False) -> None:
         """`portable` holds the device to WebGPU's guaranteed limits, with no optional feature."""
@@ -47,7 +48,7 @@ class WebGpuBackend:
         self.budget = LARGE_BUDGET if is_large else _BUDGET
         self.interrupt = Interrupt()
         self.timings: dict[str, float] | None = None
-        self.tuning = _tuning_for(adapter, self.device.features)  # if it is changed, programs follow
+        self.tuning = _tuning_for(adapter, self.device)  # if it is changed, programs follow
         self.buffers = Buffers(self.device)
         self.programs: weakref.WeakSet[WebGpuProgram] = weakref.WeakSet()
         self._shards, self._vectors = Shards(self.largest_buffer), Vectors()
@@ -62,11 +63,8 @@ class WebGpuBackend:
     def admit(self, stages: Sequence[Stage], counts: Mapping[Rows, int]) -> None:
         """Called before stages first run with so many rows. A subclass may refuse them, or change the tuning."""
 
-    def reserve(self, cache: Cache, slots: int) -> None:
-        self.buffers.reserve_cache(cache, slots)
-
-    def wait(self) -> None:
-        self.device.wait()
+    def reserve(self, cache: Cache, slots: int, most: int = 0) -> None:
+        self.buffers.reserve_cache(cache, slots, most)
 
     def tune_if_due(self) -> None:
         pass
@@ -82,7 +80,7 @@ class WebGpuBackend:
         self.buffers.clear()
 
 
-class WebGpuProgram:
+class WebGpuProgram(Program):
     """A fused tape, staged for whatever tuning its back end has when it runs."""
 
     def __init__(self, backend: WebGpuBackend, fused: Sequence[Op], outputs: Sequence[Tensor]) -> None:
@@ -91,12 +89,14 @@ class WebGpuProgram:
         self._admitted: dict[Rows, int] = {}
         self._stage()
 
-    def run(self, tables: Mapping[Rows, Table], inputs: Mapping[Tensor, Floats] = {}, steps: int = 1) -> list[Floats]:
+    def submit(
+        self, tables: Mapping[Rows, Table], inputs: Mapping[Tensor, Floats] = {}, steps: int = 1
+    ) -> Pending[list[Floats]]:
         while True:
             if self._tuning is not self._backend.tuning:
                 self._stage()
             if all(len(table) <= self._admitted.get(rows, -1) for rows, table in tables.items()):
-                return self._staged.run(tables, inputs, steps)
+                return self._staged.submit(tables, inputs, steps)
             counts = {rows: max(len(table), self._admitted.get(rows, 0)) for rows, table in tables.items()}
             self._backend.admit(self._staged.stages, counts)
             self._admitted = counts
@@ -108,6 +108,10 @@ class WebGpuProgram:
         self._tuning, self._admitted = backend.tuning, {}
 
 
-def _tuning_for(adapter: Adapter, features: frozenset[str]) -> Tuning:
+def _tuning_for(adapter: Adapter, device: Device) -> Tuning:
     subgroup = 32 if adapter.vendor_id in _WIDE_SUBGROUPS or adapter.name.startswith("Apple") else 4
-    return Tuning(subgroup=subgroup if "subgroup" in features else 1, native_f16="shader-f16" in features)
+    return Tuning(
+        workgroup_bytes=device.workgroup_bytes,
+        subgroup=subgroup if "subgroup" in device.features else 1,
+        native_f16="shader-f16" in device.features,
+    )

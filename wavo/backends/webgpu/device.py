@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from wavo.backends.webgpu import shader
 from wavo.backends.webgpu.adapters import Adapter
-from wavo.backends.webgpu.driver.messages import RECEIPT_BYTES
 from wavo.backends.webgpu.pace import Pace
 from wavo.backends.webgpu.process import DriverProcess
 from wavo.errors import DeviceMemoryError
@@ -30,7 +29,7 @@ GUARANTEED_LIMITS = {
 }
 OPTIONAL_FEATURES = frozenset({"shader-f16", "subgroup", "timestamp-query"})
 
-_IN_FLIGHT = 2  # so that the GPU has its next work while the host hears of the last
+_IN_FLIGHT = 3  # so that the GPU has work while the host hears of one and prepares another
 _UPLOAD_BYTES = 64 << 20  # wgpu holds a copy of every write until the next submission ends
 
 
@@ -51,6 +50,12 @@ class Commands(Handle):
     work: float
 
 
+@dataclass(eq=False)
+class Submission:
+    work: float
+    results: bytes | None = None  # once it has been waited for
+
+
 H = TypeVar("H", bound=Handle)
 Dispatch = tuple[Handle, int, int]  # a pipeline bound to its buffers, and workgroups across and down
 
@@ -67,9 +72,8 @@ class Device:
         self._numbers = itertools.count()
         self._dropped: collections.deque[int] = collections.deque()  # any thread may drop a handle
         self._pipelines: dict[shader.Shader, Handle] = {}
-        self._in_flight: collections.deque[Commands] = collections.deque()
+        self._in_flight: collections.deque[Submission] = collections.deque()
         self._unflushed = 0
-        self._staging: Buffer | None = None
         self.process.failure = f"{self.name} cannot be opened"
         limits, _ = self.process.ask(
             "open", adapter.index, sorted(self.features), GUARANTEED_LIMITS if portable else {}
@@ -77,13 +81,14 @@ class Device:
         self.process.failure = f"{self.name} failed"
         sizes = (limits[name] for name in ("max-buffer-size", "max-storage-buffer-binding-size"))
         self.largest_buffer: int = min(*sizes, 1 << 30) // 16 * 16  # kernels index with 32 bits
+        self.workgroup_bytes: int = limits["max-compute-workgroup-storage-size"]
 
-    def buffer(self, size: int, is_staging: bool = False) -> Buffer:
-        if size > self.largest_buffer + RECEIPT_BYTES * is_staging:
+    def buffer(self, size: int) -> Buffer:
+        if size > self.largest_buffer:
             limit = self.largest_buffer >> 20
             raise DeviceMemoryError(f"this needs a buffer of {size >> 20} MiB, and {self.name} allows {limit}")
         buffer = self._handle(Buffer, max(16, -(-size // 16) * 16))  # binding an empty one aborts
-        has_room, _ = self.process.ask("buffer", buffer.number, buffer.size, is_staging)
+        has_room, _ = self.process.ask("buffer", buffer.number, buffer.size)
         if not has_room:
             raise DeviceMemoryError(f"{self.name} is out of memory ({size >> 20} MiB more were needed)")
         return buffer
@@ -125,32 +130,35 @@ class Device:
     def commands(
         self, dispatches: Sequence[Dispatch], work: float = 0.0, results: Sequence[tuple[Buffer, int]] = ()
     ) -> Commands:
-        """They run the dispatches, then copy so many bytes of each result for `wait` to return."""
-        staging = self._staging_for(sum(size for _, size in results)).number if results else None
+        """They run the dispatches, then copy so many bytes of each result for `results_of` to return."""
         commands = self._handle(Commands, work)
         listed = [(bound.number, across, down) for bound, across, down in dispatches]
-        self.process.tell("commands", commands.number, listed, [(each.number, size) for each, size in results], staging)
+        self.process.tell("commands", commands.number, listed, [(each.number, size) for each, size in results])
         return commands
 
     def record_ahead(self, commands: Commands) -> None:
         """Has their next submission made ready while the GPU is busy."""
         self.process.tell("record", commands.number)
 
-    def submit(self, commands: Commands) -> None:
+    def submit(self, commands: Commands) -> Submission:
         if len(self._in_flight) == _IN_FLIGHT:
             self.record_ahead(commands)
             self._wait_for_oldest()
         self.process.tell("submit", commands.number)
         self.process.flush()
-        self._in_flight.append(commands)
+        self._in_flight.append(Submission(commands.work))
         self._unflushed = 0
+        return self._in_flight[-1]
 
-    def wait(self) -> bytes:
-        """Waits for all submissions, and returns the results of the last."""
-        results = b""
+    def results_of(self, submission: Submission) -> bytes:
+        """Waits for it, and for none that came after it."""
+        while submission.results is None:
+            self._wait_for_oldest()
+        return submission.results
+
+    def wait(self) -> None:
         while self._in_flight:
-            results = self._wait_for_oldest()
-        return results
+            self._wait_for_oldest()
 
     def time(self, commands: Commands) -> float:
         """Runs them by themselves, and returns their seconds."""
@@ -160,18 +168,12 @@ class Device:
     def close(self) -> None:
         self.process.close()
 
-    def _wait_for_oldest(self) -> bytes:
+    def _wait_for_oldest(self) -> None:
         (least_seconds, most_seconds), results = self.process.ask("wait")
-        self.pace.observe(self._in_flight.popleft().work, least_seconds, most_seconds)
+        oldest = self._in_flight.popleft()
+        oldest.results = results
+        self.pace.observe(oldest.work, least_seconds, most_seconds)
         self.busy_seconds += least_seconds
-        return results
-
-    def _staging_for(self, size: int) -> Buffer:
-        """All commands with results share one, so none may be submitted until those before it are read."""
-        if self._staging is None or RECEIPT_BYTES + size > self._staging.size:
-            roomy = min(2 * self._staging.size, self.largest_buffer) if self._staging else 1 << 16
-            self._staging = self.buffer(RECEIPT_BYTES + max(size, roomy), is_staging=True)
-        return self._staging
 
     def _handle(self, kind: type[H], *fields: Any) -> H:
         if self._dropped:

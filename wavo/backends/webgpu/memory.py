@@ -13,6 +13,7 @@ from wavo.graph.backend import Memory
 from wavo.graph.ops import Cache
 
 SLOT_BLOCK = 16  # see shaders/parts/slots.wgsl
+_GROWTH = 3
 
 
 def in_whole_blocks(slots: int) -> int:
@@ -58,7 +59,11 @@ class Buffers:
         self._device.generation += 1
         return self._device.buffer(max(size, roomy))
 
-    def reserve_cache(self, cache: Cache, slots: int) -> None:
+    def reserve_cache(self, cache: Cache, slots: int, most: int = 0) -> None:
+        """It grows towards `most` in a few large steps: many small ones would strand much memory."""
+        while most // _GROWTH >= max(slots, 1):
+            most //= _GROWTH
+        slots = max(slots, most)
         old = self.caches.get(cache)
         new = self.grown(old, in_whole_blocks(slots) * cache.width * stored_type(cache).itemsize)
         if old is not None and new is not old:

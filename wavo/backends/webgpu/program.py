@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from wavo.backends.webgpu.device import Buffer, Commands, Device, Dispatch, Handle
+from wavo.backends.webgpu.device import Buffer, Commands, Device, Dispatch, Handle, Submission
 from wavo.backends.webgpu.kernels.launch import Launch, Resource, Stage
 from wavo.backends.webgpu.memory import Buffers
 from wavo.graph import ops
-from wavo.graph.backend import Interrupt
+from wavo.graph.backend import Interrupt, Pending, Program
 from wavo.graph.plan import BufferPlan
 from wavo.graph.rows import ROW, Rows, Table, most_keys
 from wavo.graph.weights import Floats
 
 _MAX_GROUPS = 65535
+_PLANS_KEPT = 64
 _HEADER = 8  # bytes before a table's rows: the first row to compute, and the one after the last
 
 
@@ -30,7 +32,9 @@ class Shared(Protocol):
 
 
 @dataclass
-class _Submission:
+class _Part:
+    """Dispatches that go in one submission."""
+
     dispatches: list[Dispatch] = field(default_factory=list)
     work: float = 0.0
     window: tuple[Rows, int, int] | None = None  # a dispatch that covers only these rows goes alone
@@ -38,14 +42,27 @@ class _Submission:
 
 
 class _Shape(NamedTuple):
-    """All that a run's commands depend on."""
+    """All that a run's commands depend on. Its sizes are rounded up, so that few shapes serve all runs."""
 
-    counts: dict[Rows, int]
-    keys: dict[tuple[Rows, bool], int]  # the most that a row sees, rounded up; by whether it is cross-attention
+    counts: tuple[tuple[Rows, int], ...]
+    keys: tuple[tuple[tuple[Rows, bool], int], ...]  # the most that a row sees; by whether it is cross-attention
     steps: int
 
 
-class StagedProgram:
+class _Plan(NamedTuple):
+    submissions: list[tuple[_Part, Commands]]
+    result_bytes: list[int]  # that come back for each output, spare rows included
+
+
+def rounded_rows(count: int) -> int:
+    """Up to a power of two; or, above 64, by at most a quarter."""
+    if count <= 64:
+        return count and 1 << (count - 1).bit_length()
+    unit = 1 << ((count - 1).bit_length() - 3)
+    return -(-count // unit) * unit
+
+
+class StagedProgram(Program):
     def __init__(
         self, backend: Shared, buffers: Buffers, stages: Sequence[Stage], outputs: Sequence[ops.Tensor]
     ) -> None:
@@ -55,90 +72,110 @@ class StagedProgram:
         carried = [stage.ops[-1].out for stage in stages if stage.is_first_step_only]  # from one step to the next
         self._buffer_plan = BufferPlan([launch.use for launch in launches], [*outputs, *carried])
         self._attends = {(launch.rows, launch.heads.cross) for launch in launches if launch.heads}
-        self._repeats = any(launch.kernel == "pick" for launch in launches)
+        self._repeats = any("ADVANCED" in launch.constants for launch in launches)
+        self._rows = {launch.rows for launch in launches}  # whose tables the kernels read
         self._tables: dict[Rows, Buffer] = {}
         self._bound: dict[Launch, tuple[int, list[Buffer], Handle]] = {}
-        self._planned: object = None
-        self._plan: list[tuple[_Submission, Commands]] = []
+        self._plans: dict[_Shape, _Plan] = {}
+        self._planned_for: object = None
         for launch in launches:  # now, so that a model too large for the device fails as it loads
             if shard := launch.buffers.get("weights"):
                 self._buffer(shard)
 
-    def run(
+    def submit(
         self, tables: Mapping[Rows, Table], inputs: Mapping[ops.Tensor, Floats] = {}, steps: int = 1
-    ) -> list[Floats]:
-        """With no outputs, it returns while the GPU is still at work."""
+    ) -> Pending[list[Floats]]:
         device = self._device
-        keys = {(rows, cross): most_keys(tables[rows], cross) for rows, cross in self._attends}
-        shape = _Shape({rows: len(table) for rows, table in tables.items()}, keys, steps)
-        self._prepare(shape)
-        for rows, table in tables.items():
-            header = np.array([0, len(table)], np.int32)
-            device.write(self._tables[rows], np.concatenate([header, np.ascontiguousarray(table).view(np.int32)]))
+        counts = {rows: len(table) for rows, table in tables.items()}
+        self._make_room(counts)
+        keys = tuple(((rows, cross), most_keys(tables[rows], cross)) for rows, cross in self._attends)
+        plan = self._plan_for(_Shape(tuple((rows, rounded_rows(count)) for rows, count in counts.items()), keys, steps))
+        for rows, buffer in self._tables.items():
+            header = np.array([0, counts[rows]], np.int32)
+            device.write(buffer, np.concatenate([header, np.ascontiguousarray(tables[rows]).view(np.int32)]))
         for tensor, values in inputs.items():
             device.write(self._buffer(tensor), values)
-        for submission, commands in self._plan:
-            self._submit(submission, commands, shape)
-        if not self._outputs:
-            return []
+        last = [self._submit(part, commands, counts) for part, commands in plan.submissions][-1]
+        assert last
         if self._repeats:  # a decoder's next run is nearly always the same commands on a new table
-            device.record_ahead(self._plan[0][1])
-        flat, results = np.frombuffer(device.wait(), np.float32), []
-        for tensor in self._outputs:
-            size = shape.counts[tensor.rows] * tensor.width
-            results.append(flat[:size].reshape(-1, tensor.width))
-            flat = flat[size:]
-        return results
+            device.record_ahead(plan.submissions[0][1])
 
-    def _submit(self, submission: _Submission, commands: Commands, shape: _Shape) -> None:
+        def results() -> list[Floats]:
+            data, offsets = device.results_of(last), itertools.accumulate(plan.result_bytes, initial=0)
+            return [
+                np.frombuffer(data, np.float32, counts[out.rows] * out.width, offset).reshape(-1, out.width)
+                for out, offset in zip(self._outputs, offsets, strict=False)
+            ]
+
+        return Pending(results)
+
+    def _make_room(self, counts: Mapping[Rows, int]) -> None:
+        """A pick cannot leave out its spare rows, so a step's buffers have room for them."""
+        held = {rows: count if rows.dense else rounded_rows(count) for rows, count in counts.items()}
+        self._buffers.reserve_arena(self._buffer_plan.sizes(held))
+        for rows in self._rows:
+            size = _HEADER + max(held[rows], 1) * ROW.itemsize
+            self._tables[rows] = self._buffers.grown(self._tables.get(rows), size)
+
+    def _submit(self, part: _Part, commands: Commands, counts: Mapping[Rows, int]) -> Submission | None:
+        """None if it was timed."""
         device, timings = self._device, self._backend.timings
         self._backend.interrupt.check()
-        if submission.window:
-            device.write(self._tables[submission.window[0]], np.array(submission.window[1:], np.uint32))
-        if timings is not None and submission.dispatches:
-            timings[submission.label] = timings.get(submission.label, 0) + device.time(commands)
+        submitted = None
+        if part.window:
+            rows, first, stop = part.window
+            device.write(self._tables[rows], np.array([first, min(stop, counts[rows])], np.uint32))
+        if timings is not None and part.dispatches:
+            timings[part.label] = timings.get(part.label, 0) + device.time(commands)
         else:
-            device.submit(commands)
-        if submission.window:
-            rows = submission.window[0]
-            device.write(self._tables[rows], np.array([0, shape.counts[rows]], np.uint32))
+            submitted = device.submit(commands)
+        if part.window:
+            device.write(self._tables[rows], np.array([0, counts[rows]], np.uint32))
+        return submitted
 
-    def _prepare(self, shape: _Shape) -> None:
+    def _plan_for(self, shape: _Shape) -> _Plan:
         device, is_profiled = self._device, self._backend.timings is not None
-        if self._planned == (shape, device.generation, device.pace.work_limit, is_profiled):
-            return
-        self._planned = None
-        self._buffers.reserve_arena(self._buffer_plan.sizes(shape.counts))
-        for rows, count in shape.counts.items():
-            self._tables[rows] = self._buffers.grown(self._tables.get(rows), _HEADER + max(count, 1) * ROW.itemsize)
-        *earlier, last = self._submissions(shape, is_profiled)
-        results = [(self._buffer(out), 4 * shape.counts[out.rows] * out.width) for out in self._outputs]
-        self._plan = [(each, device.commands(each.dispatches, each.work)) for each in earlier]
-        self._plan.append((last, device.commands(last.dispatches, last.work, results)))
-        self._planned = (shape, device.generation, device.pace.work_limit, is_profiled)
+        conditions = device.generation, device.pace.work_limit, is_profiled
+        if self._planned_for != conditions or len(self._plans) > _PLANS_KEPT:
+            self._plans, self._planned_for = {}, conditions
+        if shape not in self._plans:
+            *earlier, last = self._submissions(shape, is_profiled)
+            buffers, counts = list(map(self._buffer, self._outputs)), dict(shape.counts)
+            sizes = [
+                min(4 * counts[out.rows] * out.width, buffer.size)
+                for out, buffer in zip(self._outputs, buffers, strict=True)
+            ]
+            submissions = [(each, device.commands(each.dispatches, each.work)) for each in earlier]
+            final = device.commands(last.dispatches, last.work, list(zip(buffers, sizes, strict=True)))
+            self._plans[shape] = _Plan([*submissions, (last, final)], sizes)
+        return self._plans[shape]
 
-    def _submissions(self, shape: _Shape, is_profiled: bool) -> list[_Submission]:
-        staged = {stage: list(self._parts(stage, shape)) for stage in self.stages}
+    def _submissions(self, shape: _Shape, is_profiled: bool) -> list[_Part]:
+        counts, keys = dict(shape.counts), dict(shape.keys)
+        staged = {stage: list(self._parts(stage, counts, keys)) for stage in self.stages}
         first_step = [part for parts in staged.values() for part in parts]
         later_step = [part for stage, parts in staged.items() if not stage.is_first_step_only for part in parts]
-        submissions = [last := _Submission()]
+        submissions = [last := _Part()]
         for part in first_step + later_step * (shape.steps - 1):
             is_alone = is_profiled or part.window or last.window
             if last.dispatches and (is_alone or last.work + part.work > self._device.pace.work_limit):
-                submissions.append(last := _Submission())
+                submissions.append(last := _Part())
             last.dispatches += part.dispatches
             last.work, last.window, last.label = last.work + part.work, part.window, part.label
-        return [*submissions, _Submission()] if is_profiled else submissions  # one that is timed has no results
+        return [*submissions, _Part()] if is_profiled else submissions  # one that is timed has no results
 
-    def _parts(self, stage: Stage, shape: _Shape) -> Iterator[_Submission]:
+    def _parts(
+        self, stage: Stage, counts: Mapping[Rows, int], keys_seen: Mapping[tuple[Rows, bool], int]
+    ) -> Iterator[_Part]:
         """One for each dispatch; or several, if its rows are too many for a submission or for the grid."""
         for choices in stage.dispatches:
-            count = shape.counts[choices[0].rows]
+            count = counts[choices[0].rows]
             # Those for fewer rows are built too, so that a shorter input never has to wait for a compiler.
-            *_, (launch, bound) = ((each, self._bind(each)) for each in choices if count >= each.from_rows)
+            eligible = [(each, self._bind(each)) for each in choices if count >= each.from_rows]
+            launch, bound = eligible[-1]
             work = launch.work
             if heads := launch.heads:
-                keys = min(shape.keys[launch.rows, heads.cross], heads.behind + heads.ahead + launch.group_rows)
+                keys = min(keys_seen[launch.rows, heads.cross], heads.behind + heads.ahead + launch.group_rows)
                 work += launch.key_work * keys
             affordable = int(self._device.pace.work_limit / max(work * launch.group_rows, 1))
             most = launch.group_rows * min(max(affordable, 1), _MAX_GROUPS)
@@ -146,7 +183,7 @@ class StagedProgram:
                 stop = min(first + most, count)
                 dispatch = (bound, launch.groups, -(-(stop - first) // launch.group_rows))
                 window = (launch.rows, first, stop) if count > most else None
-                yield _Submission(
+                yield _Part(
                     [dispatch], work * (stop - first), window, "pick" if launch.kernel == "pick" else stage.label
                 )
 

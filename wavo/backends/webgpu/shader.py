@@ -24,12 +24,21 @@ from wavo.errors import DeviceError, UsageError, reason
 from wavo.files.store import write_atomically
 from wavo.graph.ops import DRAW, EDGE
 from wavo.graph.rows import ROW
+from wavo.graph.search import BEAM, CANDIDATE, NODE, SEARCH
 
 Constant = bool | int | float | str | tuple[str, ...]
 Constants = Mapping[str, Constant]
 
 MAX_BINDINGS = 8  # all that WebGPU guarantees
-_RECORDS = {"Row": ROW, "Edge": EDGE, "Draw": DRAW}
+_RECORDS = {
+    "Row": ROW,
+    "Edge": EDGE,
+    "Draw": DRAW,
+    "Candidate": CANDIDATE,
+    "Search": SEARCH,
+    "Node": NODE,
+    "Beam": BEAM,
+}
 _BINDING = re.compile(r"@bind (var<storage, (\w+)> (\w+))")
 _COMMENT = re.compile(r"\s*//.*")
 

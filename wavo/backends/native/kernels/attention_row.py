@@ -1,14 +1,16 @@
 """Attention of one head of one row, with an online softmax. It waits on memory, so it reads everything once.
 
-A search's beams attend to the same audio. Where the registers allow, the first one's task takes the others along.
+A search's beams attend to the same audio. The first one's task takes the others along, so that they share each read.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from wavo.backends.native.kernels.parts.caches import Slot, keys_and_values
+from wavo.backends.native.kernels.parts.caches import SPARE_SLOTS, Slot, keys_and_values
 from wavo.backends.native.kernels.parts.functions import UNSEEN, capped, exp, sunk
 from wavo.backends.native.kernels.parts.rows import Table
+from wavo.backends.native.kernels.parts.scores import FloatQueries, IntegerQueries, SlotAt
+from wavo.backends.native.kernels.parts.search import Lineage
 from wavo.backends.native.language import (
     Bytes,
     Floats,
@@ -16,6 +18,7 @@ from wavo.backends.native.language import (
     Task,
     Value,
     Variable,
+    Words,
     constants,
     loop,
     maximum,
@@ -33,6 +36,7 @@ from wavo.graph.ops import Heads
 
 _CHUNK = 256  # keys scored at a time
 _TOGETHER = 4  # rows
+_AHEAD = 4096  # bytes on their way from memory
 
 
 @dataclass(frozen=True)
@@ -40,9 +44,10 @@ class AttentionRow(Kernel):
     heads: Heads
     is_compact: bool
     has_sinks: bool = False
+    has_lineage: bool = False
 
     def scratch_bytes(self, target: Target) -> int:
-        return 4 * _CHUNK * _TOGETHER
+        return _CHUNK * (4 * _TOGETHER + 8)
 
     def write(
         self,
@@ -53,24 +58,41 @@ class AttentionRow(Kernel):
         cache: Bytes,
         slots: Value,
         sinks: Floats,
+        lineage: Lineage,
         out: Floats,
     ) -> None:
         heads, head, row = self.heads, task.number // count, task.number % count
         keys, values = keys_and_values(cache, slots, heads, self.is_compact, head)
 
+        scratch = task.scratch.view(Floats)
+        ancestors = (scratch + _CHUNK * _TOGETHER).view(Words)
+        form = IntegerQueries if self.is_compact and target().has_integer_products else FloatQueries
+
         def attend(rows: Sequence[Value]) -> None:
             places = [(each * heads.count + head) * heads.size for each in rows]
-            softmaxes = [
-                _Softmax(heads, source + place, task.scratch.view(Floats) + index * _CHUNK)
-                for index, place in enumerate(places)
-            ]
+            queries = form(heads, [source + place for place in places])
+            softmaxes = [_Softmax(heads, scratch + index * _CHUNK) for index in range(len(rows))]
             low, high = table.visible(row, heads)
             for first in loop(low, high, _CHUNK):
-                _add_chunk(softmaxes, keys + first, values + first, minimum(high - first, _CHUNK))
+                length = minimum(high - first, _CHUNK)
+                key_at, value_at = _in_a_row(keys + first), _in_a_row(values + first)
+                if self.has_lineage:
+                    _list_ancestors(table, row, lineage, first, length, slots - SPARE_SLOTS, ancestors)
+                    with when(
+                        (table.get(row, "slot") + 1).equals(high)
+                    ):  # the first beam; the others have much the same
+                        for index in loop(0, length):
+                            (keys + ancestors[index]).prefetch()
+                            (values + ancestors[index]).prefetch()
+                    key_at, value_at = _listed(keys, ancestors), _listed(values, ancestors)
+                queries.score(key_at, length, [softmax.scores for softmax in softmaxes])
+                for softmax in softmaxes:
+                    softmax.weigh(length)
+                _add_values(softmaxes, value_at, length)
             for softmax, place in zip(softmaxes, places, strict=True):
                 softmax.store(out + place, sinks[head] if self.has_sinks else None)
 
-        if not heads.cross or _TOGETHER * len(vectors_of(heads.size)) > target().registers // 2:
+        if not heads.cross:
             attend([row])
             return
         first, last = (_last_alike(table, heads, row, step, count) for step in (-1, 1))
@@ -82,11 +104,10 @@ class AttentionRow(Kernel):
 
 
 class _Softmax:
-    """One row's query, its scores for a chunk of keys, and its sums over the chunks so far."""
+    """One row's scores for a chunk of keys, and its sums over the chunks so far."""
 
-    def __init__(self, heads: Heads, query: Floats, scores: Floats) -> None:
+    def __init__(self, heads: Heads, scores: Floats) -> None:
         self.parts, self.scores, self._soft_cap = vectors_of(heads.size), scores, heads.soft_cap
-        self.query = [query.vector(at, lanes).padded() * heads.scale for at, lanes in self.parts]
         self.sums = [Variable(zeros()) for _ in self.parts]
         self._highest, self._total = Variable(UNSEEN), Variable(zeros())
 
@@ -111,39 +132,39 @@ class _Softmax:
             out[at] = (part * share).shuffled(range(lanes))
 
 
-def _add_chunk(softmaxes: Sequence[_Softmax], keys: Slot, values: Slot, length: Value) -> None:
-    def read(slot: Slot) -> list[Value]:
-        slot.prefetch_ahead()
-        return [slot.unscaled(at, lanes).padded() for at, lanes in softmaxes[0].parts]
-
-    for index in loop(0, length):
-        key, products = read(keys + index), [zeros() for _ in softmaxes]
-        for row, softmax in enumerate(softmaxes):
-            for query_part, key_part in zip(softmax.query, key, strict=True):
-                products[row] = multiply_add(query_part, key_part, products[row])
-        scores = (keys + index).scaled(_sums(products))
-        for row, softmax in enumerate(softmaxes):
-            softmax.scores[index] = scores.shuffled([row])
-    for softmax in softmaxes:
-        softmax.weigh(length)
-    for index in loop(0, length):
-        value = read(values + index)
-        for softmax in softmaxes:
-            weight = (values + index).scaled(softmax.scores[index])
-            for total, part in zip(softmax.sums, value, strict=True):
-                total.set(multiply_add(weight, part, total))
+def _list_ancestors(
+    table: Table, row: Value, lineage: Lineage, first: Value, length: Value, slots: Value, out: Words
+) -> None:
+    """The slots in which some of a beam's keys lie. The host cannot check the lineage, so they are clamped here."""
+    fork, slot, end = (table.get(row, column) for column in ("fork", "slot", "end"))
+    for key in loop(first, first + length):
+        inherited = minimum(maximum(lineage.get(slot - (end - 1 - key), "slot"), 0), slots - 1)
+        out[key - first] = select(key < fork, key, select(key < end - 1, inherited, slot))
 
 
-def _sums(vectors: Sequence[Value]) -> Value:
-    """A lane for each one's sum. Pairs share their additions, and a sum is the same whatever it is paired with."""
-    width = vectors[0].type.lanes
-    while width > 1:
-        pairs = list(zip(vectors[::2], vectors[1::2], strict=True)) if len(vectors) > 1 else [(vectors[0], None)]
-        lanes, half = vectors[0].type.lanes * min(len(vectors), 2), width // 2
-        lower = [lane for lane in range(lanes) if lane % width < half]
-        vectors = [a.shuffled(lower, b) + a.shuffled([lane + half for lane in lower], b) for a, b in pairs]
-        width = half
-    return vectors[0]
+def _in_a_row(first: Slot) -> SlotAt:
+    def slot_at(index: Value) -> Slot:
+        (first + index).prefetch(_AHEAD)
+        return first + index
+
+    return slot_at
+
+
+def _listed(first: Slot, slots: Words) -> SlotAt:
+    return lambda index: first + slots[index]
+
+
+def _add_values(softmaxes: Sequence[_Softmax], value_at: SlotAt, length: Value) -> None:
+    """As many columns at a time as have room in the registers for every row's sums."""
+    parts = list(enumerate(softmaxes[0].parts))
+    most = max(target().registers * 5 // 8 // len(softmaxes), 1)
+    for first in range(0, len(parts), most):
+        for index in loop(0, length):
+            slot = value_at(index)
+            value = {part: slot.scaled(slot.unscaled(at, lanes).padded()) for part, (at, lanes) in parts[first:][:most]}
+            for softmax in softmaxes:
+                for part, vector in value.items():
+                    softmax.sums[part].set(multiply_add(softmax.scores[index], vector, softmax.sums[part]))
 
 
 def _last_alike(table: Table, heads: Heads, row: Value, step: int, count: Value) -> Value:

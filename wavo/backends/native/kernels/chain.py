@@ -11,6 +11,8 @@ from wavo.backends.native.language import Bytes, Floats, Kernel, Task, Value, Wo
 from wavo.backends.native.targets import Target
 from wavo.graph.ops import Function
 
+_LINE_FLOATS = 16
+
 
 class Panel(NamedTuple):
     """An entry in a linear layer's list. Under a gate, each panel of values is followed by that of their gates."""
@@ -76,6 +78,10 @@ class Chain(Kernel):
         tiles = [totals + side * tile_rows * width for side in range(len(panels))]
         for top in loop(0, rows, tile_rows):
             height = minimum(rows - top, tile_rows)
+            for column in loop(0, panels[0].columns, _LINE_FLOATS):
+                place = epilogue.place(outputs, panels[0].first_column + column)
+                for row in loop(0, height):
+                    epilogue.prefetch(outputs, top + row, place)
             for panel, tile in zip(panels, tiles, strict=True):
                 call(panel.product, panel.address, prepared + top * self.inputs.row_bytes, height, tile)
             for column in loop(0, panels[0].columns, epilogue.lanes):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from wavo.backends.native.kernels.parts.blocks import GROUP, Block, Layout
 from wavo.backends.native.kernels.parts.rows import Table
 from wavo.backends.native.kernels.parts.tensor_types import DECODERS
-from wavo.backends.native.language import Bytes, Floats, Kernel, Task, loop, target, when
+from wavo.backends.native.language import Bytes, Floats, Kernel, Task, loop, maximum, target, when
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,8 @@ class Embed(Kernel):
 
     def write(self, task: Task, table: Table, panels: Bytes, out: Floats) -> None:
         layout, panel_rows = self.layout, target().panel
-        token, row = table.get(task.number, self.column), out + task.number * self.width
+        token = maximum(table.get(task.number, self.column), 0)  # the rows of a search that is over have none
+        row = out + task.number * self.width
         start = panels + token // panel_rows * panel_rows * layout.row_bytes
         for group in loop(0, layout.width // GROUP):
             block, first = (

@@ -1,5 +1,6 @@
 """Whole functions. Each is a frozen dataclass of its constants, with a `write` method for its body."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -46,6 +47,7 @@ class Kernel(Routine):
         return 0
 
     @classmethod
+    @functools.cache
     def arguments(cls) -> list[str]:
         """Their names, in the order of the record."""
         return list(_parameters(cls.write))[1:]

@@ -152,6 +152,10 @@ class Value:
             return intrinsic(f"vector.reduce.add.{self.type.suffix}", scalar, self)
         return intrinsic(f"vector.reduce.fadd.{self.type.suffix}", scalar, constant(-0.0), self, flags="reassoc")
 
+    def any(self) -> Value:
+        """Whether a condition holds in some lane."""
+        return intrinsic(f"vector.reduce.or.{self.type.suffix}", Type("i1"), self)
+
     def max(self) -> Value:
         """The greatest lane. A NaN may or may not win."""
         greatest = self

@@ -10,18 +10,23 @@ from wavo.backends.native.kernels import store_compact
 from wavo.backends.native.kernels.attention_map import AttentionMap
 from wavo.backends.native.kernels.attention_row import AttentionRow
 from wavo.backends.native.kernels.attention_tile import AttentionTile
+from wavo.backends.native.kernels.beam_step import BeamStep
+from wavo.backends.native.kernels.candidates import Candidates
+from wavo.backends.native.kernels.dynamic_range import DynamicRange
 from wavo.backends.native.kernels.embed import Embed
 from wavo.backends.native.kernels.group_norm import GroupNorm
+from wavo.backends.native.kernels.level import Level
 from wavo.backends.native.kernels.lstm import Lstm
 from wavo.backends.native.kernels.mix import Mix
 from wavo.backends.native.kernels.pick import Pick
 from wavo.backends.native.kernels.prepare import Inputs
 from wavo.backends.native.kernels.product import Product
 from wavo.backends.native.kernels.spectrum import Spectrum
+from wavo.backends.native.kernels.warp import Warp
 from wavo.backends.native.language import Kernel
 from wavo.backends.native.panels import weights_of
 from wavo.backends.native.stages.chains import chain_stage, experts_stage
-from wavo.backends.native.stages.stage import Argument, Machine, Slots, Split, Stage, by_rows
+from wavo.backends.native.stages.stage import Argument, Machine, Slots, Stage, by_rows
 from wavo.backends.native.targets import Target
 from wavo.graph import ops
 
@@ -53,8 +58,15 @@ def stage_of(op: ops.Op, machine: Machine) -> Stage:
         case ops.GroupNorm():
             arguments |= {"source": op.source, "weight": op.weight, "bias": op.bias}
             return Stage(GroupNorm(op.out.width, op.epsilon), op.sequences, arguments, by_rows(1))
+        case ops.DynamicRange():
+            arguments["source"] = op.source
+            return Stage(DynamicRange(op.out.width, op.depth, op.scale, op.shift), op.sequences, arguments, by_rows(1))
         case ops.Attend() | ops.AttentionMap():
             return _attention(op, machine.target)
+        case ops.Warp():
+            arguments |= {"source": op.source, "paths": op.paths}
+            warp = Warp(op.source.width, op.smoothing, op.before_peak, op.after_peak, op.sink)
+            return Stage(warp, op.sequences, arguments, by_rows(1))
         case ops.Experts():
             return experts_stage(op, machine)
         case ops.Mix():
@@ -62,8 +74,18 @@ def stage_of(op: ops.Op, machine: Machine) -> Stage:
             return Stage(Mix(op.scores.width, op.chosen, op.out.width), rows, arguments, by_rows(1))
         case ops.Pick():
             arguments |= {"source": op.source, "edges": op.edges, "draws": op.draws}
-            pick = Pick(op.source.width, op.end_tokens, bool(op.edges), bool(op.draws), op.runners_up)
+            pick = Pick(op.source.width, op.end_tokens, bool(op.edges), bool(op.draws))
             return Stage(pick, rows, arguments, by_rows(1))
+        case ops.Candidates():
+            arguments |= {"source": op.source, "edges": op.edges}
+            return Stage(Candidates(op.source.width, op.count, bool(op.edges)), rows, arguments, by_rows(1))
+        case ops.BeamStep():
+            arguments |= {"source": op.source, "searches": op.searches, "edges": op.edges, "lineage": op.lineage}
+            return Stage(BeamStep(op.candidates, op.end_tokens, bool(op.edges)), rows, arguments, by_rows(1))
+        case ops.Level():
+            arguments |= {"source": op.source, "peak": op.peak}
+            level = Level(op.source.width, op.hop, op.lopsided, op.release, op.least, op.target)
+            return Stage(level, rows, arguments, by_rows(ops.UNLIMITED))
         case ops.Spectrum():
             return _spectrum(op, machine.target)
         case ops.Lstm():
@@ -83,14 +105,14 @@ def _attention(op: ops.Attend | ops.AttentionMap, target: Target) -> Stage:
     if isinstance(op, ops.AttentionMap):
         kernel, task_rows, tasks = AttentionMap(heads, is_compact, op.out.width), target.panel, 1
         arguments |= {"first_head": op.summed.start, "stop_head": op.summed.stop}
+    elif op.out.rows.dense:
+        kernel, task_rows, tasks = AttentionTile(heads, is_compact, op.sinks is not None), target.panel, heads.count
+        arguments["sinks"] = op.sinks
     else:
-        form, task_rows = (AttentionTile, target.panel) if op.out.rows.dense else (AttentionRow, 1)
-        kernel, tasks, arguments["sinks"] = form(heads, is_compact, op.sinks is not None), heads.count, op.sinks
-
-    def split(count: int) -> Split:
-        return Split(-(-count // task_rows) * tasks)
-
-    return Stage(kernel, op.out.rows, arguments, split)
+        kernel = AttentionRow(heads, is_compact, op.sinks is not None, op.lineage is not None)
+        task_rows, tasks = 1, heads.count
+        arguments |= {"sinks": op.sinks, "lineage": op.lineage}
+    return Stage(kernel, op.out.rows, arguments, by_rows(task_rows, tasks))
 
 
 def _spectrum(op: ops.Spectrum, target: Target) -> Stage:
@@ -100,5 +122,5 @@ def _spectrum(op: ops.Spectrum, target: Target) -> Stage:
         "order": np.array([int(f"{index:0{bits}b}"[::-1], 2) for index in range(size)], np.int64),
         "roots": np.exp(-2j * np.pi * np.arange(size // 2) / size).astype(np.complex64),
     }
-    kernel = Spectrum(size, op.source.width, op.out.width)
+    kernel = Spectrum(size, op.hop, op.out.width)
     return Stage(kernel, op.out.rows, {"source": op.source, "out": op.out, **tables}, by_rows(target.panel))

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,7 +51,9 @@ def chain_stage(op: ops.Chain, machine: Machine) -> Stage:
         "out": op.out,
     }
     row_work = op.in_width * (linear.columns if linear else _MEMORY_BOUND)
-    split = functools.partial(_split, machine, inputs.block_rows(machine.target), len(panels), row_work)
+    split = _splitter(
+        machine.target.tile_rows, machine.threads, inputs.block_rows(machine.target), len(panels), row_work
+    )
     return Stage(kernel, op.out.rows, arguments, split)
 
 
@@ -107,11 +110,15 @@ def _panel_list(
     return np.stack(lists, axis=1) if is_gated else np.concatenate(lists)[:, None]
 
 
-def _split(machine: Machine, most_rows: int, panels: int, row_work: int, count: int) -> Split:
-    tile = machine.target.tile_rows
+@functools.cache
+def _splitter(*sizes: int) -> Callable[[int], Split]:
+    return functools.partial(_split, *sizes)
+
+
+def _split(tile: int, threads: int, most_rows: int, panels: int, row_work: int, count: int) -> Split:
     blocks = -(-count // most_rows)
     block_rows = -(-count // (blocks * tile)) * tile
     blocks, work = -(-count // block_rows), row_work * max(count, _MEMORY_BOUND)
-    wanted = max(_TASKS_PER_THREAD * machine.threads, work // _MOST_TASK_WORK)
+    wanted = max(_TASKS_PER_THREAD * threads, work // _MOST_TASK_WORK)
     block_tasks = max(min(-(-wanted // blocks), panels), 1)
     return Split(blocks * block_tasks, {"block_rows": block_rows, "block_tasks": block_tasks})

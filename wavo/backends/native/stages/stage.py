@@ -1,5 +1,6 @@
 """An op as the threads see it: a kernel, its arguments, and how its work is cut into tasks."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -33,7 +34,7 @@ class Stage:
     kernel: Kernel
     rows: Rows  # the kernel gets their `table` and `count`
     arguments: Mapping[str, Argument]
-    split: Callable[[int], Split]  # given the count
+    split: Callable[[int], Split]  # given the count; stages that share one have it called once
 
 
 @dataclass(frozen=True)
@@ -45,5 +46,6 @@ class Machine:
     panels: Mapping[tuple[Weight, Layout], Bytes]
 
 
-def by_rows(task_rows: int) -> Callable[[int], Split]:
-    return lambda count: Split(-(-count // task_rows))
+@functools.cache
+def by_rows(task_rows: int, tasks_each: int = 1) -> Callable[[int], Split]:
+    return lambda count: Split(-(-count // task_rows) * tasks_each)

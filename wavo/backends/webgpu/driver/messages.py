@@ -4,8 +4,6 @@ import json
 import struct
 from typing import IO, Any
 
-RECEIPT_BYTES = 8  # at the front of a staging buffer, before the results
-
 _SIZES = struct.Struct("<QQ")
 
 

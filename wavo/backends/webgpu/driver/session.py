@@ -8,7 +8,7 @@ from typing import Any
 import wgpu
 
 from wavo.backends.webgpu.driver import native
-from wavo.backends.webgpu.driver.submissions import STAGING, Commands, Queue
+from wavo.backends.webgpu.driver.submissions import Commands, Queue
 
 Reply = tuple[object, bytes]
 
@@ -37,10 +37,10 @@ class Session:
         for number in numbers:
             self._objects.pop(number, None)
 
-    def buffer(self, number: int, size: int, is_staging: bool) -> Reply:
+    def buffer(self, number: int, size: int) -> Reply:
         """Replies whether there was room."""
         try:
-            self._objects[number] = self._device.create_buffer(size=size, usage=STAGING if is_staging else _STORAGE)
+            self._objects[number] = self._device.create_buffer(size=size, usage=_STORAGE)
         except wgpu.GPUError as error:
             if "lost" in str(error):
                 raise
@@ -76,14 +76,11 @@ class Session:
         layout = self._objects[pipeline].get_bind_group_layout(0)
         self._objects[number] = self._objects[pipeline], self._device.create_bind_group(layout=layout, entries=entries)
 
-    def commands(
-        self, number: int, dispatches: Sequence[list[int]], results: Sequence[list[int]], staging: int | None
-    ) -> None:
+    def commands(self, number: int, dispatches: Sequence[list[int]], results: Sequence[list[int]]) -> None:
         objects = self._objects
         self._objects[number] = Commands(
             [(objects[bound][0], objects[bound][1], across, down) for bound, across, down in dispatches],
             [(objects[buffer], size) for buffer, size in results],
-            None if staging is None else objects[staging],
         )
 
     def record(self, commands: int) -> None:

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import wgpu
 
 from wavo.backends.webgpu.driver import native
-from wavo.backends.webgpu.driver.messages import RECEIPT_BYTES
 from wavo.errors import DeviceError
 
+_RECEIPT_BYTES = 8  # at the front of a staging buffer, before the results
 _SERIALS = array.array("Q", range(1, 4097))  # receipts are copied from a buffer of these, which costs no write
-STAGING = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
+_LARGEST_SPARE = 1 << 20  # a larger staging buffer is not kept for another submission
+_STAGING = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
 _PAUSE_SHARE = 1 / 16  # of the time waited so far, between two polls
 _LONGEST_PAUSE = 0.002
 
@@ -31,11 +32,10 @@ class _Recording(NamedTuple):
 
 @dataclass
 class Commands:
-    """Dispatches; then so many bytes of each result are copied to `staging`, after the receipt."""
+    """Dispatches; then so many bytes of each result are copied to a staging buffer, after the receipt."""
 
     dispatches: Sequence[native.Dispatch]
     results: Sequence[tuple[Any, int]] = ()
-    staging: Any = None
     recorded_ahead: _Recording | None = None
 
 
@@ -44,7 +44,7 @@ class Queue:
         self._device = device
         self._serials = device.create_buffer_with_data(data=_SERIALS, usage=wgpu.BufferUsage.COPY_SRC)
         self._turns = itertools.cycle(range(len(_SERIALS)))
-        self._spare_stagings: list[Any] = []  # each has room for a receipt alone
+        self._spare_stagings = collections.defaultdict[int, list[Any]](list)  # by size
         self._in_flight: collections.deque[tuple[_Recording, float]] = collections.deque()  # and since when
         self._last_end = 0.0
 
@@ -62,15 +62,15 @@ class Queue:
         while (data := read()) is None:
             was_running = True
             time.sleep(min(_PAUSE_SHARE * (time.perf_counter() - began), _LONGEST_PAUSE))
-        if memoryview(data)[:RECEIPT_BYTES].cast("Q")[0] != recording.serial:
+        if memoryview(data)[:_RECEIPT_BYTES].cast("Q")[0] != recording.serial:
             raise DeviceError("the driver cancelled its work")
-        if recording.staging.size == RECEIPT_BYTES:
-            self._spare_stagings.append(recording.staging)
+        if recording.staging.size <= _LARGEST_SPARE:
+            self._spare_stagings[recording.staging.size].append(recording.staging)
         started, self._last_end = max(submitted, self._last_end), time.perf_counter()
-        return (was_running * (self._last_end - started), self._last_end - submitted), data[RECEIPT_BYTES:]
+        return (was_running * (self._last_end - started), self._last_end - submitted), data[_RECEIPT_BYTES:]
 
     def time(self, commands: Commands) -> float:
-        """Runs them on an idle queue, and returns their seconds: by the GPU's own clock, where it has one."""
+        """Runs them on an idle queue, and returns their seconds: by the GPU's own clock, if it has one that works."""
         if "timestamp-query" not in self._device.features:
             self.submit(commands)
             return self.wait()[0][1]
@@ -80,29 +80,35 @@ class Queue:
         writes = {"query_set": queries, "beginning_of_pass_write_index": 0, "end_of_pass_write_index": 1}
         native.run_pass(encoder.begin_compute_pass(timestamp_writes=writes), commands.dispatches)
         encoder.resolve_query_set(queries, 0, 2, ticks, 0)
-        staging = self._device.create_buffer(size=RECEIPT_BYTES + ticks.size, usage=STAGING)
-        self._submit(self._finish(encoder, [(ticks, ticks.size)], staging))
-        start, end = memoryview(self.wait()[1]).cast("Q")
-        return max(end - start, 0) * native.seconds_per_tick(self._device.queue)
+        self._submit(self._finish(encoder, [(ticks, ticks.size)]))
+        (_, most_seconds), data = self.wait()
+        start, end = memoryview(data).cast("Q")
+        if not 0 < start < end:  # Metal may give zeros
+            return most_seconds
+        return (end - start) * native.seconds_per_tick(self._device.queue)
 
     def _record(self, commands: Commands) -> _Recording:
         encoder = self._device.create_command_encoder()
         if commands.dispatches:
             native.run_pass(encoder.begin_compute_pass(), commands.dispatches)
-        return self._finish(encoder, commands.results, commands.staging or self._receipt_staging())
+        return self._finish(encoder, commands.results)
 
-    def _receipt_staging(self) -> Any:
-        if self._spare_stagings:
-            return self._spare_stagings.pop()
-        return self._device.create_buffer(size=RECEIPT_BYTES, usage=STAGING)
+    def _staging_for(self, size: int) -> Any:
+        """Each submission has its own, so that the next need not wait until this one's results are read."""
+        if size <= _LARGEST_SPARE:
+            size = 1 << (size - 1).bit_length()
+            if spares := self._spare_stagings[size]:
+                return spares.pop()
+        return self._device.create_buffer(size=size, usage=_STAGING)
 
-    def _finish(self, encoder: Any, results: Sequence[tuple[Any, int]], staging: Any) -> _Recording:
-        offset, turn = RECEIPT_BYTES, next(self._turns)
+    def _finish(self, encoder: Any, results: Sequence[tuple[Any, int]]) -> _Recording:
+        staging = self._staging_for(_RECEIPT_BYTES + sum(size for _, size in results))
+        offset, turn = _RECEIPT_BYTES, next(self._turns)
         for buffer, size in results:
             if size:
                 encoder.copy_buffer_to_buffer(buffer, 0, staging, offset, size)
             offset += size
-        encoder.copy_buffer_to_buffer(self._serials, turn * RECEIPT_BYTES, staging, 0, RECEIPT_BYTES)
+        encoder.copy_buffer_to_buffer(self._serials, turn * _RECEIPT_BYTES, staging, 0, _RECEIPT_BYTES)
         return _Recording(encoder.finish(), staging, offset, _SERIALS[turn])
 
     def _submit(self, recording: _Recording) -> None:

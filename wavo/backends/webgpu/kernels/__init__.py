@@ -36,24 +36,32 @@ def _dispatches(op: ops.Op, chains: Chains) -> list[Alternatives]:
             return [(tokens.embed(op, shard, chains),) for shard in chains.shards.split((op.weight,))]
         case ops.GroupNorm():
             return [(launch,) for launch in _group_norm(op, chains)]
+        case ops.DynamicRange():
+            return [(_dynamic_range(op),)]
         case ops.Attend():
             return [(attention.attend(op, chains.tuning),)]
         case ops.AttentionMap():
             return [(launch,) for launch in attention.attention_map(op)]
+        case ops.Warp():
+            return [(attention.warp(op),)]
         case ops.Experts():
             return [(experts.experts(op, shard, chains),) for shard in chains.shards_of(op.linear)]
         case ops.Mix():
             return [(experts.mix(op),)]
         case ops.Pick():
             return [(tokens.pick(op),)]
-        case ops.Spectrum() | ops.Lstm():
+        case ops.Candidates():
+            return [(tokens.candidates(op),)]
+        case ops.BeamStep():
+            return [(tokens.beam_step(op),)]
+        case ops.Level() | ops.Spectrum() | ops.Lstm():
             raise TypeError(f"only the CPU has {describe(op)}")
 
 
 def _joined(chain: ops.Chain, op: ops.Op, chains: Chains) -> Stage | None:
     """A query goes into its attention, and a head leaves a greedy pick only the best of its logits."""
     shard = _only_shard(chain, chains)
-    if shard and isinstance(op, ops.Attend) and not chain.activation:
+    if shard and isinstance(op, ops.Attend) and not (chain.activation or op.out.rows.beams):
         return Stage([chain, op], [(attention.attend_with_query(chain, shard, op, chains),)])
     if shard and isinstance(op, ops.Pick) and tokens.is_plain(op):
         summaries = chain.out.like(4 * -(-shard.rows // SUMMARY_TOKENS))
@@ -77,7 +85,7 @@ def _with_next_input(stages: list[Stage], outputs: Sequence[ops.Tensor], chains:
     if not (isinstance(embed, ops.Embed) and isinstance(pick, ops.Pick) and first.rows is last.rows):
         return stages
     shard, *others = chains.shards.split((embed.weight,))
-    if others or pick.runners_up or embed.out in outputs or embed.out in last.ops[0].reads:
+    if others or embed.out in outputs or embed.out in last.ops[0].reads:
         return stages
     *head, (launch,) = last.dispatches
     looping = Stage([*last.ops, embed], [*head, (tokens.then_embedding(launch, embed, shard, chains),)])
@@ -93,3 +101,8 @@ def _group_norm(op: ops.GroupNorm, chains: Chains) -> list[Launch]:
     sequences = Launch("group_norm", {"SEQUENCES": True}, {"source": by_row, "out": by_sequence}, op.sequences)
     apply = replace(rows, constants=sizes | {"APPLY": True}, buffers={"source": op.source, "out": op.out, **last})
     return [chains.by_rows(rows, ROW_LANES), chains.by_rows(sequences, 64), chains.by_rows(apply, ROW_LANES)]
+
+
+def _dynamic_range(op: ops.DynamicRange) -> Launch:
+    constants = {"QUADS": op.source.width // 4, "DEPTH": op.depth, "SCALE": op.scale, "SHIFT": op.shift}
+    return Launch("dynamic_range", constants, {"source": op.source, "out": op.out}, op.sequences)

@@ -1,4 +1,4 @@
-"""The launches for attention, and for its map."""
+"""The launches for attention, for its map, and for warping that."""
 
 from dataclasses import replace
 
@@ -11,22 +11,48 @@ from wavo.backends.webgpu.weights import Shard
 from wavo.graph import ops
 
 _LARGEST_TILED_HEAD = 64  # beyond it, a tile of keys and values fills too much of a workgroup's memory
+_LARGEST_SHARED_HEAD = 256  # and beyond this, so do four rows' queries
 _VALUE_LOADS = 5  # that a thread has in flight
 _MAP_THREADS = 64
 
 
 def attend(op: ops.Attend, tuning: Tuning) -> Launch:
-    launch, quads = _over_keys("attention_tile", op), op.heads.size // 4
+    launch = _over_keys("attention_tile", op)
     if op.sinks is not None:
         sinks = Vector(op.sinks)
         launch = replace(
             launch, constants={**launch.constants, "SINKS": True}, buffers={**launch.buffers, "sinks": sinks}
         )
     if op.out.rows.dense and op.heads.size <= _LARGEST_TILED_HEAD:
-        shares = {"QUERY_QUADS": -(-quads // 2), "SUM_QUADS": -(-quads // 4)}
-        return replace(launch, constants={**launch.constants, **shares}, group_rows=32)
+        return _for_many_rows(launch, op.heads.size // 4, tuning)
     constants = {**launch.constants, "THREADS": tuning.attention_threads, "LOADS": _VALUE_LOADS}
-    return replace(launch, kernel="attention_row", constants=constants, key_work=launch.key_work * MEMORY_BOUND)
+    if op.out.rows.beams and op.heads.cross and op.sinks is None and op.heads.size <= _LARGEST_SHARED_HEAD:
+        key_work = launch.key_work * MEMORY_BOUND / 2
+        return replace(launch, kernel="attention_beams", constants=constants, group_rows=4, key_work=key_work)
+    return replace(
+        launch,
+        kernel="attention_row",
+        constants={**constants, "LINEAGE": op.lineage is not None},
+        buffers={**launch.buffers, "lineage": op.lineage},
+        key_work=launch.key_work * MEMORY_BOUND,
+    )
+
+
+def _for_many_rows(launch: Launch, quads: int, tuning: Tuning) -> Launch:
+    """With as many of the tuning's queries for each thread as the workgroup's memory holds."""
+    queries = tuning.thread_queries
+    while queries > 1 and _block_bytes(16 * queries, quads) > tuning.workgroup_bytes:
+        queries //= 2
+    if queries > 1:
+        constants = {**launch.constants, "QUERIES": queries, "SUM_QUADS": -(-quads // 8)}
+        return replace(launch, kernel="attention_block", constants=constants, group_rows=16 * queries)
+    shares = {"QUERY_QUADS": -(-quads // 2), "SUM_QUADS": -(-quads // 4)}
+    return replace(launch, constants={**launch.constants, **shares}, group_rows=32)
+
+
+def _block_bytes(rows: int, quads: int) -> int:
+    """Of the arrays that `attention_block.wgsl` declares."""
+    return 16 * ((rows + 32) * (quads | 1) + 11 * rows)
 
 
 def attend_with_query(query: ops.Chain, shard: Shard, op: ops.Attend, chains: Chains) -> Launch:
@@ -57,6 +83,17 @@ def attention_map(op: ops.AttentionMap) -> list[Launch]:
             groups=-(-op.out.width // _MAP_THREADS),
         ),
     ]
+
+
+def warp(op: ops.Warp) -> Launch:
+    constants = {
+        "WIDTH": op.source.width,
+        "WINDOW": 2 * op.smoothing + 1,
+        "BEFORE_PEAK": op.before_peak,
+        "AFTER_PEAK": op.after_peak,
+        "SINK": op.sink,
+    }
+    return Launch("warp", constants, {"source": op.source, "paths": op.paths, "out": op.out}, op.sequences)
 
 
 def _over_keys(kernel: str, op: ops.Attend | ops.AttentionMap) -> Launch:

@@ -18,6 +18,7 @@ SUMMARY_TOKENS = 4 * THREADS // FEW_LANES
 
 _NARROW_COLUMNS = 512
 _MANY_COLUMNS = 8192
+_HEAD_TILES_FROM = 17  # rows; so many columns give enough tiles to fill a GPU
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ class Chains:
             groups = -(-shard.rows * lanes // (4 * THREADS))
             return Launch("matvec", constants, launch.buffers, launch.rows, rows, groups, work, from_rows=from_rows)
 
-        enough_tiles = 24 if shard.rows >= _MANY_COLUMNS else 192  # rows that give enough of them to fill a GPU
+        enough_tiles = _HEAD_TILES_FROM if shard.rows >= _MANY_COLUMNS else self.tuning.tiles_from
         return (
             few_rows(1, launch.work * MEMORY_BOUND, from_rows=0),
             few_rows(4, launch.work * MEMORY_BOUND / 2, from_rows=2),

@@ -15,7 +15,7 @@ from wavo.graph.rows import Rows
 Resource = ops.Tensor | ops.Cache | Shard | Vector
 
 MEMORY_BOUND = 4  # how much longer than their arithmetic the few-row kernels take
-_WRITTEN = ("out", "scores", "embedded")
+_WRITTEN = ("out", "scores", "embedded", "paths")
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,14 +3,19 @@
 from dataclasses import replace
 
 from wavo.backends.webgpu.kernels.chains import Chains
-from wavo.backends.webgpu.kernels.launch import Launch
+from wavo.backends.webgpu.kernels.launch import Launch, Resource
 from wavo.backends.webgpu.shader import Constants
 from wavo.backends.webgpu.weights import Shard
-from wavo.graph import ops
+from wavo.graph import ops, search
 from wavo.graph.rows import ADVANCED
 
 _SCORE_LOADS = 10  # that a thread has in flight
-_SAMPLING_PASSES = 50  # over a row's weights, in the usual case
+_SAMPLING_PASSES = 25  # over a row's weights, in the usual case
+_SEARCH_CONSTANTS = (
+    *("MAX_BEAMS", "MAX_BONUS_TOKENS", "DEAD", "FORBIDDEN"),
+    *("NOT_RUN", "GROWING", "OVER", "FAULTY"),
+    *("NO_ENDING", "END_TOKEN", "LOOP", "MAX_TOKENS"),
+)
 
 
 def embed(op: ops.Embed, shard: Shard, chains: Chains) -> Launch:
@@ -20,29 +25,55 @@ def embed(op: ops.Embed, shard: Shard, chains: Chains) -> Launch:
 
 
 def is_plain(op: ops.Pick) -> bool:
-    return not (op.edges or op.draws or op.runners_up)
+    return not (op.edges or op.draws)
 
 
 def pick(op: ops.Pick) -> Launch:
-    is_edited = bool(op.edges or op.draws)
+    launch = _ranking("pick", op, is_edited=bool(op.edges or op.draws))
+    constants = {**launch.constants, **_advancing(op), "SAMPLED": op.draws is not None}
+    work = _SAMPLING_PASSES * launch.work if op.draws else launch.work
+    return replace(launch, constants=constants, buffers={**launch.buffers, "draws": op.draws}, work=work)
+
+
+def candidates(op: ops.Candidates) -> Launch:
+    launch = _ranking("candidates", op, is_edited=op.edges is not None)
+    return replace(launch, constants={**launch.constants, "COUNT": op.count})
+
+
+def beam_step(op: ops.BeamStep) -> Launch:
+    constants = {
+        **_advancing(op),
+        **{name: getattr(search, name) for name in _SEARCH_CONSTANTS},
+        "CANDIDATES": op.candidates,
+        "BIASED": op.edges is not None,
+    }
+    buffers: dict[str, Resource | None] = {"candidates": op.source, "searches": op.searches, "edges": op.edges}
+    return Launch("beam_step", constants, buffers | {"lineage": op.lineage, "out": op.out}, op.out.rows)
+
+
+def _ranking(kernel: str, op: ops.Pick | ops.Candidates, is_edited: bool) -> Launch:
+    """What `shaders/parts/ranking.wgsl` needs."""
     constants: Constants = {
         "TOKENS": op.source.width,
-        "END_TOKENS": tuple(map(str, op.end_tokens)),
-        "MAX_STEPS": ops.MAX_STEPS,
         "NOT_FINITE": float(ops.NOT_FINITE),
-        "NOT_PICKED": float(ops.NOT_PICKED),
         "LOADS": _SCORE_LOADS,
-        "ADVANCED": ADVANCED,
         "EDITED": is_edited,
         "SCORES": "scores" if is_edited else "logits",
         "BIASED": op.edges is not None,
-        "SAMPLED": op.draws is not None,
-        "RUNNERS_UP": op.runners_up,
+        "STATES": ("fallback_state", "state"),
     }
     scores = op.source.like(op.source.width) if is_edited else None
-    buffers = {"logits": op.source, "edges": op.edges, "draws": op.draws, "scores": scores, "out": op.out}
-    passes = _SAMPLING_PASSES if op.draws else 1 + is_edited
-    return Launch("pick", constants, buffers, op.out.rows, work=20.0 * passes * op.source.width)
+    buffers = {"logits": op.source, "edges": op.edges, "scores": scores, "out": op.out}
+    return Launch(kernel, constants, buffers, op.out.rows, work=20.0 * (1 + is_edited) * op.source.width)
+
+
+def _advancing(op: ops.Pick | ops.BeamStep) -> Constants:
+    return {
+        "END_TOKENS": tuple(map(str, op.end_tokens)),
+        "MAX_STEPS": ops.MAX_STEPS,
+        "NOT_PICKED": float(ops.NOT_PICKED),
+        "ADVANCED": ADVANCED,
+    }
 
 
 def from_summaries(launch: Launch, summaries: ops.Tensor) -> Launch:

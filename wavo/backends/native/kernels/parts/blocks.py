@@ -9,11 +9,14 @@ from wavo.backends.native.language import Bytes, Index, Type, Value, select, tar
 from wavo.graph.weights import TensorType
 
 GROUP = 32  # values that are multiplied between two applications of a scale
+I16_SPAN = GROUP // 2
+# In no file: it is made from floats as they load. Each span is a float scale, then its codes.
+I16 = TensorType("I16", -1, GROUP, 2 * (4 + 2 * I16_SPAN))
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A panel is [units of a row, rows, bytes of a unit]. Nothing is converted, so it is no larger than in the file."""
+    """A panel is [units of a row, rows, bytes of a unit]. It is no larger than in the file."""
 
     type: TensorType
     width: int  # padded to whole groups
@@ -21,6 +24,8 @@ class Layout:
 
     @property
     def unit(self) -> int:
+        if self.type == I16:
+            return 4
         return 2 if self.in_pairs else self.type.block_bytes if self.type.block_values == 1 else 1
 
     @property

@@ -9,7 +9,6 @@ from wavo.backends.native.language import Bytes, Floats, Index, Type, Value, loo
 from wavo.graph.ops import Heads
 
 SPARE_SLOTS = 16  # follow each head's last, as a register tile reads whole groups of keys
-_AHEAD = 4096  # bytes on their way from memory
 
 
 def slot_bytes(head_size: int, is_compact: bool) -> int:
@@ -40,9 +39,9 @@ class Slot:
     def scaled(self, x: Value) -> Value:
         return x * self.start.load(2 * self.size, Type("float")) if self.is_compact else x
 
-    def prefetch_ahead(self) -> None:
+    def prefetch(self, bytes_ahead: int = 0) -> None:
         for line in range(0, slot_bytes(self.size, self.is_compact), 64):
-            self.start.prefetch(_AHEAD + line)
+            self.start.prefetch(bytes_ahead + line)
 
     def as_floats(self, count: Value, room: Floats) -> Floats:
         """[count, size], from this slot on. A compact cache's are expanded into `room`."""

@@ -99,10 +99,20 @@ class Epilogue:
             turns = outputs.turns + (row * self.turn_floats + place.turn)
             partners = y.shuffled(lane ^ 1 for lane in range(self.lanes))
             y = multiply_add(y, turns.vector(0, self.lanes), partners * turns.vector(self.turn_floats // 2, self.lanes))
+        self._destination(outputs, index, place)[0] = y
+
+    def prefetch(self, outputs: Outputs, row: Value, place: Place) -> None:
+        """What `finish` will touch. A tile's rows lie far apart, so the processor cannot foresee them."""
+        index = outputs.first + row
+        self._destination(outputs, index, place).prefetch(0)
+        if self.has_residual:
+            outputs.residual.prefetch(index * self.columns + place.column)
+
+    def _destination(self, outputs: Outputs, index: Value, place: Place) -> Floats:
         offset = index * self.width
         if self.cache_width:
             offset = select(place.column < self.width, offset, outputs.table.get(index, "slot") * self.cache_head)
-        place.start[offset] = y
+        return place.start + offset
 
 
 def _doubled(angles: Value) -> tuple[Value, Value]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from wavo.backends.native.language import Value, constant, maximum, minimum, multiply_add, select, sqrt
-from wavo.graph.ops import Function
+from wavo.graph.ops import LEAST_POWER, Function
 
 ROUNDER = 1.5 * 2**23  # added to a float, it leaves the nearest integer in the low bits
 UNSEEN = -1e30  # the attention score of a key that is out of sight
@@ -82,4 +82,6 @@ FUNCTIONS: dict[Function, Callable[[Value], Value]] = {
     "gelu_sigmoid": lambda x: _over_one_plus_exp(x, -1.702 * x),
     "silu": lambda x: _over_one_plus_exp(x, -x),
     "relu": lambda x: maximum(x, 0),
+    "square": lambda x: x * x,
+    "log10": lambda x: log(maximum(x, LEAST_POWER)) * math.log10(math.e),
 }

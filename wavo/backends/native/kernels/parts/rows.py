@@ -3,14 +3,15 @@
 from wavo.backends.native.kernels.parts.records import Records
 from wavo.backends.native.language import Index, Value, maximum, minimum
 from wavo.graph.ops import Heads
-from wavo.graph.rows import ROW
+from wavo.graph.rows import ADVANCED, ROW
 
 
 class Table(Records):
     layout = ROW
 
-    def set(self, row: Index, column: str, value: Value) -> None:
-        self[self._place(row, column)] = value.to("i32")
+    def advance(self, row: Index) -> None:
+        for column in ADVANCED:
+            self.set(row, column, self.get(row, column) + 1)
 
     def visible(self, row: Index, heads: Heads) -> tuple[Value, Value]:
         """The slots [low, high) whose keys the row sees."""

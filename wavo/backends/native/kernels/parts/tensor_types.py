@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from wavo.backends.native.kernels.parts.blocks import Block, from_half
+from wavo.backends.native.kernels.parts.blocks import I16, I16_SPAN, Block, from_half
 from wavo.backends.native.language import Value, maximum, select
 
 Codes = Callable[[Value], Value]  # from a value's place in its run
@@ -33,6 +33,13 @@ def bf16(block: Block, group: Value) -> list[Span]:
 
 def q8_0(block: Block, group: Value) -> list[Span]:
     return [Span([lambda at: block.bytes(2 + at, signed=True)], 32, block.half(0))]
+
+
+def i16(block: Block, group: Value) -> list[Span]:
+    def span(start: int) -> Span:
+        return Span([lambda at: block.unit(start + 4 + 2 * at, "i32")], I16_SPAN, block.unit(start, "float"))
+
+    return [span(0), span(I16.block_bytes // 2)]
 
 
 def q4_0(block: Block, group: Value) -> list[Span]:
@@ -120,6 +127,6 @@ def _k_factors(block: Block, group: Value) -> tuple[Value, Value]:
 
 DECODERS = {
     decoder.__name__.upper(): decoder
-    for decoder in (f32, f16, bf16, q8_0, q4_0, q4_1, q5_0, q5_1, q4_k, q5_k, q6_k, mxfp4)
+    for decoder in (f32, f16, bf16, i16, q8_0, q4_0, q4_1, q5_0, q5_1, q4_k, q5_k, q6_k, mxfp4)
 }
 WITH_MINIMUM = ("Q4_1", "Q5_1", "Q4_K", "Q5_K")

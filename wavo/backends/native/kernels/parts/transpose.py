@@ -15,7 +15,7 @@ def rows_to_lines(
     for first in loop(0, target().panel, lanes):
         rows = [row_at(minimum(first + lane, count - 1)) for lane in range(lanes)]
         for column in loop(0, width, _SIDE):
-            block = _joined([row.vector(column, _SIDE) for row in rows])
+            block = joined([row.vector(column, _SIDE) for row in rows])
             for step in range(_SIDE):
                 line_at(column + step)[first] = block.shuffled(range(step, _SIDE * lanes, _SIDE))
 
@@ -26,13 +26,13 @@ def lines_to_rows(lines: Floats, count: Value, width: int, out: Floats, stride: 
     for first in loop(0, count, lanes):
         rows = [out + minimum(first + lane, count - 1) * stride for lane in range(lanes)]
         for column in loop(0, width, _SIDE):
-            block = _joined([lines.vector((column + step) * target().panel + first) for step in range(_SIDE)])
+            block = joined([lines.vector((column + step) * target().panel + first) for step in range(_SIDE)])
             block = block.shuffled(step * lanes + lane for lane in range(lanes) for step in range(_SIDE))
             for lane, row in reversed(list(enumerate(rows))):
                 row[column] = block.shuffled(range(_SIDE * lane, _SIDE * (lane + 1)))
 
 
-def _joined(vectors: list[Value]) -> Value:
+def joined(vectors: list[Value]) -> Value:
     while len(vectors) > 1:
         both = range(2 * vectors[0].type.lanes)
         vectors = [left.shuffled(both, right) for left, right in zip(vectors[::2], vectors[1::2], strict=True)]

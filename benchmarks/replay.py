@@ -1,0 +1,121 @@
+"""A folder of MP3 files on workers whose device costs nothing: its answers were recorded once, and are looked up."""
+
+import functools
+import os
+import tempfile
+import time
+from collections.abc import Collection, Sized
+from pathlib import Path
+from unittest.mock import patch
+
+import av
+import numpy as np
+import soxr
+
+import wavo
+from benchmarks.engines import Table, read
+from benchmarks.manifests import read_manifest
+from wavo.archive import folders
+from wavo.archive.job import ArchiveJob
+from wavo.archive.outputs import Outputs
+from wavo.archive.sizing import Allotment
+from wavo.archive.tasks import Task
+from wavo.backends import Device
+from wavo.backends.webgpu.backend import LARGE_BUDGET
+from wavo.engine.request import Decoded, Request, RequestState
+from wavo.engine.runners import Finished
+from wavo.graph.backend import Backend
+
+Answers = dict[object, Decoded]
+
+_COPIES, _ROUNDS, _RATE = 12, 2, 44_100
+_SETUPS = {"one worker on one core": (1, 1), "one worker on two cores": (1, 2), "two workers on two cores": (2, 2)}
+
+
+class _Replay:
+    """A runner that answers every request in its first step."""
+
+    in_run: Collection[RequestState] = ()
+
+    def __init__(self, answers: Answers, network: object, backend: Backend, streams: Sized) -> None:
+        backend.budget = LARGE_BUDGET
+        self._answers = answers
+        self.running: list[RequestState] = []
+        self.admit, self.drop = self.running.append, self.running.remove
+
+    def has_room(self, state: RequestState) -> bool:
+        return True
+
+    def step(self, is_live_turn: bool) -> list[Finished]:
+        finished = [Finished(state, self._answers[_key(state.request)]) for state in self.running]
+        self.running.clear()
+        return finished
+
+
+def workers(model: Path) -> Table:
+    """From the first file listed to the last transcript written, with the workers' start."""
+    cores, times = sorted(os.sched_getaffinity(0)), {name: list[float]() for name in _SETUPS}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        originals = [_as_mp3(clip.path, folder) for clip in read_manifest("chapters")]
+        answers, seconds = _recorded(model, originals)
+        for copy in range(_COPIES):
+            (place := folder / "in" / str(copy)).mkdir(parents=True)
+            for path in originals:
+                os.link(path, place / path.name)
+        try:
+            for _ in range(_ROUNDS):
+                for setup, (count, core_count) in _SETUPS.items():
+                    os.sched_setaffinity(0, cores[:core_count])
+                    times[setup].append(_run(folder, model, answers, count, core_count))
+        finally:
+            os.sched_setaffinity(0, cores)
+    speeds = {setup: _COPIES * seconds / float(np.median(each)) for setup, each in times.items()}
+    first = next(iter(speeds.values()))
+    return {
+        setup: {"times_real_time": round(speed), "speed": round(speed / first, 2)} for setup, speed in speeds.items()
+    }
+
+
+def _run(folder: Path, model: Path, answers: Answers, count: int, cores: int) -> float:
+    outputs = Outputs(folder=folder / "out", skips_existing=False, overwrite=True, keeps_words=False, layout={})
+    began = time.perf_counter()
+    job = ArchiveJob(folders.walk(Task(str(folder / "in"), "", ("json",))), outputs, {}, lambda outcome: None)
+    with job.settling():
+        job.backlog.wait_until_whole(10)
+        job.run_on_workers(functools.partial(_replaying, model, answers), [Allotment("cpu", cores // count)] * count)
+    assert job.tally.done and not job.tally.failed
+    return time.perf_counter() - began
+
+
+def _replaying(model: Path, answers: Answers, device: Device, threads: int | None) -> wavo.Transcriber:
+    with patch("wavo.speech.transcriber.AutoregressiveRunner", functools.partial(_Replay, answers)):
+        return wavo.load(model, "cpu", threads=threads)
+
+
+def _recorded(model: Path, paths: list[Path]) -> tuple[Answers, float]:
+    """And the seconds of audio."""
+    answers, finish = Answers(), RequestState.finish
+
+    def recording(state: RequestState, decoded: Decoded) -> None:
+        answers[_key(state.request)] = decoded
+        finish(state, decoded)
+
+    with patch.object(RequestState, "finish", recording), wavo.load(model, "cpu") as loaded:
+        return answers, sum(transcript.duration for transcript in loaded.transcribe_many(paths))
+
+
+def _key(request: Request) -> object:
+    assert request.audio is not None
+    return request.audio[::997].tobytes(), request.bonus, request.min_tokens
+
+
+def _as_mp3(source: Path, folder: Path) -> Path:
+    """Stereo at 128 kbit/s, as podcasts are."""
+    path, samples = folder / f"{source.stem}.mp3", soxr.resample(read(source), 16000, _RATE)
+    frame = av.AudioFrame.from_ndarray(np.stack([samples, samples]), "fltp", "stereo")
+    frame.sample_rate = _RATE
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("mp3", _RATE, layout="stereo", bit_rate=128_000)
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return path

@@ -1,0 +1,204 @@
+"""Hands a backlog to worker processes on this machine, and starts again what a death has cut short."""
+
+import collections
+import contextlib
+import logging
+import multiprocessing
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.connection import wait
+
+from wavo.archive import pooled
+from wavo.archive.backlog import Backlog
+from wavo.archive.pooled import Logged, Progress, Ready, Stopped
+from wavo.archive.sizing import Allotment
+from wavo.archive.tasks import MOST_DEATHS, Outcome, Task
+from wavo.archive.worker import Answer, Load, Orders
+from wavo.errors import WavoError, reason, warn
+
+_POLL_SECONDS = 0.2  # on Windows, Ctrl-C does not end a wait that has no timeout
+_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+_STOP_SECONDS = 10.0  # for a worker to save what it has
+
+_log = logging.getLogger("wavo")
+
+
+class _Process:
+    """A pool of one, since a death breaks a whole pool. It keeps its model from batch to batch."""
+
+    def __init__(self, allotment: Allotment) -> None:
+        context = multiprocessing.get_context("spawn")  # a fork would copy locks that other threads hold
+        self.connection, self._theirs = context.Pipe()
+        settings = self._theirs, allotment, _log.getEffectiveLevel()
+        self._pool = ProcessPoolExecutor(1, context, pooled.set_up, settings)
+        self.allotment = allotment
+        self.batch: Future[None] | None = None
+        self.unfinished: list[Task] = []
+        self.under_way: Progress | None = None
+        self.is_ready = False  # whether it has ever had its model
+
+    def begin(self, load: Load, orders: Orders, tasks: list[Task]) -> None:
+        self.unfinished = tasks.copy()
+        with _signals_held_back():
+            self.batch = self._pool.submit(pooled.transcribe_batch, load, orders, tasks)
+            self._theirs.close()  # the first call has started it; now its death ends the connection
+
+    def close(self) -> None:
+        """One that is still at work then ends itself."""
+        self.connection.close()
+        self._pool.shutdown()
+
+
+class WorkerPool:
+    def __init__(
+        self, load: Load, orders: Orders, allotments: Sequence[Allotment], on_progress: Callable[[list[Progress]], None]
+    ) -> None:
+        """Once a worker has its model, `on_progress` is told how far each is with the next that it will finish."""
+        self.descriptors: list[Task] = []  # left for this process, since only it has them
+        self._load = load
+        self._orders = orders
+        self._on_progress = on_progress
+        self._size = len(allotments)
+        self._free_allotments = list(reversed(allotments))
+        self._processes: list[_Process] = []
+        self._suspects: collections.deque[Task] = collections.deque()  # each goes in a batch by itself
+        self._deaths: collections.Counter[Task | None] = collections.Counter()  # None for those before any work
+        self._logged: set[str] = set()
+
+    def run(self, backlog: Backlog, on_outcome: Callable[[Outcome], None]) -> None:
+        try:
+            while self._busy or self._suspects or backlog.wait():
+                self._hand_out(backlog)
+                self._listen(on_outcome)
+        except KeyboardInterrupt:
+            self._stop(on_outcome)
+            raise
+        finally:
+            for process in self._processes:
+                process.close()
+
+    @property
+    def _busy(self) -> list[_Process]:
+        return [process for process in self._processes if process.batch]
+
+    def _hand_out(self, backlog: Backlog) -> None:
+        while len(self._busy) < self._size:
+            # One worker has nobody to finish together with, so its batches need not shrink.
+            places = 2 * self._size - 1
+            if not (tasks := [self._suspects.popleft()] if self._suspects else backlog.take_batch(places)):
+                return
+            self.descriptors += [task for task in tasks if task.is_descriptor]
+            if not (tasks := [task for task in tasks if not task.is_descriptor]):
+                continue
+            process = next((each for each in self._processes if not each.batch), None) or self._start()
+            try:
+                process.begin(self._load, self._orders, tasks)
+            except BrokenProcessPool:  # it died while it was idle
+                self._bury(process)
+                self._suspects += tasks
+            except OSError as error:
+                raise _cannot_start(error) from error
+
+    def _start(self) -> _Process:
+        try:
+            self._processes.append(_Process(self._free_allotments.pop()))
+        except (OSError, NotImplementedError) as error:  # the second, where the system has no semaphores
+            raise _cannot_start(error) from error
+        return self._processes[-1]
+
+    def _listen(self, on_outcome: Callable[[Outcome], None]) -> None:
+        by_connection = {process.connection: process for process in self._busy}
+        for connection in wait(list(by_connection), _POLL_SECONDS):
+            process = by_connection[connection]  # type: ignore[index]
+            try:
+                message = process.connection.recv()
+            except (EOFError, OSError):
+                self._after_a_death(process, on_outcome)
+            else:
+                self._take(process, message, on_outcome)
+        if any(process.is_ready for process in self._processes):
+            self._on_progress([process.under_way for process in self._processes if process.under_way])
+
+    def _take(self, process: _Process, message: pooled.Message, on_outcome: Callable[[Outcome], None]) -> None:
+        match message:
+            case Ready():
+                process.is_ready = True
+            case Progress():
+                process.under_way = message
+            case Logged(level, text):
+                if text not in self._logged:  # all workers have much the same to say
+                    self._logged.add(text)
+                    _log.log(level, "%s", text)
+            case Answer(outcome, warnings):
+                process.unfinished.remove(outcome.task)
+                process.under_way = None
+                for warning in warnings:
+                    warn(warning)
+                on_outcome(outcome)
+            case Stopped():  # by a signal that only it got
+                self._after_a_death(process, on_outcome)
+            case None:
+                assert process.batch
+                batch, process.batch = process.batch, None
+                with contextlib.suppress(BrokenProcessPool):  # its work was done
+                    batch.result()
+
+    def _after_a_death(self, process: _Process, on_outcome: Callable[[Outcome], None]) -> None:
+        """Any of its unfinished files may be the cause, so each gets its next tries by itself."""
+        self._bury(process)
+        if not process.is_ready:
+            self._deaths[None] += 1
+            if self._deaths[None] >= MOST_DEATHS * self._size:
+                raise WavoError("the workers die while they load the model; is there memory enough for --workers?")
+        for task in process.unfinished:
+            self._deaths[task] += process.is_ready
+            if self._deaths[task] < MOST_DEATHS:
+                self._suspects.append(task)
+            else:
+                on_outcome(task.given_up())
+
+    def _bury(self, process: _Process) -> None:
+        self._processes.remove(process)
+        self._free_allotments.append(process.allotment)
+        process.close()
+
+    def _stop(self, on_outcome: Callable[[Outcome], None]) -> None:
+        """Each saves what it has of the recording that it is on, as a partial transcript."""
+        deadline = time.monotonic() + _STOP_SECONDS
+        working = [process for process in self._busy if process.is_ready]
+        for process in working:
+            with contextlib.suppress(OSError):
+                process.connection.send(None)
+        for process in working:
+            with contextlib.suppress(EOFError, OSError):
+                while process.connection.poll(max(deadline - time.monotonic(), 0)):
+                    message = process.connection.recv()
+                    if isinstance(message, Answer):
+                        on_outcome(message.outcome)
+                    elif isinstance(message, Stopped | None):
+                        break
+
+
+def _cannot_start(error: Exception) -> WavoError:
+    return WavoError(f"cannot start a worker process: {reason(error)}; --workers 0 needs none")
+
+
+@contextlib.contextmanager
+def _signals_held_back() -> Iterator[None]:
+    """A process that is started meanwhile gets all its orders, and no Ctrl-C in the middle of its imports."""
+    held: list[int] = []
+    handlers = {number: signal.signal(number, lambda number, _: held.append(number)) for number in _STOP_SIGNALS}
+    try:
+        with contextlib.ExitStack() as after:
+            if hasattr(signal, "pthread_sigmask"):  # the new process inherits the mask
+                mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+                after.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if held:
+            signal.raise_signal(held[0])

@@ -1,0 +1,77 @@
+"""How many workers a machine gets, and which cores and GPU each of them has."""
+
+import contextlib
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from wavo.archive.backlog import Counts
+from wavo.backends import Auto, Device, list_adapters, may_have_gpu
+from wavo.backends.threads import usable_processors
+from wavo.errors import DeviceError
+
+MAX_WORKERS = 256
+_CORES_EACH = 2  # more threads in one worker gain less than more workers do
+_WORTHWHILE_BYTES = 4 << 20  # of recordings; for less, a worker's start costs more than it saves
+_WORKING_BYTES = 800 << 20  # that a worker needs besides the weights: caches, audio that is read ahead, and Python
+_MOST_ON_A_GPU = 4
+_GPU_BYTES = 6 << 30  # WebGPU does not tell a GPU's memory, so this much is assumed. `auto` copes with less
+_GPU_WORKING_BYTES = 1200 << 20
+
+
+class Allotment(NamedTuple):
+    device: Device
+    threads: int | None
+
+
+def allotments_for(
+    workers: int | None, device: str, threads: int | None, model_bytes: int, due: Counts
+) -> list[Allotment]:
+    """By default, as many as help and as fit. `due` is what has been listed so far."""
+    count = workers or _helpful(threads, model_bytes, due)
+    if due.is_whole:
+        count = max(min(count, due.due), 1)
+    gpus = []
+    if count > 1 and device in ("auto", "gpu"):
+        with contextlib.suppress(DeviceError):  # the workers will meet it too, and tell of it
+            gpus = gpus_for(device)
+    if not workers and (gpus or device not in ("auto", "cpu")):
+        count = min(count, max(len(gpus), 1) * workers_on_a_gpu(model_bytes))
+    devices: list[Device] = [Auto(gpu) if device == "auto" else gpu for gpu in gpus] or [device]
+    if count == 1:
+        return [Allotment(devices[0], threads)]
+    cores = usable_processors()
+    shares = [max((cores + number) // count, 1) for number in range(count)]
+    return [Allotment(devices[number % len(devices)], threads or share) for number, share in enumerate(shares)]
+
+
+def workers_on_a_gpu(model_bytes: int) -> int:
+    """One cannot keep a large GPU supplied, since decoding and the rest of its host's work share one interpreter."""
+    return min(max(_GPU_BYTES // (model_bytes + _GPU_WORKING_BYTES), 1), _MOST_ON_A_GPU)
+
+
+def gpus_for(device: str) -> list[int]:
+    """This machine's, by their indexes in `wavo devices`. A GPU is listed there once for each API, so one is taken."""
+    if device == "cpu" or (device == "auto" and not may_have_gpu()):
+        return []
+    adapters = list_adapters()
+    best = [(adapter.api, adapter.kind) for adapter in adapters[:1] if device == "gpu" or not adapter.is_software]
+    return [index for index, adapter in enumerate(adapters) if (adapter.api, adapter.kind) in best]
+
+
+def _helpful(threads: int | None, model_bytes: int, due: Counts) -> int:
+    limits = (
+        usable_processors() // (threads or _CORES_EACH),
+        _free_memory() // (model_bytes + _WORKING_BYTES),
+        due.due_bytes // _WORTHWHILE_BYTES,
+        round(due.due_bytes / max(due.largest_bytes, 1)),  # or the longest recording would be left with few cores
+    )
+    return max(min(limits), 1)
+
+
+def _free_memory() -> int:
+    free: int = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):  # no container, or "max"
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free

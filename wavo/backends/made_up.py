@@ -1,0 +1,97 @@
+"""Valid inputs for the ops that follow records, and how far their outputs are from the right ones."""
+
+import numpy as np
+from numpy.lib.recfunctions import structured_to_unstructured
+from numpy.typing import NDArray
+
+from wavo.graph import ops
+from wavo.graph.rows import Table, table
+from wavo.graph.search import BEAM, CANDIDATE, NODE, SEARCH, LoopRule
+from wavo.graph.weights import Floats
+
+Random = np.random.Generator
+BEAMS = 4
+_PROMPT, _STEP, _MAX_TOKENS = 3, 5, 7
+_TOKENS = 3  # so few, that many hypotheses end in loops
+_LOOP_RULE = LoopRule(longest_block=2, least_copies=2, usual_copies=3, least_tokens=2, most_tokens=4)
+
+
+def as_floats(records: NDArray[np.void], rows: int) -> Floats:
+    return records.view(np.float32).reshape(rows, -1)
+
+
+def edges(random: Random, states: int, each: int, tokens: int) -> NDArray[np.void]:
+    """[states, each]"""
+    records = np.empty((states, each), ops.EDGE)
+    records["token"] = [np.sort(random.permutation(tokens)[:each]) for _ in records]
+    records["bias"] = 3 * random.standard_normal(records.shape)
+    records["next_state"] = each * random.integers(0, states, records.shape)
+    records["stop"] = each * np.arange(1, states + 1)[:, None]
+    records["refund"] = 3 * random.random((states, 1))
+    return records
+
+
+def beam_rows(count: int, is_under_way: bool) -> Table:
+    """Of searches that are under way, every other one is in its last step."""
+    search, beam = np.divmod(np.arange(count), BEAMS)
+    start = search * (_PROMPT + BEAMS * _MAX_TOKENS)
+    position = _PROMPT + (_STEP + search % 2) * is_under_way
+    slot = start + position + beam * _MAX_TOKENS
+    return table(count, position=position, slot=slot, start=start, fork=start + _PROMPT, end=start + position + 1)
+
+
+def beam_slots(count: int) -> int:
+    return -(-count // BEAMS) * (_PROMPT + BEAMS * _MAX_TOKENS)
+
+
+def searches(count: int, candidates: int) -> NDArray[np.void]:
+    records = np.zeros(count, SEARCH)
+    firsts = records[::BEAMS]
+    firsts["beams"] = np.minimum(count - np.arange(0, count, BEAMS), BEAMS)
+    firsts["candidates"], firsts["max_tokens"] = candidates, _MAX_TOKENS
+    firsts["min_tokens"][2::3] = _MAX_TOKENS
+    firsts["bonus_tokens"] = 1
+    for field, value in _LOOP_RULE._asdict().items():
+        firsts[field] = value
+    return records
+
+
+def lineage(random: Random, slots: int) -> NDArray[np.void]:
+    records = np.zeros(slots, NODE)
+    records["slot"] = random.integers(0, slots, slots)
+    records["token"] = random.integers(0, _TOKENS, slots)
+    records["score"], records["bonus"] = -4 * random.random(slots), random.random(slots)
+    records["best_mean"] = -3
+    return records
+
+
+def candidates(random: Random, count: int, each: int, end_tokens: tuple[int, ...]) -> NDArray[np.void]:
+    records = np.zeros((count, each), CANDIDATE)
+    tokens = list(dict.fromkeys([*end_tokens[:1], *range(each + 1)]))
+    records["token"] = [random.permutation(tokens)[:each] for _ in records]
+    records["logprob"] = -6 * random.random(records.shape)
+    return records
+
+
+def error_of(op: ops.Op, rows: Table, steps: int, actual: Floats, right: Floats) -> float:
+    """As a part of the largest right value; but ids, and the records that hold them, are not scaled."""
+    written = slice(rows["step"][0], rows["step"][0] + steps) if len(rows) else slice(0)
+    match op:
+        case ops.Pick():
+            return float(np.abs(actual - right).reshape(len(rows), -1, 2)[:, written].max())
+        case ops.Candidates():
+            return records_error(actual.view(CANDIDATE), right.view(CANDIDATE))
+        case ops.BeamStep():
+            return records_error(actual.view(BEAM)[:, written], right.view(BEAM)[:, written])
+        case ops.Warp():
+            return float(np.abs(actual - right).max())
+    return scaled_error(actual, right)
+
+
+def scaled_error(actual: Floats, right: Floats) -> float:
+    return float(np.abs(actual - right).max() / max(np.abs(right).max(), 1e-30))
+
+
+def records_error(actual: NDArray[np.void], right: NDArray[np.void]) -> float:
+    actual_numbers, right_numbers = (structured_to_unstructured(each, np.dtype(np.float64)) for each in (actual, right))
+    return float(np.abs(actual_numbers - right_numbers).max())

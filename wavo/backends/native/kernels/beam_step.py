@@ -1,0 +1,264 @@
+"""One step of one beam search, done by the task of its first row."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from wavo.backends.native.kernels.parts.bias import Edges
+from wavo.backends.native.kernels.parts.logits import is_among
+from wavo.backends.native.kernels.parts.records import Records
+from wavo.backends.native.kernels.parts.rows import Table
+from wavo.backends.native.kernels.parts.search import Beams, CandidateList, Lineage, Searches
+from wavo.backends.native.language import (
+    Index,
+    Kernel,
+    Task,
+    Value,
+    Variable,
+    constant,
+    loop,
+    maximum,
+    minimum,
+    repeat_while,
+    select,
+    when,
+)
+from wavo.backends.native.targets import Target
+from wavo.graph import search
+from wavo.graph.ops import MAX_STEPS, NOT_FINITE, NOT_PICKED
+from wavo.graph.search import DEAD
+
+
+class _Extensions(Records):
+    """Scratch: each live beam with each of its candidates."""
+
+    layout = np.dtype(
+        [
+            *((field, np.float32) for field in ("score", "after_refund", "logprob", "bonus")),
+            *((field, np.int32) for field in ("parent", "token", "state", "is_taken")),
+            # These are lists by rank or by beam, and say nothing of their own record.
+            *((field, np.int32) for field in ("by_score", "by_after_refund", "growing", "past_slot", "past_token")),
+        ]
+    )
+
+
+@dataclass(frozen=True)
+class BeamStep(Kernel):
+    candidates: int
+    end_tokens: tuple[int, ...]
+    is_biased: bool
+
+    def scratch_bytes(self, target: Target) -> int:
+        return search.MAX_BEAMS * self.candidates * _Extensions.layout.itemsize
+
+    def write(
+        self,
+        task: Task,
+        table: Table,
+        source: CandidateList,
+        searches: Searches,
+        edges: Edges,
+        lineage: Lineage,
+        out: Beams,
+    ) -> Value:
+        first = task.number
+        status = Variable(search.NOT_RUN)
+        with when(searches.get(first, "beams") > 0):
+            own = _Search(self, first, table, searches, lineage, out, task.scratch.view(_Extensions))
+            with when(table.get(first, "token") >= 0):
+                status.set(own.grow(source, edges if self.is_biased else None))
+            for beam in own.each_beam():
+                own.report(beam, "status", status)
+            with when(status.equals(search.GROWING)):
+                own.advance()
+            with when(status.differs(search.GROWING)):
+                own.stand_still()
+        return status > search.GROWING
+
+
+class _Search:
+    def __init__(
+        self,
+        kernel: BeamStep,
+        first: Value,
+        table: Table,
+        searches: Searches,
+        lineage: Lineage,
+        out: Beams,
+        extensions: _Extensions,
+    ) -> None:
+        self._kernel = kernel
+        self._first = first
+        self._table = table
+        self._searches = searches
+        self._lineage = lineage
+        self._out = out
+        self._extensions = extensions
+        self._fork = table.get(first, "fork")
+        self._step = table.get(first, "end") - 1 - self._fork
+        self._record = table.get(first, "step")
+        self._best_mean = Variable(DEAD)
+        self._grown = Variable(0)
+
+    def each_beam(self) -> Iterator[Value]:
+        return loop(0, self._setting("beams"))
+
+    def report(self, beam: Index, field: str, value: Value) -> None:
+        self._out.set((self._first + beam) * MAX_STEPS + self._record, field, value)
+
+    def grow(self, source: CandidateList, edges: Edges | None) -> Value:
+        """Chooses the extensions that go on, and returns the search's status."""
+        status = Variable(search.GROWING)
+        for beam in self.each_beam():
+            with when(source.get((self._first + beam) * self._kernel.candidates, "token").equals(NOT_FINITE)):
+                status.set(search.FAULTY)
+        with when(status.equals(search.GROWING)):
+            count = self._extend(source, edges)
+            self._rank(count, "score")
+            self._rank(count, "after_refund")
+            self._take_in_turns(count)
+            status.set(search.OVER)
+            with when(self._grown > 0):
+                leader = self._mean(self._extensions.get(0, "growing"))
+                status.set(select(self._best_mean >= leader, search.OVER, search.GROWING))
+        return status
+
+    def advance(self) -> None:
+        extensions, table, lineage = self._extensions, self._table, self._lineage
+        for beam in loop(self._grown, self._setting("beams")):
+            extensions.set(beam, "growing", extensions.get(0, "growing"))
+        for step in loop(0, self._step):
+            self._inherit(step)
+        for beam in self.each_beam():
+            chosen, node = extensions.get(beam, "growing"), self._node(beam, self._step)
+            lineage.set(node, "slot", self._node(extensions.get(chosen, "parent"), self._step))
+            lineage.set(node, "score", select(beam < self._grown, extensions.get(chosen, "score"), DEAD))
+            lineage.set(node, "best_mean", self._best_mean)
+            for field in ("token", "bonus"):
+                lineage.set(node, field, extensions.get(chosen, field))
+            for field in ("parent", "token", "logprob", "state"):
+                self.report(beam, field, extensions.get(chosen, field))
+            for column in ("token", "state"):
+                table.set(self._first + beam, column, extensions.get(chosen, column))
+            table.advance(self._first + beam)
+
+    def stand_still(self) -> None:
+        for beam in self.each_beam():
+            self._table.set(self._first + beam, "token", NOT_PICKED)
+            self._table.set(self._first + beam, "step", self._record + 1)
+
+    def _extend(self, source: CandidateList, edges: Edges | None) -> Value:
+        """Lists the extensions, and returns their number."""
+        count = Variable(0)
+        for parent in self.each_beam():
+            row = self._first + parent
+            score, bonus = Variable(select(parent.equals(0), 0.0, DEAD)), Variable(self._setting("bonus"))
+            with when(self._step > 0):
+                for variable, field in ((score, "score"), (bonus, "bonus"), (self._best_mean, "best_mean")):
+                    variable.set(self._lineage.get(self._node(parent, self._step - 1), field))
+            for rank in loop(0, select(score > DEAD, self._setting("candidates"), 0)):
+                token, logprob = (source.get(row * self._kernel.candidates + rank, f) for f in ("token", "logprob"))
+                gain, state, refund = constant(0.0), self._table.get(row, "fallback_state"), constant(0.0)
+                if edges:
+                    gain, state = edges.follow(self._table.get(row, "state"), state, token)
+                    refund = edges.get(state, "refund")
+                bonus_tokens = [self._setting("bonus_tokens", item) for item in range(search.MAX_BONUS_TOKENS)]
+                earned = select(is_among(token, bonus_tokens), bonus, 0.0)
+                is_early = is_among(token, self._kernel.end_tokens) & (self._step < self._setting("min_tokens"))
+                total = score + logprob + gain + earned + select(is_early, search.FORBIDDEN, 0.0)
+                fields = {"score": total, "after_refund": total - refund, "logprob": logprob, "bonus": bonus - earned}
+                for field, value in (fields | {"parent": parent, "token": token, "state": state}).items():
+                    self._extensions.set(count, field, value)
+                self._extensions.set(count, "is_taken", 0)
+                count += 1
+        return count
+
+    def _rank(self, count: Value, field: str) -> None:
+        """By insertion, which gives every rank an extension even if some scores are NaN."""
+        extensions, order = self._extensions, f"by_{field}"
+        for index in loop(0, count):
+            rank = Variable(index)
+            extensions.set(rank, order, index)
+
+            def beats_the_one_before(rank: Value = rank, index: Value = index) -> Value:
+                before = extensions.get(maximum(rank - 1, 0), order)
+                return (rank > 0) & (extensions.get(index, field) > extensions.get(before, field))
+
+            with repeat_while(beats_the_one_before):
+                extensions.set(rank, order, extensions.get(rank - 1, order))
+                rank += -1
+            extensions.set(rank, order, index)
+
+    def _take_in_turns(self, count: Value) -> None:
+        extensions, turn = self._extensions, Variable(0)
+        with repeat_while(lambda: (turn < 2 * count) & (self._grown < self._setting("beams"))):
+            by_score, by_after_refund = (extensions.get(turn // 2, order) for order in ("by_score", "by_after_refund"))
+            index = select((turn % 2).equals(0), by_score, by_after_refund)
+            with when(extensions.get(index, "is_taken").equals(0)):
+                extensions.set(index, "is_taken", 1)
+                self._take(index)
+            turn += 1
+
+    def _take(self, index: Value) -> None:
+        extensions = self._extensions
+        ending, kept = self._ending(extensions.get(index, "parent"), extensions.get(index, "token"))
+        with when(ending.equals(search.NO_ENDING)):
+            extensions.set(self._grown, "growing", index)
+            self._grown += 1
+        with when(ending.differs(search.NO_ENDING) & (self._mean(index) > self._best_mean)):
+            self._best_mean.set(self._mean(index))
+            self.report(0, "ending", ending)
+            self.report(0, "kept", kept)
+            for field in ("parent", "token", "logprob"):
+                self.report(0, f"final_{field}", extensions.get(index, field))
+
+    def _ending(self, parent: Value, token: Value) -> tuple[Value, Value]:
+        """As `StopRules.ending`, for the parent's tokens and this one."""
+        count = self._step + 1
+        is_last = count >= self._setting("max_tokens")
+        ending, kept = Variable(select(is_last, search.MAX_TOKENS, search.NO_ENDING)), Variable(count)
+        with when(is_among(token, self._kernel.end_tokens)):
+            ending.set(search.END_TOKEN)
+            kept.set(self._step)
+
+        def from_the_end(back: Value) -> Value:
+            earlier = self._lineage.get(self._node(parent, maximum(self._step - back, 0)), "token")
+            return select(back > 0, earlier, token)
+
+        for rule in loop(0, select(is_last, 2, 1)):
+            longest, least_copies, usual, least, most = (self._setting(f, rule) for f in search.LoopRule._fields)
+            for size in loop(1, 1 + select(kept.equals(count), minimum(longest, count // 2), 0)):
+                repeated = Variable(0)
+
+                def repeats(size: Value = size, repeated: Value = repeated) -> Value:
+                    return (repeated + size < count) & from_the_end(repeated).equals(from_the_end(repeated + size))
+
+                with repeat_while(repeats):
+                    repeated += 1
+                copies = 1 + repeated // size
+                is_loop = (copies >= least_copies) & (copies * size >= minimum(maximum(usual * size, least), most))
+                with when(is_loop & kept.equals(count)):
+                    ending.set(search.LOOP)
+                    kept.set(count - (copies - 1) * size)
+        return ending, kept
+
+    def _inherit(self, step: Value) -> None:
+        """Gives each beam its parent's node of an earlier step."""
+        extensions = self._extensions
+        for beam in self.each_beam():
+            for field in ("slot", "token"):
+                extensions.set(beam, f"past_{field}", self._lineage.get(self._node(beam, step), field))
+        for beam in self.each_beam():
+            parent = extensions.get(extensions.get(beam, "growing"), "parent")
+            for field in ("slot", "token"):
+                self._lineage.set(self._node(beam, step), field, extensions.get(parent, f"past_{field}"))
+
+    def _mean(self, index: Value) -> Value:
+        return self._extensions.get(index, "score") / (self._step + 1).to("float")
+
+    def _node(self, beam: Value, step: Value) -> Value:
+        return self._fork + beam * self._setting("max_tokens") + step
+
+    def _setting(self, field: str, item: Index = 0) -> Value:
+        return self._searches.get(self._first, field, item)

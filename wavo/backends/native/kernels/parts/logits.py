@@ -1,0 +1,47 @@
+"""What the kernels that choose tokens need to know of a row's logits."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from wavo.backends.native.kernels.parts.functions import exp, log
+from wavo.backends.native.language import Floats, Type, Value, Variable, constant, maximum, strips, target, when, zeros
+
+_NEGLIGIBLE = 25.0  # below the highest logit: a million such tokens would add a hundred-thousandth
+
+
+class Softmax(NamedTuple):
+    highest: Value
+    log_total: Value  # of exp(each logit - the highest)
+    is_finite: Value  # whether every logit is
+
+    def logprob(self, logit: Value) -> Value:
+        return logit - self.highest - self.log_total
+
+
+def softmax_of(logits: Floats, tokens: int) -> Softmax:
+    highest, total, doubt = highest_of(logits, tokens), Variable(zeros()), Variable(zeros())
+    for at, count in strips(tokens):
+        x = logits.vector(at, count)
+        with when((x > highest - _NEGLIGIBLE).any()):
+            total += exp(x - highest).padded()
+        doubt += (x - x).padded()  # NaN if a logit is not finite
+    return Softmax(highest, log(total.sum()), doubt.sum().equals(0))
+
+
+def highest_of(scores: Floats, count: int) -> Value:
+    highest = Variable(scores[0].spread(target().lanes))
+    for at, lanes in strips(count):
+        highest.set(maximum(highest, filled(scores.vector(at, lanes))))
+    return highest.max()
+
+
+def filled(x: Value) -> Value:
+    """A short vector with its last lane repeated."""
+    return x.shuffled(min(lane, x.type.lanes - 1) for lane in range(target().lanes))
+
+
+def is_among(token: Value, tokens: Sequence[Value | int]) -> Value:
+    found = constant(0, Type("i1"))
+    for other in tokens:
+        found |= token.equals(other)
+    return found

@@ -1,0 +1,50 @@
+"""Dynamic time warping of one sequence's attention map."""
+
+from dataclasses import dataclass
+
+from wavo.backends.native.kernels.parts.rows import Table
+from wavo.backends.native.language import Floats, Kernel, Task, Value, Variable, loop, maximum, minimum, select, when
+
+
+@dataclass(frozen=True)
+class Warp(Kernel):
+    width: int
+    smoothing: int
+    before_peak: int
+    after_peak: int
+    sink: int
+
+    def write(self, task: Task, table: Table, source: Floats, paths: Floats, out: Floats) -> None:
+        """A row of `paths` has the best total up to each frame, and then the frame at which that path entered it."""
+        start, end, frames = (table.get(task.number, column) for column in ("start", "end", "audio_end"))
+        for row in loop(start, end):
+            weights, totals = source + row * self.width, paths + row * (2 * self.width)
+            above = paths + maximum(row - 1, start) * (2 * self.width)
+            total, entry = Variable(0.0), Variable(0)
+            for frame in loop(0, frames):
+                enters = (row > start) & (above[frame] > total)
+                entry.set(select(enters, frame, entry))
+                total.set(select(enters, above[frame], total) + weights[frame])
+                totals[frame] = total
+                totals[self.width + frame] = entry.to("i32")
+
+        stop = Variable(frames)
+        for back in loop(0, end - start):
+            row = end - 1 - back
+            first = paths[(2 * row + 1) * self.width + minimum(stop, frames - 1)].bits_as("i32").to("i64")
+            self._write_span(source + row * self.width, first, stop, row.equals(start), out + 2 * row)
+            stop.set(first)
+
+    def _write_span(self, weights: Floats, first: Value, stop: Value, is_first: Value, out: Floats) -> None:
+        out[0], out[1] = first.to("float"), stop.to("float")
+        with when(stop - first > self.before_peak):
+            peak, highest = Variable(first), Variable(-1.0)
+            for frame in loop(first, stop):
+                total = Variable(0.0)
+                for near in loop(maximum(frame - self.smoothing, first), minimum(frame + self.smoothing + 1, stop)):
+                    total += weights[near]
+                smooth = total * select(is_first & (frame < self.sink), 0.5, 1.0)
+                peak.set(select(smooth > highest, frame, peak))
+                highest.set(maximum(highest, smooth))
+            out[0] = maximum(first, peak - self.before_peak).to("float")
+            out[1] = minimum(stop, peak + self.after_peak).to("float")

@@ -1,0 +1,1 @@
+"""Runs requests on a device: one scheduler for any model, and a runner for each kind."""

@@ -1,0 +1,115 @@
+"""What a caller asks of the scheduler, and what it gets back. A request is data, so any device can take it over."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from wavo.graph.ops import UNLIMITED
+from wavo.graph.search import END_TOKEN, StopRules
+from wavo.graph.weights import Floats, Ints
+from wavo.nn.choice import GREEDY, Choice
+
+Wakeups = SimpleQueue[None]  # takes no lock in Python, so a Ctrl-C cannot leave it stuck
+
+_NO_INTS, _NO_FLOATS = np.zeros(0, np.int32), np.zeros(0, np.float32)
+
+
+class Bonus(NamedTuple):
+    """Added to a beam's score, once, for the first of these tokens that it takes."""
+
+    tokens: tuple[int, ...] = ()
+    score: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    # The scheduler reads only these two, and `size` and `most_unread`.
+    is_live: bool = False  # goes before all that is not
+    backlog: int = 0  # the size of the same caller's requests that wait before it; so much of others' may go first
+
+    audio: Floats | None = None  # at least a frame of it
+    prompt: Sequence[int] = ()
+    spoken_prompt: int = 0  # how many of the prompt's last tokens are heard in the audio too
+    # The last two are of the token after the prompt: its likeliest few under the bias, or all of them.
+    output: Literal["tokens", "tokens and frames", "candidates", "logits"] = "tokens"
+
+    choice: Choice = GREEDY
+    draft: Sequence[int] = ()  # a guess at the answer, which is checked in one pass and changes no token
+    beams: int = 0  # if any, a beam search, which has no draft and gives all its tokens at its end
+    bonus: Bonus = Bonus()  # noqa: RUF009 (it is a tuple)
+    min_tokens: int = 0  # in a beam search
+
+    max_tokens: int = 0
+    stop_rules: StopRules = StopRules()  # noqa: RUF009
+    context: int = UNLIMITED  # tokens kept in view
+    most_unread: int = UNLIMITED  # decoding waits while the caller is this many tokens behind
+
+    owner: object = None  # while it lives, the caches are kept for its next request to build on
+    growing_to: int = 0  # frames that the owner's audio may reach; it then goes through the incremental encoder
+
+    @property
+    def size(self) -> int:
+        """In samples, or else in tokens."""
+        return len(self.prompt if self.audio is None else self.audio)
+
+    @property
+    def is_streamed(self) -> bool:
+        return self.most_unread < UNLIMITED
+
+
+class Decoded(NamedTuple):
+    """The answer of any kind of model. What was not asked for is empty."""
+
+    tokens: Ints = _NO_INTS  # without the end token
+    logprobs: Floats = _NO_FLOATS
+    start_frames: Ints = _NO_INTS
+    end_frames: Ints = _NO_INTS
+    ending: int = END_TOKEN  # one of those in `graph/search.py`
+    logits: Floats = _NO_FLOATS
+
+
+@dataclass(eq=False)
+class RequestState:
+    """A submitted request, and its answer as it grows. The scheduler's thread writes the answer."""
+
+    request: Request
+    wakeups: Wakeups  # gets an item when it is encoded or done, and after each run if it is streamed
+    place: int = 0  # in the waiting queue
+    tokens_read: int = 0  # by the caller
+    is_cancelled: bool = False
+
+    encoded_share: float = 0.0
+    steps: int = 0  # of the decoder
+    tokens: list[int] = field(default_factory=list)  # those that are final already; they outlast a fault
+    logprobs: list[float] = field(default_factory=list)
+    decoded: Decoded | None = None
+    error: BaseException | None = None
+    is_done: bool = False
+
+    reused: int = 0  # tokens of the prompt that were cached already
+    prefilled: int = 0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    busy_seconds: float = 0.0  # its share of the scheduler's time
+
+    @property
+    def decoded_share(self) -> float:
+        """Of its budget of tokens."""
+        return self.steps / max(self.request.max_tokens, 1)
+
+    @property
+    def has_work(self) -> bool:
+        return not self.is_done and len(self.tokens) - self.tokens_read < self.request.most_unread
+
+    def finish(self, outcome: Decoded | BaseException) -> None:
+        if isinstance(outcome, Decoded):
+            self.decoded = outcome
+        else:
+            self.error = outcome
+        self.is_done = True
+        self.wakeups.put(None)

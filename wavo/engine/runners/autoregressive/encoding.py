@@ -1,0 +1,108 @@
+"""Runs the encoder into the sequences' audio slots: at once, or in parts between which live work can come."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Container, Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from wavo.engine.request import RequestState
+from wavo.engine.runners.autoregressive.sequence import Sequence, shared_length
+from wavo.graph.backend import Backend, Program
+from wavo.graph.ops import Tensor, gather
+from wavo.graph.rows import Rows, Table, table
+from wavo.nn.decoder import DecoderState
+from wavo.nn.encoder import Encoder, EncoderTape
+
+
+class _Parts(NamedTuple):
+    """A tape as programs, each of which hands one tensor to the next. The last stores the frames."""
+
+    tape: EncoderTape
+    placed: Rows  # the tape's frames, at their slots in the audio caches
+    handed: list[Tensor]
+    programs: list[Program]
+
+
+class EncoderState:
+    """An encoder's programs on a back end."""
+
+    def __init__(self, encoder: Encoder, decoder: DecoderState) -> None:
+        self._encoder, self._decoder = encoder, decoder
+        self._at_once = self._compile(*self._record(incremental=False), handed=[])
+
+    def begin(self, batch: Mapping[RequestState, Sequence], in_parts: bool) -> Encoding:
+        """A sequence with encoder slots must come alone."""
+        if next(iter(batch.values())).encoder_slots:
+            return Encoding(self._incremental, self._decoder.backend, batch)
+        return Encoding(self._in_parts if in_parts else self._at_once, self._decoder.backend, batch)
+
+    @cached_property
+    def _in_parts(self) -> _Parts:
+        tape, layers = self._at_once.tape, self._decoder.backend.budget.encoder_layers
+        handed = tape.pauses[layers - 1 :: layers]
+        return self._compile(tape, self._at_once.placed, handed) if handed else self._at_once
+
+    @cached_property
+    def _incremental(self) -> _Parts:
+        return self._compile(*self._record(incremental=True), handed=[])
+
+    def _record(self, incremental: bool) -> tuple[EncoderTape, Rows]:
+        tape = self._encoder.record(incremental)
+        placed = Rows(tape.output.rows.dense)
+        self._decoder.store_audio(gather(tape.output, 1, placed, tape.output.tape))
+        return tape, placed
+
+    def _compile(self, tape: EncoderTape, placed: Rows, handed: list[Tensor]) -> _Parts:
+        ops = tape.output.tape
+        outputs = [op.out for op in ops]
+        edges = [0, *(outputs.index(tensor) + 1 for tensor in handed), len(ops)]
+        programs = [
+            self._decoder.backend.compile(ops[first:stop], handed[index : index + 1])
+            for index, (first, stop) in enumerate(itertools.pairwise(edges))
+        ]
+        return _Parts(tape, placed, handed, programs)
+
+
+class Encoding:
+    """Some requests' audio on its way through the encoder."""
+
+    def __init__(self, parts: _Parts, backend: Backend, batch: Mapping[RequestState, Sequence]) -> None:
+        self.batch = batch
+        self._parts = parts
+        self._parts_done = 0
+        pieces = [state.request.audio for state in batch if state.request.audio is not None]
+        sequence = next(iter(batch.values()))
+        unchanged = 0 if sequence.encoded is None else shared_length(sequence.encoded, pieces[0])
+        sequence.encoded = None  # a run that fails leaves nothing to build on
+        self._tables, self._inputs = parts.tape.feed(backend, pieces, unchanged, sequence.encoder_slots.start)
+
+    @property
+    def is_done(self) -> bool:
+        return self._parts_done == len(self._parts.programs)
+
+    def run_part(self, running: Container[RequestState]) -> None:
+        parts, index = self._parts, self._parts_done
+        is_last = index == len(parts.programs) - 1
+        tables = self._tables | {parts.placed: self._placement(running)} if is_last else self._tables
+        run = parts.programs[index].submit(tables, self._inputs)
+        if not is_last:
+            self._inputs = {parts.handed[index]: run.result()[0]}
+        self._parts_done += 1
+        for state, sequence in self.batch.items():
+            state.encoded_share = self._parts_done / len(parts.programs)
+            if is_last and state in running:
+                sequence.encoded = state.request.audio
+                state.wakeups.put(None)
+
+    def _placement(self, running: Container[RequestState]) -> Table:
+        """A request that was cancelled on the way is left out: its slots may be another's by now."""
+        frames = [sequence.frames for sequence in self.batch.values()]
+        positions = self._tables[self._parts.tape.output.rows]["position"]
+        computed = slice(sum(frames) - len(positions), None)
+        starts = np.repeat([sequence.audio_slots.start for sequence in self.batch.values()], frames)[computed]
+        wanted = np.flatnonzero(np.repeat([state in running for state in self.batch], frames)[computed])
+        return table(len(wanted), source=wanted, slot=(starts + positions)[wanted])

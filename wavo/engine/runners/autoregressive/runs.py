@@ -1,0 +1,160 @@
+"""The decoder's runs, but for beam search. Each is submitted for some requests, and updates them when collected."""
+
+import time
+
+import numpy as np
+
+from wavo.audio.samples import SAMPLE_RATE
+from wavo.engine.request import Decoded, RequestState
+from wavo.engine.runners.autoregressive.sequence import Sequence, last_rows, token_rows
+from wavo.graph.backend import Pending
+from wavo.graph.ops import NOT_FINITE
+from wavo.graph.rows import spans, table
+from wavo.graph.search import END_TOKEN
+from wavo.graph.weights import Floats, Ints
+from wavo.nn.decoder import DecoderState
+from wavo.nn.picker import Picks
+
+Batch = dict[RequestState, Sequence]
+Run = Pending[list[RequestState]]  # gives those whose logits were not finite
+
+
+def prefill(decoder: DecoderState, batch: Batch) -> Run:
+    """Reads prompts, shortest first, as far as one run goes."""
+    room, parts = decoder.backend.budget.read_rows, {}
+    for state, sequence in sorted(batch.items(), key=lambda item: len(item[1].unread)):
+        if room:
+            parts[state] = sequence.unread[:room]
+            room -= len(parts[state])
+    began = time.perf_counter()
+    reading = decoder.read(token_rows((batch[state], batch[state].cached, part) for state, part in parts.items()))
+    if any(state.request.is_streamed for state in parts):
+        reading.result()  # so that a completion counts the time as its prompt's
+    for state, part in parts.items():
+        batch[state].cached += len(part)
+        state.prefilled += len(part)
+        state.prefill_seconds += time.perf_counter() - began
+    return Pending(list, is_ready=True)
+
+
+def choose(decoder: DecoderState, batch: Batch, most_steps: int) -> Run:
+    """Each sequence has a row for its last token, and at first one for each token of its draft."""
+    began = time.perf_counter()
+    rows, choices, histories, drafts = [], [], [], []
+    for state, sequence in batch.items():
+        draft = [] if state.tokens else list(state.request.draft[: len(sequence.slots) - len(sequence.tokens)])
+        rows.append((sequence, len(sequence.tokens) - 1, [sequence.tokens[-1], *draft]))
+        choices += [state.request.choice] * (1 + len(draft))
+        histories += [state.tokens, *(draft[: length + 1] for length in range(len(draft)))]
+        drafts.append(draft)
+    steps = 1 if any(drafts) else min(most_steps, _useful_steps(batch))
+    keeps_queries = any(state.request.output == "tokens and frames" for state in batch)
+
+    def accept(picks: Picks) -> list[RequestState]:
+        tokens, logprobs = picks
+        row, failed = 0, []
+        for (state, sequence), draft in zip(batch.items(), drafts, strict=True):
+            own = slice(row, row + 1 + _confirmed(draft, tokens[row:, 0]))
+            if not _accept(state, sequence, tokens[own].ravel(), logprobs[own].ravel(), decoder.end_tokens):
+                failed.append(state)
+            state.decode_seconds += time.perf_counter() - began
+            row += 1 + len(draft)
+        return failed
+
+    return decoder.choose(token_rows(rows), choices, histories, steps, keeps_queries).then(accept)
+
+
+def _useful_steps(batch: Batch) -> int:
+    """As many as all have slots for, and as any wants for now."""
+    room, wanted = [], []
+    for state, sequence in batch.items():
+        request = state.request
+        room.append(min(len(sequence.slots), request.context) - len(sequence.tokens) + 1)
+        wanted.append(min(request.max_tokens, state.tokens_read + request.most_unread) - len(state.tokens))
+    return min(*room, max(wanted))
+
+
+def _confirmed(draft: list[int], chosen: Ints) -> int:
+    """How much of a draft the model would have chosen itself."""
+    return next((index for index, token in enumerate(draft) if token != chosen[index]), len(draft))
+
+
+def _accept(
+    state: RequestState, sequence: Sequence, tokens: Ints, logprobs: Floats, end_tokens: tuple[int, ...]
+) -> bool:
+    """Takes tokens until the request ends, and returns whether their logits were finite.
+
+    With one row, a loop cannot change what comes before it, so the stop rules lose nothing by waiting for a run's end.
+    """
+    request = state.request
+    for token, logprob in zip(tokens.tolist(), logprobs.tolist(), strict=True):
+        if token == NOT_FINITE:
+            return False
+        state.steps = len(state.tokens) + 1
+        ending, kept = END_TOKEN, len(state.tokens)
+        if token not in end_tokens:
+            sequence.cached = len(sequence.tokens)
+            sequence.tokens.append(token)
+            state.tokens.append(token)
+            state.logprobs.append(logprob)
+            ending, kept = request.stop_rules.ending(state.tokens, request.max_tokens)
+        if ending:
+            sequence.end_with(state, ending, kept)
+            break
+    if request.is_streamed:
+        state.wakeups.put(None)
+    return True
+
+
+def candidates(decoder: DecoderState, batch: Batch) -> Run:
+    def accept(picks: Picks) -> list[RequestState]:
+        for sequence, tokens, logprobs in zip(batch.values(), *picks, strict=True):
+            sequence.decoded = Decoded(tokens, logprobs)
+        return [state for state, tokens in zip(batch, picks[0], strict=True) if NOT_FINITE in tokens]
+
+    return decoder.candidates(last_rows(batch.values()), [state.request.choice for state in batch]).then(accept)
+
+
+def logits(decoder: DecoderState, batch: Batch) -> Run:
+    def accept(rows: Floats) -> list[RequestState]:
+        for sequence, row in zip(batch.values(), rows, strict=True):
+            sequence.decoded = Decoded(logits=row.copy())
+        return [state for state, row in zip(batch, rows, strict=True) if not np.isfinite(row).all()]
+
+    return decoder.logits(last_rows(batch.values())).then(accept)
+
+
+def fitting_one_run(decoder: DecoderState, batch: Batch) -> list[RequestState]:
+    """The first of those that are to be aligned."""
+    room, fitting = decoder.backend.budget.read_rows, []
+    for state, sequence in batch.items():
+        if room > 0:
+            fitting.append(state)
+            room -= len(sequence.step_slots)
+    return fitting
+
+
+def align(decoder: DecoderState, batch: Batch, frame_samples: int) -> Run:
+    """Finds where in the audio each token looked, from the queries that its step has left."""
+    slots, lengths, frames = [], [], []
+    for state, sequence in batch.items():
+        assert sequence.decoded
+        request = state.request
+        fork = sequence.slots.start + len(request.prompt) - 1
+        # The step after the last token takes the audio that follows it. At `max_tokens` there was none.
+        steps = [*sequence.step_slots, sequence.step_slots[-1]][: len(sequence.decoded.tokens) + 1]
+        slots += [*range(fork - request.spoken_prompt, fork), *steps]
+        lengths.append(request.spoken_prompt + len(steps))
+        frames.append(min(-(-request.size // frame_samples), sequence.frames))  # not the encoder's own padding
+    audio = np.repeat([(each.audio_slots.start, each.frames) for each in batch.values()], lengths, axis=0)
+    rows = table(len(slots), source=slots, audio_start=audio[:, 0], audio_end=audio.sum(axis=1))
+    sequences = spans(lengths, audio_end=frames)
+
+    def accept(token_frames: Ints) -> list[RequestState]:
+        for sequence, end in zip(batch.values(), sequences["end"].tolist(), strict=True):
+            assert sequence.decoded
+            starts, ends = token_frames[end - 1 - len(sequence.decoded.tokens) : end - 1].T
+            sequence.decoded = sequence.decoded._replace(start_frames=starts, end_frames=ends)
+        return []
+
+    return decoder.align(rows, sequences, SAMPLE_RATE / frame_samples).then(accept)

@@ -1,0 +1,97 @@
+"""The host's part of beam search: the rows of a run, and at the end, tracing the best hypothesis back.
+
+The search itself runs on the device, many steps to a run; `graph/search.py` has its records and its slots.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wavo.engine.request import Decoded, Request, RequestState
+from wavo.engine.runners.autoregressive.runs import Batch, Run
+from wavo.engine.runners.autoregressive.sequence import Sequence
+from wavo.graph import search
+from wavo.graph.rows import joined, table
+from wavo.nn.choice import NO_BIAS
+from wavo.nn.decoder import DecoderState
+
+_LEAST_CANDIDATES = 5  # for a bonus to choose among
+
+
+def slots_for(request: Request) -> int:
+    return len(request.prompt) - 1 + request.beams * request.max_tokens
+
+
+def submit(decoder: DecoderState, batch: Batch, steps: int) -> Run:
+    """Each beam is a row, and a search's rows share its audio."""
+    beams = [state.request.beams for state in batch]
+    firsts = np.cumsum(beams) - beams
+    places = [(each.slots.start, each.audio_slots.start, each.frames) for each in batch.values()]
+    start, audio_start, frames = np.repeat(places, beams, axis=0).T
+    lengths = [(len(state.request.prompt) - 1, state.steps, state.request.max_tokens) for state in batch]
+    shared, step, max_tokens = np.repeat(lengths, beams, axis=0).T
+    beam = np.arange(sum(beams)) - np.repeat(firsts, beams)
+    latest = joined([_latest(state.request, sequence) for state, sequence in batch.items()])
+    rows = table(
+        len(beam),
+        token=latest["token"],
+        state=latest["state"],
+        position=shared + step,
+        slot=start + shared + beam * max_tokens + step,
+        start=start,
+        fork=start + shared,
+        end=start + shared + step + 1,
+        audio_start=audio_start,
+        audio_end=audio_start + frames,
+    )
+    searches = np.zeros(len(rows), search.SEARCH)
+    searches[firsts] = [_settings(state.request, decoder.decoder.vocabulary_size) for state in batch]
+    choices = [state.request.choice for state in batch for _ in range(state.request.beams)]
+
+    def accept(records: NDArray[np.void]) -> list[RequestState]:
+        failed = []
+        for (state, sequence), first in zip(batch.items(), firsts.tolist(), strict=True):
+            statuses = records["status"][first].tolist()
+            done = statuses.count(search.GROWING) + (search.OVER in statuses)
+            sequence.beam_steps.append(records[first : first + state.request.beams, :done])
+            state.steps += done
+            if search.FAULTY in statuses:
+                failed.append(state)
+            elif search.OVER in statuses:
+                _trace_back(state.request, sequence)
+        return failed
+
+    return decoder.search(rows, searches, choices, steps).then(accept)
+
+
+def _latest(request: Request, sequence: Sequence) -> NDArray[np.void]:
+    """Each beam's last token, and the state of its bias."""
+    if sequence.beam_steps:
+        return sequence.beam_steps[-1][:, -1]
+    beams = np.zeros(request.beams, search.BEAM)
+    beams["token"] = request.prompt[-1]
+    beams["state"] = (request.choice.bias or NO_BIAS).place_after(())
+    return beams
+
+
+def _settings(request: Request, vocabulary_size: int) -> tuple[object, ...]:
+    candidates = min(max(request.beams + 1, _LEAST_CANDIDATES), vocabulary_size)
+    bonus_tokens = (*request.bonus.tokens, *[-1] * (search.MAX_BONUS_TOKENS - len(request.bonus.tokens)))
+    limits = request.min_tokens, request.max_tokens
+    return request.beams, candidates, *limits, request.bonus.score, bonus_tokens, *zip(*request.stop_rules, strict=True)
+
+
+def _trace_back(request: Request, sequence: Sequence) -> None:
+    """From the best finished hypothesis, which is the last that was reported, to the first step."""
+    records = joined(sequence.beam_steps, axis=1)
+    last = int(records["ending"][0].nonzero()[0][-1])
+    final = records[0, last]
+    parents, beams = records["parent"].tolist(), [int(final["final_parent"])]
+    for step in reversed(range(last)):
+        beams.append(parents[beams[-1]][step])
+    path, steps = np.array(beams[::-1]), np.arange(last + 1)  # the beam that it was in each step
+    chosen = records[path[1:], steps[:-1]]
+    tokens = np.append(chosen["token"], final["final_token"])[: final["kept"]]
+    logprobs = np.append(chosen["logprob"], final["final_logprob"])[: final["kept"]]
+    sequence.decoded = Decoded(tokens, logprobs, ending=int(final["ending"]))
+    fork = sequence.slots.start + len(request.prompt) - 1
+    sequence.step_slots = (fork + path * request.max_tokens + steps).tolist()

@@ -1,0 +1,100 @@
+"""Beam search and its stop rules, as the records that kernels read and write.
+
+A search's slots are those of its prompt, which its beams share, and then `max_tokens` for each beam. In step t, the row
+of beam b stores its keys and values in the t-th of its own, and they never move. When beams change places, only their
+lineage is rewritten: a table that says, for each beam and earlier step, which slot holds that step's keys and values.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+MAX_CANDIDATES = 16  # for each beam
+MAX_BEAMS = MAX_CANDIDATES - 1  # a beam needs one more candidate than there are beams, in case of an end token
+MAX_BONUS_TOKENS = 4
+DEAD = -1e30  # the score of a beam with no hypothesis
+FORBIDDEN = -1e20  # stands in for a bias of minus infinity, which kernels may assume away
+
+NOT_RUN, GROWING, OVER, FAULTY = range(4)  # a search, after a step; the last if its logits were not finite
+NO_ENDING, END_TOKEN, LOOP, MAX_TOKENS = range(4)  # why a hypothesis ended
+
+
+class LoopRule(NamedTuple):
+    """When the same block of tokens, again and again, means that the decoder is stuck."""
+
+    longest_block: int = 0
+    least_copies: int = 0
+    usual_copies: int = 0  # are needed, but never fewer or more tokens than the next two
+    least_tokens: int = 0
+    most_tokens: int = 0
+
+    def kept(self, tokens: Sequence[int]) -> int | None:
+        """If the tokens end in a loop, their length with one copy of its block kept."""
+        count = len(tokens)
+        if not tokens or tokens[-1] not in tokens[-1 - self.longest_block : -1]:  # as for most, and quick to see
+            return None
+        for size in range(1, min(self.longest_block, count // 2) + 1):
+            repeated = 0
+            while repeated + size < count and tokens[-1 - repeated] == tokens[-1 - repeated - size]:
+                repeated += 1
+            copies = 1 + repeated // size
+            enough = min(max(self.usual_copies * size, self.least_tokens), self.most_tokens)
+            if copies >= self.least_copies and copies * size >= enough:
+                return count - (copies - 1) * size
+        return None
+
+
+class StopRules(NamedTuple):
+    each_token: LoopRule = LoopRule()
+    last_token: LoopRule = LoopRule()  # may be stricter: an answer that runs to `max_tokens` has failed anyway
+
+    def ending(self, tokens: Sequence[int], max_tokens: int) -> tuple[int, int]:
+        """Why these tokens end an answer, if they do, and how many of them to keep."""
+        is_last = len(tokens) == max_tokens
+        for rule in self if is_last else self[:1]:
+            if (kept := rule.kept(tokens)) is not None:
+                return LOOP, kept
+        return MAX_TOKENS if is_last else NO_ENDING, len(tokens)
+
+
+CANDIDATE = np.dtype([("token", np.int32), ("logprob", np.float32)])
+# A search's settings, in the row of its first beam. The rows of its other beams follow, and have zeros here.
+SEARCH = np.dtype(
+    [
+        ("beams", np.int32),
+        ("candidates", np.int32),  # that are weighed for each beam
+        ("min_tokens", np.int32),  # before an end token
+        ("max_tokens", np.int32),
+        ("bonus", np.float32),  # added to a beam's score, once, for the first of these tokens that it takes
+        ("bonus_tokens", np.int32, MAX_BONUS_TOKENS),
+        *((field, np.int32, len(StopRules._fields)) for field in LoopRule._fields),
+    ]
+)
+# A slot of the lineage: one step of one beam's past.
+NODE = np.dtype(
+    [
+        ("slot", np.int32),  # of that step's keys and values
+        ("token", np.int32),  # that it chose
+        # These three hold only for the beam's latest step.
+        ("score", np.float32),  # the sum of its log-probabilities and biases
+        ("bonus", np.float32),  # that it can still earn
+        ("best_mean", np.float32),  # the score for each token of the search's best finished hypothesis
+    ]
+)
+# What became of a beam in one step.
+BEAM = np.dtype(
+    [
+        ("status", np.int32),  # of its search
+        ("parent", np.int32),  # the beam that it continues
+        ("token", np.int32),
+        ("logprob", np.float32),
+        ("state", np.int32),  # of its bias
+        # In the first beam's row, if a hypothesis finished in this step that is better than all before it:
+        ("ending", np.int32),
+        ("final_parent", np.int32),
+        ("final_token", np.int32),
+        ("final_logprob", np.float32),
+        ("kept", np.int32),  # tokens
+    ]
+)
