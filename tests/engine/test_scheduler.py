@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import random_models
 
 from wavo import LanguageModel, Moonshine
 from wavo.engine.request import Request, Wakeups
@@ -21,11 +20,6 @@ def rows_of_steps(monkeypatch):
     monkeypatch.setattr(DecoderState, "search", lambda *given: seen.append(len(given[1])) or search(*given))
     monkeypatch.setattr(DecoderState, "choose", lambda *given: seen.append(len(given[1])) or choose(*given))
     return seen
-
-
-@pytest.fixture(scope="module")
-def llama_path(tmp_path_factory):
-    return random_models.convert(random_models.save(random_models.llama(), tmp_path_factory.mktemp("llama")), "f32")
 
 
 def submit(model, audio, **options):
@@ -57,8 +51,8 @@ def test_fifty_callers_get_the_tokens_that_they_get_alone(model, reading, rows_o
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "gpu"])
-def test_completions_share_steps_and_keep_their_own_draws(llama_path, device, rows_of_steps):
-    with LanguageModel.load(llama_path, device) as model:
+def test_completions_share_steps_and_keep_their_own_draws(llama, device, rows_of_steps):
+    with LanguageModel.load(llama, device) as model:
 
         def call(index):
             return model.generate("the ant " * (1 + index), 40, temperature=index % 3 / 2, top_k=index % 4, seed=index)
@@ -151,8 +145,8 @@ def test_a_job_that_is_dropped_takes_its_requests_with_it(tiny, reading, speech,
     assert set(rows_of_steps) == {1}
 
 
-def test_a_completion_waits_for_its_reader_and_ends_with_it(llama_path, rows_of_steps):
-    with LanguageModel.load(llama_path, "cpu") as model:
+def test_a_completion_waits_for_its_reader_and_ends_with_it(llama, rows_of_steps):
+    with LanguageModel.load(llama, "cpu") as model:
         unread = model.complete("the ant")
         next(unread)
         model.generate("a hill", 200)
