@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import mmap
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from test_kernels import HEADS, by_name
 from wavo import DeviceError
 from wavo.backends import known_answers as known
 from wavo.backends.cpu import native_targets
-from wavo.backends.native import NativeBackend, memory
+from wavo.backends.native import NativeBackend, memory, stages
 from wavo.backends.reference import ReferenceBackend
 from wavo.graph import ops
 from wavo.graph.rows import COLUMNS, packed, table
@@ -80,6 +81,7 @@ def check(target, build, *arguments, threads=2):
         weight.type.block_values > 1 or isinstance(weight, Roundable) for weight in weights
     )
     is_rounded |= any(cache.is_compact for cache in case.slots)
+    is_rounded |= any(isinstance(op, ops.Attend) and stages.is_rounded(op, target) for op in case.tape)
     with contextlib.closing(NativeBackend(target, threads)) as backend:
         assert known.difference(backend, case) < (INTEGER_TOLERANCE if is_rounded else FLOAT_TOLERANCE)
 
@@ -159,11 +161,31 @@ def test_rows_that_share_their_audio_get_what_each_would_alone(target, size):
 
 
 @pytest.mark.parametrize("dense", [True, False])
-def test_attention_with_scores_beyond_the_range_of_exp(target, dense):
+@pytest.mark.parametrize(
+    ("behind", "enlarged"),
+    [(300, lambda x: np.round(4 * x)), (ops.UNLIMITED, lambda x: 8 * np.sign(x))],
+    ids=["whole numbers, for floats", "one size, for integers"],
+)
+def test_attention_with_scores_beyond_the_range_of_exp(target, dense, behind, enlarged):
+    """Scores in the hundreds, from inputs that lose little to rounding."""
+
     def build(case):
-        known.attention(case, HEADS["tiny"], [300], dense)
+        known.attention(case, replace(HEADS["tiny"], behind=behind), [300], dense)
         (x,) = case.inputs.values()
-        x[:, : 2 * 288] = np.round(4 * x[:, : 2 * 288])  # whole numbers: scores in the hundreds, with little rounding
+        x[:, : 2 * 288] = enlarged(x[:, : 2 * 288])
+        (rows,) = case.tables.values()
+        rows["position"] = 0
+
+    check(target, build)
+
+
+@pytest.mark.parametrize("size", [36, 64, 256])
+def test_attention_whose_products_all_have_one_sign_does_not_overflow(target, size):
+    def build(case):
+        known.attention(case, ops.Heads(1, 1, size, size**-0.5), [200], True)
+        (x,) = case.inputs.values()
+        x[:] = 1
+        x[100:, size:] = 0.99
         (rows,) = case.tables.values()
         rows["position"] = 0
 

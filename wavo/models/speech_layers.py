@@ -76,7 +76,7 @@ class Side:
         query, key_value, out = self._projections(f"{block}.cross_attn", "q", "k v", "out")
         return Layer(
             self.norm(f"{block}.norm_self"),
-            self._self_attention(f"{block}.self_attn", self.heads(), turn),
+            self._self_attention(f"{block}.self_attn", self.heads(ahead=0), turn),
             mlp,
             CrossAttention(sequence(self.norm(f"{block}.norm_cross"), query), key_value, out, self.heads(cross=True)),
         )

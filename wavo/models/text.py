@@ -42,7 +42,7 @@ class TextFile:
         kv_count = self.file.integer(self.key("attention.head_count_kv"), count)
         size = self.file.integer(self.key("attention.key_length"), self.width // count, high=MAX_HEAD_SIZE)
         self.file.require(self.key("attention.value_length"), size)
-        return supported(self.file, Heads(count, kv_count, size, size**-0.5))
+        return supported(self.file, Heads(count, kv_count, size, size**-0.5, ahead=0))
 
     def rotary(self) -> Rotary:
         file, size = self.file, self.heads().size

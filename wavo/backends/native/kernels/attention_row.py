@@ -24,7 +24,6 @@ from wavo.backends.native.language import (
     maximum,
     minimum,
     multiply_add,
-    repeat_while,
     select,
     target,
     vectors_of,
@@ -78,9 +77,8 @@ class AttentionRow(Kernel):
                 key_at, value_at = _in_a_row(keys + first), _in_a_row(values + first)
                 if self.has_lineage:
                     _list_ancestors(table, row, lineage, first, length, slots - SPARE_SLOTS, ancestors)
-                    with when(
-                        (table.get(row, "slot") + 1).equals(high)
-                    ):  # the first beam; the others have much the same
+                    is_first_beam = (table.get(row, "slot") + 1).equals(high)
+                    with when(is_first_beam):  # the others have much the same ancestors
                         for index in loop(0, length):
                             (keys + ancestors[index]).prefetch()
                             (values + ancestors[index]).prefetch()
@@ -95,7 +93,7 @@ class AttentionRow(Kernel):
         if not heads.cross:
             attend([row])
             return
-        first, last = (_last_alike(table, heads, row, step, count) for step in (-1, 1))
+        first, last = (table.last_alike(row, heads, step, count) for step in (-1, 1))
         with when(((row - first) % _TOGETHER).equals(0)):
             with when(last > row):
                 attend([minimum(row + index, last) for index in range(_TOGETHER)])
@@ -165,17 +163,3 @@ def _add_values(softmaxes: Sequence[_Softmax], value_at: SlotAt, length: Value) 
             for softmax in softmaxes:
                 for part, vector in value.items():
                     softmax.sums[part].set(multiply_add(softmax.scores[index], vector, softmax.sums[part]))
-
-
-def _last_alike(table: Table, heads: Heads, row: Value, step: int, count: Value) -> Value:
-    """The furthest row in that direction up to which all see the same keys."""
-    found, (low, high) = Variable(row), table.visible(row, heads)
-
-    def goes_on() -> Value:
-        other = minimum(maximum(found + step, 0), count - 1)
-        other_low, other_high = table.visible(other, heads)
-        return other.differs(found) & other_low.equals(low) & other_high.equals(high)
-
-    with repeat_while(goes_on):
-        found += step
-    return found

@@ -4,7 +4,15 @@ from dataclasses import dataclass
 
 from wavo.backends.native.kernels.parts.caches import keys_and_values
 from wavo.backends.native.kernels.parts.functions import UNSEEN, exp, sunk
-from wavo.backends.native.kernels.parts.queries import CHUNK, Lines, Queries, exponentiate, filled_line, sequences
+from wavo.backends.native.kernels.parts.queries import (
+    CHUNK,
+    Lines,
+    Queries,
+    exponentiate,
+    filled_line,
+    sequences,
+    tile_height,
+)
 from wavo.backends.native.kernels.parts.rows import Table
 from wavo.backends.native.kernels.parts.tiles import add_outer_product, new_tile
 from wavo.backends.native.kernels.parts.transpose import lines_to_rows
@@ -73,7 +81,7 @@ class AttentionTile(Kernel):
     def _add_values(self, sums: Lines, fade: Lines, weights: Lines, values: Floats, length: Value) -> None:
         """sums = sums × fade + values × weights"""
         size = self.heads.size
-        height = max(rows for rows in range(1, (target().registers - 4) // 2 + 1) if size % rows == 0)
+        height = tile_height(size)
         for dimension in loop(0, size, height):
             tile = new_tile(height)
             for key in loop(0, length):

@@ -8,6 +8,7 @@ import numpy as np
 from wavo.backends.native.compiler import address_of
 from wavo.backends.native.kernels import store_compact
 from wavo.backends.native.kernels.attention_map import AttentionMap
+from wavo.backends.native.kernels.attention_rounded import TILES, AttentionRounded
 from wavo.backends.native.kernels.attention_row import AttentionRow
 from wavo.backends.native.kernels.attention_tile import AttentionTile
 from wavo.backends.native.kernels.beam_step import BeamStep
@@ -98,6 +99,13 @@ def stage_of(op: ops.Op, machine: Machine) -> Stage:
             return Stage(Lstm(weight.width), rows, arguments, by_rows(ops.UNLIMITED))
 
 
+def is_rounded(op: ops.Attend, target: Target) -> bool:
+    """Whether it is an encoder's plain, full attention, on a processor that multiplies integers faster than floats."""
+    heads = op.heads
+    is_plain = op.sinks is None and heads == ops.Heads(heads.count, heads.kv_count, heads.size, heads.scale)
+    return target.has_integer_products and op.out.rows.dense and is_plain and not op.cache.is_compact
+
+
 def _attention(op: ops.Attend | ops.AttentionMap, target: Target) -> Stage:
     heads, is_compact = op.heads, op.cache.is_compact
     arguments: dict[str, Argument] = {"source": op.source, "out": op.out, "cache": op.cache, "slots": Slots(op.cache)}
@@ -105,6 +113,8 @@ def _attention(op: ops.Attend | ops.AttentionMap, target: Target) -> Stage:
     if isinstance(op, ops.AttentionMap):
         kernel, task_rows, tasks = AttentionMap(heads, is_compact, op.out.width), target.panel, 1
         arguments |= {"first_head": op.summed.start, "stop_head": op.summed.stop}
+    elif is_rounded(op, target):
+        kernel, task_rows, tasks = AttentionRounded(heads), TILES * target.panel, heads.count
     elif op.out.rows.dense:
         kernel, task_rows, tasks = AttentionTile(heads, is_compact, op.sinks is not None), target.panel, heads.count
         arguments["sinks"] = op.sinks

@@ -114,3 +114,8 @@ def exponentiate(scores: Lines, length: Value, highest: Value, total: Variable) 
         weights = exp(scores.line(key) - highest)
         scores.set_line(key, weights)
         total += weights
+
+
+def tile_height(size: int) -> int:
+    """The most dimensions of a head whose sums fit the registers, and that divide it."""
+    return max(rows for rows in range(1, (target().registers - 4) // 2 + 1) if size % rows == 0)

@@ -1,7 +1,7 @@
 """The row table of `graph/rows.py`, as kernels see it."""
 
 from wavo.backends.native.kernels.parts.records import Records
-from wavo.backends.native.language import Index, Value, maximum, minimum
+from wavo.backends.native.language import Index, Value, Variable, maximum, minimum, repeat_while
 from wavo.graph.ops import Heads
 from wavo.graph.rows import ADVANCED, ROW
 
@@ -19,3 +19,17 @@ class Table(Records):
             return self.get(row, "audio_start"), self.get(row, "audio_end")
         start, slot, end = (self.get(row, column) for column in ("start", "slot", "end"))
         return maximum(start, slot - heads.behind), minimum(end, slot + heads.ahead + 1)
+
+    def last_alike(self, row: Value, heads: Heads, step: int, count: Value) -> Value:
+        """The furthest row in that direction, of the first `count`, up to which all see the same keys."""
+        found = Variable(row)
+        low, high = self.visible(row, heads)
+
+        def goes_on() -> Value:
+            other = minimum(maximum(found + step, 0), count - 1)
+            other_low, other_high = self.visible(other, heads)
+            return other.differs(found) & other_low.equals(low) & other_high.equals(high)
+
+        with repeat_while(goes_on):
+            found += step
+        return found

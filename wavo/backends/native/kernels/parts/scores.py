@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from wavo.backends.native.kernels.parts.caches import Slot
-from wavo.backends.native.kernels.parts.functions import ROUNDER
+from wavo.backends.native.kernels.parts.rounding import nearest
 from wavo.backends.native.kernels.parts.tiles import multiply_add_pairs
 from wavo.backends.native.kernels.parts.transpose import joined
 from wavo.backends.native.language import Floats, Type, Value, loop, maximum, multiply_add, target, vectors_of, zeros
@@ -71,7 +71,7 @@ def _rounded(query: Floats, size: int) -> tuple[list[Value], Value]:
     sizes = sum(map(abs, parts[1:]), abs(parts[0]))
     largest = maximum(sizes.max(), 1e-30) + (sizes - sizes).sum()  # NaN if a value is not finite
     factor = (2**15 - len(parts)) / largest
-    codes = [multiply_add(part, factor, ROUNDER).bits_as("i32").to("i16").bits_as("i32") for part in parts]
+    codes = [nearest(part, factor).to("i16").bits_as("i32") for part in parts]
     return codes, 1 / factor
 
 

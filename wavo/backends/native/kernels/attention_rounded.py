@@ -1,0 +1,203 @@
+"""Attention of one head of many rows that see the same keys, as an encoder's do, multiplied as 16-bit integers.
+
+A task has several tiles of queries, which share the rounding of each chunk of keys and values.
+"""
+
+from dataclasses import dataclass
+
+from wavo.backends.native.kernels.parts.caches import keys_and_values
+from wavo.backends.native.kernels.parts.functions import UNSEEN, exp
+from wavo.backends.native.kernels.parts.queries import CHUNK, Lines, exponentiate, filled_line, tile_height
+from wavo.backends.native.kernels.parts.rounding import LARGEST_CODE, largest_of, nearest, paired, size_bits
+from wavo.backends.native.kernels.parts.rows import Table
+from wavo.backends.native.kernels.parts.tiles import add_outer_product, multiply_add_pairs, new_tile
+from wavo.backends.native.kernels.parts.transpose import lines_to_rows, rows_to_lines
+from wavo.backends.native.language import (
+    Bytes,
+    Floats,
+    Kernel,
+    Task,
+    Type,
+    Value,
+    Variable,
+    loop,
+    maximum,
+    minimum,
+    multiply_add,
+    repeat_while,
+    target,
+    vectors_of,
+    zeros,
+)
+from wavo.backends.native.targets import Target
+from wavo.graph.ops import Heads
+
+TILES = 4  # of queries in a task
+# Sums must fit 32 bits. So keys and values are rounded to at most the first, and what multiplies them adds up to at
+# most the second. This split leaves both sides about the same error.
+_CACHE_CODE, _CODE_SUM = 2**14 - 1, 2**17 - 2**9
+
+
+@dataclass(frozen=True)
+class AttentionRounded(Kernel):
+    heads: Heads
+
+    def scratch_bytes(self, target: Target) -> int:
+        size = self.heads.size
+        return 4 * (target.panel * (TILES * _Tile.lines(size) + CHUNK + 1) + CHUNK * size)
+
+    def write(
+        self, task: Task, count: Value, table: Table, source: Floats, cache: Bytes, slots: Value, out: Floats
+    ) -> None:
+        heads, panel = self.heads, target().panel
+        size, width = heads.size, heads.count * heads.size
+        scores = task.scratch.view(Lines)
+        tiles = scores.after(CHUNK + 1)
+        chunk = _Chunk(tiles.after(TILES * _Tile.lines(size)), size)
+
+        def tile_at(row: Value) -> _Tile:
+            return _Tile(tiles.after(row // panel * _Tile.lines(size)), size)
+
+        blocks = (count + TILES * panel - 1) // (TILES * panel)
+        head = task.number // blocks
+        keys, values = (each.start.view(Floats) for each in keys_and_values(cache, slots, heads, False, head))
+        first = Variable(task.number % blocks * TILES * panel)
+        stop = minimum(first + TILES * panel, count)
+        with repeat_while(lambda: first < stop):
+            rows = table.last_alike(first, heads, 1, stop) + 1 - first
+            place = first * width + head * size
+            for row in loop(0, rows, panel):
+                tile_at(row).load(source + (place + row * width), minimum(rows - row, panel), width, heads.scale)
+            low, high = table.visible(first, heads)
+            for key in loop(low, high, CHUNK):
+                chunk.load(keys + key * size, values + key * size, minimum(high - key, CHUNK))
+                for row in loop(0, rows, panel):
+                    tile_at(row).attend(chunk, scores)
+            for row in loop(0, rows, panel):
+                tile_at(row).store(out + (place + row * width), minimum(rows - row, panel), width)
+            first += rows
+
+
+class _Chunk:
+    """Keys, with two dimensions in a word; and values, with two keys in a word. Each has one scale."""
+
+    def __init__(self, room: Floats, size: int) -> None:
+        self._size = size
+        self._keys = room
+        self._values = room + CHUNK * size // 2
+
+    def load(self, keys: Floats, values: Floats, length: Value) -> None:
+        """The last key is repeated to the end of its tile."""
+        size, height = self._size, target().tile_rows
+        self.length = length
+        self.key_scale, self.value_scale = self._scale_of(keys), self._scale_of(values)
+        for key in loop(0, (length + height - 1) // height * height):
+            row = keys + minimum(key, length - 1) * size
+            for at, lanes in vectors_of(size):
+                self._keys[key * (size // 2) + at // 2] = nearest(row.vector(at, lanes), 1 / self.key_scale).to("i16")
+        for key in loop(0, length, 2):
+            rows = values + key * size, values + minimum(key + 1, length - 1) * size
+            for at, lanes in vectors_of(size):
+                codes = [nearest(row.vector(at, lanes), 1 / self.value_scale) for row in rows]
+                self._values[key // 2 * size + at] = paired(*codes)
+
+    def key_pair(self, key: Value, pair: Value) -> Value:
+        return self._keys.load(key * (self._size // 2) + pair, Type("i32"))
+
+    def value_pair(self, pair: Value, dimension: Value) -> Value:
+        return self._values.load(pair * self._size + dimension, Type("i32"))
+
+    def _scale_of(self, rows: Floats) -> Value:
+        sizes = Variable(zeros("i32"))
+        for row in loop(0, self.length):
+            vectors = [rows.vector(row * self._size + at, lanes) for at, lanes in vectors_of(self._size)]
+            sizes.set(maximum(sizes, size_bits(vectors)))
+        return largest_of(sizes) * (1 / _CACHE_CODE)
+
+
+class _Tile:
+    """Some queries, one to a lane, and their online softmax over the chunks so far."""
+
+    def __init__(self, room: Lines, size: int) -> None:
+        self._size = size
+        self._scale, self._highest, self._total, self._sums = (room.after(line) for line in range(4))
+        self._queries = self._sums.after(size)  # two dimensions in a word
+
+    @staticmethod
+    def lines(size: int) -> int:
+        return 3 + size + size // 2
+
+    def load(self, queries: Floats, count: Value, stride: int, scale: float) -> None:
+        floats = self._sums
+        rows_to_lines(lambda row: queries + row * stride, count, self._size, floats.after)
+        summed, largest = filled_line(0), filled_line(1e-30)
+        for dimension in loop(0, self._size):
+            summed += abs(floats.line(dimension))
+            largest.set(maximum(largest, abs(floats.line(dimension))))
+        step = _step_for(summed, largest)
+        for pair in loop(0, self._size // 2):
+            self._queries.set_line(pair, paired(*(nearest(floats.line(2 * pair + odd), 1 / step) for odd in (0, 1))))
+        self._scale.set_line(0, step * scale)
+        self._highest.set_line(0, filled_line(UNSEEN))
+        self._total.set_line(0, filled_line(0))
+        for dimension in loop(0, self._size):
+            self._sums.set_line(dimension, filled_line(0))
+
+    def attend(self, chunk: _Chunk, scores: Lines) -> None:
+        best = self._score(chunk, scores)
+        highest = maximum(self._highest.line(0), best)
+        fade = exp(self._highest.line(0) - highest)
+        total = filled_line(0)
+        exponentiate(scores, chunk.length, highest, total)
+        self._highest.set_line(0, highest)
+        self._total.set_line(0, multiply_add(self._total.line(0), fade, total))
+
+        step = _step_for(total, exp(best - highest))
+        scores.set_line(chunk.length, filled_line(0))  # the partner of an odd key
+        for key in loop(0, chunk.length, 2):
+            scores.set_line(key // 2, paired(*(nearest(scores.line(key + odd), 1 / step) for odd in (0, 1))))
+        self._add_values(chunk, scores, _halves(step * chunk.value_scale), _halves(fade))
+
+    def store(self, out: Floats, count: Value, stride: int) -> None:
+        share = 1 / self._total.line(0)
+        for dimension in loop(0, self._size):
+            self._sums.set_line(dimension, self._sums.line(dimension) * share)
+        lines_to_rows(self._sums, count, self._size, out, stride)
+
+    def _score(self, chunk: _Chunk, scores: Lines) -> Value:
+        """Writes a line for each key. Returns each query's best score among them."""
+        height = target().tile_rows
+        best = filled_line(UNSEEN)
+        for key in loop(0, chunk.length, height):
+            tile = new_tile(height, "i32")
+            for pair in loop(0, self._size // 2):
+                queries = [half.bits_as("i32") for half in self._queries.halves(pair)]
+                add_outer_product(tile, lambda row: chunk.key_pair(key + row, pair), queries, multiply_add_pairs)  # noqa: B023
+            scale = self._scale.line(0) * chunk.key_scale
+            for row, (left, right) in enumerate(tile):
+                line = left.shuffled(range(target().panel), right).to("float") * scale
+                scores.set_line(key + row, line)
+                best.set(maximum(best, line))
+        return best
+
+    def _add_values(self, chunk: _Chunk, weights: Lines, scale: list[Value], fade: list[Value]) -> None:
+        """sums = sums × fade + values × weights × scale"""
+        height = tile_height(self._size)
+        for first in loop(0, self._size, height):
+            tile = new_tile(height, "i32")
+            for pair in loop(0, (chunk.length + 1) // 2):
+                codes = [half.bits_as("i32") for half in weights.halves(pair)]
+                add_outer_product(tile, lambda row: chunk.value_pair(pair, first + row), codes, multiply_add_pairs)  # noqa: B023
+            for row, products in enumerate(tile):
+                added = [half.to("float") * factor for half, factor in zip(products, scale, strict=True)]
+                self._sums.set_line(first + row, *map(multiply_add, self._sums.halves(first + row), fade, added))
+
+
+def _step_for(summed: Value, largest: Value) -> Value:
+    """The finest in which numbers can be counted, given the sum of their sizes and the largest. NaN if the sum is."""
+    return maximum(summed * (1 / _CODE_SUM), largest * (1 / (LARGEST_CODE - 1)))
+
+
+def _halves(line: Value) -> list[Value]:
+    lanes = target().lanes
+    return [line.shuffled(range(first, first + lanes)) for first in (0, lanes)]
