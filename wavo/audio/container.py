@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import av
+import numpy as np
 
 from wavo.audio import tracks
 from wavo.audio.endings import TAGS, seconds_of
 from wavo.audio.losses import BARE_FRAMES, UNDECODABLE, Losses
 from wavo.audio.parts import Part
-from wavo.audio.samples import Block, as_floats, require_sane_format
+from wavo.audio.samples import BLOCK_FRAMES, Block, as_floats, require_sane_format
 from wavo.audio.timeline import Gap, Item, Remark
 from wavo.errors import AudioError, reason
+from wavo.graph.weights import Floats
 
 _ROUNDING_SECONDS = 0.04  # a smaller step of the clock is no gap
 _DRIFT_SECONDS = 0.1  # a smaller gap, by itself, is one clock drifting from another
@@ -72,7 +74,7 @@ class Container:
         self._stream = audio[number - 1]
         if not self._stream.codec_context:
             raise AudioError(f"{name}: its audio is in a codec that FFmpeg cannot decode")
-        self._is_lossy = not self._stream.codec_context.codec.lossless
+        self._frames = _Frames(is_lossy=not self._stream.codec_context.codec.lossless)
         self._remarks = list(tracks.remarks_on(audio, number, bool(track), language))
         self._format = self._container.format.name.partition(",")[0]
         is_from_zero = is_first and self._format in _CLOCK_FROM_ZERO
@@ -101,11 +103,13 @@ class Container:
         yield from self._remarks
         try:
             for packet in self._container.demux():
-                yield from self._losses.before(packet, self._clock - self._origin)
-                if packet.stream.index == self._stream.index:
+                if lost := self._losses.before(packet, self._clock - self._origin):
+                    yield from self._after_frames(lost)
+                if packet.stream_index == self._stream.index:
                     yield from self._decoded(packet)
         except (av.FFmpegError, IndexError) as error:  # the second: a track begins in the middle
             self._failure = reason(error)
+        yield from self._frames.take()
         if not self._has_sounded:
             raise AudioError(f"{self._name}: none of its audio can be decoded")
 
@@ -125,33 +129,82 @@ class Container:
             frames = None
         is_corrupt = packet.is_corrupt and not self._losses.is_open_ended
         if (frames is None or is_corrupt) and not bytes(packet).startswith(TAGS):  # they pass for frames
-            yield Remark("damaged", UNDECODABLE, seconds_of(packet))
+            yield from self._after_frames([Remark("damaged", UNDECODABLE, seconds_of(packet))])
             if not has_clock and not frames:
                 yield Gap(seconds_of(packet))
         for frame in frames or ():
-            require_sane_format(self._name, frame.sample_rate, frame.layout.nb_channels)
-            if has_clock and frame.time is not None:
-                yield from self._step_to(frame.time)
+            if not self._frames.has_room_for(frame):
+                yield from self._frames.take()
+                require_sane_format(self._name, frame.sample_rate, frame.layout.nb_channels)
+            if has_clock and frame.time is not None and (skipped := self._step_to(frame.time)):
+                yield from self._after_frames(skipped)
             self._clock += frame.samples / frame.sample_rate
             self._has_sounded = True
-            block = _block_of(frame)
-            if self._is_lossy and not abs(block.samples).max(initial=0) < _LOUDEST:
-                block.samples.fill(0)
-                yield Remark("damaged", UNDECODABLE, block.seconds)
-            yield block
+            self._frames.add(frame)
 
-    def _step_to(self, time: float) -> Iterator[Item]:
+    def _after_frames(self, items: list[Item]) -> list[Item]:
+        """With the audio that comes before them."""
+        return [*self._frames.take(), *items]
+
+    def _step_to(self, time: float) -> list[Item]:
+        """Moves the clock to a frame's time. Returns what lay between."""
         gap = time - self._clock
-        if gap > _ROUNDING_SECONDS:
-            is_late_start = not self._has_sounded and time - (self._first_packet_time or 0) < _PRIMING_SECONDS
-            is_drift = gap < _DRIFT_SECONDS and self._clock - self._last_gap >= 1
-            if not (is_late_start or is_drift or self._losses.is_edit(gap)):
-                yield Remark("damaged", "audio is missing, or its clock jumps", gap)
-            yield Gap(gap)
+        if gap < -_RESTART_SECONDS:
             self._clock = time
-            self._last_gap = time if self._has_sounded else self._last_gap
-        elif gap < -_RESTART_SECONDS:
-            self._clock = time
+        if gap <= _ROUNDING_SECONDS:
+            return []
+        is_late_start = not self._has_sounded and time - (self._first_packet_time or 0) < _PRIMING_SECONDS
+        is_drift = gap < _DRIFT_SECONDS and self._clock - self._last_gap >= 1
+        self._clock = time
+        self._last_gap = time if self._has_sounded else self._last_gap
+        if is_late_start or is_drift or self._losses.is_edit(gap):
+            return [Gap(gap)]
+        return [Remark("damaged", "audio is missing, or its clock jumps", gap), Gap(gap)]
+
+
+class _Frames:
+    """Decoded frames of one format, which become samples together. NumPy would take longer over each than FFmpeg."""
+
+    def __init__(self, is_lossy: bool) -> None:
+        self._is_lossy = is_lossy
+        self._fifo = av.AudioFifo()
+        self._format: tuple[object, ...] = ()
+        self._ends: list[int] = []  # of each frame
+
+    def has_room_for(self, frame: Any) -> bool:
+        return bool(self._ends) and self._ends[-1] < BLOCK_FRAMES and _format_of(frame) == self._format
+
+    def add(self, frame: Any) -> None:
+        if not self._ends:
+            self._format = _format_of(frame)
+        frame.pts = None  # or the FIFO would insist on a steady clock
+        self._fifo.write(frame)
+        self._ends.append(self._fifo.samples)
+
+    def take(self) -> list[Item]:
+        """All that it holds, with silence and a remark in place of each frame of garbage."""
+        whole, ends = self._fifo.read(), self._ends
+        self._fifo, self._ends = av.AudioFifo(), []
+        if whole is None:
+            return []
+        block = _block_of(whole)
+        if not (self._is_lossy and _is_garbage(block.samples)):
+            return [block]
+        items: list[Item] = []
+        for samples in np.split(block.samples, ends[:-1]):
+            if _is_garbage(samples):
+                samples.fill(0)
+                items.append(Remark("damaged", UNDECODABLE, len(samples) / block.rate))
+            items.append(block._replace(samples=samples))
+        return items
+
+
+def _format_of(frame: Any) -> tuple[object, ...]:
+    return frame.sample_rate, frame.format.name, frame.layout.name
+
+
+def _is_garbage(samples: Floats) -> bool:
+    return not abs(samples).max(initial=0) < _LOUDEST
 
 
 def _block_of(frame: Any) -> Block:

@@ -34,6 +34,8 @@ class Losses:
         self._header_bytes = _HEADER_BYTES + len(stream.codec_context.extradata or b"") + sum(map(len, tags))
         self._bytes_per_second = (container.bit_rate or 0) / 8
         self._stated_seconds = self._length_stated_by(container)
+        # As integers, since arithmetic on fractions would take as long as decoding.
+        self._time_bases = [(each.time_base or 0).as_integer_ratio() for each in container.streams]
         self._pages = ogg.Pages(part)
         self._last_time = 0.0  # that any stream's packets reach
         self.last_byte = 0  # likewise
@@ -43,30 +45,29 @@ class Losses:
         self._restart_byte = 0  # where another stream's clock last began again
         self._hole_time = -math.inf  # when bytes were last passed over
 
-    def before(self, packet: Any, seconds_read: float) -> Iterator[Item]:
-        """Takes every stream's packets, and tells of audio that was lost just before this one."""
-        time = float((packet.pts or 0) * (packet.time_base or 0))
-        self._last_time = max(self._last_time, time + endings.seconds_of(packet))
-        if packet.stream.index != self._stream.index and packet.pts is not None and self._format in _MEASURED:
-            if time < self._other_times.get(packet.stream.index, time) - _REORDERED_SECONDS:
-                self._restart_byte = packet.pos or self.last_byte
-            self._other_times[packet.stream.index] = time
-        if packet.pos is None or not packet.size:
-            return
-        position, least = packet.pos, 0 if self._format == "flac" else _LEAST_SECONDS
-        if packet.stream.index == self._stream.index:
+    def before(self, packet: Any, seconds_read: float) -> list[Item]:
+        """Takes every stream's packets. Returns the audio that was lost just before this one."""
+        stream, position = packet.stream_index, packet.pos
+        numerator, denominator = self._time_bases[stream]
+        time = (packet.pts or 0) * numerator / denominator
+        self._last_time = max(self._last_time, time + (packet.duration or 0) * numerator / denominator)
+        is_audio = stream == self._stream.index
+        if not is_audio and packet.pts is not None and self._format in _MEASURED:
+            if time < self._other_times.get(stream, time) - _REORDERED_SECONDS:
+                self._restart_byte = position or self.last_byte
+            self._other_times[stream] = time
+        if position is None or not packet.size:
+            return []
+        lost = []
+        if is_audio:
             if self._format == "aac" and self.last_byte:  # FFmpeg's count leaves out the bytes that it passed over
                 position = self._part.find(bytes(packet), self.last_byte)
-            if self._format == "ogg" and not self._pages.is_whole_up_to(position):
-                yield Remark("damaged", UNDECODABLE, 0)
-            elif not self.last_byte and (seconds := self._lost_at_start(packet, position, time)) > least:
-                yield Remark("damaged", UNDECODABLE, seconds)
-            elif self._format in BARE_FRAMES and (seconds := self._lost_to_junk(packet, position, seconds_read)):
-                yield from (Remark("damaged", UNDECODABLE, seconds), Gap(seconds))
+            lost = self._audio_lost(packet, position, time, seconds_read)
             self._last_packet = packet
         if self.last_byte and position - self.last_byte > _TAG_BYTES:
             self._hole_time = self._last_time
         self.last_byte = max(self.last_byte, position + packet.size)
+        return lost
 
     def is_edit(self, gap: float) -> bool:
         """Whether a gap in the clock is where two clips were joined, the first with more picture than sound."""
@@ -100,6 +101,16 @@ class Losses:
         if is_guessed or is_fragmented or self._format in (*BARE_FRAMES, *_MEASURED):
             return 0.0
         return float((container.duration or 0) / av.time_base)
+
+    def _audio_lost(self, packet: Any, position: int, time: float, seconds_read: float) -> list[Item]:
+        if self._format == "ogg" and not self._pages.is_whole_up_to(position):
+            return [Remark("damaged", UNDECODABLE, 0)]
+        least = 0 if self._format == "flac" else _LEAST_SECONDS
+        if not self.last_byte and (seconds := self._lost_at_start(packet, position, time)) > least:
+            return [Remark("damaged", UNDECODABLE, seconds)]
+        if self._format in BARE_FRAMES and (seconds := self._lost_to_junk(packet, position, seconds_read)):
+            return [Remark("damaged", UNDECODABLE, seconds), Gap(seconds)]
+        return []
 
     def _lost_at_start(self, packet: Any, position: int, time: float) -> float:
         if self._format == "flac":  # frames that were copied from the middle of another file keep their times

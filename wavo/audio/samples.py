@@ -34,6 +34,8 @@ class Block(NamedTuple):
 
 def joined(blocks: list[Block]) -> Block:
     """Each must continue the one before."""
+    if len(blocks) == 1:
+        return blocks[0]
     return blocks[0]._replace(samples=np.concatenate([block.samples for block in blocks]))
 
 

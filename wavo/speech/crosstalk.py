@@ -36,7 +36,7 @@ class Crosstalk:
         if channels < 2 or not count or len(self.voices) > 1:
             return
         frames = np.arange(count * _PROBES) * (block.rate * CHUNK) // (SAMPLE_RATE * _PROBES)
-        probes = np.ascontiguousarray(block.samples.take(frames, axis=0).T).reshape(channels, count, _PROBES)
+        probes = np.stack([channel[frames] for channel in block.samples.T]).reshape(channels, count, _PROBES)
         probes -= probes.mean(axis=2, keepdims=True)
         power = np.vecdot(probes, probes) / _PROBES
         leads = power > np.maximum(_LEAD * np.sort(power, axis=0)[-2], _FAINTEST_POWER)

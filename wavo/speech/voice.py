@@ -20,7 +20,6 @@ _QUIETEST_RMS = 3e-4  # no sound is raised by more than brings this to the targe
 # Silero listens for a voice's fundamental, which a telephone cuts off. A lower gain below zero makes it anew.
 _LOPSIDED = 0.55
 _RELEASE = 0.07  # how fast the level's logarithm falls in a chunk: 19 dB a second, for a quiet reply's sake
-_STRETCH_CHUNKS = 32
 _ONE_ROW = frozen(table(1))
 
 
@@ -37,7 +36,7 @@ class VoiceDetector:
         context = np.full(CONTEXT, samples[0]) if self._context is None else self._context
         heard = np.concatenate([context, samples, np.full(-len(samples) % CHUNK, samples[-1])])
         self._context = heard[-CONTEXT:].copy()
-        idle = _idle_networks(os.getpid(), len(heard) // CHUNK == _STRETCH_CHUNKS)
+        idle = _idle_networks(os.getpid())
         try:
             network = idle.pop()
         except IndexError:
@@ -48,14 +47,8 @@ class VoiceDetector:
 
 
 def voice_in(stretch: Floats) -> Floats:
-    """Each chunk's probability, to a detector that has heard nothing else.
-
-    It goes in blocks of one length, on networks of their own, since a new length costs more than a short run does.
-    """
-    detector, size = VoiceDetector(), _STRETCH_CHUNKS * CHUNK
-    padded = np.concatenate([stretch, np.full(-len(stretch) % size, stretch[-1])])
-    blocks = [detector.probabilities(block) for block in padded.reshape(-1, size)]
-    return np.concatenate(blocks)[: -(-len(stretch) // CHUNK)]
+    """Each chunk's probability, to a detector that has heard nothing else."""
+    return VoiceDetector().probabilities(stretch)
 
 
 class _Network:
@@ -85,6 +78,6 @@ class _Network:
 
 
 @functools.cache
-def _idle_networks(process: int, for_stretches: bool) -> list[_Network]:
+def _idle_networks(process: int) -> list[_Network]:
     """There are as many as have ever been needed at once. A forked child makes its own."""
     return []
