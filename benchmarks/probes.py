@@ -93,8 +93,12 @@ def feed(model_path: str, clip: str, *paths: str) -> dict[str, float]:
 
     slowest()
     alone = slowest()
-    threading.Timer(0.2, model.transcribe, [long]).start()
-    return {"alone_ms": alone, "beside_ms": slowest()}
+    file = threading.Timer(0.2, model.transcribe, [long])
+    file.start()
+    beside = slowest()
+    while file.is_alive():  # the caches may grow at any time
+        beside = max(beside, slowest())
+    return {"alone_ms": alone, "beside_ms": beside}
 
 
 def _read(path: str) -> Any:

@@ -1,11 +1,14 @@
 """A folder of MP3 files on workers whose device costs nothing: its answers were recorded once, and are looked up."""
 
 import functools
+import multiprocessing
 import os
 import tempfile
 import time
 from collections.abc import Collection, Sized
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 from unittest.mock import patch
 
 import av
@@ -28,8 +31,13 @@ from wavo.graph.backend import Backend
 
 Answers = dict[object, Decoded]
 
-_COPIES, _ROUNDS, _RATE = 12, 2, 44_100
-_SETUPS = {"one worker on one core": (1, 1), "one worker on two cores": (1, 2), "two workers on two cores": (2, 2)}
+_COPIES, _ROUNDS, _RATE = 12, 3, 44_100
+
+
+class _Run(NamedTuple):
+    subfolder: str
+    workers: int
+    cores: set[int]
 
 
 class _Replay:
@@ -54,36 +62,46 @@ class _Replay:
 
 def workers(model: Path) -> Table:
     """From the first file listed to the last transcript written, with the workers' start."""
-    cores, times = sorted(os.sched_getaffinity(0)), {name: list[float]() for name in _SETUPS}
+    first, second = sorted(os.sched_getaffinity(0))[:2]
+    setups = {
+        "one worker on one core": [_Run("", 1, {first})],
+        "one worker on two cores": [_Run("", 1, {first, second})],
+        "two workers on two cores": [_Run("", 2, {first, second})],
+        # They share nothing but the machine, so no design can do better.
+        "two runs, each with a core and half the files": [_Run("0", 1, {first}), _Run("1", 1, {second})],
+    }
+    times = {setup: list[float]() for setup in setups}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         originals = [_as_mp3(clip.path, folder) for clip in read_manifest("chapters")]
         answers, seconds = _recorded(model, originals)
         for copy in range(_COPIES):
-            (place := folder / "in" / str(copy)).mkdir(parents=True)
+            (place := folder / "in" / str(copy % 2) / str(copy)).mkdir(parents=True)
             for path in originals:
                 os.link(path, place / path.name)
-        try:
+        with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as drivers:
             for _ in range(_ROUNDS):
-                for setup, (count, core_count) in _SETUPS.items():
-                    os.sched_setaffinity(0, cores[:core_count])
-                    times[setup].append(_run(folder, model, answers, count, core_count))
-        finally:
-            os.sched_setaffinity(0, cores)
+                for setup, runs in setups.items():
+                    times[setup].append(max(drivers.map(functools.partial(_time, folder, model, answers), runs)))
     speeds = {setup: _COPIES * seconds / float(np.median(each)) for setup, each in times.items()}
-    first = next(iter(speeds.values()))
+    slowest = next(iter(speeds.values()))
     return {
-        setup: {"times_real_time": round(speed), "speed": round(speed / first, 2)} for setup, speed in speeds.items()
+        setup: {"times_real_time": round(speed), "speed": round(speed / slowest, 2)} for setup, speed in speeds.items()
     }
 
 
-def _run(folder: Path, model: Path, answers: Answers, count: int, cores: int) -> float:
-    outputs = Outputs(folder=folder / "out", skips_existing=False, overwrite=True, keeps_words=False, layout={})
+def _time(folder: Path, model: Path, answers: Answers, run: _Run) -> float:
+    os.sched_setaffinity(0, run.cores)
+    outputs = Outputs(
+        folder=folder / "out" / run.subfolder, skips_existing=False, overwrite=True, keeps_words=False, layout={}
+    )
+    allotments = [Allotment("cpu", len(run.cores) // run.workers)] * run.workers
     began = time.perf_counter()
-    job = ArchiveJob(folders.walk(Task(str(folder / "in"), "", ("json",))), outputs, {}, lambda outcome: None)
+    tasks = folders.walk(Task(str(folder / "in" / run.subfolder), "", ("json",)))
+    job = ArchiveJob(tasks, outputs, {}, lambda outcome: None)
     with job.settling():
         job.backlog.wait_until_whole(10)
-        job.run_on_workers(functools.partial(_replaying, model, answers), [Allotment("cpu", cores // count)] * count)
+        job.run_on_workers(functools.partial(_replaying, model, answers), allotments)
     assert job.tally.done and not job.tally.failed
     return time.perf_counter() - began
 

@@ -184,6 +184,7 @@ def allotted(monkeypatch, workers=None, device="auto", cores=16, memory=64 * GIB
     [
         ({}, [("auto", 2)] * 8),
         ({"cores": 2}, [("auto", None)]),
+        ({"device": "auto-gpu", "gpus": 2, "cores": 4}, [(Auto(gpu, at_once=True), 2) for gpu in (0, 1)]),
         ({"files": 1}, [("auto", None)]),
         ({"files": 3}, [("auto", 5), ("auto", 5), ("auto", 6)]),
         ({"memory": 2 * GIB}, [("auto", 8)] * 2),

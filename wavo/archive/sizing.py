@@ -7,7 +7,7 @@ from typing import NamedTuple
 import psutil
 
 from wavo.archive.backlog import Counts
-from wavo.backends import Auto, Device, list_adapters, may_have_gpu
+from wavo.backends import Auto, Device, checked_device, is_automatic, list_adapters, may_have_gpu
 from wavo.backends.threads import usable_processors
 from wavo.errors import DeviceError
 
@@ -33,12 +33,13 @@ def allotments_for(
     if due.is_whole:
         count = max(min(count, due.due), 1)
     gpus = []
-    if count > 1 and device in ("auto", "gpu"):
+    if count > 1 and (is_automatic(device) or device == "gpu"):
         with contextlib.suppress(DeviceError):  # the workers will meet it too, and tell of it
             gpus = gpus_for(device)
-    if not workers and (gpus or device not in ("auto", "cpu")):
+    if not workers and (gpus or not (is_automatic(device) or device == "cpu")):
         count = min(count, max(len(gpus), 1) * workers_on_a_gpu(model_bytes))
-    devices: list[Device] = [Auto(gpu) if device == "auto" else gpu for gpu in gpus] or [device]
+    wanted = checked_device(device)
+    devices: list[Device] = [wanted._replace(gpu=gpu) if isinstance(wanted, Auto) else gpu for gpu in gpus] or [device]
     if count == 1:
         return [Allotment(devices[0], threads)]
     cores = usable_processors()
@@ -53,7 +54,7 @@ def workers_on_a_gpu(model_bytes: int) -> int:
 
 def gpus_for(device: str) -> list[int]:
     """This machine's, by their indexes in `wavo devices`. A GPU is listed there once for each API, so one is taken."""
-    if device == "cpu" or (device == "auto" and not may_have_gpu()):
+    if device == "cpu" or (is_automatic(device) and not may_have_gpu()):
         return []
     adapters = list_adapters()
     best = [(adapter.api, adapter.kind) for adapter in adapters[:1] if device == "gpu" or not adapter.is_software]

@@ -35,6 +35,10 @@ def checked_device(device: Device) -> Device:
     return _AUTOMATIC.get(device, device)
 
 
+def is_automatic(device: Device) -> bool:
+    return isinstance(_AUTOMATIC.get(device, device), Auto)
+
+
 def open_gpu(device: Device, model: str = "") -> Backend | None:
     """The GPU that `device` names, or None if that is the CPU. What is measured of a model is kept under `model`."""
     if device == "cpu":

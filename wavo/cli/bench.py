@@ -17,7 +17,7 @@ import wavo
 from wavo.audio.mixing import Mono16k
 from wavo.audio.recording import Recording
 from wavo.audio.samples import NO_SAMPLES, SAMPLE_RATE
-from wavo.backends import hardware_adapter
+from wavo.backends import hardware_adapter, is_automatic
 from wavo.backends.cpu import native_targets
 from wavo.backends.gpu.checked import CheckedGpu
 from wavo.cli import console, loading
@@ -70,15 +70,18 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _measure_first(arguments: argparse.Namespace, clip: Floats, timings: dict[str, float]) -> _Figures:
     """Under `auto` it takes a GPU at once, and gives one that was slower than the CPU another chance."""
-    if arguments.device != "auto":
+    if not is_automatic(arguments.device):
         return _measure(arguments, clip, timings)
+    faults = []
     try:
         if hardware_adapter():
             return _measure(_on("gpu", arguments), clip, timings)
     except DeviceError as error:
-        warn(f"{error}; using the CPU")
+        warn(fault := f"{error}; using the CPU")
+        faults.append(("warning", fault))
         timings.clear()
-    return _measure(_on("cpu", arguments), clip, timings)
+    figures = _measure(_on("cpu", arguments), clip, timings)
+    return figures._replace(rows=figures.rows + faults)
 
 
 def _on(device: str, arguments: argparse.Namespace) -> argparse.Namespace:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import wavo
+from wavo.backends import is_automatic
 from wavo.cli import console, whisper
 
 M = TypeVar("M", "wavo.Transcriber", "wavo.LanguageModel")
@@ -45,7 +46,9 @@ def wants_whisper(arguments: argparse.Namespace) -> bool:
 
 
 def log_level(arguments: argparse.Namespace) -> int:
-    return logging.DEBUG if arguments.verbose else logging.INFO if arguments.device == "auto" else logging.WARNING
+    if arguments.verbose:
+        return logging.DEBUG
+    return logging.INFO if is_automatic(arguments.device) else logging.WARNING
 
 
 @contextlib.contextmanager

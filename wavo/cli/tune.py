@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import wavo
 from wavo import models
-from wavo.backends import hardware_adapter
+from wavo.backends import hardware_adapter, is_automatic
 from wavo.backends.gpu.checked import CheckedGpu
 from wavo.backends.gpu.tuner import Finding
 from wavo.cli import console, loading
@@ -24,9 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     is_text = arguments.model and open_model(arguments.model).architecture in models.TEXT
-    if arguments.device == "auto" and hardware_adapter():
+    if is_automatic(arguments.device) and hardware_adapter():
         arguments.device = "gpu"  # even if it is known to be slower than the CPU
-    if arguments.device in ("auto", "cpu"):
+    if is_automatic(arguments.device) or arguments.device == "cpu":
         console.output("Nothing to tune: wavo runs on the CPU here, whose kernels are already made for it.\n")
         console.output("`--device` names an adapter from `wavo devices`, a software one too.\n")
         return
