@@ -23,7 +23,7 @@ import soundfile
 import wavo
 from benchmarks.manifests import read_manifest
 from benchmarks.process import peak_mib
-from wavo.archive import cluster, folders
+from wavo.archive import cluster, listing
 from wavo.archive.job import ArchiveJob
 from wavo.archive.outputs import Outputs
 from wavo.archive.tasks import Task
@@ -107,7 +107,7 @@ def _drive(folder: Path) -> None:
     stand_in: Any = _StandIn
     with cluster.connected(cluster.LOCAL, "cpu", model_bytes=0):
         began, processor = time.perf_counter(), time.process_time()
-        job = ArchiveJob(folders.walk(Task(str(folder / "in"), "", ("json",))), outputs, {}, lambda outcome: None)
+        job = ArchiveJob(listing.walk(Task(str(folder / "in"), "", ("json",))), outputs, {}, lambda outcome: None)
         with job.settling():
             job.run_on_ray(stand_in, "cpu", threads=1, model_bytes=0)
         figures = {

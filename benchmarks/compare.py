@@ -28,10 +28,9 @@ from benchmarks.engines import Engine, MoonshineVoice, Table, TranscribeCpp, Wav
 from benchmarks.manifests import DATA, JFK, JFK_TEXT, TINY, error_rate, read_manifest
 from benchmarks.release import RELEASE, released_model
 from wavo.backends import list_adapters
-from wavo.backends.cpu import native_targets
+from wavo.backends.cpu import native_targets, thread_count
 from wavo.backends.native import NativeBackend
-from wavo.backends.threads import thread_count
-from wavo.files.resolve import locate
+from wavo.hub.resolve import locate
 
 Parts = Iterator[tuple[str, Callable[[], Table]]]
 _STORY, _STORY_TOKENS = "Once upon a time", 64

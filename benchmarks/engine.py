@@ -17,7 +17,7 @@ from benchmarks import process, replay
 from benchmarks.engines import Table, in_turns
 from benchmarks.manifests import JFK, read_manifest
 from benchmarks.release import export_release
-from wavo.files.resolve import locate
+from wavo.hub.resolve import locate
 
 BASELINE = "8f110bc"
 # The command, on a machine whose adapter passes for hardware, and whose driver's process takes 3 s to answer.

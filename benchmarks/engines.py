@@ -11,10 +11,10 @@ from typing import Any, Protocol, TypeVar
 import soundfile
 
 from wavo import Moonshine
-from wavo.backends.threads import thread_count
+from wavo.backends.cpu import thread_count
 from wavo.graph.weights import Floats
-from wavo.speech.pieces import Piece
-from wavo.speech.segmenter import RECORDING, Segmenter
+from wavo.speech.chunking.chunk import Piece
+from wavo.speech.chunking.chunker import RECORDING, Segmenter
 
 T = TypeVar("T")
 Table = dict[str, dict[str, float]]  # figures by name, for each row

@@ -11,7 +11,7 @@ from benchmarks import random_gpt_oss
 from benchmarks.engines import in_turns
 from benchmarks.llama_cpp import NEW_TOKENS, PROMPT_TOKENS, print_its_speed
 from wavo import LanguageModel
-from wavo.cli.console import peak_memory
+from wavo.cli.terminal.console import peak_memory
 
 
 def measure(path: Path) -> None:

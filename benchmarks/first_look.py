@@ -12,7 +12,8 @@ import soundfile
 
 import wavo
 from benchmarks.manifests import JFK, JFK_TEXT, TINY
-from wavo.backends import gpu, list_adapters
+from wavo.backends import list_adapters
+from wavo.backends.webgpu import checked
 from wavo.graph.weights import Floats
 
 _SECONDS, _MOST_CALLS = 5.0, 200  # for the clip's time
@@ -33,7 +34,7 @@ def main() -> None:
         model.transcribe(samples, single_pass=True)
         report("each kernel's ms", {name: round(1000 * spent, 3) for name, spent in timings.items()})
     for portable in (False, True):
-        wrong += (found := gpu.check(adapters[0], portable, thorough=True))
+        wrong += (found := checked.check(adapters[0], portable, thorough=True))
         report(f"wrong {'portable kernels' if portable else 'kernels with optional features'}", found)
     raise SystemExit(bool(wrong))
 

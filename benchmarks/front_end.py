@@ -12,15 +12,14 @@ import soxr
 from benchmarks import peaks
 from benchmarks.engines import Table, in_turns, pieces_of, read
 from benchmarks.manifests import read_manifest
-from wavo.audio.prefetch import NOT_YET
 from wavo.audio.recording import Audio, Recording
 from wavo.audio.samples import Block
 from wavo.backends.native import NativeBackend
 from wavo.backends.native.program import NativeProgram
-from wavo.files.gguf import read_gguf
+from wavo.formats.gguf import read_gguf
 from wavo.models import load_speech_model
-from wavo.speech import voice
-from wavo.speech.cutting import Cutter
+from wavo.speech.chunking import vad
+from wavo.speech.chunking.reader import NOT_YET, Cutter
 from wavo.speech.options import checked_options
 
 
@@ -53,7 +52,7 @@ def speed(model_path: Path) -> Table:
 
 def detector_profile() -> Table:
     recordings = [read(clip.path) for clip in read_manifest("chapters")]
-    voice.VoiceDetector().probabilities(recordings[0][:512])
-    program = voice._idle_networks(os.getpid())[-1]._program  # the one that a single thread always gets
+    vad.VoiceDetector().probabilities(recordings[0][:512])
+    program = vad._idle_networks(os.getpid())[-1]._program  # the one that a single thread always gets
     assert isinstance(program, NativeProgram) and isinstance(program._backend, NativeBackend)
     return peaks.shares(program._backend, lambda: [list(pieces_of(recording)) for recording in recordings])

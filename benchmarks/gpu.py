@@ -12,16 +12,16 @@ import numpy as np
 import soundfile
 
 from benchmarks.engines import Table, Wavo, in_turns
-from wavo.backends.gpu.checked import CheckedGpu
 from wavo.backends.known_answers import Case
 from wavo.backends.webgpu.adapters import Adapter
 from wavo.backends.webgpu.backend import WebGpuBackend
-from wavo.engine.runners.autoregressive.sequence import Sequence, token_rows
-from wavo.files.model_file import ModelFile, StoredTensor
+from wavo.backends.webgpu.checked import CheckedGpu
+from wavo.engine.runners.autoregressive.slots import Sequence, token_rows
+from wavo.formats.model_file import ModelFile, StoredTensor
 from wavo.graph.weights import Q8_0, Floats
 from wavo.models import load_text_model
-from wavo.nn.choice import GREEDY
 from wavo.nn.decoder import DecoderState
+from wavo.nn.sampler import GREEDY
 
 
 def tuning(engine: Wavo, samples: Floats) -> Table:

@@ -12,12 +12,12 @@ from unittest.mock import patch
 from benchmarks.engines import Table
 from wavo.backends import list_adapters
 from wavo.backends.webgpu.backend import WebGpuBackend
-from wavo.backends.webgpu.pace import Pace
-from wavo.engine.runners.autoregressive.sequence import Sequence, token_rows
-from wavo.files.gguf import read_gguf
+from wavo.backends.webgpu.device import Pace
+from wavo.engine.runners.autoregressive.slots import Sequence, token_rows
+from wavo.formats.gguf import read_gguf
 from wavo.models import load_speech_model
-from wavo.nn.choice import GREEDY
 from wavo.nn.decoder import DecoderState
+from wavo.nn.sampler import GREEDY
 
 _FIRST_RESULT = """import time
 began = time.perf_counter()

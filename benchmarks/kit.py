@@ -14,7 +14,7 @@ import zipfile
 from pathlib import Path
 
 from benchmarks.manifests import DATA, JFK, TINY
-from wavo.files.resolve import locate
+from wavo.hub.resolve import locate
 
 _PART_BYTES = 60 << 20
 _FIRST_WHEELS = {

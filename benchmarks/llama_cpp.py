@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from wavo.backends.threads import thread_count
+from wavo.backends.cpu import thread_count
 
 PROMPT_TOKENS, NEW_TOKENS = 256, 64
 

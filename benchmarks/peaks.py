@@ -16,10 +16,10 @@ from wavo.backends.native.compiler import address_of
 from wavo.backends.native.kernels.parts.caches import slot_bytes
 from wavo.backends.native.kernels.parts.tiles import multiply_add_pairs, new_tile
 from wavo.backends.native.language import Floats, Kernel, Task, Value, Variable, loop, multiply_add, target, zeros
-from wavo.backends.native.panels import weights_of
+from wavo.backends.native.memory import weights_of
 from wavo.backends.native.program import NativeProgram
 from wavo.graph import ops
-from wavo.graph.labels import describe
+from wavo.graph.ops import describe
 from wavo.graph.rows import Rows
 from wavo.graph.rows import Table as RowTable
 

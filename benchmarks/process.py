@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.engines import Engine, Table, Wavo, in_turns, read
 from benchmarks.manifests import JFK, JFK_TEXT, error_rate
-from wavo.backends.threads import thread_count
+from wavo.backends.cpu import thread_count
 
 _PEER_SCRIPT = """import sys, soundfile, transcribe_cpp
 with transcribe_cpp.Model(sys.argv[1], backend="cpu") as model, model.session(n_threads=int(sys.argv[3])) as session:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 
-from wavo.files.token_types import CONTROL, NORMAL, STAND_INS
+from wavo.formats.token_types import CONTROL, NORMAL, STAND_INS
 
 MARKS = [f"<|{name}|>" for name in ("startoftext", "endoftext", "return", "channel", "start", "end", "message", "call")]
 _TYPES = gguf.GGMLQuantizationType

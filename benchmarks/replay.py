@@ -18,7 +18,7 @@ import soxr
 import wavo
 from benchmarks.engines import Table, read
 from benchmarks.manifests import read_manifest
-from wavo.archive import folders
+from wavo.archive import listing
 from wavo.archive.job import ArchiveJob
 from wavo.archive.outputs import Outputs
 from wavo.archive.sizing import Allotment
@@ -97,7 +97,7 @@ def _time(folder: Path, model: Path, answers: Answers, run: _Run) -> float:
     )
     allotments = [Allotment("cpu", len(run.cores) // run.workers)] * run.workers
     began = time.perf_counter()
-    tasks = folders.walk(Task(str(folder / "in" / run.subfolder), "", ("json",)))
+    tasks = listing.walk(Task(str(folder / "in" / run.subfolder), "", ("json",)))
     job = ArchiveJob(tasks, outputs, {}, lambda outcome: None)
     with job.settling():
         job.backlog.wait_until_whole(10)

@@ -7,8 +7,8 @@ import transformers
 from benchmarks.engines import in_turns
 from benchmarks.llama_cpp import NEW_TOKENS, PROMPT_TOKENS, print_its_speed
 from wavo import LanguageModel
-from wavo.files.catalog import CATALOG, DEFAULT_TEXT
-from wavo.files.resolve import locate
+from wavo.hub.catalog import CATALOG, DEFAULT_TEXT
+from wavo.hub.resolve import locate
 
 STORY = "Once upon a time"
 

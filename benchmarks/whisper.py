@@ -15,9 +15,9 @@ from ctranslate2.converters import TransformersConverter
 import wavo
 from benchmarks.engines import in_turns
 from benchmarks.manifests import error_rate, read_manifest
-from wavo.backends.threads import thread_count
-from wavo.files.convert.download import download_source
+from wavo.backends.cpu import thread_count
 from wavo.graph.weights import Floats
+from wavo.hub.checkpoints import download_source
 
 Engine = Callable[[Floats], str]
 

@@ -22,8 +22,8 @@ from benchmarks.manifests import DATA
 from wavo import Moonshine
 from wavo.backends import list_adapters
 from wavo.backends.cpu import open_cpu
-from wavo.files.convert import read_source
-from wavo.files.convert.writer import write_gguf
+from wavo.formats.convert import read_source
+from wavo.formats.convert.writer import write_gguf
 
 ROOT = Path(__file__).parents[1]
 VOICE_ASSETS = Path(importlib.util.find_spec("moonshine_voice").origin).parent / "assets"

@@ -13,21 +13,20 @@ import snapshots
 from benchmarks import random_gpt_oss
 from wavo import LanguageModel, ModelError
 from wavo.audio import wav
-from wavo.audio.pipe import Pipe
-from wavo.files import llama2c
-from wavo.files.convert import MOONSHINE_TYPES, moonshine_onnx, moonshine_voice, read_source, whisper
-from wavo.files.convert.checkpoint import parse_json, parse_safetensors, read_config
-from wavo.files.convert.moonshine import with_tokens
-from wavo.files.convert.onnx import parse_onnx
-from wavo.files.convert.ort import parse_ort
-from wavo.files.convert.vocabulary import read_tokens
-from wavo.files.convert.writer import write_gguf
-from wavo.files.gguf import parse_gguf
-from wavo.files.language import labelled
-from wavo.files.model_file import ModelFile, StoredTensor
-from wavo.files.snapshot import parse_snapshot
+from wavo.audio.wav import Pipe
+from wavo.formats import llama2c
+from wavo.formats.convert import MOONSHINE_TYPES, moonshine_onnx, moonshine_voice, read_source, whisper
+from wavo.formats.convert.checkpoint import parse_json, parse_safetensors, read_config, read_tokens
+from wavo.formats.convert.moonshine import with_tokens
+from wavo.formats.convert.onnx import parse_onnx
+from wavo.formats.convert.ort import parse_ort
+from wavo.formats.convert.writer import write_gguf
+from wavo.formats.gguf import parse_gguf
+from wavo.formats.language import labelled
+from wavo.formats.model_file import ModelFile, StoredTensor
+from wavo.formats.snapshot import parse_snapshot
 from wavo.models import SPEECH, load_text_model
-from wavo.speech.families import transcriber_of
+from wavo.speech.transcriber import transcriber_of
 from wavo.tokens.tokenizer import Tokenizer
 
 NOISE = np.random.default_rng(0).normal(0, 0.1, 2000).astype(np.float32)

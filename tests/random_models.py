@@ -8,9 +8,9 @@ import transformers
 from conftest import VOICE_ASSETS
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from wavo.files.convert import read_source
-from wavo.files.convert.moonshine_voice import parse_tokenizer
-from wavo.files.convert.writer import write_gguf
+from wavo.formats.convert import read_source
+from wavo.formats.convert.moonshine_voice import parse_tokenizer
+from wavo.formats.convert.writer import write_gguf
 
 transformers.logging.disable_progress_bar()
 

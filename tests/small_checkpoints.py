@@ -3,8 +3,8 @@
 import pytest
 from compatibility import inputs
 
-from wavo.files.convert import read_source
-from wavo.files.convert.writer import write_gguf
+from wavo.formats.convert import read_source
+from wavo.formats.convert.writer import write_gguf
 
 
 @pytest.fixture(scope="session")

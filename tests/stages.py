@@ -1,7 +1,7 @@
 """What a speech model computes on its way, to compare with other implementations."""
 
-from wavo.engine.runners.autoregressive.sequence import Sequence, token_rows
-from wavo.files.gguf import read_gguf
+from wavo.engine.runners.autoregressive.slots import Sequence, token_rows
+from wavo.formats.gguf import read_gguf
 from wavo.graph.ops import Cache, Heads
 from wavo.models import load_speech_model
 from wavo.nn.decoder import DecoderState

@@ -65,11 +65,11 @@ class Hub(http.server.ThreadingHTTPServer):
 
     def locate(self, *names, env=()):
         """The path of each model, or the message of its error."""
-        return self._each("wavo.files.resolve", "locate", names, env)
+        return self._each("wavo.hub.resolve", "locate", names, env)
 
     def remove(self, *names):
         """The bytes that removing each one freed, or the message of its error."""
-        return self._each("wavo.files.removal", "remove", names, ())
+        return self._each("wavo.hub.removal", "remove", names, ())
 
     def _each(self, module, function, names, env):
         """In one process, since importing the client takes longer than all the rest."""

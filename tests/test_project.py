@@ -15,19 +15,20 @@ import wavo
 
 # What each part may import, besides itself and the small modules at the top of the package.
 MAY_IMPORT = {
-    "cli": {"archive", "serve", "engine", "speech", "audio", "models", "graph", "files", "backends"},
-    "archive": {"speech", "output", "files", "backends"},
+    "cli": {"archive", "serve", "speech", "engine", "models", "audio", "backends", "hub", "formats", "graph"},
+    "archive": {"speech", "output", "backends"},
     "serve": set(),
-    "speech": {"output", "audio", "engine", "tokens", "models", "nn", "graph", "files", "backends"},
-    "text": {"engine", "tokens", "models", "nn", "graph", "files"},
-    "engine": {"audio", "backends", "nn", "graph", "files"},
-    "models": {"audio", "nn", "graph", "files"},
-    "output": {"audio", "files"},
-    "tokens": {"files"},
-    "backends": {"graph", "files"},
-    "files": {"graph"},
-    "audio": {"graph"},
+    "speech": {"output", "engine", "tokens", "models", "nn", "audio", "backends", "hub", "formats", "graph"},
+    "text": {"engine", "tokens", "models", "nn", "hub", "formats", "graph"},
+    "output": {"audio"},
+    "engine": {"nn", "audio", "backends", "formats", "graph"},
+    "tokens": {"formats"},
+    "models": {"nn", "audio", "formats", "graph"},
     "nn": {"graph"},
+    "audio": {"graph"},
+    "backends": {"graph"},
+    "hub": {"formats", "graph"},
+    "formats": {"graph"},
     "graph": set(),
 }
 
@@ -78,7 +79,7 @@ def test_the_main_commands_use_only_the_public_api():
         module_graph(),
         [f"wavo.cli.{name}" for name in ("transcribe", "listen", "render", "generate", "chat", "serve")],
     )
-    graph["wavo.cli.transcribe"].remove("wavo.cli.archive")  # archives have no public API
+    graph["wavo.cli.commands.transcribe"].remove("wavo.cli.archive")  # archives have no public API
     for module in waiting:
         assert all(name == "wavo" or name.startswith(("wavo.cli", "wavo.serve")) for name in graph[module]), module
         waiting += graph[module] - {"wavo", *waiting}

@@ -11,10 +11,9 @@ if TYPE_CHECKING:
     from wavo.output.reader import read_transcript
     from wavo.output.transcript import Event, Segment, Transcript, Word
     from wavo.output.writers import OUTPUT_FORMATS, format_transcript, write_transcript
-    from wavo.speech.families import Moonshine, Whisper, load
-    from wavo.speech.listener import Listener
-    from wavo.speech.stream import Stream
-    from wavo.speech.transcriber import Transcriber
+    from wavo.speech.live.listener import Listener
+    from wavo.speech.live.stream import Stream
+    from wavo.speech.transcriber import Moonshine, Transcriber, Whisper, load
     from wavo.text.completion import Completion
     from wavo.text.language_model import Generation, LanguageModel
 
@@ -54,10 +53,9 @@ _HOMES = {
     "output.reader": ("read_transcript",),
     "output.transcript": ("Event", "Segment", "Transcript", "Word"),
     "output.writers": ("OUTPUT_FORMATS", "format_transcript", "write_transcript"),
-    "speech.families": ("Moonshine", "Whisper", "load"),
-    "speech.listener": ("Listener",),
-    "speech.stream": ("Stream",),
-    "speech.transcriber": ("Transcriber",),
+    "speech.live.listener": ("Listener",),
+    "speech.live.stream": ("Stream",),
+    "speech.transcriber": ("Moonshine", "Transcriber", "Whisper", "load"),
     "text.completion": ("Completion",),
     "text.language_model": ("Generation", "LanguageModel"),
 }

@@ -1,7 +1,9 @@
 """The codes of languages, and what a language changes in how its text is put together."""
 
+import difflib
 import re
 import unicodedata
+from collections.abc import Collection
 
 from wavo.errors import UsageError
 
@@ -80,3 +82,14 @@ def belong_together(left: str, right: str) -> bool:
     clings_to_left = (category.startswith(("P", "M")) and category not in _OPENING) or right in _TRAILING
     clings_to_right = unicodedata.category(left) in _OPENING or left in _LEADING
     return clings_to_left or clings_to_right or (left.isascii() and right.isascii())
+
+
+def language_refusal(name: str, known: Collection[str], wanted: str) -> UsageError:
+    if wanted == AUTO:
+        return UsageError(f"{name}: it cannot detect a language; whisper-base can")
+    if len(known) == 1:
+        return UsageError(f"{name}: its language is {next(iter(known))!r:.20}, not {wanted!r:.40}")
+    near = difflib.get_close_matches(wanted, [NAMES[code] for code in known if code in NAMES], 1)
+    hint = f"did you mean {near[0].title()}?" if near else 'give a code such as "de", a name in English, or "auto"'
+    hint = "whisper-large-v3-turbo does" if wanted in NAMES else hint
+    return UsageError(f"{name}: it knows no language {wanted!r:.40}; {hint}")

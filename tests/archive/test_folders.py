@@ -14,11 +14,11 @@ from recordings import written
 from servers import eventually
 
 from wavo import UsageError
-from wavo.archive.lists import read_list
+from wavo.archive.listing import read_list
 from wavo.archive.outputs import Outputs
 from wavo.archive.tasks import Task
 from wavo.archive.worker import Worker
-from wavo.speech.recognizer import Recognizer
+from wavo.speech.recognize.recognizer import Recognizer
 
 
 @pytest.fixture

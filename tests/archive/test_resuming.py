@@ -15,7 +15,7 @@ from servers import eventually
 from benchmarks.archive import finished_archive
 from benchmarks.process import peak_mib
 from wavo import WavoWarning, format_transcript
-from wavo.speech.recognizer import Recognizer
+from wavo.speech.recognize.recognizer import Recognizer
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from conftest import SAMPLE, WORDS, words_of
 from recordings import FORMATS, piped, written
 
 from wavo import AudioError, OutputError
-from wavo.audio.playback import Playback
+from wavo.audio.live import Playback
 from wavo.audio.recording import Recording
 from wavo.audio.samples import Block
 from wavo.notices import Notices

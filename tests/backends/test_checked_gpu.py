@@ -14,24 +14,22 @@ from conftest import ROOT, wavo
 from gpus import miscompile
 
 from wavo import DeviceError, LanguageModel, Moonshine, UsageError, WavoWarning, backends
-from wavo.backends import known_answers, verdicts
-from wavo.backends.gpu import checked
-from wavo.backends.webgpu import adapters
-from wavo.backends.webgpu.device import Device
+from wavo.backends import known_answers, records
+from wavo.backends.webgpu import adapters, checked
+from wavo.backends.webgpu.device import LEAST_WORK, Device, Pace
 from wavo.backends.webgpu.kernels.tuning import SIZES, Tuning
-from wavo.backends.webgpu.pace import LEAST_WORK, Pace
 from wavo.backends.webgpu.process import DriverProcess
 from wavo.backends.webgpu.program import StagedProgram
 from wavo.cli import main
 from wavo.engine.request import Request
 from wavo.engine.runners import run_to_end
-from wavo.files.store import cache_folder
+from wavo.fs import cache_folder
 
 
 @pytest.fixture
 def command(monkeypatch, capsys):
     """Runs one in this process, where the adapter can be passed off as hardware."""
-    monkeypatch.setattr("wavo.cli.console.set_up", lambda: None)
+    monkeypatch.setattr("wavo.cli.terminal.console.set_up", lambda: None)
     monkeypatch.setattr("wavo.cli.interrupts.caught", contextlib.nullcontext)
     return lambda *arguments: (main(list(map(str, arguments))), capsys.readouterr().out)
 
@@ -39,10 +37,8 @@ def command(monkeypatch, capsys):
 @pytest.fixture
 def unseen(fresh_cache, monkeypatch):
     """An adapter with no records, which is spared the first checks: these tests are about the later ones."""
-    recall = verdicts.recall_or_check
-    monkeypatch.setattr(
-        verdicts, "recall_or_check", lambda path, check: "adapters" in path.parts or recall(path, check)
-    )
+    recall = records.recall_or_check
+    monkeypatch.setattr(records, "recall_or_check", lambda path, check: "adapters" in path.parts or recall(path, check))
     monkeypatch.delenv("WAVO_PORTABLE", raising=False)
     return fresh_cache
 
@@ -81,7 +77,7 @@ def test_a_wrong_gpu_is_caught_remembered_and_cleared_by_doctor(hardware, fresh_
     monkeypatch.setattr(
         known_answers, "gpu_checks", lambda thorough: (check for check in quick(False) if check[0] == "pick")
     )
-    monkeypatch.setattr("wavo.cli.doctor.list_adapters", lambda: [hardware])
+    monkeypatch.setattr("wavo.cli.commands.machine.list_adapters", lambda: [hardware])
     with monkeypatch.context() as driver:
         miscompile(driver, "a.logit > b.logit", "a.logit < b.logit")
         with pytest.warns(WavoWarning, match="failed wavo's known-answer checks.*using the CPU"):
@@ -97,7 +93,9 @@ def test_a_wrong_gpu_is_caught_remembered_and_cleared_by_doctor(hardware, fresh_
         and hardware.driver in report
         and checked.Records(hardware).get(checked.VARIANT + "any", bool) is None
     )
-    monkeypatch.setattr("wavo.backends.gpu.check", lambda *given, **more: pytest.fail("it should be remembered"))
+    monkeypatch.setattr(
+        "wavo.backends.webgpu.checked.check", lambda *given, **more: pytest.fail("it should be remembered")
+    )
     assert Moonshine.load(tiny_path).device == str(hardware)
 
 
@@ -322,7 +320,7 @@ def test_bench_sets_the_cpu_beside_the_gpu_and_auto_takes_the_faster(
 ):
     if not adapters.find_adapters()[0].is_software:
         pytest.skip("only a software adapter is sure to be slower than the CPU")
-    monkeypatch.setattr("wavo.cli.bench._SECONDS_EACH", 0.1)
+    monkeypatch.setattr("wavo.cli.commands.bench._SECONDS_EACH", 0.1)
     soundfile.write(clip := tmp_path / "clip.wav", speech[:16000], 16000)
     status, report = command("bench", clip, "-m", tiny_path)
     assert status == 0 and re.match(rf"device +{re.escape(str(hardware))}\n", report) and hardware.driver in report

@@ -14,10 +14,9 @@ import soundfile
 from conftest import SAMPLE, WORDS, new_cache, python, wavo, words_of
 
 from wavo import LanguageModel, Moonshine, UsageError
-from wavo.backends.cpu import native_targets, open_cpu
+from wavo.backends.cpu import container_quotas, native_targets, open_cpu, thread_count
 from wavo.backends.native import compiler
 from wavo.backends.native.pool import Pool
-from wavo.backends.threads import container_quotas, thread_count
 from wavo.graph import ops
 from wavo.graph.rows import Rows, plain
 
@@ -181,7 +180,7 @@ def test_the_default_number_of_threads(monkeypatch, processors, setting, expecte
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(processors)), raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", setting)
     for quotas, allowed in (([], expected), ([8.0, 2.5], min(expected, 3)), ([0.1], 1)):
-        monkeypatch.setattr("wavo.backends.threads.container_quotas", lambda root, quotas=quotas: quotas)
+        monkeypatch.setattr("wavo.backends.cpu.container_quotas", lambda root, quotas=quotas: quotas)
         assert thread_count() == allowed
 
 
@@ -227,7 +226,7 @@ def test_a_fork_waits_for_the_compiler(tmp_path):
     script = """if True:
         import faulthandler, os, sys, threading, time
         from wavo.backends.native import compiler
-        from wavo.backends.native.kernels.pick import Pick
+        from wavo.backends.native.kernels.sample import Pick
         target, is_compiling, compile_routine = compiler.host_targets()[0], threading.Event(), compiler.compile_routine
         compiler.compile_routine = lambda *given: is_compiling.set() or time.sleep(0.2) or compile_routine(*given)
         threading.Thread(target=compiler.address_of, args=(Pick(1, ()), target)).start()

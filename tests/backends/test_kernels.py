@@ -11,13 +11,11 @@ from wavo import DeviceError
 from wavo.backends import known_answers as known
 from wavo.backends.reference import ReferenceBackend
 from wavo.backends.webgpu import shader
-from wavo.backends.webgpu.device import Device
+from wavo.backends.webgpu.device import Device, Pace
 from wavo.backends.webgpu.kernels import stages_of
 from wavo.backends.webgpu.kernels.chains import Chains
 from wavo.backends.webgpu.kernels.tuning import SIZES, Tuning
-from wavo.backends.webgpu.pace import Pace
-from wavo.backends.webgpu.vectors import Vectors
-from wavo.backends.webgpu.weights import Shards
+from wavo.backends.webgpu.weights import Shards, Vectors
 from wavo.graph import ops
 from wavo.graph.fusion import STAGES, fuse
 from wavo.graph.rows import Rows, packed, table

@@ -13,7 +13,6 @@ from wavo.backends.native.kernels.attention_tile import AttentionTile
 from wavo.backends.native.kernels.parts.blocks import Layout
 from wavo.backends.native.kernels.prepare import Inputs
 from wavo.backends.native.kernels.product import Product
-from wavo.backends.native.stages import chains
 from wavo.graph.weights import F32, Q8_0
 
 pytestmark = pytest.mark.slow
@@ -79,7 +78,7 @@ def test_the_inner_loops_are_vector_code_that_keeps_its_sums_in_registers(target
 def test_every_kernel_compiles_to_code_that_stands_alone(target, objdump, monkeypatch):
     """A call to the C library would fail to link on some system, and an instruction of a better set would crash."""
     routines = set()
-    for module in (compiler, program, stages, chains):
+    for module in (compiler, program, stages):
         monkeypatch.setattr(module, "address_of", lambda routine, target: routines.add(routine) or 1)
     for _, build, arguments in known.cpu_checks(thorough=True):
         build(case := known.Case(), *arguments)

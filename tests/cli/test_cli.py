@@ -141,7 +141,7 @@ def test_quiet_keeps_notes_and_the_news_of_a_backup():
     lines = ["wavo: wrote a.txt", "wavo: kept the old a.txt", "wavo: note: a.wav: no speech", "wavo: removed a"]
     script = """if True:
         import sys
-        from wavo.cli import console
+        from wavo.cli.terminal import console
         sys.stderr = sys.stdout
         console.set_quiet(True)
         for line in sys.argv[1:]:

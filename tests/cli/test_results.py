@@ -14,7 +14,7 @@ from conftest import SAMPLE, VOICE_ASSETS, WORDS, python, wavo, words_of
 from transcripts import contents, said, transcript_of
 
 from wavo import format_transcript, write_transcript
-from wavo.cli.naming import distinct_stems
+from wavo.cli.destination import distinct_stems
 
 TALK = transcript_of(said("The mourning train.", 1), said("It is late.", 5))
 

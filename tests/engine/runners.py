@@ -2,7 +2,7 @@
 
 from wavo.engine.request import Request, RequestState, Wakeups
 from wavo.engine.runners.autoregressive import AutoregressiveRunner, Network
-from wavo.files.gguf import read_gguf
+from wavo.formats.gguf import read_gguf
 from wavo.models import load_speech_model
 
 

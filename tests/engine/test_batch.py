@@ -9,9 +9,9 @@ from wavo.backends.cpu import open_cpu
 from wavo.engine.request import Request
 from wavo.engine.runners import run_to_end
 from wavo.engine.runners.autoregressive import AutoregressiveRunner, Network
-from wavo.files.gguf import read_gguf
+from wavo.formats.gguf import read_gguf
 from wavo.models import load_text_model
-from wavo.nn.choice import Bias, Choice
+from wavo.nn.sampler import Bias, Choice
 
 ALIGNED = {"output": "tokens and frames"}
 

@@ -13,9 +13,9 @@ from wavo.graph import ops, search
 from wavo.graph.backend import RunInterrupted
 from wavo.graph.search import LoopRule, StopRules
 from wavo.graph.weights import Weight
-from wavo.nn.choice import Bias, Choice
 from wavo.nn.decoder import Decoder, DecoderState
 from wavo.nn.layers import Layer, SelfAttention
+from wavo.nn.sampler import Bias, Choice
 
 END = 2
 

@@ -16,7 +16,7 @@ from wavo import LanguageModel, ModelError, Moonshine, UsageError, WavoWarning
 from wavo.backends import known_answers
 from wavo.backends.native.program import NativeProgram
 from wavo.backends.webgpu.backend import WebGpuProgram
-from wavo.files.gguf import read_gguf
+from wavo.formats.gguf import read_gguf
 
 SPOILT_TOKEN = 4  # the byte 0x01
 

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from test_text_models import expected_logits, llama_cpp
 
 from wavo import LanguageModel, ModelError
-from wavo.files import hub
-from wavo.files.resolve import locate, open_model
+from wavo.hub import client
+from wavo.hub.resolve import locate, open_model
 from wavo.models import load_text_model
 from wavo.tokens.tokenizer import Tokenizer
 
@@ -33,12 +33,12 @@ KNOWN_ANSWER = [651, 257, 922, 804, 379, 262, 2615, 290, 262, 2615]
 @pytest.fixture(scope="module")
 def oracle():
     locate("gpt2")
-    return transformers.GPT2LMHeadModel.from_pretrained(hub.download(REPOSITORY, "config.json").parent).eval()
+    return transformers.GPT2LMHeadModel.from_pretrained(client.download(REPOSITORY, "config.json").parent).eval()
 
 
 @pytest.fixture(scope="module")
 def words():
-    return tokenizers.Tokenizer.from_file(str(hub.download(REPOSITORY, "tokenizer.json")))
+    return tokenizers.Tokenizer.from_file(str(client.download(REPOSITORY, "tokenizer.json")))
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,7 @@ def sources(oracle, words, tmp_path_factory):
     writer.add_feed_forward_length(3072), writer.add_head_count(12), writer.add_layer_norm_eps(1e-5)
     writer.add_tokenizer_model("gpt2"), writer.add_tokenizer_pre("gpt-2"), writer.add_token_list(pieces)
     writer.add_token_types([1] * 50256 + [3]), writer.add_bos_token_id(50256), writer.add_eos_token_id(50256)
-    writer.add_token_merges(hub.download(REPOSITORY, "merges.txt").read_text("utf-8").splitlines()[1:])
+    writer.add_token_merges(client.download(REPOSITORY, "merges.txt").read_text("utf-8").splitlines()[1:])
     for name, values in parameters.items():
         stored = values.T.astype(np.float16, order="C") if ".h." in name and values.ndim == 2 else values
         writer.add_tensor(names.get_name(name, (".weight", ".bias")), stored)

@@ -13,10 +13,10 @@ from test_text_models import expected_logits, llama_cpp
 
 from benchmarks import random_gpt_oss
 from wavo import LanguageModel
-from wavo.files.convert.writer import write_gguf
-from wavo.files.gguf import read_gguf
-from wavo.files.model_file import ModelFile, StoredTensor
-from wavo.files.resolve import locate
+from wavo.formats.convert.writer import write_gguf
+from wavo.formats.gguf import read_gguf
+from wavo.formats.model_file import ModelFile, StoredTensor
+from wavo.hub.resolve import locate
 
 SHAPE = random_gpt_oss.Shape(4, 96, 64, experts=8, heads=4, kv_heads=2, window=16, vocabulary=2000)
 TOKENS = np.random.default_rng(0).integers(0, 1990, 300).tolist()

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from wavo.files.gguf import read_gguf
-from wavo.files.model_file import ModelFile
+from wavo.formats.gguf import read_gguf
+from wavo.formats.model_file import ModelFile
 from wavo.models import load_speech_model
 
 

@@ -16,7 +16,7 @@ from conftest import DEVICES, IS_FULL_SIZE
 from stages import stages_and_logits
 
 from wavo import Moonshine
-from wavo.files.gguf import read_gguf
+from wavo.formats.gguf import read_gguf
 from wavo.models import load_speech_model
 
 TOKENS = [1, 300, 77, 512, 9]
@@ -150,7 +150,9 @@ def test_a_live_phrase_costs_the_same_for_each_block(streaming_path, reading, mo
     with Moonshine.load(streaming_path, "cpu") as model:
         stream = model.stream()
         monkeypatch.setattr(EncoderTape, "feed", counting)
-        monkeypatch.setattr("wavo.speech.voice.VoiceDetector.probabilities", lambda self, chunk: np.ones(1, np.float32))
+        monkeypatch.setattr(
+            "wavo.speech.chunking.vad.VoiceDetector.probabilities", lambda self, chunk: np.ones(1, np.float32)
+        )
         for start in range(0, 10 * 16000, 8192):
             stream.feed(reading[start : start + 8192])
     assert len(rows) == 20 and max(rows[2:]) <= rows[1] + 5

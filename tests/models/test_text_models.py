@@ -16,14 +16,14 @@ from gguf_copies import rewrite
 
 from wavo import LanguageModel, ModelError, UsageError
 from wavo.backends import known_answers
-from wavo.engine.runners.autoregressive.sequence import Sequence, token_rows
-from wavo.files.convert.writer import write_gguf
-from wavo.files.gguf import read_gguf
-from wavo.files.model_file import ModelFile, StoredTensor
-from wavo.files.resolve import locate
+from wavo.engine.runners.autoregressive.slots import Sequence, token_rows
+from wavo.formats.convert.writer import write_gguf
+from wavo.formats.gguf import read_gguf
+from wavo.formats.model_file import ModelFile, StoredTensor
 from wavo.graph import ops
 from wavo.graph.rows import table
 from wavo.graph.weights import TENSOR_TYPES
+from wavo.hub.resolve import locate
 from wavo.models import load_text_model
 from wavo.nn.decoder import DecoderState
 

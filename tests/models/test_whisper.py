@@ -17,10 +17,10 @@ from stages import stages_and_logits
 
 from benchmarks.manifests import read_manifest
 from wavo import ModelError, Moonshine, UsageError, Whisper, load
-from wavo.files import hub
-from wavo.files.convert import read_source
-from wavo.files.convert.download import download_source
-from wavo.files.gguf import read_gguf
+from wavo.formats.convert import read_source
+from wavo.formats.gguf import read_gguf
+from wavo.hub import client
+from wavo.hub.checkpoints import download_source
 from wavo.models import load_speech_model, mel
 
 NEAR_TIE = 0.05
@@ -39,7 +39,7 @@ def features_of(samples, bands=80):
 
 
 def oracle_words(size, samples):
-    tokenizer = tokenizers.Tokenizer.from_file(str(hub.download(f"openai/whisper-{size}", "tokenizer.json")))
+    tokenizer = tokenizers.Tokenizer.from_file(str(client.download(f"openai/whisper-{size}", "tokenizer.json")))
     return words_of(tokenizer.decode(oracle_of(size).generate(features_of(samples))[0].tolist()))
 
 
@@ -102,7 +102,7 @@ def test_a_language_a_task_and_a_prompt_give_transformers_tokens(task):
 @pytest.mark.slow
 def test_128_bands_equal_transformers(backend, speech, tmp_path):
     (oracle := random_models.whisper_v3()).save_pretrained(tmp_path)
-    shutil.copy(hub.download("openai/whisper-large-v3-turbo", "tokenizer.json"), tmp_path)
+    shutil.copy(client.download("openai/whisper-large-v3-turbo", "tokenizer.json"), tmp_path)
     path = random_models.convert(tmp_path, "f32")
     assert_stages_match(oracle, path, backend, speech, [50258, 50259, 50360, 50364, 440])
     model = load_speech_model(read_gguf(path))
@@ -134,7 +134,7 @@ def test_a_fine_tune_with_the_old_tokenizer_files_and_one_language(tmp_path, spe
     folder, source = tmp_path / "tuned", download_source("openai/whisper-tiny")
     folder.mkdir()
     for name in ("config.json", "model.safetensors", "vocab.json", "merges.txt", "added_tokens.json"):
-        (folder / name).symlink_to(hub.download("openai/whisper-tiny", name))
+        (folder / name).symlink_to(client.download("openai/whisper-tiny", name))
     settings = json.loads((source / "generation_config.json").read_text()) | {"language": "english"}
     (folder / "generation_config.json").write_text(json.dumps(settings))
     for key in ("tokenizer.ggml.tokens", "tokenizer.ggml.merges"):

@@ -9,9 +9,8 @@ from wavo.backends.reference import ReferenceBackend
 from wavo.graph import ops
 from wavo.graph.rows import Rows, table
 from wavo.graph.weights import Weight
-from wavo.nn.choice import GREEDY, Bias, Choice
 from wavo.nn.decoder import Decoder, DecoderState
-from wavo.nn.picker import Picker
+from wavo.nn.sampler import GREEDY, Bias, Choice, Picker
 
 TOKENS = 300
 # A model whose next logits depend on the last token alone.

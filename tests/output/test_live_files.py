@@ -15,7 +15,7 @@ from conftest import SAMPLE, WORDS, words_of
 from transcripts import contents, said
 
 from wavo import AudioError, Notice, OutputError, WavoError, WavoWarning
-from wavo.audio.playback import Playback
+from wavo.audio.live import Playback
 from wavo.output.live_files import TranscriptFile
 
 pytestmark = pytest.mark.filterwarnings("error::wavo.WavoWarning")

@@ -13,7 +13,7 @@ from benchmarks import hard_cases
 from benchmarks.manifests import error_rate
 from wavo import UsageError, WavoWarning
 from wavo.engine.runners.autoregressive.encoding import EncoderState
-from wavo.models.moonshine_habits import MoonshineModel
+from wavo.models.moonshine import MoonshineModel
 
 pytestmark = pytest.mark.slow
 

@@ -12,7 +12,7 @@ from conftest import wavo as command
 import wavo
 from benchmarks.manifests import error_rate, read_manifest
 from benchmarks.wer import time_errors
-from wavo.files.gguf import read_gguf
+from wavo.formats.gguf import read_gguf
 from wavo.tokens.tokenizer import Tokenizer
 from wavo.tokens.words import split_words
 

@@ -7,7 +7,7 @@ import pytest
 from conftest import SAMPLE, WORDS, words_of
 
 from wavo import Moonshine
-from wavo.speech.cutting import Cutter
+from wavo.speech.chunking.reader import Cutter
 
 
 @pytest.fixture

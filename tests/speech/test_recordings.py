@@ -24,10 +24,10 @@ from wavo.audio.recording import Recording
 from wavo.backends.cpu import open_cpu
 from wavo.graph import ops
 from wavo.graph.rows import Rows, packed, spans
-from wavo.models.moonshine_habits import MoonshineModel
-from wavo.speech.recognizer import SINGLE_PASS_STOP_RULES, STOP_RULES
-from wavo.speech.segmenter import LIVE, RECORDING, Segmenter
-from wavo.speech.silero import FIRST_STATE, Silero, probabilities_of
+from wavo.models.moonshine import MoonshineModel
+from wavo.models.silero import FIRST_STATE, Silero, probabilities_of
+from wavo.speech.chunking.chunker import LIVE, RECORDING, Segmenter
+from wavo.speech.recognize.recognizer import SINGLE_PASS_STOP_RULES, STOP_RULES
 
 
 def test_silero_equals_its_own_runtime(reading):

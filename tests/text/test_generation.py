@@ -12,8 +12,8 @@ import random_models
 from conftest import SAMPLE, python, wavo
 
 from wavo import LanguageModel, ModelError, Moonshine, UsageError
-from wavo.files.gguf import read_gguf
-from wavo.files.resolve import locate
+from wavo.formats.gguf import read_gguf
+from wavo.hub.resolve import locate
 from wavo.text.detokenizer import Detokenizer
 from wavo.tokens.tokenizer import Tokenizer
 
@@ -130,10 +130,10 @@ def test_mlock_pins_or_warns(tmp_path):
     path = random_models.convert(random_models.save(random_models.llama(), tmp_path), "f32")
     script = """if True:
         import json, re, sys, types, warnings, wavo
-        from wavo.text import pinning
+        from wavo.text import language_model
         if sys.argv[2] == "refused":  # root may lock any amount, so the refusal is staged
             refusing = types.SimpleNamespace(mlock=lambda *span: -1)
-            pinning.ctypes = types.SimpleNamespace(**vars(pinning.ctypes) | {"CDLL": lambda *name, **more: refusing})
+            language_model.ctypes = types.SimpleNamespace(**vars(language_model.ctypes) | {"CDLL": lambda *name, **more: refusing})
         with warnings.catch_warnings(record=True) as caught:
             model = wavo.LanguageModel.load(sys.argv[1], "cpu", mlock=True)
         locked = int(re.search(r"VmLck:\\s+(\\d+)", open("/proc/self/status").read())[1])

@@ -15,9 +15,9 @@ import pytest
 import tokenizers
 
 from wavo import ModelError, UsageError
-from wavo.files import hub
-from wavo.files.convert import read_source
-from wavo.files.model_file import ModelFile
+from wavo.formats.convert import read_source
+from wavo.formats.model_file import ModelFile
+from wavo.hub import client
 from wavo.tokens.chat import ChatTemplate
 from wavo.tokens.tokenizer import Tokenizer
 
@@ -77,12 +77,12 @@ def smollm(tmp_path_factory):
     folder = tmp_path_factory.mktemp("smollm")
     random_models.save(random_models.llama(vocab_size=49152), folder)
     for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(hub.download(SMOLLM, name), folder / name)
+        shutil.copy(client.download(SMOLLM, name), folder / name)
     return Tokenizer(read_source(folder, "test"))
 
 
 def test_a_prompt_is_what_the_model_was_trained_on(smollm):
-    oracle = tokenizers.Tokenizer.from_file(str(hub.download(SMOLLM, "tokenizer.json")))
+    oracle = tokenizers.Tokenizer.from_file(str(client.download(SMOLLM, "tokenizer.json")))
     prompt = "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nIs 雪 < 2?<|im_end|>\n<|im_start|>assistant\n"
     messages = [{"role": "system", "content": "Be brief."}, *said("Is 雪 < 2?")]
     assert ChatTemplate(smollm, "").tokens(messages) == oracle.encode(prompt).ids

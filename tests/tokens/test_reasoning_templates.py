@@ -10,8 +10,8 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wavo.files import hub
-from wavo.files.convert import read_source
+from wavo.formats.convert import read_source
+from wavo.hub import client
 from wavo.tokens.chat import ChatTemplate
 from wavo.tokens.tokenizer import Tokenizer
 
@@ -48,7 +48,9 @@ contents = st.lists(st.sampled_from(TYPED), max_size=6).map("".join)
 @pytest.fixture(scope="module")
 def oracle():
     """SmolLM2's vocabulary, with the two markers added as reasoning models add them."""
-    library = tokenizers.Tokenizer.from_file(str(hub.download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")))
+    library = tokenizers.Tokenizer.from_file(
+        str(client.download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json"))
+    )
     library.add_tokens(["<think>", "</think>"])
     return transformers.PreTrainedTokenizerFast(tokenizer_object=library)
 

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from wavo import ModelError
-from wavo.files import hub
-from wavo.files.convert import read_source
-from wavo.files.gguf import read_gguf
-from wavo.files.model_file import ModelFile
-from wavo.files.token_types import LLAMA3_PATTERN
+from wavo.formats.convert import read_source
+from wavo.formats.gguf import read_gguf
+from wavo.formats.model_file import ModelFile
+from wavo.formats.token_types import LLAMA3_PATTERN
+from wavo.hub import client
 from wavo.tokens.tokenizer import Tokenizer
 
 PARTS = ["the", " ", "  ", "\n", "\t", "12345", "I'LL", "é", "雪", "🙂", "<", " hello", ".", "ing"]
@@ -21,7 +21,7 @@ texts = st.lists(st.sampled_from(PARTS) | st.text(max_size=4), max_size=12).map(
 
 
 def published_tokenizer(repository):
-    return tokenizers.Tokenizer.from_file(str(hub.download(repository, "tokenizer.json")))
+    return tokenizers.Tokenizer.from_file(str(client.download(repository, "tokenizer.json")))
 
 
 def changed(file, **keys):
@@ -87,7 +87,7 @@ def test_moonshines_control_tokens_are_silent_whatever_the_file_says(tiny_path, 
 def test_only_encoding_imports_the_library(tiny_path):
     script = """if True:
         import pathlib, sys
-        from wavo.files.gguf import read_gguf
+        from wavo.formats.gguf import read_gguf
         from wavo.tokens.tokenizer import Tokenizer
         tokenizer = Tokenizer(read_gguf(pathlib.Path(sys.argv[1])))
         print(tokenizer.bytes_of(450), "tokenizers" in sys.modules)

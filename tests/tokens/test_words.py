@@ -3,8 +3,8 @@
 import pytest
 import tokenizers
 
-from wavo.files import hub
-from wavo.files.gguf import read_gguf
+from wavo.formats.gguf import read_gguf
+from wavo.hub import client
 from wavo.tokens.tokenizer import Tokenizer
 from wavo.tokens.words import Spelling, split_words
 
@@ -24,7 +24,7 @@ def tokenizer(tiny_path):
 
 @pytest.fixture(scope="module")
 def oracle():
-    return tokenizers.Tokenizer.from_file(str(hub.download("onnx-community/moonshine-base-ONNX", "tokenizer.json")))
+    return tokenizers.Tokenizer.from_file(str(client.download("onnx-community/moonshine-base-ONNX", "tokenizer.json")))
 
 
 @pytest.mark.parametrize("language", SENTENCES)

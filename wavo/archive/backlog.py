@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from wavo.archive.scratch import scratch_table
 from wavo.archive.tasks import Found, Outcome, Task
 from wavo.errors import OutputError, reason
 
@@ -149,3 +148,13 @@ def measured(item: Found) -> Found:
 
 def _task(source: bytes, name: bytes, formats: str, size: int, modified: float, kept: str) -> Task:
     return Task(os.fsdecode(source), os.fsdecode(name), tuple(formats.split()), size, modified, tuple(kept.split()))
+
+
+# Room for a row about each of millions of files.
+
+
+def scratch_table(columns: str) -> sqlite3.Connection:
+    """The table `t`. Beyond 2 MB it goes to a temporary file, which has no name and so cannot be left behind."""
+    connection = sqlite3.connect("", check_same_thread=False)
+    connection.executescript(f"PRAGMA journal_mode = OFF; CREATE TABLE t ({columns})")
+    return connection

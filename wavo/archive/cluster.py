@@ -11,7 +11,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from wavo.archive.sizing import gpus_for, workers_on_a_gpu
-from wavo.backends.threads import usable_processors
+from wavo.backends.cpu import usable_processors
 from wavo.errors import UsageError, WavoError, reason
 
 LOCAL = "local"

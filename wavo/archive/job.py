@@ -12,16 +12,15 @@ from typing import Any
 import wavo
 from wavo.archive import cluster
 from wavo.archive.backlog import Backlog, measured
-from wavo.archive.earlier import with_done_marked
 from wavo.archive.outputs import Outputs
 from wavo.archive.pool import WorkerPool
 from wavo.archive.pooled import Progress
-from wavo.archive.report import Report
+from wavo.archive.report import Report, with_done_marked
 from wavo.archive.sizing import Allotment
 from wavo.archive.tasks import Found, Outcome, Task
 from wavo.archive.worker import Load, Orders, Watcher, Worker
 from wavo.errors import OutputError
-from wavo.files.store import remove_abandoned_scratch
+from wavo.fs import remove_abandoned_scratch
 from wavo.speech.transcriber import Transcriber
 
 
@@ -74,8 +73,7 @@ class ArchiveJob:
 
     def run_on_ray(self, load: Load, device: str, threads: int | None, model_bytes: int) -> None:
         """Within `cluster.connected`."""
-        from wavo.archive.dispatch import Dispatcher
-        from wavo.archive.remote import RayOrders
+        from wavo.archive.ray_workers import Dispatcher, RayOrders
 
         share = cluster.share_for(device, threads, model_bytes)
         orders = RayOrders(

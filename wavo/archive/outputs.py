@@ -8,7 +8,7 @@ from pathlib import Path
 
 from wavo.archive.tasks import Outcome, Task
 from wavo.errors import OutputError
-from wavo.files.backups import with_suffix_added
+from wavo.fs import with_suffix_added
 from wavo.output import markers
 from wavo.output.transcript import Transcript
 from wavo.output.writers import format_transcript, write_transcript

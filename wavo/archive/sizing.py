@@ -8,7 +8,7 @@ import psutil
 
 from wavo.archive.backlog import Counts
 from wavo.backends import Auto, Device, checked_device, is_automatic, list_adapters, may_have_gpu
-from wavo.backends.threads import usable_processors
+from wavo.backends.cpu import usable_processors
 from wavo.errors import DeviceError
 
 MAX_WORKERS = 256

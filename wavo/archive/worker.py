@@ -15,7 +15,7 @@ from wavo.archive.tasks import Outcome, Task
 from wavo.backends import Device
 from wavo.errors import AudioError, DeviceError, OutputError, UsageError, WavoWarning, reason
 from wavo.output.transcript import Segment, Transcript
-from wavo.speech.reading import Lasting
+from wavo.speech.chunking.read_ahead import Lasting
 from wavo.speech.transcriber import Transcriber
 
 _NOBODYS_FAULT = (DeviceError, OutputError, UsageError)

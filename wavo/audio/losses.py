@@ -1,12 +1,13 @@
 """Finds the audio that FFmpeg passes over without an error, by setting its packets against the file's bytes."""
 
 import math
+import re
+import struct
 from collections.abc import Iterator
 from typing import Any
 
 import av
 
-from wavo.audio import endings, ogg
 from wavo.audio.parts import SLACK_BYTES, Part
 from wavo.audio.timeline import Gap, Item, Remark, cut_short
 
@@ -36,7 +37,7 @@ class Losses:
         self._stated_seconds = self._length_stated_by(container)
         # As integers, since arithmetic on fractions would take as long as decoding.
         self._time_bases = [(each.time_base or 0).as_integer_ratio() for each in container.streams]
-        self._pages = ogg.Pages(part)
+        self._pages = Pages(part)
         self._last_time = 0.0  # that any stream's packets reach
         self.last_byte = 0  # likewise
         self._last_packet: Any = None  # of the audio
@@ -77,7 +78,7 @@ class Losses:
     def at_end(self, seconds_read: float, origin: float, failure: str | None) -> Iterator[Remark]:
         missing = self._stated_seconds - max(self._last_time - (0 if self._format == "flac" else origin), seconds_read)
         if self._format == "mp3" and self._audio_bytes:
-            missing_bytes = endings.mp3_size(self._part) - self._last_frame_end - SLACK_BYTES
+            missing_bytes = mp3_size(self._part) - self._last_frame_end - SLACK_BYTES
             missing = seconds_read * missing_bytes / self._audio_bytes
         tolerance = _LENGTH_TOLERANCE.get(self._format, 0.2) if self._is_alone else 0.5
         if failure:
@@ -89,7 +90,7 @@ class Losses:
 
     def _length_stated_by(self, container: Any) -> float:
         if self._format == "asf":
-            return endings.asf_seconds(self._part)
+            return asf_seconds(self._part)
         if self._format == "avi":  # its duration is scaled to the bytes that are there
             is_stated = self._part.head[4:8] not in (b"\0" * 4, b"\xff" * 4)
             return max(float(each.frames * (each.time_base or 0)) for each in container.streams) if is_stated else 0.0
@@ -140,4 +141,99 @@ class Losses:
             return not self._pages.is_whole_to_end()
         if self._stated_seconds or self._last_packet is None:
             return False
-        return endings.has_broken_end(self._format, self._part, self.last_byte, self._last_packet)
+        return has_broken_end(self._format, self._part, self.last_byte, self._last_packet)
+
+
+# How each format shows that it was cut short. The length that FFmpeg gives is often only a guess.
+
+_MP3_SIZE = re.compile(rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})|VBRI.{6}(.{4})", re.DOTALL)
+_MP3_KILOBITS = (  # by the index in a frame's header: in MPEG-2, and in MPEG-1
+    (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0),
+    (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0),
+)
+_ASF_PROPERTIES = re.compile(rb"\xa1\xdc\xab\x8c\x47\xa9\xcf\x11.{56}(.{24})", re.DOTALL)
+_MATROSKA_BLOCK_HEADER_BYTES = 4  # FFmpeg counts them in a packet's position, and not in its size
+_MATROSKA_BLOCK = (b"\xa3", b"\xa0", b"\x1f")  # or a group or a cluster of them
+_MATROSKA_TRAILER = re.compile(rb"\x1c\x53\xbb\x6b|\x12\x54\xc3\x67|\x11\x4d\x9b\x74")  # cues, tags, or their index
+TAGS = (b"TAG", b"LYRICSBEGIN")
+
+
+def seconds_of(packet: Any) -> float:
+    return float((packet.duration or 0) * (packet.time_base or 0))
+
+
+def mp3_size(part: Part) -> int:
+    """In bytes, if its first frame states it."""
+    found = _MP3_SIZE.search(part.head[:200])
+    return int.from_bytes(found[1] or found[2], "big") if found else 0
+
+
+def asf_seconds(part: Part) -> float:
+    found = _ASF_PROPERTIES.search(part.head)
+    hundreds_of_nanoseconds, preroll_milliseconds = struct.unpack("<Q8xQ", found[1]) if found else (0, 0)
+    return float(max(hundreds_of_nanoseconds / 1e7 - preroll_milliseconds / 1e3, 0))
+
+
+def has_broken_end(container_format: str, part: Part, last_byte: int, last_packet: Any) -> bool:
+    """For a file that states no length: whether its last packet is partial, or is followed by one that is."""
+    rest = part.bytes_at(last_byte, SLACK_BYTES)
+    data, seconds, codec = bytes(last_packet), seconds_of(last_packet), last_packet.stream.codec_context
+    match container_format:
+        case "mpegts":
+            layouts = ((188, 188), (192, 188), (204, 204))  # a packet's size, and how far from its end it has its mark
+            return all(part.size % size or part.bytes_at(part.size - mark, 1) != b"G" for size, mark in layouts)
+        case "matroska":
+            is_junk = len(rest) == SLACK_BYTES and not _MATROSKA_TRAILER.search(rest)
+            return is_junk or rest[_MATROSKA_BLOCK_HEADER_BYTES:].startswith(_MATROSKA_BLOCK)
+        case "mov":
+            return bool(rest) and (rest[4:8] == b"moof" or not rest[4:8].isalpha())
+        case "mp3" if len(data) > 2 and data[0] == 0xFF and data[1] & 0xE6 == 0xE2:  # layer 3
+            return len(data) < int(_MP3_KILOBITS[data[1] >> 3 & 1][data[2] >> 4] * 1000 / 8 * seconds)
+        case "ac3" if len(data) < 0.9 * (codec.bit_rate or 0) / 8 * seconds:
+            return True
+        case "flac" if len(data) > SLACK_BYTES + seconds * codec.rate * codec.channels * codec.format.bytes:
+            return True  # no frame is larger than its samples
+        case "mp3" | "aac" | "ac3" | "eac3" | "flac":
+            return any(rest) and not rest.startswith((*TAGS, b"ID3", b"APETAGEX"))
+    return False
+
+
+# Follows an Ogg stream's numbered pages. FFmpeg drops those that are damaged, and often closes up the time.
+
+_HEADER = struct.Struct("<4sxBqII4xB")  # magic, flags, time, stream, number, and how many segment sizes follow
+_CONTINUED, _LAST = 1, 4
+
+
+class Pages:
+    def __init__(self, part: Part) -> None:
+        self._part = part
+        self._position = 0  # of the page in which the latest packet began
+
+    def is_whole_up_to(self, position: int) -> bool:
+        """Whether no packet was lost before one that begins in the page at this position."""
+        before, self._position = self._position, position
+        return position <= before or self._is_whole(before, position, stream_at=position)
+
+    def is_whole_to_end(self) -> bool:
+        """The last page should be marked, but many phones leave that out."""
+        return self._is_whole(self._position, self._part.size, stream_at=self._position)
+
+    def _is_whole(self, start: int, stop: int, stream_at: int) -> bool:
+        wanted, expected, position = self._part.bytes_at(stream_at + 14, 4), None, start
+        while position <= stop and position < self._part.size:
+            page = self._part.bytes_at(position, _HEADER.size + 255)
+            magic, flags, time, stream, number, segments = _HEADER.unpack_from(page.ljust(_HEADER.size))
+            sizes = page[_HEADER.size :][:segments]
+            if magic != b"OggS":
+                return False
+            is_ours = stream.to_bytes(4, "little") == wanted
+            begins_packets = time > 0 and sum(size < 255 for size in sizes) > flags & _CONTINUED
+            if is_ours and (expected not in (None, number) or (start < position < stop and begins_packets)):
+                return False
+            if position == stop:
+                return True
+            expected = number + 1 if is_ours else expected
+            position += _HEADER.size + segments + sum(sizes)
+            if is_ours and flags & _LAST and stop == self._part.size:
+                return bool(position <= stop)
+        return position == stop

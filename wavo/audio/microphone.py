@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from wavo.audio.live import BACKLOG_SECONDS, Source, take_waiting
 from wavo.audio.samples import MAX_CHANNELS, Block, joined
-from wavo.audio.source import BACKLOG_SECONDS, Source, take_waiting
 from wavo.errors import AudioError, reason, warn
 
 _CALLBACKS_PER_SECOND = 50

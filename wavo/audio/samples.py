@@ -1,5 +1,6 @@
-"""Blocks of samples, and the limits on their rate and channels."""
+"""Blocks of samples: their limits, their conversion to floats, and the memory that holds them."""
 
+import threading
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,8 @@ from numpy.typing import NDArray
 from wavo.arguments import whole_number
 from wavo.errors import AudioError
 from wavo.graph.weights import Floats
+
+# Blocks of samples, and the limits on their rate and channels.
 
 SAMPLE_RATE = 16000  # of all audio once it is mixed and resampled
 MIN_RATE, MAX_RATE = 1000, 768_000
@@ -65,3 +68,25 @@ def as_floats(frames: NDArray[Any], full_scale: float | None = None) -> Floats:
     if full_scale:
         samples *= 1 / full_scale
     return samples
+
+
+# Room for audio that waits for the model, cut from slabs so large that the system gives them huge pages.
+# Minutes of it wait at once. In pages of 4 KB, the faults would take longer than the copying.
+
+_SLAB_SAMPLES = 4 << 20
+_LEAST_SAMPLES = 200_000  # a short piece is not worth keeping a slab alive for
+
+_lock = threading.Lock()
+_rest = NO_SAMPLES
+
+
+def room_for(count: int) -> Floats:
+    """Zeros. A slab is freed once all that was cut from it has gone."""
+    global _rest
+    if not _LEAST_SAMPLES <= count <= _SLAB_SAMPLES // 4:
+        return np.zeros(count, np.float32)
+    with _lock:
+        if count > len(_rest):
+            _rest = np.zeros(_SLAB_SAMPLES, np.float32)
+        room, _rest = _rest[:count], _rest[count:]
+    return room

@@ -3,19 +3,66 @@
 libsndfile believes a header's sizes, and those of a pipe, or of a recorder that died, are wrong.
 """
 
+import contextlib
 import io
 import re
+import shutil
 import struct
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import BinaryIO
 
 import numpy as np
 
 from wavo.audio.parts import HEAD_BYTES, has_signature
-from wavo.audio.pipe import Pipe
 from wavo.audio.samples import Block, as_floats, require_sane_format
 from wavo.audio.timeline import Item, Remark, cut_short
 from wavo.graph.weights import Floats
+
+# A binary file or a pipe, read forwards, that can take back what it gave.
+
+
+class Pipe:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._taken_back = b""
+        self.is_seekable = hasattr(file, "seekable") and file.seekable()
+
+    def read(self, count: int) -> bytes:
+        """Fewer bytes only at the end; a raw pipe may return fewer at any time."""
+        parts = []
+        while count and (part := self.read_some(count)):
+            parts.append(part)
+            count -= len(part)
+        return b"".join(parts)
+
+    def read_some(self, most: int) -> bytes:
+        """Whatever has arrived."""
+        if self._taken_back:
+            data, self._taken_back = self._taken_back[:most], self._taken_back[most:]
+            return data
+        return getattr(self._file, "read1", self._file.read)(most) or b""
+
+    def take_back(self, data: bytes) -> None:
+        self._taken_back = data + self._taken_back
+
+    def peek(self, count: int) -> bytes:
+        data = self.read(count)
+        self.take_back(data)
+        return data
+
+    @contextlib.contextmanager
+    def rest(self) -> Iterator[tuple[BinaryIO, int]]:
+        """A file that can seek, since a format may keep its index at the end, and where in it the unread bytes are."""
+        if self.is_seekable:
+            yield self._file, self._file.tell() - len(self._taken_back)
+            return
+        with tempfile.TemporaryFile() as copy:
+            copy.write(self._taken_back)
+            shutil.copyfileobj(self._file, copy)
+            yield copy, 0
+
 
 _ENCODINGS = {  # by format tag and bytes per sample
     (1, 1): "PCM_U8", (1, 2): "PCM_16", (1, 3): "PCM_24", (1, 4): "PCM_32", (1, 8): "PCM_64",

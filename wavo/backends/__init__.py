@@ -46,7 +46,8 @@ def open_gpu(device: Device, model: str = "") -> Backend | None:
     adapter = hardware_adapter(device.gpu) if isinstance(device, Auto) else _choose(str(device))
     if not adapter:
         return None
-    from wavo.backends.gpu import checked, open_checked
+    from wavo.backends.webgpu import checked
+    from wavo.backends.webgpu.checked import open_checked
 
     if isinstance(device, Auto) and checked.is_slower_than_cpu(adapter, model):
         _log.info("%s was slower than the CPU in `wavo bench`", adapter)

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import math
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from wavo.backends import verdicts
-from wavo.backends.threads import thread_count
+from wavo.backends import records
 from wavo.errors import DeviceError, UsageError, reason, warn
 from wavo.graph.backend import Backend
 from wavo.graph.weights import TENSOR_TYPES, TensorType
 
 if TYPE_CHECKING:
     from wavo.backends.native.targets import Target
+
 
 NUMPY = "numpy"
 
@@ -61,13 +62,13 @@ def check_thoroughly(target: Target) -> list[str]:
     """Runs every known-answer check, renews the verdicts, and returns what went wrong."""
     found = _check(target, None, thorough=True)
     for kind in () if found else TENSOR_TYPES:
-        verdicts.remember(_record(target, kind), has_passed=True)
+        records.remember(_record(target, kind), has_passed=True)
     return found
 
 
 def _passes(target: Target, kind: TensorType | None) -> bool:
     """For the kernels of one tensor type; or, with None, for all the others."""
-    return verdicts.recall_or_check(_record(target, kind), lambda: _check(target, kind))
+    return records.recall_or_check(_record(target, kind), lambda: _check(target, kind))
 
 
 def _check(target: Target, kind: TensorType | None, thorough: bool = False) -> list[str]:
@@ -80,7 +81,7 @@ def _check(target: Target, kind: TensorType | None, thorough: bool = False) -> l
             found = known_answers.failures(backend, checks)
     except (DeviceError, RuntimeError) as error:  # the second is LLVM's. Neither is remembered, as it may pass
         return [reason(error)]
-    verdicts.remember(_record(target, kind), not found)
+    records.remember(_record(target, kind), not found)
     return found
 
 
@@ -88,3 +89,45 @@ def _record(target: Target, kind: TensorType | None) -> Path:
     from wavo.backends.native.compiler import folder_for
 
     return folder_for(target) / (f"verdict-{kind.name}" if kind else "verdict")
+
+
+# How many threads the CPU back end uses.
+
+MAX_THREADS = 256
+_MOST_UNASKED = 16  # a decoder step is too little work to cut finer
+
+
+def thread_count(wanted: int | None = None) -> int:
+    """Never more than the process has processors, as the rest could only wait. By default, what its limits allow."""
+    if wanted:
+        return min(wanted, _affinity())
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # a list is for nested levels
+    most = int(asked[:9]) if asked.isdecimal() and int(asked[:9]) else _MOST_UNASKED
+    return min(usable_processors(), most, MAX_THREADS)
+
+
+def usable_processors() -> int:
+    return min([_affinity(), *map(math.ceil, container_quotas(Path("/")))])
+
+
+def _affinity() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def container_quotas(root: Path) -> Iterator[float]:
+    """The processors' worth of time allowed by each of Linux's control groups that the process is in, or under."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text(errors="replace").splitlines()
+    except OSError:
+        return
+    for _, controllers, group in (line.split(":", 2) for line in memberships if line.count(":") >= 2):
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        # Inside a container the group's own folder may be missing, as it is mounted in the place of the topmost.
+        for level in (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents):
+            folder = root / "sys/fs/cgroup" / controllers / level
+            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+                if quota > 0:
+                    yield quota / period

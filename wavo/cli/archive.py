@@ -9,29 +9,31 @@ import itertools
 import logging
 import os
 import sys
+import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TextIO
 
 import wavo
-from wavo.archive import cluster, folders, lists, sizing
+from wavo.archive import cluster, listing, sizing
 from wavo.archive.job import ArchiveJob
 from wavo.archive.outputs import Outputs
 from wavo.archive.tasks import Found, Outcome, Task
 from wavo.arguments import whole_number
 from wavo.backends import Device
-from wavo.cli import archive_progress, console, loading, naming
+from wavo.cli import destination, options
 from wavo.cli.destination import checked_layout
+from wavo.cli.terminal import console
 from wavo.engine.loaded_model import checked_threads
-from wavo.files.catalog import Kind
-from wavo.files.gguf import read_gguf
-from wavo.files.model_file import ModelFile
-from wavo.files.speech_choice import open_speech_model
+from wavo.formats.gguf import read_gguf
+from wavo.formats.model_file import ModelFile
+from wavo.hub.catalog import Kind
+from wavo.hub.resolve import open_speech_model
 from wavo.languages import checked_language
-from wavo.speech.families import transcriber_of
 from wavo.speech.options import checked_options
+from wavo.speech.transcriber import transcriber_of
 
 _LISTING_SECONDS = 1.0  # that the workers wait, so that their number can go by how much there is to do
 
@@ -60,7 +62,7 @@ def run(arguments: argparse.Namespace, keywords: Mapping[str, Any]) -> int:
     if arguments.verbose:
         found = map(_naming_what_is_passed_over, found)
     job = ArchiveJob(found, outputs, keywords, functools.partial(_tell, named, sys.stdout))
-    with archive_progress.summarised(job), job.settling():
+    with summarised(job), job.settling():
         if job.backlog.wait():  # a finished archive needs no model
             (_run_on_ray if arguments.ray else _run_here if arguments.workers == 0 else _run_on_workers)(job, arguments)
     if not (job.tally.done or job.tally.failed or job.backlog.counts.skipped):
@@ -69,7 +71,7 @@ def run(arguments: argparse.Namespace, keywords: Mapping[str, Any]) -> int:
 
 
 def _run_here(job: ArchiveJob, arguments: argparse.Namespace) -> None:
-    with loading.load_speech(arguments) as model, archive_progress.shown(job):
+    with options.load_speech(arguments) as model, shown(job):
         job.run_here(model, job.backlog)
 
 
@@ -80,7 +82,7 @@ def _run_on_workers(job: ArchiveJob, arguments: argparse.Namespace) -> None:
         arguments.workers, arguments.device, threads, file.tensor_bytes, job.backlog.counts
     )
     load = functools.partial(_reopened, replace(file, tensors={}), checked_language(arguments.language))
-    with console.showing_log(loading.log_level(arguments)), archive_progress.shown(job):
+    with console.showing_log(options.log_level(arguments)), shown(job):
         if len(allotments) > 1:
             console.say(f"wavo: running on {len(allotments)} workers")
         job.run_on_workers(load, allotments)
@@ -98,7 +100,7 @@ def _reopened(file: ModelFile, language: str | None, device: Device, threads: in
 
 
 def _model_file(arguments: argparse.Namespace) -> ModelFile:
-    kind: Kind | None = "whisper" if loading.wants_whisper(arguments) else None
+    kind: Kind | None = "whisper" if options.wants_whisper(arguments) else None
     with console.showing_log(logging.INFO):
         return open_speech_model(arguments.model, checked_language(arguments.language), kind)
 
@@ -110,7 +112,7 @@ def _run_on_ray(job: ArchiveJob, arguments: argparse.Namespace) -> None:
         console.showing_log(logging.INFO),
         contextlib.redirect_stdout(sys.stderr),  # where Ray tells of a worker's death
         cluster.connected(arguments.ray, arguments.device, file.tensor_bytes),
-        archive_progress.shown(job),
+        shown(job),
     ):
         job.run_on_ray(load, arguments.device, threads, file.tensor_bytes)
 
@@ -120,12 +122,12 @@ def _found(arguments: argparse.Namespace, named: set[str]) -> Iterator[Found]:
     chosen = tuple(dict.fromkeys(arguments.output_format or ()))
     plain, whole = chosen or ("txt",), chosen or ("json",)
     files = [name for name in arguments.files if name in named]
-    stems = naming.distinct_stems(files, arguments.output_dir, plain, may_be_own_input=False)
+    stems = destination.distinct_stems(files, arguments.output_dir, plain, may_be_own_input=False)
     roots = _roots([name for name in arguments.files if name not in named])
     return itertools.chain(
         (Task(name, stem, plain) for name, stem in zip(files, stems, strict=True)),
-        *(folders.walk(Task(folder, name, whole)) for name, folder in roots.items()),
-        *(lists.read_list(name, whole) for name in arguments.files_from),
+        *(listing.walk(Task(folder, name, whole)) for name, folder in roots.items()),
+        *(listing.read_list(name, whole) for name in arguments.files_from),
     )
 
 
@@ -156,3 +158,94 @@ def _tell(named: set[str], stdout: TextIO, outcome: Outcome) -> None:
             console.output(outcome.unsaved)
     for path in outcome.outputs if outcome.task.source in named else ():
         console.say(f"wavo: wrote {path} from {outcome.task.source}")
+
+
+# How an archive is coming along: a bar on a terminal, or else a line now and then; and the summary.
+
+_BAR_SECONDS, _FIRST_LINE_SECONDS, _LINE_SECONDS = 0.25, 5.0, 60.0
+_SETTLING_SECONDS = 3.0  # until then, the speed is only that of starting up
+
+
+@contextlib.contextmanager
+def shown(job: ArchiveJob) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if sys.stderr.isatty():
+            from wavo.cli.terminal.progress_bar import ProgressBar  # tqdm is slow to import
+
+            bar = stack.enter_context(ProgressBar())
+            stack.enter_context(_repeating(lambda: bar.show_share(*_standing(job)), _BAR_SECONDS, _BAR_SECONDS))
+        else:
+            line = _repeating(
+                lambda: console.say(f"wavo: so far {_standing(job)[1]}"), _FIRST_LINE_SECONDS, _LINE_SECONDS
+            )
+            stack.enter_context(line)
+        yield
+
+
+@contextlib.contextmanager
+def _repeating(action: Callable[[], None], first: float, longest: float) -> Iterator[None]:
+    """On a thread of its own, after pauses that double."""
+    is_over = threading.Event()
+
+    def repeat() -> None:
+        pause = first
+        while not is_over.wait(pause):
+            action()
+            pause = min(2 * pause, longest)
+
+    (thread := threading.Thread(target=repeat, name="wavo-progress", daemon=True)).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
+
+
+def _standing(job: ArchiveJob) -> tuple[float | None, str]:
+    """The share that is done, by bytes, once the listing has ended; and the figures."""
+    tally, counts = job.tally, job.backlog.counts
+    seconds = tally.seconds + sum(progress.seconds for progress in tally.under_way)
+    size = tally.bytes + sum(progress.bytes for progress in tally.under_way)
+    share = min(size / max(counts.due_bytes, 1), 1.0) if counts.is_whole else None
+    files = f"{tally.done + tally.failed - tally.refused:,} of {counts.due:,}{'' if counts.is_whole else '+'} files"
+    parts = [files, f"{_length(seconds)} of audio"]
+    if tally.began and (elapsed := time.monotonic() - tally.began) > _SETTLING_SECONDS and seconds:
+        parts.append(f"{seconds / elapsed:,.0f}× real time")
+        parts += [f"{_length(elapsed * (1 - share) / share)} left"] if share else []
+    return share, ", ".join(parts)
+
+
+@contextlib.contextmanager
+def summarised(job: ArchiveJob) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        if job.tally.began:
+            console.say(f"wavo: stopped: {_summary(job)}")
+            console.say("wavo: hint: to go on from here, run it again with --skip-existing")
+        raise
+    console.say(f"wavo: finished: {_summary(job)}")
+
+
+def _summary(job: ArchiveJob) -> str:
+    tally, counts = job.tally, job.backlog.counts
+    done = f"{tally.done:,} transcribed"
+    if tally.began and tally.seconds:
+        elapsed = time.monotonic() - tally.began
+        done += f" ({_length(tally.seconds)} in {_length(elapsed)}, {console.times_real_time(tally.seconds / elapsed)})"
+    others = {
+        "of them with notices": tally.with_notices,
+        "failed": tally.failed,
+        "done before": counts.skipped,
+        "hidden or not audio": counts.passed_over,
+    }
+    return (
+        ", ".join([done, *(f"{count:,} {label}" for label, count in others.items() if count)])
+        + f"; see {job.report.path}"
+    )
+
+
+def _length(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 3600 else f"{seconds / 3600:,.1f} h"

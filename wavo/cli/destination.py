@@ -1,13 +1,15 @@
 """Where `transcribe` and `render` put results. Stdout takes text, or one file in one format; more goes to files."""
 
 import argparse
+import contextlib
 import inspect
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import wavo
-from wavo.cli import console, naming
+from wavo.cli.terminal import console
 
 
 def add_output_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +49,7 @@ class Destination:
             raise wavo.UsageError("stdin (-) can be read only once")
         self._keeps_words, self._overwrite = keeps_words, arguments.overwrite
         self._layout = checked_layout(arguments)
-        self._inputs = [naming.identity(name) for name in self._files]
+        self._inputs = [identity(name) for name in self._files]
         self._input_set = set(self._inputs) - {None}
         self._leaves_own_json = inputs_are_json and not arguments.output  # `-f all` is no wish to rewrite the input
 
@@ -63,7 +65,7 @@ class Destination:
             if _extension(folder) in wavo.OUTPUT_FORMATS:
                 console.say(f"wavo: hint: -o names a folder; to write one file, use --output {folder}")
             _make_folder(folder)
-            stems = naming.distinct_stems(self._files, folder, self.formats, may_be_own_input=inputs_are_json)
+            stems = distinct_stems(self._files, folder, self.formats, may_be_own_input=inputs_are_json)
             self._paths = [{name: folder / f"{stem}.{name}" for name in self.formats} for stem in stems]
 
     @property
@@ -96,7 +98,7 @@ class Destination:
 
     def _save(self, index: int, transcript: wavo.Transcript, output_format: str) -> bool:
         path = self._paths[index][output_format]
-        in_the_way = naming.identity(path)
+        in_the_way = identity(path)
         if self._leaves_own_json and output_format == "json" and in_the_way == self._inputs[index]:
             console.say(f"wavo: {path} is the input, and is left as it is")
             return True
@@ -135,3 +137,37 @@ def _make_folder(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise wavo.OutputError(f"{folder}: cannot write: {error.strerror}") from error
+
+
+# The names of the files that are made from a list of inputs.
+
+
+def distinct_stems(files: Sequence[str], folder: Path, formats: Sequence[str], may_be_own_input: bool) -> list[str]:
+    """No output takes the place of another or of an input, even where case is ignored: a second `talk` is `talk-2`."""
+    places = list(map(_place, files))
+    inputs, outputs = set(places), set[str]()
+    last_numbers: dict[str, int] = {}  # so that no name is tried twice
+    stems = []
+    for name, place in zip(files, places, strict=True):
+        stem = "stdin" if name == "-" else Path(name).stem
+        while True:
+            number = last_numbers[stem.casefold()] = last_numbers.get(stem.casefold(), 0) + 1
+            candidate = stem if number == 1 else f"{stem}-{number}"
+            wanted = {_place(folder / f"{candidate}.{extension}") for extension in formats}
+            if outputs.isdisjoint(wanted) and inputs.isdisjoint(wanted - {place} if may_be_own_input else wanted):
+                break
+        outputs |= wanted
+        stems.append(candidate)
+    return stems
+
+
+def identity(file: str | Path) -> tuple[int, int] | None:
+    """What all the names of one file have in common; "-" is stdin. None if there is no such file."""
+    with contextlib.suppress(OSError):
+        status = os.fstat(0) if file == "-" else Path(file).stat()
+        return status.st_dev, status.st_ino
+    return None
+
+
+def _place(path: str | Path) -> str:
+    return os.path.realpath(path).casefold()  # Path.resolve would raise at a loop of links

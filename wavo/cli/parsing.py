@@ -1,4 +1,4 @@
-"""From the words of a command line to a command and its arguments."""
+"""From the words of a command line to a command and its arguments, with openai-whisper's spellings too."""
 
 import argparse
 import difflib
@@ -11,8 +11,9 @@ import sys
 from pathlib import PurePath
 
 import wavo
-from wavo.cli import whisper
 from wavo.cli.commands import COMMANDS
+
+# From the words of a command line to a command and its arguments.
 
 
 class _Parser(argparse.ArgumentParser):
@@ -42,15 +43,16 @@ def parse(words: list[str]) -> argparse.Namespace:
 
 
 def _parse_command(name: str, words: list[str]) -> argparse.Namespace:
-    command, module = COMMANDS[name], importlib.import_module(f"wavo.cli.{name}")  # the others are never imported
+    command = COMMANDS[name]
+    module = importlib.import_module(f"wavo.cli.commands.{command.module or name}")  # the others are never imported
     parser = _Parser(f"wavo {name}", f"{command.summary[0].upper()}{command.summary[1:]}.", command.examples)
-    module.add_arguments(parser)
+    getattr(module, f"add_{name}_arguments")(parser)
     if command.has_quiet:
         parser.add_argument("-q", "--quiet", action="store_true", help="show no progress; errors and notes still show")
-    parser.set_defaults(command=name, run=module.run)
+    parser.set_defaults(command=name, run=getattr(module, f"run_{name}"))
 
     end = words.index("--") if "--" in words else len(words)
-    options, switches = whisper.respelt(words[:end])
+    options, switches = respelt(words[:end])
     literals = words[end:]
     # argparse loses `--` when options and files may be mixed.
     parse_known = parser.parse_known_args if literals else parser.parse_known_intermixed_args
@@ -58,7 +60,7 @@ def _parse_command(name: str, words: list[str]) -> argparse.Namespace:
     # It also takes an unknown option for a file, if there is a space in its value.
     unknown += [file for file in getattr(arguments, "files", []) if re.match(r"--[\w-]+=", file) and file in options]
     if unknown:
-        whisper.refuse_its_options(unknown)
+        refuse_its_options(unknown)
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
 
     vars(arguments).update(switches)
@@ -92,3 +94,59 @@ def _suggestion(words: list[str]) -> str:
 
 def _looks_like_a_file(word: str) -> bool:
     return word == "-" or bool(PurePath(word).suffix) or os.path.isfile(word)  # noqa: PTH113 (pathlib's may raise)
+
+
+# The habits of those who come from openai-whisper's command line.
+
+# Whisper gives these True or False. Each is listed with its name among the parsed arguments.
+_SWITCHES = {"--verbose": "verbose", "-v": "verbose", "--word-timestamps": "word_timestamps", "--fp16": "fp16"}
+_TRUTH = {"true": True, "false": False}
+
+_OTHER_OPTIONS = {
+    "append_punctuations",
+    "best_of",
+    "carry_initial_prompt",
+    "clip_timestamps",
+    "compression_ratio_threshold",
+    "condition_on_previous_text",
+    "hallucination_silence_threshold",
+    "highlight_words",
+    "length_penalty",
+    "logprob_threshold",
+    "max_words_per_line",
+    "model_dir",
+    "no_speech_threshold",
+    "patience",
+    "prepend_punctuations",
+    "suppress_tokens",
+    "temperature",
+    "temperature_increment_on_fallback",
+}
+
+
+def respelt(words: list[str]) -> tuple[list[str], dict[str, bool]]:
+    """The words with hyphens in options, and without the True or False of a switch; and the state of those switches."""
+    kept: list[str] = []
+    switches: dict[str, bool] = {}
+    for previous, word in zip(["", *words], words, strict=False):
+        name, equals, value = _hyphenated(word).partition("=")
+        if word.lower() in _TRUTH and (switch := _SWITCHES.get(_hyphenated(previous))):
+            switches[switch] = _TRUTH[word.lower()]
+        elif name in _SWITCHES and (not equals or value.lower() in _TRUTH):
+            switches[_SWITCHES[name]] = _TRUTH.get(value.lower(), True)
+            kept.append(name)
+        else:
+            kept.append(name + equals + value)
+    return kept, switches
+
+
+def _hyphenated(word: str) -> str:
+    name, equals, value = word.partition("=")
+    is_option = name.startswith("--") and name[2:].replace("-", "_").isidentifier()
+    return name.replace("_", "-") + equals + value if is_option else word
+
+
+def refuse_its_options(unknown: list[str]) -> None:
+    names = (word.partition("=")[0][2:].replace("-", "_") for word in unknown if word.startswith("--"))
+    if theirs := [f"--{name}" for name in names if name in _OTHER_OPTIONS]:
+        raise wavo.UsageError(f"wavo does not have openai-whisper's {', '.join(theirs)}")

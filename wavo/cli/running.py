@@ -4,7 +4,8 @@ import argparse
 import sys
 
 import wavo
-from wavo.cli import console, parsing, streams
+from wavo.cli import parsing
+from wavo.cli.terminal import console, streams
 
 
 def run(argv: list[str] | None) -> int:

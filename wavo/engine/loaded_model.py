@@ -8,11 +8,11 @@ from typing import Self
 
 from wavo.arguments import whole_number
 from wavo.backends import Device
-from wavo.backends.threads import MAX_THREADS
+from wavo.backends.cpu import MAX_THREADS
 from wavo.engine.placement import Placement
 from wavo.engine.runners import NewRunner
 from wavo.engine.scheduler import Scheduler
-from wavo.files.model_file import ModelFile
+from wavo.formats.model_file import ModelFile
 
 _log = logging.getLogger("wavo")
 

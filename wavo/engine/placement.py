@@ -5,10 +5,9 @@ import logging
 
 from wavo import backends
 from wavo.backends import Auto, Device
-from wavo.backends.cpu import open_cpu
-from wavo.backends.threads import usable_processors
+from wavo.backends.cpu import open_cpu, usable_processors
 from wavo.errors import DeviceError, DeviceMemoryError, reason, warn
-from wavo.files.model_file import ModelFile
+from wavo.formats.model_file import ModelFile
 from wavo.graph.backend import Backend
 
 LARGE_MODEL_BYTES = 2 << 30  # loading so much for the CPU would take longer than opening a GPU, and may not fit

@@ -12,7 +12,7 @@ import numpy as np
 from wavo.graph.ops import UNLIMITED
 from wavo.graph.search import END_TOKEN, StopRules
 from wavo.graph.weights import Floats, Ints
-from wavo.nn.choice import GREEDY, Choice
+from wavo.nn.sampler import GREEDY, Choice
 
 Wakeups = SimpleQueue[None]  # takes no lock in Python, so a Ctrl-C cannot leave it stuck
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -528,3 +529,17 @@ def tensors(operands: Operands) -> list[Tensor]:
 
 def caches(operands: Operands) -> list[Cache]:
     return [operand for operand in operands if isinstance(operand, Cache)]
+
+
+# What profiles and messages call an op.
+
+
+def describe(op: Op) -> str:
+    rows = "many rows" if op.out.rows.dense else "steps"
+    if isinstance(op, Chain):
+        return f"linear {op.in_width} → {op.linear.columns}, {rows}" if op.linear else f"row-wise, {rows}"
+    if isinstance(op, Experts):
+        return f"experts {op.in_width} → {op.linear.columns // op.scores.width}, {rows}"
+    if isinstance(op, Attend):
+        return f"{'cross' if op.heads.cross else 'self'}-attention, {rows}"
+    return " ".join(re.findall("[A-Z][a-z]*", type(op).__name__)).lower()

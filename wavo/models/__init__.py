@@ -1,6 +1,6 @@
 """One file per model family: its shapes, tensor names and layers."""
 
-from wavo.files.model_file import ModelFile
+from wavo.formats.model_file import ModelFile
 from wavo.models import gemma2, gpt2, gpt_oss, llama, moonshine, moonshine_streaming, whisper
 from wavo.models.speech import SpeechModel
 from wavo.nn.decoder import Decoder

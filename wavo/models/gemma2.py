@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-from wavo.files.model_file import ModelFile
+from wavo.formats.model_file import ModelFile
 from wavo.graph.ops import Activation, Linear
-from wavo.models.attention import halves_paired
-from wavo.models.text import TextFile
+from wavo.models.loaders import TextFile, halves_paired
 from wavo.nn.decoder import Decoder
 from wavo.nn.layers import Layer, SelfAttention, sequence
 

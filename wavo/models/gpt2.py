@@ -1,8 +1,8 @@
 """GPT-2: learned positions, LayerNorm, and a bias on everything."""
 
-from wavo.files.model_file import ModelFile
+from wavo.formats.model_file import ModelFile
 from wavo.graph.ops import Activation
-from wavo.models.text import TextFile
+from wavo.models.loaders import TextFile
 from wavo.nn.decoder import Decoder
 from wavo.nn.layers import Layer, SelfAttention, sequence
 

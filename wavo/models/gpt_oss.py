@@ -5,11 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from wavo.files.model_file import ModelFile
+from wavo.formats.model_file import ModelFile
 from wavo.graph.ops import Linear, Rotary
 from wavo.graph.weights import Floats, Weight
-from wavo.models.attention import halves_paired
-from wavo.models.text import TextFile
+from wavo.models.loaders import TextFile, halves_paired
 from wavo.nn.decoder import Decoder
 from wavo.nn.layers import Layer, MixtureOfExperts, SelfAttention, rotary, sequence
 

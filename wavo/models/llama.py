@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from wavo.files.model_file import ModelFile
+from wavo.formats.model_file import ModelFile
 from wavo.graph.ops import Linear
-from wavo.models.text import TextFile
+from wavo.models.loaders import TextFile
 from wavo.nn.decoder import Decoder
 from wavo.nn.layers import Layer, SelfAttention
 

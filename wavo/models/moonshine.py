@@ -1,21 +1,23 @@
 """Moonshine tiny and base: a convolutional stem on raw samples, then full attention with rotary positions."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from wavo.audio.samples import SAMPLE_RATE
-from wavo.files.model_file import ModelFile
+from wavo.formats.model_file import ModelFile
 from wavo.graph.backend import Backend
-from wavo.graph.ops import Activation, GroupNorm, Linear, Tensor, record
+from wavo.graph.ops import MAX_POSITIONS, Activation, GroupNorm, Linear, Rotary, Tensor, record
 from wavo.graph.rows import Rows, Table, plain, spans, strided
 from wavo.graph.weights import Floats, Weight
-from wavo.models.moonshine_habits import MoonshineModel
-from wavo.models.moonshine_layers import load_decoder, load_rotary
-from wavo.models.speech import SpeechModel
-from wavo.models.speech_layers import Side
-from wavo.nn.layers import Conv, sequence
+from wavo.models.loaders import Side
+from wavo.models.speech import Detector, Prepared, SpeechModel, levelled
+from wavo.nn.decoder import Decoder
+from wavo.nn.encoder import Encoder
+from wavo.nn.layers import Conv, Module, rotary, sequence
+from wavo.nn.sampler import Bias
 
 KERNELS, STRIDES = (127, 7, 3), (64, 3, 2)
 MAX_SECONDS = 300  # base's widest activation then still fits WebGPU's guaranteed 128 MiB
@@ -23,10 +25,10 @@ MAX_SECONDS = 300  # base's widest activation then still fits WebGPU's guarantee
 
 def load(file: ModelFile) -> SpeechModel:
     decoder = load_decoder(file)
-    return MoonshineModel(file, Encoder(file), decoder, pass_budget=lambda samples: decoder.max_positions)
+    return MoonshineModel(file, MoonshineEncoder(file), decoder, pass_budget=lambda samples: decoder.max_positions)
 
 
-class Encoder:
+class MoonshineEncoder:
     frame_samples = math.prod(STRIDES)
     max_samples = MAX_SECONDS * SAMPLE_RATE
     is_incremental = False
@@ -64,7 +66,7 @@ class Encoder:
 class EncoderTape:
     """GroupNorm and attention both span the whole piece, so nothing carries over between runs."""
 
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: MoonshineEncoder) -> None:
         self._samples = Tensor(Rows(dense=True), STRIDES[0])
         self._pieces = Rows()
         self._conv_rows = [Rows(dense=True) for _ in encoder.convs]
@@ -109,3 +111,104 @@ def _stem_lengths(samples: int) -> list[int]:
     for kernel, stride in zip(KERNELS, STRIDES, strict=True):
         lengths.append(max(0, (lengths[-1] - kernel) // stride + 1))
     return lengths[1:]
+
+
+# The rotary and the decoder that both Moonshine families share.
+
+START_TOKEN, END_TOKEN = 1, 2
+
+
+def load_rotary(side: Side) -> Rotary:
+    file, prefix, size = side.file, f"stt.{side.file.architecture}", side.heads().size
+    factor, base = file.number(f"{prefix}.partial_rotary_factor"), file.number(f"{prefix}.rope_theta")
+    turned = int(size * factor + 1e-3) & ~1  # the factor was rounded to float32, perhaps downwards
+    if not 2 <= turned <= size or base < 1:
+        file.refuse(f"a rotary factor of {factor:g} with base {base:g} is not supported")
+    return rotary(size, turned, base)
+
+
+def load_decoder(file: ModelFile) -> Decoder:
+    _refuse_other_designs(file)
+    side = Side(file, "decoder")
+    embedding, output = side.embedding_and_output()
+    if embedding.rows <= END_TOKEN:
+        file.refuse("its vocabulary has no end token")
+    turn = load_rotary(side)
+    layers = [side.decoder_layer(block, _gated_mlp(side, block), turn) for block in side.blocks]
+    positions = side.integer("max_position_embeddings", high=MAX_POSITIONS)
+    return Decoder(embedding, layers, sequence(side.norm("dec.final_norm"), Linear((output,))), positions)
+
+
+def _gated_mlp(side: Side, block: str) -> Module:
+    hidden = side.integer("ffn_dim")
+    both = side.linear(f"{block}.ffn.fc1", 2 * hidden, side.width)
+    gated = Linear((both.weights[0][:hidden], both.weights[0][hidden:]), both.bias, gate="silu")
+    return sequence(side.norm(f"{block}.norm_ffn"), gated, side.linear(f"{block}.ffn.fc2", side.width, hidden))
+
+
+def _refuse_other_designs(file: ModelFile) -> None:
+    prefix = f"stt.{file.architecture}"
+    file.require("stt.frontend.type", "raw")
+    file.require("stt.frontend.sample_rate", SAMPLE_RATE)
+    file.require(f"{prefix}.encoder.activation", "gelu")
+    file.require(f"{prefix}.decoder.activation", "silu")
+    file.require(f"{prefix}.attention_bias", False)
+    file.require(f"{prefix}.decoder_start_token_id", START_TOKEN)
+    file.require(f"{prefix}.bos_token_id", START_TOKEN)
+    file.require(f"{prefix}.eos_token_id", END_TOKEN)
+
+
+# How both Moonshine families like their audio, and how many tokens they need for it.
+
+_LONGEST_PIECE = 20.0  # seconds; more context gains nothing, and attention is quadratic
+_PADDING = int(0.3 * SAMPLE_RATE)
+
+
+class MoonshineModel:
+    detector: Detector | None = None
+    doubts_other_languages = True
+    can_translate = False
+    most_earlier_tokens = 0
+    single_pass_bias: Bias | None = None
+    end_tokens: tuple[int, ...] = (END_TOKEN,)
+    shortest_piece = 895  # a frame of tiny's and base's
+    longest_pause = 2.0
+    margin = 0.5
+    retries = 3
+    attention_lead = 0.05
+
+    def __init__(self, file: ModelFile, encoder: Encoder, decoder: Decoder, pass_budget: Callable[[int], int]) -> None:
+        self.encoder, self.decoder, self._pass_budget = encoder, decoder, pass_budget
+        self.languages = tuple(re.split("[-_]", tag)[0].lower() for tag in file.texts("general.languages", [])[:1])
+        # The vocabulary is English: other languages take many short or single-byte tokens.
+        self._tokens_per_second = 6.5 if self.languages == ("en",) else 13.0
+
+        decoder_seconds = max(decoder.max_positions // self._tokens_per_second, 2.0)
+        most_padding = 2 * _PADDING * (self.retries + 1)
+        encoder_seconds = max((encoder.max_samples - most_padding) / SAMPLE_RATE, 0.2)
+        self.longest_piece = min(_LONGEST_PIECE, decoder_seconds, encoder_seconds)
+
+    def prompt(self, language: str, translates: bool, earlier: Sequence[int]) -> tuple[int, ...]:
+        return (START_TOKEN,)
+
+    def prepare(self, samples: Floats, retry: int, is_live: bool, is_cut: bool) -> Prepared:
+        padding = self._padding(retry, is_cut)
+        # An incremental encoder levels each frame itself, and a new gain would unsettle them all.
+        padded = np.pad(samples, padding) if is_live and self.encoder.is_incremental else levelled(samples, padding)
+        return Prepared(padded[: self.encoder.max_samples], padding)
+
+    def token_budget(self, samples: int) -> int:
+        """Fast talkers and spelt-out numbers pass the usual rate, so there is room above it."""
+        return min(int(1.3 * self._tokens_per_second * samples / SAMPLE_RATE) + 6, self.decoder.max_positions)
+
+    def single_pass_budget(self, samples: int) -> int:
+        return min(self._pass_budget(samples), self.decoder.max_positions)
+
+    def _padding(self, retry: int, is_cut: bool) -> int:
+        """Silence around speech keeps the model from looping, and from dropping its last words. A cut is no ending.
+
+        It can also make base say nothing at all, so the last try has none.
+        """
+        if retry == self.retries:
+            return 0
+        return _PADDING * (retry if is_cut else retry + 1)

@@ -6,15 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from wavo.audio.samples import SAMPLE_RATE
-from wavo.files.model_file import ModelFile
+from wavo.formats.model_file import ModelFile
 from wavo.graph.backend import Backend
 from wavo.graph.ops import Activation, Cache, Linear, Norm, Store, Tensor, gather
 from wavo.graph.rows import Rows, Table, packed, strided
 from wavo.graph.weights import Floats
-from wavo.models.moonshine_habits import MoonshineModel
-from wavo.models.moonshine_layers import load_decoder
+from wavo.models.loaders import Side
+from wavo.models.moonshine import MoonshineModel, load_decoder
 from wavo.models.speech import SpeechModel
-from wavo.models.speech_layers import Side
 from wavo.nn.layers import sequence, with_positions
 
 PREFIX = "stt.moonshine_streaming"

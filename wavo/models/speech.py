@@ -6,11 +6,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from wavo.audio.slabs import room_for
+from wavo.audio.samples import room_for
 from wavo.graph.weights import Floats
-from wavo.nn.choice import Bias
 from wavo.nn.decoder import Decoder
 from wavo.nn.encoder import Encoder
+from wavo.nn.sampler import Bias
 
 _RMS = 0.06
 

@@ -1,20 +1,25 @@
 """Whisper: two convolutions on a mel spectrogram of 30 seconds, then full attention with learned positions."""
 
+import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from wavo.audio.samples import SAMPLE_RATE
-from wavo.files.model_file import ModelFile
+from wavo.formats.language import is_code
+from wavo.formats.model_file import ModelFile
 from wavo.graph.backend import Backend
 from wavo.graph.ops import Activation, Linear, Tensor
 from wavo.graph.rows import Rows, Table, strided
 from wavo.graph.weights import Floats
+from wavo.languages import code_of
 from wavo.models import mel
-from wavo.models.speech import SpeechModel
-from wavo.models.speech_layers import Side
-from wavo.models.whisper_habits import WhisperModel, output_bias
-from wavo.models.whisper_heads import alignment_heads
+from wavo.models.loaders import Side
+from wavo.models.speech import Detector, Prepared, SpeechModel, levelled
 from wavo.nn.decoder import Decoder
+from wavo.nn.encoder import Encoder
 from wavo.nn.layers import sequence, with_positions
+from wavo.nn.sampler import Bias
 
 TAPS, STRIDE = 3, 2  # of both convolutions; of the second
 _FRONT_END: dict[str, str | int] = {
@@ -40,10 +45,10 @@ def load(file: ModelFile) -> SpeechModel:
         positions=positions,
         alignment_heads=alignment_heads(side),
     )
-    return WhisperModel(file, Encoder(file), decoder)
+    return WhisperModel(file, WhisperEncoder(file), decoder)
 
 
-class Encoder:
+class WhisperEncoder:
     frame_samples = STRIDE * mel.HOP
     is_incremental = False
 
@@ -76,7 +81,7 @@ class Encoder:
 
 
 class EncoderTape:
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: WhisperEncoder) -> None:
         self._encoder = encoder
         self._mel = mel.LogMelTape(encoder.mel)
         self._conv_rows = [Rows(dense=True) for _ in encoder.convs]
@@ -103,3 +108,112 @@ class EncoderTape:
         tables[self._conv_rows[0]] = strided(hops, hops, 1, padding=TAPS // 2)
         tables[self._conv_rows[1]] = strided(frames, hops, STRIDE, padding=TAPS // 2)
         return tables, inputs
+
+
+# What Whisper is told before it writes, what it may not write, and how it likes its audio.
+
+_SUPPRESSION = 100.0  # no logit is so far above the next; being finite, it leaves the languages' tokens in their order
+_FAINT = 0.003  # it was trained on audio as it came, but little of that was quieter than this
+_PADDING = int(0.3 * SAMPLE_RATE)
+_TOKENS_PER_SECOND = 32  # some scripts take three for each letter
+
+
+def output_bias(file: ModelFile) -> Floats:
+    """Rules out what is not speech, such as "[Music]", and all the marks and times that follow the end token."""
+    bias = np.zeros(len(file.texts("tokenizer.ggml.tokens")), np.float32)
+    bias[_tokens(file, "suppress_tokens")] = bias[_token(file, "tokenizer.ggml.eos") + 1 :] = -_SUPPRESSION
+    return bias
+
+
+class WhisperModel:
+    shortest_piece = SAMPLE_RATE // 10
+    longest_pause = 6.0  # a short piece takes as long to encode as a full one
+    margin = 1.0
+    retries = 3
+    attention_lead = 0.0
+
+    def __init__(self, file: ModelFile, encoder: Encoder, decoder: Decoder) -> None:
+        self.encoder, self.decoder = encoder, decoder
+        self.longest_piece = encoder.max_samples / SAMPLE_RATE
+        self.most_earlier_tokens = decoder.max_positions // 2 - 1
+        if self.longest_piece < 2 or decoder.max_positions < 32:
+            file.refuse("it has too few positions to transcribe")
+        self.end_tokens: tuple[int, ...] = (_token(file, "tokenizer.ggml.eos"),)
+        not_first = {(1, token): (-math.inf, 0) for token in _tokens(file, "begin_suppress_tokens")}
+        self.single_pass_bias: Bias | None = Bias(not_first, start=1)
+        self._start, self._earlier, self._no_times = (
+            _token(file, f"stt.whisper.{name}") for name in ("decoder_start", "prev_sot", "no_timestamps")
+        )
+
+        is_multilingual = file.flag("stt.capability.lang_detect", False)
+        self._language_tokens = _language_tokens(file) if is_multilingual else {}
+        self._tasks = [_token(file, f"stt.whisper.{task}") for task in ("transcribe", "translate") if is_multilingual]
+        self.languages = tuple(self._language_tokens) or ("en",)
+        first = Bias({(0, token): (3 * _SUPPRESSION, 0) for token in self._language_tokens.values()})
+        self.detector = Detector((self._start,), self._language_tokens, first) if len(self.languages) > 1 else None
+        self.doubts_other_languages = not is_multilingual  # in most of its own, it is as unsure as that
+        # Turbo was not trained to, and answers in the language that it hears.
+        self.can_translate = is_multilingual and "turbo" not in file.text("stt.variant", "")
+
+    def prompt(self, language: str, translates: bool, earlier: Sequence[int]) -> tuple[int, ...]:
+        before = (self._earlier, *earlier) if earlier else ()
+        task = (self._language_tokens[language], self._tasks[translates]) if self._tasks else ()
+        return *before, self._start, *task, self._no_times
+
+    def prepare(self, samples: Floats, retry: int, is_live: bool, is_cut: bool) -> Prepared:
+        """A piece that is too short to be halved would otherwise fail in the same way again."""
+        samples = samples[: self.encoder.max_samples]
+        lead_in = min(retry * _PADDING, self.encoder.max_samples - len(samples))
+        return Prepared(np.pad(levelled(samples) if samples.std() < _FAINT else samples, (lead_in, 0)), lead_in)
+
+    def token_budget(self, samples: int) -> int:
+        return int(_TOKENS_PER_SECOND * samples / SAMPLE_RATE) + 16
+
+    def single_pass_budget(self, samples: int) -> int:
+        return self.decoder.max_positions
+
+
+def _language_tokens(file: ModelFile) -> dict[str, int]:
+    """A fine-tune may state fewer languages than it has tokens for."""
+    first, stop = _token(file, "stt.whisper.decoder_start") + 1, _token(file, "stt.whisper.translate")
+    pieces = file.texts("tokenizer.ggml.tokens")
+    tokens = {code_of(pieces[token].strip("<|>")): token for token in range(first, stop)}
+    stated = set(map(code_of, file.texts("general.languages", []))) or tokens.keys()
+    if not (tokens := {code: token for code, token in tokens.items() if code in stated and is_code(code)}):
+        file.refuse("it has no token for any of its languages")
+    return tokens
+
+
+def _token(file: ModelFile, name: str) -> int:
+    return file.integer(f"{name}_token_id", low=0, high=len(file.texts("tokenizer.ggml.tokens")) - 1)
+
+
+def _tokens(file: ModelFile, name: str) -> list[int]:
+    size = len(file.texts("tokenizer.ggml.tokens"))
+    return [token for token in file.integers(f"stt.whisper.{name}", []) if 0 <= token < size]
+
+
+# The heads of Whisper's cross-attention that follow the speech, and so give word times.
+
+# As OpenAI found them, each LAYER.HEAD. The published GGUF files do not hold them; those that wavo converts do.
+_PUBLISHED = {
+    "tiny": "2.2 3.0 3.2 3.3 3.4 3.5",
+    "tiny.en": "1.0 2.0 2.5 3.0 3.1 3.2 3.3 3.4",
+    "base": "3.1 4.2 4.3 4.7 5.1 5.2 5.4 5.6",
+    "base.en": "3.3 4.7 5.1 5.5 5.7",
+    "small": "5.3 5.9 8.0 8.4 8.7 8.8 9.0 9.7 9.9 10.5",
+    "small.en": "6.6 7.0 7.3 7.8 8.2 8.5 8.7 9.0 9.4 9.8 9.10 10.0 10.1 10.2 10.3 10.6 10.11 11.2 11.4",
+    "medium": "13.15 15.4 15.15 16.1 20.0 23.4",
+    "medium.en": "11.4 14.1 14.12 14.14 15.4 16.0 16.4 16.9 17.12 17.14 18.7 18.10 18.15 20.0 20.3 20.9 20.14 21.12",
+    "large-v3": "7.0 10.17 12.18 13.12 16.1 17.14 19.11 21.4 24.1 25.6",
+    "large-v3-turbo": "2.4 2.11 3.3 3.6 3.11 3.14",
+}
+
+
+def alignment_heads(decoder: Side) -> list[tuple[int, int]]:
+    """None, which means all, if they are not known; or if they do not fit, as a distilled model's may not."""
+    file, layers, heads = decoder.file, len(decoder.blocks), decoder.heads().count
+    published = _PUBLISHED.get(file.text("stt.variant", "").removeprefix("whisper-"), "")
+    numbers = file.integers("stt.whisper.alignment_heads", list(map(int, published.replace(".", " ").split())))
+    pairs = sorted(set(zip(numbers[::2], numbers[1::2], strict=False)))
+    return pairs if all(0 <= layer < layers and 0 <= head < heads for layer, head in pairs) else []

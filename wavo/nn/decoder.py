@@ -16,9 +16,8 @@ from wavo.graph.rows import Rows, Table, table
 from wavo.graph.search import NODE
 from wavo.graph.weights import Floats, Ints, Weight
 from wavo.nn.aligner import Aligner
-from wavo.nn.choice import Choice
 from wavo.nn.layers import Layer, Module, with_positions
-from wavo.nn.picker import Histories, Picker, Picks, Variant
+from wavo.nn.sampler import Choice, Histories, Picker, Picks, Variant
 
 
 @dataclass(frozen=True)

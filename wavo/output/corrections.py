@@ -1,11 +1,13 @@
 """Brings a segment's words into line with its text and its times, which a person may have corrected."""
 
 import difflib
+import itertools
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 
-from wavo.languages import space_of
+from wavo.languages import belong_together, marks_words, space_of
 from wavo.output.transcript import Segment, Word
-from wavo.output.word_times import split_text, spread
 
 _SLACK_SECONDS = 0.05  # by which a word may stick out of a segment that nobody has retimed
 _LINE_LETTERS = 40
@@ -81,3 +83,26 @@ def _clamped(words: list[Word], segment: Segment) -> list[Word]:
         return round(min(max(time, segment.start), segment.end), 3)
 
     return [replace(word, start=inside(word.start), end=inside(word.end)) for word in words]
+
+
+# Times for words that no model has timed.
+
+
+def split_text(text: str, language: str) -> list[str]:
+    """Each word keeps the space before it. Where spaces do not mark words, a character and its marks are one."""
+    if marks_words(language):
+        return re.findall(r"\s*\S+", text)
+    words: list[str] = []
+    for piece in re.findall(r"\s*\S", text):
+        if words and not piece[0].isspace() and belong_together(words[-1][-1], piece):
+            words[-1] += piece
+        else:
+            words.append(piece)
+    return words
+
+
+def spread(texts: Sequence[str], start: float, end: float, probability: float = 1.0) -> list[Word]:
+    """The words share the time by their length."""
+    edges = list(itertools.accumulate(map(len, texts), initial=0))
+    times = [start + (end - start) * edge / max(edges[-1], 1) for edge in edges]
+    return [Word(text, *span, probability) for text, span in zip(texts, itertools.pairwise(times), strict=True)]

@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from wavo import fs
 from wavo.errors import OutputError
-from wavo.files import backups
-from wavo.files.store import writing
+from wavo.fs import writing
 
 
 @contextlib.contextmanager
@@ -49,8 +49,8 @@ def unmark(path: Path) -> None:
             return
         if not marker.stat().st_size:
             marker.unlink()
-        elif backup := backups.set_aside(marker):  # someone else wrote that
-            backups.announce(marker, backup)
+        elif backup := fs.set_aside(marker):  # someone else wrote that
+            fs.announce(marker, backup)
 
 
 def _marker_of(path: Path) -> Path:
@@ -59,4 +59,4 @@ def _marker_of(path: Path) -> Path:
 
 def _marker_name(path: str | Path) -> str:
     folder, name = os.path.split(path)
-    return os.path.join(folder, backups.with_suffix_added(name, ".partial"))  # noqa: PTH118 (archives ask of millions)
+    return os.path.join(folder, fs.with_suffix_added(name, ".partial"))  # noqa: PTH118 (archives ask of millions)

@@ -4,8 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from wavo.output.captions import CHARACTERS_PER_SECOND, LONGEST_MS, SHORTEST_MS, Caption, Layout, captions
-from wavo.output.lines import display_width
+from wavo.output.captions import (
+    CHARACTERS_PER_SECOND,
+    LONGEST_MS,
+    SHORTEST_MS,
+    Caption,
+    Layout,
+    captions,
+    display_width,
+)
 from wavo.output.transcript import Segment
 
 # A cue may run on until the next appears, which may appear early if the one after that cuts it short.

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from wavo.arguments import whole_number
 from wavo.errors import UsageError
-from wavo.files.store import write_atomically
+from wavo.fs import write_atomically
 from wavo.output import markers
 from wavo.output.captions import Layout
 from wavo.output.subtitles import Cue, Subtitles

@@ -10,14 +10,10 @@ from starlette.websockets import WebSocket
 
 import wavo
 from wavo.serve import models
-from wavo.serve.event_stream import Emit, EventStream
-from wavo.serve.fields import Fields
-from wavo.serve.live import LiveStream, open_stream
-from wavo.serve.pcm import Decoder, Encoding
-from wavo.serve.refusal import RefusalError
+from wavo.serve.live import Decoder, Encoding, LiveStream, Socket, converse, open_stream
+from wavo.serve.refusal import Fields, RefusalError
 from wavo.serve.service import Service
-from wavo.serve.sockets import Socket, converse
-from wavo.serve.uploads import Form
+from wavo.serve.uploads import Emit, EventStream, Form
 
 _POLICY = "default-src 'self'; media-src blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 _TYPES = {".html": "text/html; charset=utf-8", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from wavo.serve import models
-from wavo.serve.fields import Fields
+from wavo.serve.live import Encoding
 from wavo.serve.models import Served
-from wavo.serve.pcm import Encoding
+from wavo.serve.refusal import Fields
 
 _FORMATS = {
     "audio/pcm": Encoding("PCM_16", 24000),

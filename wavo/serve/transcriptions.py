@@ -9,11 +9,10 @@ from starlette.responses import JSONResponse, Response
 
 import wavo
 from wavo.serve import models
-from wavo.serve.deltas import Deltas
-from wavo.serve.event_stream import Emit, EventStream
+from wavo.serve.live import Deltas
 from wavo.serve.refusal import RefusalError, quoted
 from wavo.serve.service import Service
-from wavo.serve.uploads import Form
+from wavo.serve.uploads import Emit, EventStream, Form
 
 _FORMATS = ("json", "text", "srt", "vtt", "verbose_json")
 _TRUTH = {"": False, "false": False, "0": False, "true": True, "1": True}

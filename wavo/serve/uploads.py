@@ -1,10 +1,11 @@
-"""Takes a form with a file, within the limits, and keeps it only for as long as the client waits for its answer."""
+"""An upload: its form, taken within the limits, and an answer that is streamed as server-sent events."""
 
 import asyncio
 import contextlib
+import json
 import re
-from collections.abc import Awaitable, Callable
-from typing import BinaryIO, cast
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, BinaryIO, cast
 
 from starlette.datastructures import FormData, UploadFile
 from starlette.exceptions import HTTPException
@@ -12,9 +13,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from wavo.serve.patience import Patience
 from wavo.serve.refusal import RefusalError
-from wavo.serve.service import MOST_KEYTERMS, Service
+from wavo.serve.service import MOST_KEYTERMS, Patience, Service
+
+# Takes a form with a file, within the limits, and keeps it only for as long as the client waits for its answer.
 
 _SLOWEST_BYTES_PER_SECOND = 4000
 _MOST_FIELDS, _LARGEST_FIELD = MOST_KEYTERMS + 100, 32 << 10  # fields stay in memory
@@ -119,3 +121,45 @@ async def _while_connected(work: Awaitable[None], receive: Receive) -> None:
     finally:
         working.cancel()
         watching.cancel()
+
+
+# A response of server-sent events.
+
+Emit = Callable[[dict[str, Any]], None]  # an empty event only shows a proxy that the work goes on
+
+_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+
+
+class EventStream(Response):
+    """It begins with the first event, so that a refusal until then has its own status."""
+
+    def __init__(self, work: Callable[[Emit], Coroutine[None, None, None]]) -> None:
+        super().__init__()
+        self._work = work
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        events: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
+        working = asyncio.create_task(self._work(events.put_nowait))
+        working.add_done_callback(lambda _: events.put_nowait(None))
+        try:
+            if (event := await events.get()) is None:
+                working.result()
+            await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+            while event is not None:
+                await send({"type": "http.response.body", "body": _encoded(event), "more_body": True})
+                event = await events.get()
+            await send({"type": "http.response.body", "body": _ending(working)})
+        finally:
+            working.cancel()
+
+
+def _ending(finished: asyncio.Task[None]) -> bytes:
+    try:
+        finished.result()
+    except RefusalError as refusal:
+        return _encoded({"error": refusal.details})
+    return b"data: [DONE]\n\n"
+
+
+def _encoded(event: dict[str, Any]) -> bytes:
+    return f"data: {json.dumps(event)}\n\n".encode() if event else b":\n\n"

@@ -13,12 +13,9 @@ from wyoming.ping import Pong
 
 import wavo
 from wavo.serve import models
-from wavo.serve.deltas import Deltas
-from wavo.serve.fields import Fields
-from wavo.serve.live import UTTERANCE_PAUSE, Speaker, open_stream
+from wavo.serve.live import UTTERANCE_PAUSE, Decoder, Deltas, Encoding, Speaker, open_stream
 from wavo.serve.models import Served
-from wavo.serve.pcm import Decoder, Encoding
-from wavo.serve.refusal import RefusalError
+from wavo.serve.refusal import Fields, RefusalError
 from wavo.serve.service import MOST_KEYTERMS, Service
 
 _LARGEST_PART = 16 << 20  # of an event

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from wavo.errors import reason, warn
-from wavo.speech.hypothesis import Hypothesis
-from wavo.speech.pieces import Piece
-from wavo.speech.silero import CHUNK
-from wavo.speech.words import SpeltWord
+from wavo.models.silero import CHUNK
+from wavo.speech.chunking.chunk import Piece
+from wavo.speech.recognize.hypothesis import Hypothesis
+from wavo.speech.words.timed import SpeltWord
 
 _SAVE_SECONDS = 60  # of audio; a shorter recording never has a file
 

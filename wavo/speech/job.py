@@ -12,23 +12,21 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import wavo
-from wavo.audio.prefetch import NOT_YET
 from wavo.audio.recording import Audio
 from wavo.engine.runners.autoregressive import MAX_SEQUENCES
 from wavo.errors import AudioError
 from wavo.notices import Notice, warn_of
 from wavo.output.transcript import Segment
-from wavo.speech import plans
-from wavo.speech.assembly import Assembly
 from wavo.speech.checkpoint import Checkpoint
-from wavo.speech.cutting import Cutter
-from wavo.speech.hypothesis import Hypothesis
+from wavo.speech.chunking.chunk import Piece
+from wavo.speech.chunking.read_ahead import RUNS_AHEAD, Readers
+from wavo.speech.chunking.reader import NOT_YET, Cutter
 from wavo.speech.options import Options
-from wavo.speech.pieces import Piece
-from wavo.speech.reading import RUNS_AHEAD, Readers
-from wavo.speech.recognition import Plan, Recognition
-from wavo.speech.recognizer import Attempt, Hearing, Recognizer
-from wavo.speech.spoken import Spoken
+from wavo.speech.recognize import plans
+from wavo.speech.recognize.hypothesis import Hypothesis
+from wavo.speech.recognize.language import Spoken
+from wavo.speech.recognize.recognizer import Attempt, Hearing, Plan, Recognition, Recognizer
+from wavo.speech.words.assembly import Assembly
 
 Progress = Callable[[float, float | None], object]  # seconds done, and seconds in all if known
 

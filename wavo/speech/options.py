@@ -1,15 +1,105 @@
-"""How a recording or a stream is to be transcribed. `Transcriber` describes each option."""
+"""The options of a transcription: as callers give them, checked, and set against what the model can do."""
 
 import math
 import os
-from dataclasses import dataclass
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal, TypedDict
 
-from wavo.arguments import real_number, seconds
+from wavo.arguments import real_number, seconds, whole_number
 from wavo.audio.samples import SAMPLE_RATE, checked_channel, checked_rate
 from wavo.audio.tracks import checked_track
-from wavo.errors import UsageError
-from wavo.speech.decoding import Decoding, DecodingKeywords, checked_decoding
+from wavo.errors import UsageError, warn
+from wavo.formats.language import is_code
+from wavo.graph.search import MAX_BEAMS
+from wavo.hub.catalog import DEFAULT_WHISPER
+from wavo.languages import AUTO, checked_language, language_refusal
+from wavo.models.speech import SpeechModel
+from wavo.tokens.tokenizer import Tokenizer
+
+# What the model is asked for, and how its tokens are searched for, in a recording or a stream.
+
+_DEFAULT_BEAMS = 4
+_DEFAULT_BOOST = 1.5
+_MOST_BOOST = 10.0
+_MOST_TERMS = 50_000
+_LONGEST_TERM = 100  # characters
+_INVISIBLE = str.maketrans("", "", "\xad\u200b\u200e\u200f\u2060\ufeff")  # they come with pasted text
+
+
+class DecodingKeywords(TypedDict, total=False):
+    beam_size: int | None
+    keyterms: Iterable[str] | None
+    keyterm_boost: float | None
+    language: str | None
+    task: Literal["transcribe", "translate"]
+    prompt: str | None
+
+
+@dataclass(frozen=True)
+class Decoding:
+    beam_size: int  # 1 is greedy
+    keyterms: tuple[str, ...]
+    keyterm_boost: float
+    language: str | None  # that is spoken
+    translates: bool
+    prompt: str
+
+    def written(self, spoken: str) -> str:
+        """The language of the text."""
+        return "en" if self.translates else spoken
+
+
+def checked_decoding(given: DecodingKeywords, prefers_greedy: bool) -> Decoding:
+    """Key terms always want a beam, which can go back on a term that it began in error."""
+    terms, beam_size, boost = _checked_terms(given.get("keyterms")), given.get("beam_size"), given.get("keyterm_boost")
+    default_beams = 1 if prefers_greedy and not terms else _DEFAULT_BEAMS
+    task, prompt = given.get("task", "transcribe"), given.get("prompt")
+    if task not in ("transcribe", "translate"):
+        raise UsageError(f'task must be "transcribe" or "translate", not {task!r:.40}')
+    if not isinstance(prompt, str | None) or re.search("[\ud800-\udfff]", prompt or ""):
+        raise UsageError(f"the prompt must be text, not {prompt!r:.40}")
+    return Decoding(
+        beam_size=default_beams if beam_size is None else whole_number("beam_size", beam_size, 1, MAX_BEAMS),
+        keyterms=terms,
+        keyterm_boost=_DEFAULT_BOOST if boost is None else real_number("keyterm_boost", boost, 0, _MOST_BOOST),
+        language=checked_language(given.get("language")),
+        translates=task == "translate",
+        prompt=_plain(prompt or ""),
+    )
+
+
+def _plain(text: str) -> str:
+    return unicodedata.normalize("NFC", " ".join(text.translate(_INVISIBLE).split()))
+
+
+def _checked_terms(terms: Iterable[str] | None) -> tuple[str, ...]:
+    """Without blanks, stray spaces or repeats."""
+    if terms is None:
+        return ()
+    if isinstance(terms, str | bytes | Mapping) or not isinstance(terms, Iterable):
+        raise UsageError(
+            f'keyterms must be a list of words or phrases, such as ["APAC", "New York"], not {terms!r:.40}'
+        )
+    kept: dict[str, None] = {}
+    for count, term in enumerate(terms, 1):
+        if count > _MOST_TERMS:
+            raise UsageError(f"there can be at most {_MOST_TERMS:,} key terms")
+        if not isinstance(term, str):
+            raise UsageError(f"a key term must be text, not {term!r:.40}")
+        term = _plain(term)
+        if len(term) > _LONGEST_TERM:
+            raise UsageError(f"a key term can have at most {_LONGEST_TERM} characters, unlike {term[:40] + '...'!r}")
+        if not term.isprintable() and any(unicodedata.category(letter) in ("Cc", "Cs") for letter in term):
+            raise UsageError(f"a key term is not plain text: {term!r:.40}")
+        kept[term] = None
+    return tuple(term for term in kept if any(map(str.isalnum, term)))
+
+
+# How a recording or a stream is to be transcribed. `Transcriber` describes each option.
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
 
@@ -99,3 +189,37 @@ def checked_live_options(given: LiveKeywords) -> LiveOptions:
 def _refuse_unknown(names: set[str]) -> None:
     if names:
         raise TypeError(f"unexpected keyword argument {min(names)!r}")
+
+
+# Sets what a caller asks for against what the model can do.
+
+_LONGEST_TOKEN = 32  # characters, but for freaks
+
+
+def requested_language(name: str, model: SpeechModel, language: str | None) -> str | None:
+    """None if it is to be detected, or is not known."""
+    if model.detector and language in (None, AUTO):
+        return None
+    if language is None:
+        return next(iter(model.languages), None)
+    if language not in model.languages and (model.languages or not is_code(language)):
+        raise language_refusal(name, model.languages, language)
+    return language
+
+
+def fitted(name: str, model: SpeechModel, decoding: Decoding, loaded_for: str | None) -> Decoding:
+    """With the language that holds for it."""
+    if decoding.translates and not model.can_translate:
+        raise UsageError(f"{name} cannot translate; {DEFAULT_WHISPER} can, and whisper-small does it better")
+    if decoding.prompt and not model.most_earlier_tokens:
+        raise UsageError(f"{name} takes no prompt; give it key terms, or use a Whisper model")
+    return replace(decoding, language=requested_language(name, model, decoding.language or loaded_for))
+
+
+def earlier_tokens(model: SpeechModel, tokenizer: Tokenizer, prompt: str) -> list[int]:
+    """A prompt stands for what was said before, so it is its end that counts."""
+    most = model.most_earlier_tokens
+    tokens = tokenizer.encode_word(prompt[-most * _LONGEST_TOKEN :]) if prompt else []
+    if len(tokens) > most:
+        warn(f"the prompt is too long, and only its last {most} tokens are used")
+    return tokens[-most:]

@@ -1,4 +1,4 @@
-"""The public face of speech recognition."""
+"""The public speech model: `Transcriber`, its class for each family, and `load`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, ClassVar, Self, Unpack
 
 import numpy as np
 
@@ -15,25 +15,39 @@ from wavo.audio.recording import Audio, Recording, is_encoded_file
 from wavo.audio.samples import NO_SAMPLES, Block, checked_rate
 from wavo.audio.tracks import checked_track
 from wavo.backends import Device
-from wavo.engine.loaded_model import LoadedModel
+from wavo.engine.loaded_model import LoadedModel, checked_threads
 from wavo.engine.runners.autoregressive import AutoregressiveRunner, Network
 from wavo.errors import AudioError, UsageError
-from wavo.files.model_file import ModelFile
-from wavo.languages import NAMES, UNDETERMINED
+from wavo.formats.model_file import ModelFile
+from wavo.hub.catalog import Kind
+from wavo.hub.resolve import open_speech_model
+from wavo.languages import NAMES, UNDETERMINED, checked_language
 from wavo.models import load_speech_model
 from wavo.output.transcript import Segment, Transcript
-from wavo.speech.abilities import earlier_tokens, fitted, requested_language
-from wavo.speech.captioner import Captioner
-from wavo.speech.decoding import Decoding
 from wavo.speech.job import Job, Progress
-from wavo.speech.keyterms import KeyTerms
-from wavo.speech.options import Keywords, LiveKeywords, LiveOptions, Options, checked_live_options, checked_options
-from wavo.speech.recognizer import Recognizer
-from wavo.speech.stream import Stream
+from wavo.speech.live.captioner import Captioner
+from wavo.speech.live.stream import Stream
+from wavo.speech.options import (
+    Decoding,
+    Keywords,
+    LiveKeywords,
+    LiveOptions,
+    Options,
+    checked_live_options,
+    checked_options,
+    earlier_tokens,
+    fitted,
+    requested_language,
+)
+from wavo.speech.recognize.keyterms import KeyTerms
+from wavo.speech.recognize.recognizer import Recognizer
 from wavo.tokens.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from wavo.speech.listener import Listener, OnAudio
+    from wavo.speech.live.listener import Listener, OnAudio
+
+
+# The public face of speech recognition.
 
 OnError = Callable[[int, AudioError], object]
 OnSegment = Callable[[int, Segment], object]
@@ -209,9 +223,9 @@ class Transcriber(LoadedModel):
         With `raw`, audio in no format is 16-bit mono PCM at `sample_rate`. `save` keeps the audio and `output` the
         transcript, in files that are whole at every moment. `on_audio` gets each block's samples and their rate.
         """
+        from wavo.audio.live import Playback
         from wavo.audio.microphone import Microphone
-        from wavo.audio.playback import Playback
-        from wavo.speech.listener import Listener, outlets_for
+        from wavo.speech.live.listener import Listener, outlets_for
 
         rate, options = checked_rate(sample_rate), self._live_options(keywords)
         self._scheduler.require_open()
@@ -302,3 +316,55 @@ def _segments(job: Job, audio: Audio) -> Iterator[Segment]:
                 yield result
             elif result.error:
                 raise result.error
+
+
+# The public class of each family of speech models, and the function that picks among them.
+
+
+class _Family(Transcriber):
+    _kind: ClassVar[Kind]
+
+    @classmethod
+    def load(
+        cls,
+        path_or_name: str | os.PathLike[str] | None = None,
+        device: Device = "auto",
+        *,
+        language: str | None = None,
+        threads: int | None = None,
+    ) -> Self:
+        """As `wavo.load`, for this family."""
+        threads, language = checked_threads(threads), checked_language(language)
+        return cls(open_speech_model(path_or_name, language, cls._kind), device, language, threads)
+
+
+class Moonshine(_Family):
+    """Moonshine tiny or base, or a streaming Moonshine."""
+
+    _kind = "moonshine"
+
+
+class Whisper(_Family):
+    """Whisper of any size, or a fine-tune of one."""
+
+    _kind = "whisper"
+
+
+def load(
+    model: str | os.PathLike[str] | None = None,
+    device: Device = "auto",
+    *,
+    language: str | None = None,
+    threads: int | None = None,
+) -> Transcriber:
+    """Loads a speech model: a GGUF file, a name, or a checkpoint folder. With none: the default for `language`.
+
+    `threads` is for the CPU; by default it is what the process may use.
+    """
+    threads, language = checked_threads(threads), checked_language(language)
+    return transcriber_of(open_speech_model(model, language), language, device, threads)
+
+
+def transcriber_of(file: ModelFile, language: str | None, device: Device, threads: int | None) -> Transcriber:
+    """For a file that is open already, perhaps on another machine."""
+    return (Whisper if file.architecture == "whisper" else Moonshine)(file, device, language, threads)

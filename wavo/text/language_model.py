@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -14,19 +16,15 @@ from wavo.arguments import whole_number
 from wavo.engine.loaded_model import LoadedModel, checked_threads
 from wavo.engine.request import Request, Wakeups
 from wavo.engine.runners.autoregressive import AutoregressiveRunner, Network
-from wavo.errors import UsageError
-from wavo.files.model_file import ModelFile
-from wavo.files.resolve import open_text_model
+from wavo.errors import UsageError, warn
+from wavo.formats.model_file import ModelFile
 from wavo.graph.ops import UNLIMITED
-from wavo.graph.weights import Floats
+from wavo.graph.weights import Bytes, Floats
+from wavo.hub.resolve import open_text_model
 from wavo.models import load_text_model
-from wavo.text.channels import ChannelDetokenizer
-from wavo.text.completion import Completion, FinishReason
-from wavo.text.detokenizer import Detokenizer
-from wavo.text.pinning import pin
-from wavo.text.sampling import Sampling
-from wavo.tokens.chat import ChatTemplate, Messages
-from wavo.tokens.prompt_limit import PromptLimit
+from wavo.text.completion import Completion, FinishReason, Sampling
+from wavo.text.detokenizer import ChannelDetokenizer, Detokenizer
+from wavo.tokens.chat import ChatTemplate, Messages, PromptLimit
 from wavo.tokens.tokenizer import Tokenizer
 
 _MOST_UNREAD = 64  # tokens that a completion may run ahead of its reader
@@ -206,3 +204,20 @@ def _whole(completion: Completion) -> Generation:
     return Generation(
         text=text, tokens=completion.tokens, finish_reason=completion.finish_reason, reasoning=completion.reasoning
     )
+
+
+# Keeps a model's weights from being paged out.
+
+
+def pin(name: str, weights: Iterable[Bytes]) -> None:
+    """The lock ends when their memory is freed."""
+    for array in weights:
+        address, size = ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes)
+        if sys.platform == "win32":
+            problem = None if ctypes.windll.kernel32.VirtualLock(address, size) else ctypes.FormatError()
+        else:
+            failed = ctypes.CDLL(None, use_errno=True).mlock(address, size)
+            problem = f"{os.strerror(ctypes.get_errno())}; see `ulimit -l`" if failed else None
+        if problem:
+            warn(f"{name}: cannot lock the weights in memory ({problem}); going on without")
+            return

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from wavo.errors import UsageError
-from wavo.files import token_types
-from wavo.files.model_file import ModelFile
-from wavo.tokens import byte_level
-from wavo.tokens.moonshine import as_llama_vocabulary, is_moonshine
-from wavo.tokens.whole_tokens import WholeTokens
+from wavo.formats import token_types
+from wavo.formats.model_file import ModelFile
+from wavo.tokens import bpe
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer as Merger
+
 
 _KEY = "tokenizer.ggml."
 _MOST_MARKS = 4096
@@ -54,7 +55,7 @@ class Tokenizer:
         model = file.text(_KEY + "model")
         if model not in ("llama", "gpt2"):
             file.refuse(f"tokenizer model {model!r:.40} is not supported")
-        self._byte_level_rule = byte_level.splitting_rule(file) if model == "gpt2" else None
+        self._byte_level_rule = bpe.splitting_rule(file) if model == "gpt2" else None
         self.adds_space = model == "llama" and file.flag(_KEY + "add_space_prefix", True)
         self._adds_bos = file.flag(_KEY + "add_bos_token", model == "llama" or self._byte_level_rule == "llama-bpe")
 
@@ -108,7 +109,7 @@ class Tokenizer:
             return b""
         if self._byte_level_rule is None:
             return token_types.piece_bytes(piece)
-        return piece.encode() if kind == token_types.USER_DEFINED else byte_level.piece_bytes(piece)
+        return piece.encode() if kind == token_types.USER_DEFINED else bpe.piece_bytes(piece)
 
     def _stated_token(self, name: str) -> int | None:
         key = f"{_KEY}{name}_token_id"
@@ -134,7 +135,7 @@ class Tokenizer:
 
     @cached_property
     def _merger(self) -> Merger:
-        from wavo.tokens import merging  # it imports the tokenizers library
+        from wavo.tokens import bpe  # it imports the tokenizers library
 
         vocabulary = {
             piece: token
@@ -142,5 +143,61 @@ class Tokenizer:
             if self._types[token] not in (token_types.USER_DEFINED, token_types.UNUSED) and not self._is_control(token)
         }
         if self._byte_level_rule is not None:
-            return merging.byte_level_merger(self._file, vocabulary, self._byte_level_rule)
-        return merging.sentencepiece_merger(self._file, vocabulary, self._types, self._unknown, self.adds_space)
+            return bpe.byte_level_merger(self._file, vocabulary, self._byte_level_rule)
+        return bpe.sentencepiece_merger(self._file, vocabulary, self._types, self._unknown, self.adds_space)
+
+
+# Finds the tokens that are matched whole in a text, and never come from merging: control and added tokens.
+
+
+class WholeTokens:
+    def __init__(self, tokens: Mapping[str, int]) -> None:
+        self._tokens = {piece: token for piece, token in tokens.items() if piece}
+        self._longest_first = sorted({len(piece) for piece in self._tokens}, reverse=True)
+        first_characters = {re.escape(piece[0]) for piece in self._tokens}
+        self._possible_start = re.compile("|".join(first_characters) or "(?!)")  # with no tokens, it never matches
+
+    def split(self, text: str) -> Iterator[str | int]:
+        """The whole tokens and the text around them, in order."""
+        done = 0
+        for found in self._possible_start.finditer(text):
+            start = found.start()
+            if start >= done and (piece := self._longest_at(text, start)):
+                yield text[done:start]
+                yield self._tokens[piece]
+                done = start + len(piece)
+        yield text[done:]
+
+    def _longest_at(self, text: str, start: int) -> str | None:
+        candidates = (text[start : start + length] for length in self._longest_first)
+        return next((piece for piece in candidates if piece in self._tokens), None)
+
+
+# Moonshine's vocabulary: Llama 2's, followed by control tokens.
+
+_FIRST_BYTE, _FIRST_TEXT, _FIRST_CONTROL = 3, 259, 32000
+
+
+def is_moonshine(file: ModelFile) -> bool:
+    return file.text("general.architecture", "").startswith("moonshine")
+
+
+def as_llama_vocabulary(file: ModelFile) -> ModelFile:
+    """The file's pieces, with the keys that a Llama file would give them.
+
+    Training fixed what each id means, so the file's own account of that is not needed. Nor are its merges, which
+    follow from the order of the pieces, and which a file made from a tokenizer.bin has in the wrong order.
+    """
+    pieces = file.texts("tokenizer.ggml.tokens")
+    types = np.full(len(pieces), token_types.CONTROL)
+    types[_FIRST_BYTE:_FIRST_TEXT] = token_types.BYTE
+    types[_FIRST_TEXT:_FIRST_CONTROL] = token_types.NORMAL
+    keys = {
+        "model": "llama",
+        "tokens": pieces,
+        "token_type": types,
+        "unknown_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    return ModelFile(file.name, {f"tokenizer.ggml.{key}": value for key, value in keys.items()}, {})

@@ -14,7 +14,7 @@ from wavo.backends.native import targets
 from wavo.backends.native.language import Routine
 from wavo.backends.native.targets import Target
 from wavo.errors import DeviceError, OutputError
-from wavo.files.store import cache_folder, write_atomically
+from wavo.fs import cache_folder, write_atomically
 
 _lock = threading.Lock()
 if hasattr(os, "register_at_fork"):  # or a child could inherit LLVM in mid-work, with this lock held for ever

@@ -11,7 +11,7 @@ from wavo.errors import DeviceMemoryError
 from wavo.graph import ops
 from wavo.graph.backend import Budget, Interrupt, Memory, Pending, Program
 from wavo.graph.fusion import fuse
-from wavo.graph.labels import describe
+from wavo.graph.ops import describe
 from wavo.graph.plan import BufferPlan, Use
 from wavo.graph.rows import Rows, Table
 from wavo.graph.weights import Bytes, Floats, Weight

@@ -1,19 +1,18 @@
 """What each op means."""
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
-from wavo.backends.reference.attention import attend, attend_by_lineage, attention_map
-from wavo.backends.reference.beams import beam_step
-from wavo.backends.reference.experts import experts, mix
-from wavo.backends.reference.functions import FUNCTIONS, sigmoid
-from wavo.backends.reference.pick import candidates, pick
-from wavo.backends.reference.warp import warp
+from wavo.backends.reference.tokens import beam_step, candidates, pick
 from wavo.graph import ops
-from wavo.graph.rows import Rows, Table
+from wavo.graph.ops import LEAST_POWER, Attend, AttentionMap, Function, Heads, Warp
+from wavo.graph.rows import Rows, Table, packed
+from wavo.graph.search import NODE
 from wavo.graph.weights import Floats, Weight
 
 
@@ -146,3 +145,150 @@ def _lstm(recurrent: Floats, inputs: Floats, initial: Floats) -> Floats:
         hidden = sigmoid(show) * np.tanh(cell)
         states[row] = np.concatenate([hidden, cell])
     return states
+
+
+# Attention, for a few rows of one sequence at a time.
+
+_ROWS = 128  # at a time, which bounds the memory of their scores
+
+
+def attend(op: Attend, queries: Floats, cache: Floats, table: Table) -> Floats:
+    out, heads = np.empty_like(queries), op.heads
+    for rows, slots, weights in _weights(queries, cache, table, heads, op.sinks):
+        values = cache[slots].reshape(-1, 2, heads.kv_count, 1, heads.size)[:, 1].transpose(1, 2, 0, 3)
+        out[rows] = (weights @ values).transpose(2, 0, 1, 3).reshape(-1, heads.count * heads.size)
+    return out
+
+
+def attend_by_lineage(op: Attend, queries: Floats, cache: Floats, table: Table, lineage: Floats) -> Floats:
+    out = np.empty_like(queries)
+    for index, (start, fork, end, slot) in enumerate(table[["start", "fork", "end", "slot"]].tolist()):
+        ancestors = lineage.view(NODE)["slot"][slot - (end - 1 - fork) : slot, 0]
+        seen = cache[[*range(start, fork), *ancestors, slot]]
+        out[index] = attend(op, queries[index : index + 1], seen, packed([len(seen)])[-1:])
+    return out
+
+
+def attention_map(op: AttentionMap, queries: Floats, cache: Floats, table: Table) -> Floats:
+    out = np.zeros((len(queries), op.out.width), np.float32)
+    for rows, slots, weights in _weights(queries, cache, table, op.heads):
+        out[rows, : slots.stop - slots.start] = np.concatenate(weights)[op.summed].sum(axis=0)
+    return out
+
+
+def _weights(
+    queries: Floats, cache: Floats, table: Table, heads: Heads, sinks: Floats | None = None
+) -> Iterator[tuple[slice, slice, Floats]]:
+    """Some rows, the slots that they see, and their softmax as [key heads, queries of each, rows, slots]."""
+    low, high = heads.visible(table)
+    sequence = table["audio_start" if heads.cross else "start"]
+    edges = {*(np.flatnonzero(np.diff(sequence)) + 1).tolist(), *range(0, len(table), _ROWS), len(table)}
+    for rows in itertools.starmap(slice, itertools.pairwise(sorted(edges))):
+        slots = slice(low[rows].min(), high[rows].max())
+        keys = cache[slots].reshape(-1, 2, heads.kv_count, 1, heads.size)[:, 0].transpose(1, 2, 3, 0)
+        by_head = queries[rows].reshape(rows.stop - rows.start, heads.kv_count, -1, heads.size).transpose(1, 2, 0, 3)
+        scores = by_head @ keys * heads.scale
+        if heads.soft_cap:
+            scores = heads.soft_cap * np.tanh(scores / heads.soft_cap)
+        slot = np.arange(slots.start, slots.stop)
+        scores = np.where((low[rows, None] <= slot) & (slot < high[rows, None]), scores, -np.inf)
+        weights = np.exp(scores - (best := scores.max(axis=-1, keepdims=True)))
+        sunk = 0 if sinks is None else np.exp(sinks.reshape(heads.kv_count, -1, 1, 1) - best)
+        yield rows, slots, weights / (weights.sum(axis=-1, keepdims=True) + sunk)
+
+
+# The activation functions, as they are defined.
+
+
+def sigmoid(x: Floats) -> Floats:
+    result: Floats = 1 / (1 + np.exp(-x))
+    return result
+
+
+def _erf(x: Floats) -> Floats:
+    """NumPy has none. This is formula 7.1.26 of Abramowitz and Stegun, which is within 2e-7."""
+    t = 1 / (1 + 0.3275911 * np.abs(x))
+    series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
+    erf: Floats = np.copysign(1 - series * np.exp(-x * x), x)
+    return erf
+
+
+FUNCTIONS: dict[Function, Callable[[Floats], Floats]] = {
+    "tanh": np.tanh,
+    "asinh": np.arcsinh,
+    "gelu": lambda x: x * (1 + _erf(x / 2**0.5)) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x))) / 2,
+    "gelu_sigmoid": lambda x: x * sigmoid(1.702 * x),
+    "silu": lambda x: x * sigmoid(x),
+    "relu": lambda x: np.maximum(x, 0),
+    "square": np.square,
+    "log10": lambda x: np.log10(np.maximum(x, LEAST_POWER)),
+}
+
+
+# Routes rows to their experts, and mixes what comes back.
+
+
+def experts(op: ops.Experts, x: Floats, scores: Floats) -> Floats:
+    """Only the experts that are chosen are decoded, and none is kept."""
+    linear, routes = op.linear, _routes(scores, op.chosen)
+    inputs = np.broadcast_to(x.reshape(len(x), -1, op.in_width), (len(x), op.chosen, op.in_width))
+    biases = np.zeros(linear.columns, np.float32) if linear.bias is None else linear.bias
+    out = np.empty((len(x), op.chosen, op.width), np.float32)
+    for expert in np.unique(routes):
+        own = slice(expert * op.width, (expert + 1) * op.width)
+        value, *gates = (
+            inputs[routes == expert] @ weight[own].floats().T + bias[own]
+            for weight, bias in zip(linear.weights, biases.reshape(len(linear.weights), -1), strict=True)
+        )
+        if linear.gate:
+            value = (value.clip(-op.limit, op.limit) + 1) * FUNCTIONS[linear.gate](np.minimum(gates[0], op.limit))
+        out[routes == expert] = value
+    return out.reshape(len(x), op.out.width)
+
+
+def mix(op: ops.Mix, results: Floats, scores: Floats) -> Floats:
+    best = np.take_along_axis(scores, _routes(scores, op.chosen), axis=1)
+    weights = np.exp(best - scores.max(axis=1, keepdims=True))
+    weights /= weights.sum(axis=1, keepdims=True)
+    mixed: Floats = np.einsum("rc,rcw->rw", weights, results.reshape(len(results), op.chosen, op.out.width))
+    return mixed
+
+
+def _routes(scores: Floats, chosen: int) -> NDArray[np.intp]:
+    return np.argsort(-scores, axis=1, kind="stable")[:, :chosen]
+
+
+# Dynamic time warping over an attention map.
+
+
+def warp(op: Warp, sequences: Table, attention: Floats) -> Floats:
+    spans = np.zeros((len(attention), 2), np.float32)
+    for start, end, frames in sequences[["start", "end", "audio_end"]].tolist():
+        own = attention[start:end, :frames]
+        for token, (first, stop) in enumerate(itertools.pairwise([*_starts(own), frames])):
+            spans[start + token] = _around_peak(op, own[token], first, stop, is_first=not token)
+    return spans
+
+
+def _starts(attention: Floats) -> list[int]:
+    """The frame at which each row begins, on the monotonic path through [rows, frames] with most attention."""
+    running = np.cumsum(attention, axis=1, dtype=np.float64)
+    entering = np.zeros_like(running)  # the best total on entering a row at a frame, less the row's sum before it
+    best = running[0]
+    for row in range(1, len(attention)):
+        entering[row] = best - (running[row] - attention[row])
+        best = np.fmax.accumulate(entering[row]) + running[row]
+    starts = [attention.shape[1] - 1]
+    for entry in entering[:0:-1]:
+        starts.append(int(entry[: starts[-1] + 1].argmax()))
+    return [0, *starts[:0:-1]]
+
+
+def _around_peak(op: Warp, weights: Floats, first: int, stop: int, is_first: bool) -> tuple[int, int]:
+    if stop - first <= op.before_peak:
+        return first, stop
+    smooth = np.convolve(weights[first:stop], np.ones(2 * op.smoothing + 1))[op.smoothing :][: stop - first]
+    smooth[: op.sink if is_first else 0] /= 2
+    peak = first + int(smooth.argmax())
+    return max(first, peak - op.before_peak), min(stop, peak + op.after_peak)

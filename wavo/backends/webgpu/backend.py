@@ -13,8 +13,7 @@ from wavo.backends.webgpu.kernels.launch import Stage
 from wavo.backends.webgpu.kernels.tuning import Tuning
 from wavo.backends.webgpu.memory import Buffers
 from wavo.backends.webgpu.program import StagedProgram
-from wavo.backends.webgpu.vectors import Vectors
-from wavo.backends.webgpu.weights import Shards
+from wavo.backends.webgpu.weights import Shards, Vectors
 from wavo.graph.backend import Budget, Interrupt, Memory, Pending, Program
 from wavo.graph.fusion import fuse
 from wavo.graph.ops import MAX_STEPS, UNLIMITED, Cache, Op, Tensor

@@ -7,8 +7,7 @@ import numpy as np
 
 from wavo.backends.webgpu.device import Buffer, Device
 from wavo.backends.webgpu.shader import Constants
-from wavo.backends.webgpu.vectors import Vector
-from wavo.backends.webgpu.weights import Shard
+from wavo.backends.webgpu.weights import Shard, Vector
 from wavo.graph.backend import Memory
 from wavo.graph.ops import Cache
 

@@ -14,15 +14,15 @@ from collections.abc import Iterator, Sequence
 from typing import IO, Any, BinaryIO, cast
 
 from wavo.backends.webgpu.driver import messages
-from wavo.backends.webgpu.driver.watchdog import Watchdog
+from wavo.backends.webgpu.driver.messages import Watchdog
 from wavo.errors import DeviceError, reason
-from wavo.files.store import write_all
+from wavo.fs import write_all
 
 DEADLINE_SECONDS = 60  # for any one request: a slow compiler needs a good part of it
 
 _START = """import sys
 sys.path[:] = sys.argv[2:]
-from wavo.backends.webgpu.driver.serving import serve
+from wavo.backends.webgpu.driver.session import serve
 serve(int(sys.argv[1]))"""
 _JOINED_BYTES = 1 << 14  # a smaller payload is copied to save a write
 _QUIT_SECONDS = 2.0

@@ -21,7 +21,7 @@ from string import Template
 import numpy as np
 
 from wavo.errors import DeviceError, UsageError, reason
-from wavo.files.store import write_atomically
+from wavo.fs import write_atomically
 from wavo.graph.ops import DRAW, EDGE
 from wavo.graph.rows import ROW
 from wavo.graph.search import BEAM, CANDIDATE, NODE, SEARCH

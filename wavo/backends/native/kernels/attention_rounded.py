@@ -5,13 +5,25 @@ A task has several tiles of queries, which share the rounding of each chunk of k
 
 from dataclasses import dataclass
 
+from wavo.backends.native.kernels.attention_tile import CHUNK, Lines, exponentiate, filled_line, tile_height
 from wavo.backends.native.kernels.parts.caches import keys_and_values
-from wavo.backends.native.kernels.parts.functions import UNSEEN, exp
-from wavo.backends.native.kernels.parts.queries import CHUNK, Lines, exponentiate, filled_line, tile_height
-from wavo.backends.native.kernels.parts.rounding import LARGEST_CODE, largest_of, nearest, paired, size_bits
-from wavo.backends.native.kernels.parts.rows import Table
-from wavo.backends.native.kernels.parts.tiles import add_outer_product, multiply_add_pairs, new_tile
-from wavo.backends.native.kernels.parts.transpose import lines_to_rows, rows_to_lines
+from wavo.backends.native.kernels.parts.functions import (
+    LARGEST_CODE,
+    UNSEEN,
+    exp,
+    largest_of,
+    nearest,
+    paired,
+    size_bits,
+)
+from wavo.backends.native.kernels.parts.records import Table
+from wavo.backends.native.kernels.parts.tiles import (
+    add_outer_product,
+    lines_to_rows,
+    multiply_add_pairs,
+    new_tile,
+    rows_to_lines,
+)
 from wavo.backends.native.language import (
     Bytes,
     Floats,

@@ -5,11 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wavo.backends.native.kernels.parts.bias import Edges
 from wavo.backends.native.kernels.parts.logits import is_among
-from wavo.backends.native.kernels.parts.records import Records
-from wavo.backends.native.kernels.parts.rows import Table
-from wavo.backends.native.kernels.parts.search import Beams, CandidateList, Lineage, Searches
+from wavo.backends.native.kernels.parts.records import Beams, CandidateList, Edges, Lineage, Records, Searches, Table
 from wavo.backends.native.language import (
     Index,
     Kernel,

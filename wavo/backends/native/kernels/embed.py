@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from wavo.backends.native.kernels.parts.blocks import GROUP, Block, Layout
-from wavo.backends.native.kernels.parts.rows import Table
+from wavo.backends.native.kernels.parts.records import Table
 from wavo.backends.native.kernels.parts.tensor_types import DECODERS
 from wavo.backends.native.language import Bytes, Floats, Kernel, Task, loop, maximum, target, when
 

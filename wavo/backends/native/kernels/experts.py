@@ -1,28 +1,36 @@
-"""A task finds the rows that chose one expert, and multiplies them by some of its panels."""
+"""A mixture of experts: each one's products with the rows that chose it, and the sum of their results."""
 
 from dataclasses import dataclass
 
 from wavo.backends.native.kernels.chain import Panel, read_panels
-from wavo.backends.native.kernels.parts.functions import FUNCTIONS
-from wavo.backends.native.kernels.parts.ranks import rank_of
+from wavo.backends.native.kernels.parts.functions import FUNCTIONS, exp
 from wavo.backends.native.kernels.prepare import Inputs
 from wavo.backends.native.language import (
     Floats,
     Kernel,
     Task,
+    Type,
     Value,
     Variable,
     Words,
     call,
+    constant,
+    constants,
     loop,
     maximum,
     minimum,
+    multiply_add,
     repeat_while,
+    select,
+    strips,
     target,
     when,
+    zeros,
 )
 from wavo.backends.native.targets import Target
 from wavo.graph.ops import Function
+
+# A task finds the rows that chose one expert, and multiplies them by some of its panels.
 
 
 @dataclass(frozen=True)
@@ -92,3 +100,42 @@ class Experts(Kernel):
     def _rows_at(self, target: Target) -> int:
         """Scratch holds where each row's result goes, two tiles' totals, and the prepared rows."""
         return -(-(8 * self.inputs.block_rows(target) + 8 * target.tile_rows * target.panel) // 64) * 64
+
+
+# Sums the results of one row's experts, by the softmax of their scores.
+
+
+@dataclass(frozen=True)
+class Mix(Kernel):
+    experts: int
+    chosen: int
+    width: int
+
+    def write(self, task: Task, source: Floats, scores: Floats, out: Floats) -> None:
+        scores, mixed = scores + task.number * self.experts, out + task.number * self.width
+        best, total = Variable(scores[0]), Variable(0.0)
+        for expert in loop(1, self.experts):
+            best.set(maximum(best, scores[expert]))
+        for at, lanes in strips(self.width):
+            mixed[at] = constant(0, Type("float", lanes))
+        for expert in loop(0, self.experts):
+            rank = rank_of(scores, self.experts, expert)
+            with when(rank < self.chosen):
+                weight, result = exp(scores[expert] - best), source + (task.number * self.chosen + rank) * self.width
+                total += weight
+                for at, lanes in strips(self.width):
+                    mixed[at] = multiply_add(result.vector(at, lanes), weight, mixed.vector(at, lanes))
+        for at, lanes in strips(self.width):
+            mixed[at] = mixed.vector(at, lanes) / total
+
+
+# Where an expert stands among a row's scores.
+
+
+def rank_of(scores: Floats, count: int, expert: Value) -> Value:
+    """How many come before it. If some are NaN, several may share a rank, but no rank is negative."""
+    own, before = scores[expert], Variable(zeros("i32"))
+    for at, lanes in strips(count):
+        others, is_earlier = scores.vector(at, lanes), constants(range(lanes), "i32") < (expert - at).to("i32")
+        before += select(is_earlier, others >= own, others > own).to("i32", signed=False).padded()
+    return before.sum().to("i64")

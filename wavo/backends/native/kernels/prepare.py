@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 from wavo.backends.native.kernels.parts import caches
 from wavo.backends.native.kernels.parts.blocks import GROUP
-from wavo.backends.native.kernels.parts.rounding import rounded
-from wavo.backends.native.kernels.parts.rows import Table
-from wavo.backends.native.kernels.parts.statistics import mean_and_variance
+from wavo.backends.native.kernels.parts.functions import mean_and_variance, rounded
+from wavo.backends.native.kernels.parts.records import Table
 from wavo.backends.native.language import (
     Bytes,
     Floats,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from wavo.backends.native.kernels.parts.rows import Table
+from wavo.backends.native.kernels.parts.records import Table
 from wavo.backends.native.language import Floats, Kernel, Task, Value, Variable, loop, maximum, minimum, select, when
 
 

@@ -9,8 +9,17 @@ A Python number is a constant of the code, and a `Value` is known only when the 
 """
 
 from wavo.backends.native.language.arrays import Array, Bytes, Floats, Words
-from wavo.backends.native.language.control import call, loop, repeat_while, strips, vectors_of, when
-from wavo.backends.native.language.routines import Kernel, Routine, Task
+from wavo.backends.native.language.control import (
+    Kernel,
+    Routine,
+    Task,
+    call,
+    loop,
+    repeat_while,
+    strips,
+    vectors_of,
+    when,
+)
 from wavo.backends.native.language.values import (
     Index,
     Operand,

@@ -20,7 +20,7 @@ from typing import Any
 import wgpu
 
 from wavo.errors import DeviceError, OutputError
-from wavo.files.store import cache_folder, write_atomically
+from wavo.fs import cache_folder, write_atomically
 
 Dispatch = tuple[Any, Any, int, int]  # pipeline, bind group, workgroups across and down
 

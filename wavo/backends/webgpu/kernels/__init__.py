@@ -5,14 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from wavo.backends.webgpu.kernels import attention, experts, tokens
-from wavo.backends.webgpu.kernels.chains import ROW_LANES, SUMMARY_TOKENS, Chains
+from wavo.backends.webgpu.kernels import attention, tokens
+from wavo.backends.webgpu.kernels.chains import ROW_LANES, SUMMARY_TOKENS, Chains, experts, mix
 from wavo.backends.webgpu.kernels.launch import Alternatives, Launch, Resource, Stage
-from wavo.backends.webgpu.vectors import Vector
-from wavo.backends.webgpu.weights import Shard
+from wavo.backends.webgpu.weights import Shard, Vector
 from wavo.graph import ops
 from wavo.graph.fusion import count_uses
-from wavo.graph.labels import describe
+from wavo.graph.ops import describe
 
 
 def stages_of(fused: Sequence[ops.Op], outputs: Sequence[ops.Tensor], chains: Chains) -> list[Stage]:
@@ -45,9 +44,9 @@ def _dispatches(op: ops.Op, chains: Chains) -> list[Alternatives]:
         case ops.Warp():
             return [(attention.warp(op),)]
         case ops.Experts():
-            return [(experts.experts(op, shard, chains),) for shard in chains.shards_of(op.linear)]
+            return [(experts(op, shard, chains),) for shard in chains.shards_of(op.linear)]
         case ops.Mix():
-            return [(experts.mix(op),)]
+            return [(mix(op),)]
         case ops.Pick():
             return [(tokens.pick(op),)]
         case ops.Candidates():

@@ -6,8 +6,7 @@ from wavo.backends.webgpu.kernels.chains import FEW_LANES, Chains
 from wavo.backends.webgpu.kernels.launch import MEMORY_BOUND, Launch, Resource
 from wavo.backends.webgpu.kernels.tuning import Tuning
 from wavo.backends.webgpu.memory import cache_layout
-from wavo.backends.webgpu.vectors import Vector
-from wavo.backends.webgpu.weights import Shard
+from wavo.backends.webgpu.weights import Shard, Vector
 from wavo.graph import ops
 
 _LARGEST_TILED_HEAD = 64  # beyond it, a tile of keys and values fills too much of a workgroup's memory

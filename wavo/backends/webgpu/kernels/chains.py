@@ -1,4 +1,4 @@
-"""The launches for a chain: row-wise work, and products."""
+"""The launches for chains and for experts: row-wise work, and products."""
 
 from dataclasses import dataclass, replace
 
@@ -6,10 +6,11 @@ from wavo.backends.webgpu.kernels.launch import MEMORY_BOUND, Alternatives, Laun
 from wavo.backends.webgpu.kernels.tuning import LARGE_TILE, Tile, Tuning
 from wavo.backends.webgpu.memory import SLOT_BLOCK, cache_layout
 from wavo.backends.webgpu.shader import Constant, Constants
-from wavo.backends.webgpu.vectors import Vectors
-from wavo.backends.webgpu.weights import Shard, Shards
+from wavo.backends.webgpu.weights import Shard, Shards, Vectors
 from wavo.graph import ops
 from wavo.graph.weights import F16
+
+# The launches for a chain: row-wise work, and products.
 
 THREADS = 128
 ROW_LANES = 32  # that share a row where there is no matrix
@@ -138,3 +139,39 @@ def _epilogue(op: ops.Chain) -> Constants:
     if op.store:
         constants |= {**cache_layout(op.store.cache), "CACHE_BLOCKS": bool(op.store.cache.head_size)}
     return constants
+
+
+# The launches that take rows through their experts, and mix the results.
+
+
+def experts(op: ops.Experts, shard: Shard, chains: Chains) -> Launch:
+    """A prompt's rows go one by one too: few of them share an expert."""
+    columns, (vectors, places) = op.linear.columns // op.scores.width, chains.vectors.pack(None, op.linear, None)
+    constants = {
+        **places,
+        **chains.decoding(shard),
+        **chains.tuning.lane_sum(THREADS, FEW_LANES),
+        "ROWS": 1,
+        "FETCHES": 1,
+        "QUADS": op.in_width // 4,
+        "COLUMNS": shard.rows,
+        "FIRST_COLUMN": shard.first_row,
+        "EXPERTS": op.scores.width,
+        "CHOSEN": op.chosen,
+        "EXPERT_COLUMNS": columns,
+        "SHARES_INPUT": op.source.width == op.in_width,
+        "GATE": op.linear.gate or "",
+        "LIMIT": float(op.limit),
+        "PACK": "vec2f" if op.linear.gate else "vec4f",
+    }
+    buffers: dict[str, Resource] = {"source": op.source, "router": op.scores, "out": op.out}
+    buffers |= {"weights": shard, "vectors": vectors}
+    groups, work = -(-columns * FEW_LANES // (4 * THREADS)), 2.0 * MEMORY_BOUND * op.in_width * columns
+    return Launch("experts", constants, buffers, op.out.rows, groups=op.chosen * groups, work=op.chosen * work)
+
+
+def mix(op: ops.Mix) -> Launch:
+    constants = {"THREADS": THREADS, "QUADS": op.out.width // 4, "EXPERTS": op.scores.width, "CHOSEN": op.chosen}
+    buffers = {"source": op.source, "router": op.scores, "out": op.out}
+    groups, work = -(-op.out.width // (4 * THREADS)), float(op.source.width * op.scores.width)
+    return Launch("mix", constants, buffers, op.out.rows, groups=groups, work=work)

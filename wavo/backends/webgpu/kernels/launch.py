@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from wavo.backends.webgpu import shader
-from wavo.backends.webgpu.vectors import Vector
-from wavo.backends.webgpu.weights import Shard
+from wavo.backends.webgpu.weights import Shard, Vector
 from wavo.graph import ops
-from wavo.graph.labels import describe
+from wavo.graph.ops import describe
 from wavo.graph.plan import Use
 from wavo.graph.rows import Rows
 

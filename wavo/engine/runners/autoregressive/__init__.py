@@ -10,7 +10,7 @@ from wavo.engine.runners import Finished
 from wavo.engine.runners.autoregressive import runs, search
 from wavo.engine.runners.autoregressive.encoding import EncoderState, Encoding
 from wavo.engine.runners.autoregressive.runs import Batch, Run
-from wavo.engine.runners.autoregressive.slots import SlotPools
+from wavo.engine.runners.autoregressive.slots import SlotPools, slots_for_search
 from wavo.errors import NonFiniteError
 from wavo.graph.backend import Backend, RunInterrupted
 from wavo.nn.decoder import Decoder, DecoderState
@@ -53,7 +53,7 @@ class AutoregressiveRunner:
         queued = sum(self.running[peer].frames for peer in peers if not self._is_encoded(peer))
         if len(peers) >= MAX_SEQUENCES or (queued and queued + frames > self._backend.budget.encoder_frames):
             return False
-        if request.beams and not self._pools.has_token_room(search.slots_for(request)):
+        if request.beams and not self._pools.has_token_room(slots_for_search(request)):
             return False
         return self._pools.has_audio_room(frames, has_backlog=request.backlog > 0)
 

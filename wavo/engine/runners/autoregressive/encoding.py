@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wavo.engine.request import RequestState
-from wavo.engine.runners.autoregressive.sequence import Sequence, shared_length
+from wavo.engine.runners.autoregressive.slots import Sequence, shared_length
 from wavo.graph.backend import Backend, Program
 from wavo.graph.ops import Tensor, gather
 from wavo.graph.rows import Rows, Table, table

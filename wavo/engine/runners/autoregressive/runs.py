@@ -6,14 +6,14 @@ import numpy as np
 
 from wavo.audio.samples import SAMPLE_RATE
 from wavo.engine.request import Decoded, RequestState
-from wavo.engine.runners.autoregressive.sequence import Sequence, last_rows, token_rows
+from wavo.engine.runners.autoregressive.slots import Sequence, last_rows, token_rows
 from wavo.graph.backend import Pending
 from wavo.graph.ops import NOT_FINITE
 from wavo.graph.rows import spans, table
 from wavo.graph.search import END_TOKEN
 from wavo.graph.weights import Floats, Ints
 from wavo.nn.decoder import DecoderState
-from wavo.nn.picker import Picks
+from wavo.nn.sampler import Picks
 
 Batch = dict[RequestState, Sequence]
 Run = Pending[list[RequestState]]  # gives those whose logits were not finite

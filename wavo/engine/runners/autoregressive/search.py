@@ -8,17 +8,13 @@ from numpy.typing import NDArray
 
 from wavo.engine.request import Decoded, Request, RequestState
 from wavo.engine.runners.autoregressive.runs import Batch, Run
-from wavo.engine.runners.autoregressive.sequence import Sequence
+from wavo.engine.runners.autoregressive.slots import Sequence
 from wavo.graph import search
 from wavo.graph.rows import joined, table
-from wavo.nn.choice import NO_BIAS
 from wavo.nn.decoder import DecoderState
+from wavo.nn.sampler import NO_BIAS
 
 _LEAST_CANDIDATES = 5  # for a bonus to choose among
-
-
-def slots_for(request: Request) -> int:
-    return len(request.prompt) - 1 + request.beams * request.max_tokens
 
 
 def submit(decoder: DecoderState, batch: Batch, steps: int) -> Run:

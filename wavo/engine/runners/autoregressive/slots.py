@@ -1,14 +1,82 @@
-"""The slot pools: which stretch of the caches each request has."""
+"""Sequences, and the slots that they hold in the decoder's caches."""
+
+from __future__ import annotations
 
 import weakref
+from collections import abc
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
-from wavo.engine.request import RequestState
-from wavo.engine.runners.autoregressive.search import slots_for
-from wavo.engine.runners.autoregressive.sequence import Sequence, shared_length
+import numpy as np
+from numpy.typing import NDArray
+
+from wavo.engine.request import Decoded, Request, RequestState
 from wavo.graph.ops import MAX_STEPS
+from wavo.graph.rows import Table, table
+from wavo.graph.weights import Floats
 from wavo.nn.decoder import DecoderState
+
+# A running request's place in the caches, and how far it has come.
+
+
+@dataclass(eq=False)
+class Sequence:
+    slots: range  # in the token caches
+    audio_slots: range = range(0)  # in the audio caches
+    encoder_slots: range = range(0)  # in an incremental encoder's caches
+    frames: int = 0  # how many of the audio slots it sees
+    tokens: list[int] = field(default_factory=list)  # those in view, the prompt's included
+    cached: int = 0  # how many of them have their keys and values
+    encoded: Floats | None = None  # the samples that the audio slots stand for
+    beam_steps: list[NDArray[np.void]] = field(default_factory=list)  # each run's BEAM records, as [beams, steps]
+    decoded: Decoded | None = None  # once its tokens are chosen; their frames may be still to come
+    step_slots: list[int] = field(default_factory=list)  # then, the slot of each step that led to them
+
+    @property
+    def unread(self) -> list[int]:
+        """The tokens that prefill must cache. The last one is left to the next decoder step."""
+        return self.tokens[self.cached : -1]
+
+    def end_with(self, state: RequestState, ending: int, kept: int) -> None:
+        """Its answer is the first so many of the tokens that it has chosen one by one."""
+        tokens, logprobs = np.array(state.tokens[:kept], np.int32), np.array(state.logprobs[:kept], np.float32)
+        self.decoded = Decoded(tokens, logprobs, ending=ending)
+        self.step_slots = list(self.slots[len(state.request.prompt) - 1 :][: state.steps])
+
+
+def token_rows(spans: abc.Iterable[tuple[Sequence, int, abc.Iterable[int]]]) -> Table:
+    """For each (sequence, position, tokens), the rows that put those tokens in it from that position on."""
+    facts = [
+        (token, position, sequence.slots.start, sequence.audio_slots.start, sequence.frames)
+        for sequence, first, tokens in spans
+        for position, token in enumerate(tokens, first)
+    ]
+    token, position, start, audio_start, frames = np.array(facts).T
+    return table(
+        len(facts),
+        token=token,
+        position=position,
+        slot=start + position,
+        start=start,
+        end=start + position + 1,
+        audio_start=audio_start,
+        audio_end=audio_start + frames,
+    )
+
+
+def last_rows(sequences: abc.Iterable[Sequence]) -> Table:
+    """A row for each one's last token."""
+    return token_rows((sequence, len(sequence.tokens) - 1, sequence.tokens[-1:]) for sequence in sequences)
+
+
+def shared_length(first: list[int] | Floats, second: list[int] | Floats) -> int:
+    """How far they agree, and so how much of what is cached for one holds for the other."""
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(np.not_equal(first[:length], second[:length]))
+    return int(differences[0]) if len(differences) else length
+
+
+# The slot pools: which stretch of the caches each request has.
 
 _TOKENS_AHEAD = 256  # slots taken at a time for tokens to come
 _BACKLOGS_SHARE = 7 / 8  # of the audio slots; the rest wait for live requests and short recordings
@@ -66,8 +134,8 @@ class SlotPools:
         """Sees that the sequence's tokens fit its context, and that its slots last for a run."""
         sequence, request = self.running[state], state.request
         if request.beams:
-            if len(sequence.slots) < slots_for(request):
-                self._take_token_slots(sequence, slots_for(request))
+            if len(sequence.slots) < slots_for_search(request):
+                self._take_token_slots(sequence, slots_for_search(request))
             return
         while len(sequence.tokens) > request.context:
             self._drop_old_tokens(sequence, request.context)
@@ -116,3 +184,7 @@ def _first_gap(taken: Iterable[range], count: int) -> range:
             break
         start = slots.stop
     return range(start, start + count)
+
+
+def slots_for_search(request: Request) -> int:
+    return len(request.prompt) - 1 + request.beams * request.max_tokens

@@ -5,7 +5,21 @@ The values are floats; in a compact cache, 16-bit integers followed by their sca
 
 from dataclasses import dataclass, replace
 
-from wavo.backends.native.language import Bytes, Floats, Index, Type, Value, loop, strips
+from wavo.backends.native.kernels.parts.functions import rounded
+from wavo.backends.native.kernels.parts.records import Table
+from wavo.backends.native.language import (
+    Bytes,
+    Floats,
+    Index,
+    Kernel,
+    Task,
+    Type,
+    Value,
+    loop,
+    minimum,
+    strips,
+    vectors_of,
+)
 from wavo.graph.ops import Heads
 
 SPARE_SLOTS = 16  # follow each head's last, as a register tile reads whole groups of keys
@@ -57,3 +71,25 @@ def keys_and_values(cache: Bytes, slots: Value, heads: Heads, is_compact: bool, 
     """The first of those that a query head attends to."""
     keys = Slot(cache, heads.size, is_compact) + head // (heads.count // heads.kv_count) * slots
     return keys, keys + heads.kv_count * slots
+
+
+# Stores a few rows in a compact cache.
+
+TASK_ROWS = 32
+
+
+@dataclass(frozen=True)
+class StoreCompact(Kernel):
+    width: int
+    head_size: int
+
+    def write(self, task: Task, count: Value, table: Table, source: Floats, cache: Bytes, slots: Value) -> None:
+        parts, first = vectors_of(self.head_size), task.number * TASK_ROWS
+        for row in loop(first, minimum(first + TASK_ROWS, count)):
+            for head in loop(0, self.width // self.head_size):
+                values = source + (row * self.width + head * self.head_size)
+                integers, scale = rounded([values.vector(at, lanes) for at, lanes in parts])
+                slot = Slot(cache, self.head_size, is_compact=True) + (head * slots + table.get(row, "slot"))
+                for (at, _), vector in zip(parts, integers, strict=True):
+                    slot.start[2 * at] = vector
+                slot.start[2 * self.head_size] = scale

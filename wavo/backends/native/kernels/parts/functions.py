@@ -1,10 +1,25 @@
-"""Elementary functions on vectors, to about seven digits. Each passes NaN on."""
+"""Functions of vectors: elementary ones, means and variances, and rounding to 16-bit integers."""
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 
-from wavo.backends.native.language import Value, constant, maximum, minimum, multiply_add, select, sqrt
+from wavo.backends.native.language import (
+    Floats,
+    Value,
+    Variable,
+    constant,
+    maximum,
+    minimum,
+    multiply_add,
+    select,
+    sqrt,
+    strips,
+    zeros,
+)
 from wavo.graph.ops import LEAST_POWER, Function
+
+# Elementary functions on vectors, to about seven digits. Each passes NaN on.
 
 ROUNDER = 1.5 * 2**23  # added to a float, it leaves the nearest integer in the low bits
 UNSEEN = -1e30  # the attention score of a key that is out of sight
@@ -85,3 +100,54 @@ FUNCTIONS: dict[Function, Callable[[Value], Value]] = {
     "square": lambda x: x * x,
     "log10": lambda x: log(maximum(x, LEAST_POWER)) * math.log10(math.e),
 }
+
+
+# What the norms share.
+
+
+def mean_and_variance(x: Floats, width: int, centred: bool) -> tuple[Value, Value]:
+    """In two passes, which keeps the variance exact beside a large mean. Unless `centred`, the mean counts as 0."""
+    mean = constant(0.0)
+    if centred:
+        total = Variable(zeros())
+        for at, lanes in strips(width):
+            total += x.vector(at, lanes).padded()
+        mean = total.sum() / width
+    squares = Variable(zeros())
+    for at, lanes in strips(width):
+        deviation = (x.vector(at, lanes) - mean).padded()
+        squares.set(multiply_add(deviation, deviation, squares))
+    return mean, squares.sum() / width
+
+
+# Floats as 16-bit integers with a scale: each is off by at most 1 in 65,534 of the largest.
+
+LARGEST_CODE = 32767
+_TINY = 40 << 23  # the bits of 2^-87: values that are all smaller get their scale from this
+
+
+def rounded(vectors: Sequence[Value]) -> tuple[list[Value], Value]:
+    """The integers, and the scale that they share."""
+    largest = largest_of(size_bits(vectors))
+    factor = LARGEST_CODE / largest
+    return [nearest(vector, factor).to("i16") for vector in vectors], largest * (1 / LARGEST_CODE)
+
+
+def size_bits(vectors: Sequence[Value]) -> Value:
+    """Each lane's greatest size, as bits. NaN and infinity are then the largest, so they reach the scale."""
+    return reduce(maximum, (abs(vector).padded().bits_as("i32") for vector in vectors))
+
+
+def largest_of(sizes: Value) -> Value:
+    """The greatest of `size_bits`, as a float."""
+    return maximum(sizes.max(), _TINY).bits_as("float")
+
+
+def nearest(vector: Value, factor: Value) -> Value:
+    """The integer nearest to each product, in the low half of its lane."""
+    return multiply_add(vector, factor, ROUNDER).bits_as("i32")
+
+
+def paired(first: Value, second: Value) -> Value:
+    """Two results of `nearest`, side by side in each lane."""
+    return first & 0xFFFF | second << 16

@@ -1,10 +1,29 @@
-"""Arrays of NumPy's structured types, as kernels see them."""
+"""The graph's arrays of records, as kernels see them: the row table, a logit bias, and a search."""
 
 from typing import ClassVar
 
 import numpy as np
 
-from wavo.backends.native.language import Array, Index, Operand, Value, constant
+from wavo.backends.native.language import (
+    Array,
+    Floats,
+    Index,
+    Operand,
+    Value,
+    Variable,
+    constant,
+    loop,
+    maximum,
+    minimum,
+    repeat_while,
+    select,
+    when,
+)
+from wavo.graph.ops import EDGE, Heads
+from wavo.graph.rows import ADVANCED, ROW
+from wavo.graph.search import BEAM, CANDIDATE, NODE, SEARCH
+
+# Arrays of NumPy's structured types, as kernels see them.
 
 
 class Records(Array):
@@ -24,3 +43,88 @@ class Records(Array):
     def _place(self, index: Index, field: str) -> Index:
         assert self.layout.fields
         return index * (self.layout.itemsize // 4) + self.layout.fields[field][1] // 4
+
+
+# The row table of `graph/rows.py`, as kernels see it.
+
+
+class Table(Records):
+    layout = ROW
+
+    def advance(self, row: Index) -> None:
+        for column in ADVANCED:
+            self.set(row, column, self.get(row, column) + 1)
+
+    def visible(self, row: Index, heads: Heads) -> tuple[Value, Value]:
+        """The slots [low, high) whose keys the row sees."""
+        if heads.cross:
+            return self.get(row, "audio_start"), self.get(row, "audio_end")
+        start, slot, end = (self.get(row, column) for column in ("start", "slot", "end"))
+        return maximum(start, slot - heads.behind), minimum(end, slot + heads.ahead + 1)
+
+    def last_alike(self, row: Value, heads: Heads, step: int, count: Value) -> Value:
+        """The furthest row in that direction, of the first `count`, up to which all see the same keys."""
+        found = Variable(row)
+        low, high = self.visible(row, heads)
+
+        def goes_on() -> Value:
+            other = minimum(maximum(found + step, 0), count - 1)
+            other_low, other_high = self.visible(other, heads)
+            return other.differs(found) & other_low.equals(low) & other_high.equals(high)
+
+        with repeat_while(goes_on):
+            found += step
+        return found
+
+
+# A pick's bias: the edges that lead from state to state.
+
+
+class Edges(Records):
+    layout = EDGE
+
+    def add_bias(self, state: Value, fallback: Value, logits: Floats, scores: Floats) -> None:
+        for first in (fallback, state):
+            for edge in loop(first, self.get(first, "stop")):
+                token = self.get(edge, "token")
+                scores[token] = logits[token] + self.get(edge, "bias")
+
+    def follow(self, state: Value, fallback: Value, token: Value) -> tuple[Value, Value]:
+        """What a beam gains by the token, and the next state."""
+        refund = self.get(state, "refund")
+        gain, next_state = Variable(-refund), Variable(fallback)
+        for first, owed in ((fallback, refund), (state, 0.0)):
+            edge = self._nearest(first, token)
+            with when(self.get(edge, "token").equals(token)):
+                gain.set(self.get(edge, "bias") - owed)
+                next_state.set(self.get(edge, "next_state"))
+        return gain, next_state
+
+    def _nearest(self, state: Value, token: Value) -> Value:
+        """The state's edge for the token, if it has one."""
+        low, high = Variable(state), Variable(self.get(state, "stop"))
+        with repeat_while(lambda: high - low > 1):
+            middle = (low + high) // 2
+            is_before = self.get(middle, "token") <= token
+            low.set(select(is_before, middle, low))
+            high.set(select(is_before, high, middle))
+        return low
+
+
+# The records of `graph/search.py`, as kernels see them.
+
+
+class CandidateList(Records):
+    layout = CANDIDATE
+
+
+class Searches(Records):
+    layout = SEARCH
+
+
+class Lineage(Records):
+    layout = NODE
+
+
+class Beams(Records):
+    layout = BEAM

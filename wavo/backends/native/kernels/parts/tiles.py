@@ -2,7 +2,19 @@
 
 from collections.abc import Callable, Sequence
 
-from wavo.backends.native.language import Type, Value, Variable, intrinsic, multiply_add, target, zeros
+from wavo.backends.native.language import (
+    Floats,
+    Index,
+    Type,
+    Value,
+    Variable,
+    intrinsic,
+    loop,
+    minimum,
+    multiply_add,
+    target,
+    zeros,
+)
 
 Tile = list[list[Variable]]  # [rows][2 vectors]
 Product = Callable[[Value, Value, Value], Value]
@@ -29,3 +41,40 @@ def multiply_add_pairs(left: Value, right: Value, total: Value) -> Value:
     if target().has_vnni:
         return intrinsic(f"x86.avx512.vpdpwssd.{32 * lanes}", result, total, *pairs)
     return total + intrinsic("x86.avx512.pmaddw.d.512" if lanes == 16 else "x86.avx2.pmadd.wd", result, *pairs)
+
+
+# Between rows in memory, and lines: a number from each of a tile's rows, side by side.
+
+_SIDE = 4  # columns moved at a time; every width is a multiple of this
+
+
+def rows_to_lines(
+    row_at: Callable[[Value], Floats], count: Value, width: int, line_at: Callable[[Value], Floats]
+) -> None:
+    """Lanes past `count` repeat the last row."""
+    lanes = target().lanes
+    for first in loop(0, target().panel, lanes):
+        rows = [row_at(minimum(first + lane, count - 1)) for lane in range(lanes)]
+        for column in loop(0, width, _SIDE):
+            block = joined([row.vector(column, _SIDE) for row in rows])
+            for step in range(_SIDE):
+                line_at(column + step)[first] = block.shuffled(range(step, _SIDE * lanes, _SIDE))
+
+
+def lines_to_rows(lines: Floats, count: Value, width: int, out: Floats, stride: Index) -> None:
+    """Lanes past `count` go to the last row, before its own lane does."""
+    lanes = target().lanes
+    for first in loop(0, count, lanes):
+        rows = [out + minimum(first + lane, count - 1) * stride for lane in range(lanes)]
+        for column in loop(0, width, _SIDE):
+            block = joined([lines.vector((column + step) * target().panel + first) for step in range(_SIDE)])
+            block = block.shuffled(step * lanes + lane for lane in range(lanes) for step in range(_SIDE))
+            for lane, row in reversed(list(enumerate(rows))):
+                row[column] = block.shuffled(range(_SIDE * lane, _SIDE * (lane + 1)))
+
+
+def joined(vectors: list[Value]) -> Value:
+    while len(vectors) > 1:
+        both = range(2 * vectors[0].type.lanes)
+        vectors = [left.shuffled(both, right) for left, right in zip(vectors[::2], vectors[1::2], strict=True)]
+    return vectors[0]

@@ -1,0 +1,144 @@
+"""Lists an archive's recordings, from a folder or from a list, in memory that does not grow with it."""
+
+import codecs
+import io
+import itertools
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from wavo.archive.tasks import Found, Outcome, Task
+from wavo.errors import UsageError, reason
+
+# Walks a folder for recordings, in memory that does not grow with it.
+
+_SORTED_AT_ONCE = 2000
+
+
+def walk(folder: Task, above: tuple[Path, ...] = ()) -> Iterator[Found]:
+    """Links are followed, but for those that lead back to a folder that is being walked, or to one above it."""
+    place = Path(os.path.realpath(folder.source))
+    if any(each.is_relative_to(place) for each in above):
+        return
+    try:
+        for entry in _entries(folder.source):
+            task = Task(entry.path, f"{folder.name}/{entry.name}" if folder.name else entry.name, folder.formats)
+            if is_hidden(entry.name):
+                yield entry.path
+            elif _is_folder(entry):
+                yield from walk(task, (*above, place))
+            else:
+                yield task if may_be_a_recording(entry) else entry.path
+    except OSError as error:
+        yield Outcome(folder, error=f"{folder.source}: cannot list the folder: {reason(error)}")
+
+
+def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        while some := sorted(itertools.islice(entries, _SORTED_AT_ONCE), key=lambda entry: entry.name):
+            yield from some
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link that leads to itself, or to where the user may not look
+        return False
+
+
+# Tells which of a folder's files are plainly not recordings. When in doubt, a file is tried.
+
+_MEDIA = re.compile(
+    r"\.(wave?|w64|rf64|bwf|aif[fc]?|au|caf|flac|mp[234]|m4[abv]|aac|og[agv]|opus|spx|wm[av]|amr|3gp|ac3|mk[av]|webm|mov"
+    r"|avi|flv|mpe?g|m2?ts|g722|[au]l|(a|u|mu)law|gsm)\Z",
+    re.IGNORECASE,
+)
+_TEXT = "txt|json|jsonl|srt|vtt|tsv|csv|md|html?|xml|log|ini|cue|m3u8?|textgrid|eaf|partial|~[0-9]+~"
+_DOCUMENTS = "pdf|rtf|docx?|xlsx?|pptx?|od[tsp]|pages|numbers|key|epub|db|sqlite3?|parquet|npy|npz|gguf"
+_PICTURES = "jpe?g|png|gif|bmp|tiff?|webp|heic|ico|psd|thm"
+_OTHERS = "zip|gz|tgz|bz2|xz|zst|tar|7z|rar|iso|dmg|exe|dll|pyc|lnk|aup3?|pkf?|sfk|asd|reapeaks|part|crdownload"
+_NOT_MEDIA = re.compile(rf"(\.({_TEXT}|{_DOCUMENTS}|{_PICTURES}|{_OTHERS})|~)\Z", re.IGNORECASE)
+_HIDDEN = (".", "~$", "$RECYCLE.BIN", "System Volume Information", "lost+found", "__MACOSX", "@eaDir")
+_BINARY = re.compile(rb"[\x00-\x08\x0e-\x1a]")
+
+
+def is_hidden(name: str) -> bool:
+    """Or made by a system for itself."""
+    return name.startswith(_HIDDEN)
+
+
+def may_be_a_recording(entry: os.DirEntry[str]) -> bool:
+    """One that cannot be opened may be, so that it is reported."""
+    if _NOT_MEDIA.search(entry.name):
+        return False
+    try:
+        if not entry.is_file():  # a pipe or a device would never end
+            return not os.path.exists(entry) and bool(_MEDIA.search(entry.name))
+        return bool(_MEDIA.search(entry.name)) or not _is_text(entry)
+    except OSError:
+        return True
+
+
+def _is_text(entry: os.DirEntry[str]) -> bool:
+    with open(entry, "rb") as file:
+        return not _BINARY.search(file.read(4096))
+
+
+# Reads a list of recordings, one to a line, as a shell, an editor, a file manager or a spreadsheet leaves it.
+
+_LONGEST_LINE = 32_767  # characters: the longest path of any system
+_BULLET = re.compile(r"^(?:[-*•]|\d+[.)])\s+")
+_QUOTED = re.compile(r"""^["“'](.*)["”']$""")
+
+
+def read_list(name: str, formats: tuple[str, ...]) -> Iterator[Task]:
+    """From stdin if it is "-". It is read only as far as is asked for."""
+    for line in _lines(name):
+        source = next(filter(os.path.exists, _readings(line, Path(name).parent)), None)
+        if source:
+            yield Task(source, _mirrored(source), formats)
+        elif (tidy := _tidied(line)) and not tidy.startswith("#"):
+            yield Task(tidy, _mirrored(tidy), formats)  # to be reported as missing
+
+
+def _lines(name: str) -> Iterator[str]:
+    try:
+        with open(0 if name == "-" else name, "rb", closefd=name != "-") as file:
+            is_utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            text = io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8-sig", "surrogateescape")
+            while line := text.readline(_LONGEST_LINE):
+                if "\0" in line or len(line) == _LONGEST_LINE:
+                    raise UsageError(f"{name}: a list must be plain text, with one path on each line")
+                yield os.fsdecode(line.removesuffix("\n").encode(errors="surrogateescape"))  # whatever the locale
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"{name}: cannot read the list: {reason(error)}") from error
+
+
+def _readings(line: str, beside: Path) -> Iterator[str]:
+    """Any character may be part of a name, so the line as it stands comes first."""
+    yield line
+    if tidy := _tidied(line):
+        for path in (tidy, tidy.replace("\\", "/"), *(unicodedata.normalize(form, tidy) for form in ("NFC", "NFD"))):
+            yield path
+            yield str(beside / path)
+
+
+def _tidied(line: str) -> str:
+    path = _BULLET.sub("", line.replace("\ufeff", "").strip()).rstrip(",;").rstrip()
+    path = _QUOTED.sub(lambda found: found[1].replace('""', '"'), path)
+    if path.startswith("file:///"):
+        return url2pathname(urlsplit(path).path)
+    return os.path.expanduser(path)
+
+
+def _mirrored(source: str) -> str:
+    """Its own path, which can never lead out of the output folder."""
+    path = PurePath(os.path.normpath(source))
+    if path.anchor or path.parts[:1] == ("..",):
+        anchor, *parts = PurePath(os.path.abspath(source)).parts
+        return "/".join([*re.findall(r"\w+", anchor), *parts])
+    return path.as_posix()

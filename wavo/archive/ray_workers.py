@@ -1,0 +1,165 @@
+"""Workers on Ray: what runs in each, and the dispatcher that hands them batches."""
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+
+import wavo
+from wavo.archive import cluster, report, sizing
+from wavo.archive.backlog import Backlog
+from wavo.archive.tasks import MOST_DEATHS, Outcome, Task
+from wavo.archive.worker import Answer, Load, Orders, answers
+from wavo.errors import DeviceError, WavoError, warn
+from wavo.speech.transcriber import Transcriber
+
+# What runs in a Ray worker's process. That lives from batch to batch, and its model with it.
+
+_loaded: dict[tuple[str, ...], Transcriber] = {}  # by the GPUs that Ray gave it
+
+
+@dataclass(frozen=True, kw_only=True)
+class RayOrders(Orders):
+    device: str
+    threads: int
+    begun_ns: int
+    working_folder: Path
+    version: str
+
+
+def transcribe_batch(load: Load, orders: RayOrders, tasks: Sequence[Task]) -> Iterator[tuple[Answer, str | None]]:
+    """Each answer comes with the node's name, if it has no such recording."""
+    if orders.version != wavo.__version__:
+        raise WavoError(f"{_node()} has wavo {wavo.__version__}, and not {orders.version}")
+    with contextlib.suppress(OSError):  # only relative paths need it
+        os.chdir(orders.working_folder)
+    if not report.is_current(orders.outputs.folder, orders.begun_ns):
+        raise unseen(orders.working_folder / orders.outputs.folder, _node())
+    try:
+        for answer in answers(lambda: _model(load, orders), orders, tasks):
+            is_unseen = answer.outcome.error and not os.path.exists(answer.outcome.task.source)
+            yield answer, _node() if is_unseen else None
+    except DeviceError:
+        os._exit(1)  # a worker that has lost its GPU is as good as dead, and Ray starts another
+
+
+def unseen(path: object, node: str) -> WavoError:
+    return WavoError(f"{node} cannot see {path}; every node must have the recordings and the outputs at the same paths")
+
+
+def _model(load: Load, orders: RayOrders) -> Transcriber:
+    given = tuple(map(str, ray.get_gpu_ids()))
+    if given not in _loaded:
+        while _loaded:
+            _loaded.popitem()[1].close()
+        try:
+            _loaded[given] = load(_adapter(given[0], orders.device) if given else "cpu", orders.threads)
+        except DeviceError as error:
+            raise WavoError(f"{_node()}: {error}") from None
+    return _loaded[given]
+
+
+def _adapter(gpu: str, device: str) -> int:
+    """Ray hides a node's other GPUs from CUDA, but not from Vulkan or Metal."""
+    indexes = sizing.gpus_for(device)
+    if not indexes:
+        raise DeviceError("Ray sees a GPU there, but `wavo devices` does not; install its driver, or use --device cpu")
+    return indexes[int(gpu) % len(indexes) if gpu.isdecimal() else 0]
+
+
+def _node() -> str:
+    return f"the node {ray.util.get_node_ip_address()}"
+
+
+# Hands a backlog to Ray in batches. Ray places them, and starts again what a death has cut short.
+
+_BATCHES_EACH = 2  # one runs and one waits, so that no worker waits for the driver
+_POLL_SECONDS, _COUNT_SECONDS = 0.2, 5.0
+_DIED = (ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError, ray.exceptions.OutOfMemoryError)
+
+_log = logging.getLogger("wavo")
+
+
+@dataclass
+class _Batch:
+    unfinished: list[Task]
+    is_suspect: bool  # one file, whose worker has died before
+
+
+class Dispatcher:
+    def __init__(self, load: Load, orders: RayOrders, share: cluster.Share) -> None:
+        self._shared = ray.put(load), ray.put(orders)  # Ray brings each to a node once
+        self._share = share
+        # By default, Ray would end a GPU's worker after each batch.
+        self._function = ray.remote(num_cpus=share.cores, num_gpus=share.gpus, max_calls=0)(transcribe_batch)
+        self._batches: dict[Any, _Batch] = {}
+        self._workers, self._counted_at = -1, -_COUNT_SECONDS
+
+    def run(self, backlog: Backlog) -> Iterator[Outcome]:
+        while self._batches or backlog.wait():
+            self._fill(backlog)
+            streams = list(self._batches)
+            ray.wait(streams, timeout=_POLL_SECONDS)
+            for stream in ray.wait(streams, num_returns=len(streams), timeout=0)[0]:
+                yield from self._next_of(stream)
+
+    def _fill(self, backlog: Backlog) -> None:
+        places = _BATCHES_EACH * max(self._count_workers(), 1)
+        while len(self._batches) < places:
+            if not (tasks := backlog.take_batch(places)):
+                return
+            self._submit(tasks, is_suspect=False)
+
+    def _count_workers(self) -> int:
+        if time.monotonic() > self._counted_at + _COUNT_SECONDS:
+            count, self._counted_at = cluster.worker_count(self._share), time.monotonic()
+            if count != self._workers and count:
+                _log.info("running on Ray: %d %s of %s", count, "worker" if count == 1 else "workers", self._share)
+            elif count != self._workers:
+                warn(f"no node of the cluster has {self._share} for a worker; waiting for one to join")
+            self._workers = count
+        return self._workers
+
+    def _submit(self, tasks: list[Task], is_suspect: bool) -> None:
+        function = self._function.options(max_retries=MOST_DEATHS - 2 if is_suspect else 0)
+        self._batches[function.remote(*self._shared, tasks)] = _Batch(tasks.copy(), is_suspect)
+
+    def _next_of(self, stream: Any) -> Iterator[Outcome]:
+        try:
+            (outcome, warnings), unseen_by = ray.get(next(stream))
+        except StopIteration:
+            del self._batches[stream]
+        except _DIED:
+            yield from self._after_a_death(self._batches.pop(stream))
+        except ray.exceptions.RayError as error:
+            raise _explained(error) from None
+        else:
+            if unseen_by and os.path.exists(outcome.task.source):
+                raise unseen(outcome.task.source, unseen_by)
+            self._batches[stream].unfinished.remove(outcome.task)
+            for message in warnings:
+                warn(message)
+            yield outcome
+
+    def _after_a_death(self, batch: _Batch) -> Iterator[Outcome]:
+        """Ray would try a whole batch again, and give up on all its files for the sake of one."""
+        for task in batch.unfinished:
+            if batch.is_suspect:
+                yield task.given_up()
+            else:
+                self._submit([task], is_suspect=True)
+
+
+def _explained(error: Exception) -> WavoError:
+    cause = getattr(error, "cause", error)
+    if isinstance(cause, WavoError):
+        return cause
+    last_line = str(cause).strip().rpartition("\n")[2]
+    remedy = "; install wavo[ray] on every node" if "No module named" in str(cause) else ""
+    return WavoError(f"a worker failed: {last_line}{remedy}")

@@ -1,0 +1,217 @@
+"""Compressed audio and the sound of videos, through FFmpeg."""
+
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import av
+import numpy as np
+
+from wavo.audio import tracks
+from wavo.audio.losses import BARE_FRAMES, TAGS, UNDECODABLE, Losses, seconds_of
+from wavo.audio.parts import Part
+from wavo.audio.samples import BLOCK_FRAMES, Block, as_floats, require_sane_format
+from wavo.audio.timeline import Gap, Item, Remark
+from wavo.errors import AudioError, reason
+from wavo.graph.weights import Floats
+
+_ROUNDING_SECONDS = 0.04  # a smaller step of the clock is no gap
+_DRIFT_SECONDS = 0.1  # a smaller gap, by itself, is one clock drifting from another
+_PRIMING_SECONDS = 0.5  # a decoder's first packets may give no samples
+_RESTART_SECONDS = 1  # a longer step back means that the clock began again
+_LOUDEST = 8  # a lossy codec overshoots full scale, but by this much only when it decodes garbage
+_RATE_SWING = 1.5  # by which a variable bit rate may differ from its mean, for a while
+_CLOCK_FROM_ZERO = ("matroska", "mov")  # the others begin wherever their first packet does
+
+
+def is_decodable(head: bytes) -> bool:
+    """Whether these first bytes of a stream hold whole frames, as raw samples do not."""
+    try:
+        with av.open(io.BytesIO(head), "r", container_options={"protocol_whitelist": "none"}) as container:
+            if container.format.name not in (*BARE_FRAMES, "mpegts"):
+                return False
+            return sum(map(_decodes, container.demux(audio=0))) >= 3
+    except (av.FFmpegError, ValueError, IndexError):
+        return False
+
+
+def _decodes(packet: Any) -> bool:
+    try:
+        return bool(packet.decode())
+    except av.FFmpegError:
+        return False
+
+
+class Container:
+    def __init__(
+        self,
+        part: Part,
+        name: str,
+        track: int | None,
+        language: str | None,
+        headerless: tuple[str, int] | None,
+        is_first: bool,
+    ) -> None:
+        """`headerless` is FFmpeg's name for the format, and its rate, where the content cannot tell them."""
+        self._name = name
+        # With no protocol allowed, a playlist cannot make FFmpeg open another file or a URL.
+        options = {"protocol_whitelist": "none"} | ({"sample_rate": str(headerless[1])} if headerless else {})
+        part.seek(0)
+        try:
+            self._container: Any = av.open(
+                part, "r", headerless and headerless[0], container_options=options, metadata_errors="replace"
+            )
+        except (av.FFmpegError, ValueError) as error:
+            if part.head[4:8] == b"ftyp":
+                raise AudioError(
+                    f"{name}: its index is missing or damaged; was it cut short, or never finished?"
+                ) from error
+            raise AudioError(f"{name}: not audio or video in a known format, or damaged at its start") from error
+        audio = self._container.streams.audio
+        tracks.require_track(name, track, len(audio))
+        number = track or tracks.best_track(audio, language)
+        self._stream = audio[number - 1]
+        if not self._stream.codec_context:
+            raise AudioError(f"{name}: its audio is in a codec that FFmpeg cannot decode")
+        self._frames = _Frames(is_lossy=not self._stream.codec_context.codec.lossless)
+        self._remarks = list(tracks.remarks_on(audio, number, bool(track), language))
+        self._format = self._container.format.name.partition(",")[0]
+        is_from_zero = is_first and self._format in _CLOCK_FROM_ZERO
+        self._origin = 0.0 if is_from_zero else (self._container.start_time or 0) / av.time_base
+        self._clock, self._last_gap = self._origin, -1e9
+        self._losses = Losses(self._container, self._stream, part)
+        self._failure: str | None = None
+        self._first_packet_time: float | None = None
+        self._has_sounded = False
+        self._part, self._stated_seconds = part, (self._container.duration or 0) / av.time_base
+
+    @property
+    def seconds(self) -> float | None:
+        """Without a count of its frames, FFmpeg goes by the first one's bit rate, and can be many times too high."""
+        if self._format in BARE_FRAMES and self.bytes_used:
+            at_this_rate = (self._clock - self._origin) * self._part.size / self.bytes_used
+            if self._stated_seconds > _RATE_SWING * at_this_rate > 0:
+                return at_this_rate
+        return self._stated_seconds or None
+
+    @property
+    def bytes_used(self) -> int:
+        return self._losses.last_byte
+
+    def items(self) -> Iterator[Item]:
+        yield from self._remarks
+        try:
+            for packet in self._container.demux():
+                if lost := self._losses.before(packet, self._clock - self._origin):
+                    yield from self._after_frames(lost)
+                if packet.stream_index == self._stream.index:
+                    yield from self._decoded(packet)
+        except (av.FFmpegError, IndexError) as error:  # the second: a track begins in the middle
+            self._failure = reason(error)
+        yield from self._frames.take()
+        if not self._has_sounded:
+            raise AudioError(f"{self._name}: none of its audio can be decoded")
+
+    def remarks_on_rest(self) -> Iterator[Item]:
+        return self._losses.at_end(self._clock - self._origin, self._origin, self._failure)
+
+    def close(self) -> None:
+        self._container.close()
+
+    def _decoded(self, packet: Any) -> Iterator[Item]:
+        if self._first_packet_time is None and packet.pts is not None:
+            self._first_packet_time = float(packet.pts * packet.time_base)
+        has_clock = self._format not in BARE_FRAMES
+        try:
+            frames = packet.decode()
+        except av.FFmpegError:
+            frames = None
+        is_corrupt = packet.is_corrupt and not self._losses.is_open_ended
+        if (frames is None or is_corrupt) and not bytes(packet).startswith(TAGS):  # they pass for frames
+            yield from self._after_frames([Remark("damaged", UNDECODABLE, seconds_of(packet))])
+            if not has_clock and not frames:
+                yield Gap(seconds_of(packet))
+        for frame in frames or ():
+            if not self._frames.has_room_for(frame):
+                yield from self._frames.take()
+                require_sane_format(self._name, frame.sample_rate, frame.layout.nb_channels)
+            if has_clock and frame.time is not None and (skipped := self._step_to(frame.time)):
+                yield from self._after_frames(skipped)
+            self._clock += frame.samples / frame.sample_rate
+            self._has_sounded = True
+            self._frames.add(frame)
+
+    def _after_frames(self, items: list[Item]) -> list[Item]:
+        """With the audio that comes before them."""
+        return [*self._frames.take(), *items]
+
+    def _step_to(self, time: float) -> list[Item]:
+        """Moves the clock to a frame's time. Returns what lay between."""
+        gap = time - self._clock
+        if gap < -_RESTART_SECONDS:
+            self._clock = time
+        if gap <= _ROUNDING_SECONDS:
+            return []
+        is_late_start = not self._has_sounded and time - (self._first_packet_time or 0) < _PRIMING_SECONDS
+        is_drift = gap < _DRIFT_SECONDS and self._clock - self._last_gap >= 1
+        self._clock = time
+        self._last_gap = time if self._has_sounded else self._last_gap
+        if is_late_start or is_drift or self._losses.is_edit(gap):
+            return [Gap(gap)]
+        return [Remark("damaged", "audio is missing, or its clock jumps", gap), Gap(gap)]
+
+
+class _Frames:
+    """Decoded frames of one format, which become samples together. NumPy would take longer over each than FFmpeg."""
+
+    def __init__(self, is_lossy: bool) -> None:
+        self._is_lossy = is_lossy
+        self._fifo = av.AudioFifo()
+        self._format: tuple[object, ...] = ()
+        self._ends: list[int] = []  # of each frame
+
+    def has_room_for(self, frame: Any) -> bool:
+        return bool(self._ends) and self._ends[-1] < BLOCK_FRAMES and _format_of(frame) == self._format
+
+    def add(self, frame: Any) -> None:
+        if not self._ends:
+            self._format = _format_of(frame)
+        frame.pts = None  # or the FIFO would insist on a steady clock
+        self._fifo.write(frame)
+        self._ends.append(self._fifo.samples)
+
+    def take(self) -> list[Item]:
+        """All that it holds, with silence and a remark in place of each frame of garbage."""
+        whole, ends = self._fifo.read(), self._ends
+        self._fifo, self._ends = av.AudioFifo(), []
+        if whole is None:
+            return []
+        block = _block_of(whole)
+        if not (self._is_lossy and _is_garbage(block.samples)):
+            return [block]
+        items: list[Item] = []
+        for samples in np.split(block.samples, ends[:-1]):
+            if _is_garbage(samples):
+                samples.fill(0)
+                items.append(Remark("damaged", UNDECODABLE, len(samples) / block.rate))
+            items.append(block._replace(samples=samples))
+        return items
+
+
+def _format_of(frame: Any) -> tuple[object, ...]:
+    return frame.sample_rate, frame.format.name, frame.layout.name
+
+
+def _is_garbage(samples: Floats) -> bool:
+    return not abs(samples).max(initial=0) < _LOUDEST
+
+
+def _block_of(frame: Any) -> Block:
+    channels = frame.layout.nb_channels
+    layout = tuple(channel.name for channel in frame.layout.channels) if channels > 2 else ()
+    # PyAV has no array for 64-bit integers, and reads past its list of planes when there are many.
+    if frame.format.name.startswith("s64") or (frame.format.is_planar and channels >= 8):
+        (frame,) = av.AudioResampler(format="flt").resample(frame)
+    values = frame.to_ndarray()
+    samples = values.T if frame.format.is_planar else values.reshape(frame.samples, -1)
+    return Block(as_floats(samples), frame.sample_rate, layout)

@@ -1,0 +1,65 @@
+"""Normalising over a whole sequence: GroupNorm, and the dynamic range of Whisper's mel."""
+
+from dataclasses import dataclass
+
+from wavo.backends.native.kernels.parts.functions import UNSEEN, mean_and_variance
+from wavo.backends.native.kernels.parts.logits import highest_of
+from wavo.backends.native.kernels.parts.records import Table
+from wavo.backends.native.language import (
+    Floats,
+    Kernel,
+    Task,
+    Type,
+    Variable,
+    constant,
+    loop,
+    maximum,
+    multiply_add,
+    sqrt,
+    strips,
+)
+
+# Normalises one sequence over all its rows and channels.
+
+
+@dataclass(frozen=True)
+class GroupNorm(Kernel):
+    width: int
+    epsilon: float
+
+    def write(self, task: Task, table: Table, source: Floats, weight: Floats, bias: Floats, out: Floats) -> None:
+        start, end = table.get(task.number, "start"), table.get(task.number, "end")
+        # Doubles have the digits to spare for the mean square less the squared mean.
+        means, squares = (Variable(constant(0, Type("double"))) for _ in range(2))
+        for row in loop(start, end):
+            row_mean, row_variance = mean_and_variance(source + row * self.width, self.width, centred=True)
+            means += row_mean.to("double")
+            squares += row_variance.to("double") + row_mean.to("double") * row_mean.to("double")
+        count = (end - start).to("double")
+        mean = means / count
+        factor = (1 / sqrt(squares / count - mean * mean + self.epsilon)).to("float")
+        for row in loop(start, end):
+            for at, lanes in strips(self.width):
+                normed = (source.vector(row * self.width + at, lanes) - mean.to("float")) * factor
+                out[row * self.width + at] = multiply_add(normed, weight.vector(at, lanes), bias.vector(at, lanes))
+
+
+# Limits how far below its greatest value one sequence may go.
+
+
+@dataclass(frozen=True)
+class DynamicRange(Kernel):
+    width: int
+    depth: float
+    scale: float
+    shift: float
+
+    def write(self, task: Task, table: Table, source: Floats, out: Floats) -> None:
+        start, end = table.get(task.number, "start"), table.get(task.number, "end")
+        highest = Variable(UNSEEN)
+        for row in loop(start, end):
+            highest.set(maximum(highest, highest_of(source + row * self.width, self.width)))
+        for row in loop(start, end):
+            for at, lanes in strips(self.width):
+                raised = maximum(source.vector(row * self.width + at, lanes), highest - self.depth)
+                out[row * self.width + at] = multiply_add(raised, self.scale, self.shift)

@@ -1,0 +1,226 @@
+"""Chooses a row's token, greedily or by a draw; or its few best, as candidates for a search."""
+
+import functools
+import operator
+from dataclasses import dataclass
+
+from wavo.backends.native.kernels.parts.functions import EXP_LIMIT, exp
+from wavo.backends.native.kernels.parts.logits import filled, highest_of, is_among, softmax_of
+from wavo.backends.native.kernels.parts.records import CandidateList, Edges, Records, Table
+from wavo.backends.native.language import (
+    Floats,
+    Kernel,
+    Task,
+    Type,
+    Value,
+    Variable,
+    Words,
+    constant,
+    constants,
+    loop,
+    maximum,
+    minimum,
+    repeat_while,
+    select,
+    strips,
+    target,
+    when,
+    zeros,
+)
+from wavo.backends.native.targets import Target
+from wavo.graph.ops import DRAW, MAX_STEPS, NOT_FINITE
+from wavo.graph.search import DEAD
+
+# Chooses one row's token, and advances the row to the next step.
+
+
+# Draws a token without sorting: bisection on the weights finds the token at any point of their ranking.
+
+SPARE_VECTORS = 4  # after the scores. So many are summed side by side, to hide the wait for each addition
+_TWO = 1 << 30  # the bits of a float above every weight. Those of positive floats are in the order of the floats
+
+
+class Draws(Records):
+    layout = DRAW
+
+    def token(self, row: Value, step: Value, scores: Floats, tokens: int, best: Value) -> Value:
+        """Turns the scores into weights, and draws one."""
+        sharpness = 1 / self.get(row, "temperature")
+        for at, count in strips(tokens):
+            x = (scores.vector(at, count) - best) * sharpness
+            scores[at] = select(x > -EXP_LIMIT, exp(x), 0.0)
+        for spare in range(SPARE_VECTORS):
+            scores[tokens + spare * target().lanes] = zeros()
+
+        by_count, by_weight = _Measure(scores, tokens, is_count=True), _Measure(scores, tokens, is_count=False)
+        top_k, top_p = self.get(row, "top_k"), self.get(row, "top_p")
+        has_top_k, has_top_p = (top_k > 0) & (top_k < tokens), top_p < 1
+        with when(has_top_k):
+            _keep_through(scores, tokens, by_count.find(top_k - 1, by_rank=has_top_k))
+        with when(has_top_p):
+            _keep_through(scores, tokens, by_weight.find(top_p * by_weight.total(), by_rank=has_top_p))
+        return by_weight.find(self.get(row, "uniforms", step) * by_weight.total(), by_rank=has_top_p)
+
+
+@dataclass(frozen=True)
+class _Measure:
+    """Each token counts as its weight, or as one."""
+
+    weights: Floats
+    tokens: int
+    is_count: bool
+
+    def total(self, low: Value | int = 0) -> Value:
+        """Of the tokens whose weights' bits are at least `low`."""
+        lanes, sums = target().lanes, [Variable(zeros()) for _ in range(SPARE_VECTORS)]
+        for at in loop(0, self.tokens, SPARE_VECTORS * lanes):
+            for index, partial in enumerate(sums):
+                weights = self.weights.vector(at + index * lanes)
+                partial += select(weights.bits_as("i32") >= low, self._share(weights), 0.0)
+        return functools.reduce(operator.add, sums).sum()
+
+    def find(self, goal: Value, by_rank: Value) -> Value:
+        """The token at which the running total passes the goal, in the order of rank or else of id."""
+        low, high = (Variable(constant(bits, Type("i32"))) for bits in (0, _TWO))
+        from_low, from_high = Variable(float(self.tokens)), Variable(0.0)
+
+        def has_unequal_tokens() -> Value:
+            return (high - low > 1) & (from_low - from_high > 1.5 * self._share(low.bits_as("float")))
+
+        with repeat_while(lambda: by_rank & has_unequal_tokens()):
+            middle = (low + high) >> 1
+            total = self.total(middle)
+            is_past = total > goal
+            for variable, value in ((low, middle), (from_low, total)):
+                variable.set(select(is_past, value, variable))
+            for variable, value in ((high, middle), (from_high, total)):
+                variable.set(select(is_past, variable, value))
+
+        lanes, left = target().lanes, (goal - from_high).to("double")
+        vector, left = self._walk(constant(0), constant(self.tokens), lanes, low, high, left)
+        token, _ = self._walk(vector, minimum(vector + lanes, self.tokens), 1, low, high, left)
+        return token
+
+    def _walk(self, start: Value, stop: Value, lanes: int, low: Value, high: Value, goal: Value) -> tuple[Value, Value]:
+        """Among weights in [low, high): the last vector that begins within the goal, and what is then left of it."""
+        found, left_there, left = Variable(start), Variable(goal), Variable(goal)
+        for at in loop(start, stop, lanes):
+            weights = self.weights.vector(at, lanes)
+            bits = weights.bits_as("i32")
+            share = select((bits >= low) & (bits < high), self._share(weights), 0.0).sum().to("double")
+            is_reached = (share > 0) & (left >= 0)
+            found.set(select(is_reached, at, found))
+            left_there.set(select(is_reached, left, left_there))
+            left.set(left - share)
+        return found, left_there
+
+    def _share(self, weights: Value) -> Value:
+        return constant(1.0, weights.type) if self.is_count else weights
+
+
+def _keep_through(weights: Floats, tokens: int, last: Value) -> None:
+    """Takes the weight from every token that ranks after `last`."""
+    least, lanes = weights[last], target().lanes
+    for at in loop(0, tokens, lanes):
+        x, is_no_later = weights.vector(at), constants(range(lanes), "i32") <= (last - at).to("i32")
+        weights[at] = select((x > least) | (x.equals(least) & is_no_later), x, 0.0)
+
+
+@dataclass(frozen=True)
+class Pick(Kernel):
+    tokens: int
+    end_tokens: tuple[int, ...]
+    is_biased: bool = False
+    is_sampled: bool = False
+
+    @property
+    def changes_scores(self) -> bool:
+        return self.is_biased or self.is_sampled
+
+    def scratch_bytes(self, target: Target) -> int:
+        return 4 * (self.tokens + SPARE_VECTORS * target.lanes) if self.changes_scores else 0
+
+    def write(self, task: Task, table: Table, source: Floats, edges: Edges, draws: Draws, out: Floats) -> Value:
+        row = task.number
+        scores = logits = source + row * self.tokens
+        step, state, fallback = (table.get(row, column) for column in ("step", "state", "fallback_state"))
+        softmax = softmax_of(logits, self.tokens)
+        best = softmax.highest
+        if self.changes_scores:
+            scores = task.scratch.view(Floats)
+            for at, count in strips(self.tokens):
+                scores[at] = logits.vector(at, count)
+        if self.is_biased:
+            edges.add_bias(state, fallback, logits, scores)
+            best = highest_of(scores, self.tokens)
+        token = Variable(_first_with(best, scores, self.tokens))
+        if self.is_sampled:
+            with when((draws.get(row, "temperature") > 0) & softmax.is_finite):
+                token.set(draws.token(row, step, scores, self.tokens, best))
+
+        pair = out + 2 * (row * MAX_STEPS + step)
+        pair[0] = select(softmax.is_finite, token, NOT_FINITE).to("float")
+        pair[1] = softmax.logprob(logits[token])
+        table.set(row, "token", token)
+        if self.is_biased:
+            _, next_state = edges.follow(state, fallback, token)
+            table.set(row, "state", next_state)
+        table.advance(row)
+        return is_among(token, self.end_tokens)
+
+
+def _first_with(score: Value, scores: Floats, tokens: int) -> Value:
+    first = Variable(constant(tokens - 1, Type("i32", target().lanes)))
+    for at, count in strips(tokens):
+        ids = filled(constants(range(count), "i32")) + (at.to("i32") if isinstance(at, Value) else at)
+        first.set(select(filled(scores.vector(at, count)).equals(score), minimum(first, ids), first))
+    return -(-first).max().to("i64")
+
+
+# One row's few best tokens, in a single pass that keeps them sorted.
+
+
+@dataclass(frozen=True)
+class Candidates(Kernel):
+    tokens: int
+    kept: int
+    is_biased: bool
+
+    def scratch_bytes(self, target: Target) -> int:
+        return 12 * self.kept + 4 * self.tokens * self.is_biased
+
+    def write(self, task: Task, table: Table, source: Floats, edges: Edges, out: CandidateList) -> None:
+        row = task.number
+        scores = logits = source + row * self.tokens
+        best_tokens = task.scratch.view(Words)
+        best_scores = (best_tokens + self.kept).view(Floats)
+        if self.is_biased:
+            scores = best_scores + self.kept
+            for at, lanes in strips(self.tokens):
+                scores[at] = logits.vector(at, lanes)
+            edges.add_bias(table.get(row, "state"), table.get(row, "fallback_state"), logits, scores)
+
+        for rank in loop(0, self.kept):
+            best_tokens[rank] = 0
+            best_scores[rank] = DEAD
+        for at, lanes in strips(self.tokens):
+            with when((scores.vector(at, lanes) > best_scores[self.kept - 1]).any()):
+                for token in loop(at, at + lanes):
+                    self._insert(token, scores[token], best_tokens, best_scores)
+
+        softmax = softmax_of(logits, self.tokens)
+        for rank in loop(0, self.kept):
+            token = best_tokens[rank]
+            out.set(row * self.kept + rank, "token", select(softmax.is_finite, token, NOT_FINITE))
+            out.set(row * self.kept + rank, "logprob", softmax.logprob(logits[token]))
+
+    def _insert(self, token: Value, score: Value, best_tokens: Words, best_scores: Floats) -> None:
+        """After its equals, which have lower ids."""
+        rank = Variable(self.kept - 1)
+        with when(score > best_scores[rank]):
+            with repeat_while(lambda: (rank > 0) & (score > best_scores[maximum(rank - 1, 0)])):
+                best_tokens[rank] = best_tokens[rank - 1]
+                best_scores[rank] = best_scores[rank - 1]
+                rank += -1
+            best_tokens[rank] = token
+            best_scores[rank] = score

@@ -1,0 +1,198 @@
+"""The ops that choose tokens: sampling, candidates, and a step of beam search."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wavo.graph import ops, search
+from wavo.graph.rows import Table, advance
+from wavo.graph.search import BEAM, CANDIDATE, DEAD, NODE, SEARCH, LoopRule, StopRules
+from wavo.graph.weights import Floats
+
+# Chooses tokens, one row at a time.
+
+
+def pick(table: Table, logits: Floats, edges: Floats | None, draws: Floats | None, out: Floats) -> None:
+    for index, (row, own) in enumerate(zip(table, logits, strict=True)):
+        scores = _biased(own, row, edges)
+        is_finite = np.isfinite(own).all()
+        token = int(scores.argmax())
+        if draws is not None and is_finite and (draw := draws[index].view(ops.DRAW)[0])["temperature"] > 0:
+            token = _drawn(scores, draw, row["step"])
+        out[index].reshape(-1, 2)[row["step"]] = token if is_finite else ops.NOT_FINITE, _log_softmax(own)[token]
+        row["token"] = token
+        _, row["state"] = follow(row, edges, token)
+    advance(table, 1)
+
+
+def candidates(op: ops.Candidates, table: Table, logits: Floats, edges: Floats | None) -> Floats:
+    out = np.zeros((len(table), op.count), CANDIDATE)
+    for row, own, best in zip(table, logits, out, strict=True):
+        tokens = _ranked(_biased(own, row, edges))[: op.count]
+        best["token"] = tokens if np.isfinite(own).all() else ops.NOT_FINITE
+        best["logprob"] = _log_softmax(own)[tokens]
+    return out.view(np.float32)
+
+
+def follow(row: np.void, edges: Floats | None, token: int) -> tuple[float, int]:
+    """What a beam gains by the token, and the next state of its bias."""
+    if edges is None:
+        return 0.0, row["fallback_state"]
+    for state, refund in ((row["state"], 0.0), (row["fallback_state"], refund_of(edges, row["state"]))):
+        leaving = _leaving(edges, state)
+        for edge in leaving[leaving["token"] == token]:
+            return edge["bias"] - refund, edge["next_state"]
+    return -refund, row["fallback_state"]
+
+
+def refund_of(edges: Floats | None, state: int) -> float:
+    return 0.0 if edges is None else float(edges.reshape(-1).view(ops.EDGE)[state]["refund"])
+
+
+def _leaving(edges: Floats, state: int) -> NDArray[np.void]:
+    listed = edges.reshape(-1).view(ops.EDGE)
+    return listed[state : listed[state]["stop"]]
+
+
+def _biased(logits: Floats, row: np.void, edges: Floats | None) -> Floats:
+    scores = logits.copy()
+    if edges is not None:
+        for state in (row["fallback_state"], row["state"]):
+            leaving = _leaving(edges, state)
+            scores[leaving["token"]] = logits[leaving["token"]] + leaving["bias"]
+    return scores
+
+
+def _log_softmax(logits: Floats) -> Floats:
+    below_best = logits - logits.max()
+    logprobs: Floats = below_best - np.log(np.exp(below_best).sum())
+    return logprobs
+
+
+def _ranked(scores: Floats) -> NDArray[np.intp]:
+    return np.argsort(-scores, kind="stable")
+
+
+def _drawn(scores: Floats, draw: np.void, step: int) -> int:
+    weights = np.exp((scores.astype(np.float64) - scores.max()) / draw["temperature"])
+    kept = _ranked(scores)[: int(draw["top_k"]) or None]
+    if draw["top_p"] < 1:
+        kept = kept[: _first_past(weights[kept], draw["top_p"]) + 1]
+    else:
+        kept.sort()
+    return int(kept[_first_past(weights[kept], draw["uniforms"][step])])
+
+
+def _first_past(weights: NDArray[np.float64], part: float) -> int:
+    running = np.cumsum(weights)
+    return int(np.searchsorted(running, part * running[-1], side="right"))
+
+
+# One step of each beam search.
+
+Records = NDArray[np.void]
+
+
+class _Extension(NamedTuple):
+    """A beam with one of its candidates."""
+
+    score: float
+    parent: int
+    token: int
+    logprob: float
+    state: int
+    bonus: float
+
+
+def beam_step(
+    op: ops.BeamStep,
+    table: Table,
+    candidates: Floats,
+    searches: Floats,
+    edges: Floats | None,
+    lineage: Floats,
+    out: Floats,
+) -> None:
+    for first, (settings,) in enumerate(searches.view(SEARCH)):
+        own = slice(first, first + settings["beams"])
+        rows = table[own]
+        if settings["beams"] and rows["token"][0] >= 0:
+            slots = rows["fork"][0] + np.arange(settings["beams"] * settings["max_tokens"]).reshape(len(rows), -1)
+            nodes = lineage.view(NODE)[slots, 0]
+            results = out.view(BEAM)[own, rows["step"][0]]
+            _step(op, settings, rows, candidates.view(CANDIDATE)[own], edges, nodes, results)
+            lineage.view(NODE)[slots, 0] = nodes
+        else:
+            rows["step"] += 1
+
+
+def _step(
+    op: ops.BeamStep,
+    settings: np.void,
+    rows: Table,
+    candidates: Records,
+    edges: Floats | None,
+    nodes: Records,
+    results: Records,
+) -> None:
+    """`nodes` is the search's lineage, as [beams, steps]."""
+    step = int(rows["end"][0] - 1 - rows["fork"][0])
+    if (candidates["token"][:, 0] == ops.NOT_FINITE).any():
+        return _end(rows, results, search.FAULTY)
+    rules = StopRules(*map(LoopRule._make, zip(*(settings[field].tolist() for field in LoopRule._fields), strict=True)))
+    best_mean = nodes["best_mean"][0, step - 1] if step else DEAD
+    growing: list[_Extension] = []
+    for each in _in_turns(list(_extensions(op, settings, rows, candidates, edges, nodes[:, :step])), edges):
+        ending, kept = search.END_TOKEN, step
+        if each.token not in op.end_tokens:
+            tokens = [*nodes["token"][each.parent, :step].tolist(), each.token]
+            ending, kept = rules.ending(tokens, settings["max_tokens"])
+        if not ending:
+            growing.append(each)
+        elif each.score / (step + 1) > best_mean:
+            best_mean = each.score / (step + 1)
+            final = results[["ending", "final_parent", "final_token", "final_logprob", "kept"]]
+            final[0] = ending, each.parent, each.token, each.logprob, kept
+        if len(growing) == len(rows):
+            break
+    if not growing or best_mean >= growing[0].score / (step + 1):
+        return _end(rows, results, search.OVER)
+
+    growing += [growing[0]._replace(score=DEAD)] * (len(rows) - len(growing))
+    past = nodes[["slot", "token"]][:, :step]
+    past[:] = past[[each.parent for each in growing]]
+    nodes[:, step] = [(rows["slot"][each.parent], each.token, each.score, each.bonus, best_mean) for each in growing]
+    results[["status", "parent", "token", "logprob", "state"]] = [
+        (search.GROWING, each.parent, each.token, each.logprob, each.state) for each in growing
+    ]
+    rows["token"] = results["token"]
+    rows["state"] = results["state"]
+    return advance(rows, 1)
+
+
+def _extensions(
+    op: ops.BeamStep, settings: np.void, rows: Table, candidates: Records, edges: Floats | None, past: Records
+) -> Iterator[_Extension]:
+    step = past.shape[1]
+    starts = past[["score", "bonus"]][:, -1].tolist() if step else [(0.0, settings["bonus"])]
+    for parent, (score, bonus) in enumerate(starts):
+        for token, logprob in candidates[parent, : settings["candidates"]].tolist() if score > DEAD else ():
+            gain, state = follow(rows[parent], edges, token)
+            earned = bonus if token in settings["bonus_tokens"] else 0.0
+            penalty = search.FORBIDDEN if token in op.end_tokens and step < settings["min_tokens"] else 0.0
+            yield _Extension(score + logprob + gain + earned + penalty, parent, token, logprob, state, bonus - earned)
+
+
+def _in_turns(extensions: list[_Extension], edges: Floats | None) -> list[_Extension]:
+    by_score = sorted(extensions, key=lambda each: -each.score)
+    after_refunds = sorted(extensions, key=lambda each: refund_of(edges, each.state) - each.score)
+    return list(dict.fromkeys(itertools.chain.from_iterable(zip(by_score, after_refunds, strict=True))))
+
+
+def _end(rows: Table, results: Records, status: int) -> None:
+    results["status"] = status
+    rows["token"] = ops.NOT_PICKED
+    rows["step"] += 1

@@ -1,0 +1,130 @@
+"""Opens a GPU as a model gets it: checked against known answers, and tuned by what earlier runs measured."""
+
+import contextlib
+import functools
+import logging
+import os
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import wavo
+from wavo.backends import records
+from wavo.backends.records import Records
+from wavo.backends.webgpu.adapters import Adapter
+from wavo.backends.webgpu.backend import WebGpuBackend
+from wavo.backends.webgpu.device import Pace
+from wavo.backends.webgpu.kernels.launch import Stage
+from wavo.backends.webgpu.kernels.tuning import SIZES, Tuning
+from wavo.backends.webgpu.rehearsal import computes_correctly
+from wavo.backends.webgpu.tuner import Finding, tune
+from wavo.errors import DeviceError, DeviceMemoryError, warn
+from wavo.fs import cache_folder
+from wavo.graph.rows import Rows
+
+# The WebGPU back end as a model gets it: it runs no variant unchecked, and goes by what earlier runs measured.
+
+VARIANT = "variant "  # how the keys of their verdicts begin
+_PACE = "work limit"
+LONG_JOB_SECONDS = 30.0  # of the GPU's time, after which the seconds of tuning are likely to pay
+
+_log = logging.getLogger("wavo")
+
+
+class CheckedGpu(WebGpuBackend):
+    def __init__(self, adapter: Adapter, portable: bool, model: str) -> None:
+        """`model` stands for the shapes of the one that will run."""
+        super().__init__(adapter, portable)
+        self.records, self._model, self._untuned = Records(adapter), model, self.tuning
+        self.device.pace = Pace(self.records.get(_PACE, float) or 0.0, functools.partial(self.records.set, _PACE))
+        chosen = self.records.get(f"tuning {model}", dict)
+        self._may_tune = chosen is None and not adapter.is_software
+        for name, size in SIZES.items():
+            for value in size.candidates:
+                if chosen and chosen.get(name) == str(value):
+                    self.tuning = self.tuning.with_size(name, value)
+
+    def admit(self, stages: Sequence[Stage], counts: Mapping[Rows, int]) -> None:
+        wrong = next((stage for stage in stages if not self._passes([stage], counts[stage.rows])), None)
+        if not wrong:
+            return
+        fault = f"{self.name} computes wrongly ({wrong.label})"
+        if self.tuning == Tuning():
+            raise DeviceError(f"{fault}; update its driver, then run `wavo doctor`")
+        _log.warning("%s; using plainer kernels", fault)
+        self.tuning, self._may_tune = Tuning(), False
+
+    def tune(self) -> list[Finding]:
+        """Uses and remembers what it finds."""
+        findings = list(tune(self, self._untuned, self._passes))
+        tuning = findings[-1].tuning if findings else self._untuned
+        self.records.set(f"tuning {self._model}", {name: str(getattr(tuning, name)) for name in SIZES})
+        self._may_tune = False
+        if tuning != self.tuning:
+            self.tuning = tuning
+            self.remember_if_slower(None)
+        return findings
+
+    def tune_if_due(self) -> None:
+        if self._may_tune and self.device.busy_seconds >= LONG_JOB_SECONDS:
+            _log.info("tuning %s, once, which holds up the work for a while", self.name)
+            with contextlib.suppress(DeviceMemoryError):  # the job itself may still fit
+                self.tune()
+            self._may_tune = False
+
+    def remember_if_slower(self, is_slower: bool | None) -> None:
+        """Than the CPU, with this model."""
+        self.records.set(f"slower {self._model}", is_slower)
+
+    def _passes(self, stages: Sequence[Stage], count: int) -> bool:
+        return all(self._verdict(stage, rows) for stage in stages for rows in stage.thresholds if rows <= count)
+
+    def _verdict(self, stage: Stage, from_rows: int) -> bool:
+        key = VARIANT + " ".join(launch.built.name for launch in stage.launches(from_rows))
+        if self.records.get(key, bool) is None:
+            self.records.set(key, computes_correctly(self, stage, from_rows))
+        return bool(self.records.get(key, bool))
+
+
+def is_slower_than_cpu(adapter: Adapter, model: str) -> bool:
+    return bool(Records(adapter).get(f"slower {model}", bool))
+
+
+# Opens a GPU, whose adapter and driver are checked the first time that they are seen.
+
+
+def open_checked(adapter: Adapter, model: str) -> CheckedGpu:
+    """The adapter with its optional features if they compute correctly, else without them."""
+    problem = None
+    for portable in [True] if os.environ.get("WAVO_PORTABLE") else [False, True]:
+        quick_check = functools.partial(check, adapter, portable, thorough=False)
+        try:
+            has_passed = records.recall_or_check(_record(adapter, portable), quick_check)
+        except DeviceError as error:  # not remembered: another program may have held the memory, or reset the GPU
+            if portable:
+                raise
+            problem = str(error)
+            continue
+        if has_passed:
+            if problem:
+                warn(f"{problem}; using the portable kernels")
+            return CheckedGpu(adapter, portable, model)
+        problem = f"{adapter} computes wrongly with its optional features"
+    raise DeviceError(f"{adapter} failed wavo's known-answer checks; update its driver, then run `wavo doctor`")
+
+
+def check(adapter: Adapter, portable: bool, thorough: bool) -> list[str]:
+    """Runs the known-answer checks, remembers the verdict, and returns the wrong answers."""
+    from wavo.backends import known_answers
+
+    with contextlib.closing(WebGpuBackend(adapter, portable)) as backend:
+        found = known_answers.failures(backend, known_answers.gpu_checks(thorough))
+    records.remember(_record(adapter, portable), not found)
+    if thorough:
+        Records(adapter).forget(VARIANT)  # each is checked again before it runs
+    return found
+
+
+def _record(adapter: Adapter, portable: bool) -> Path:
+    identity = zlib.crc32(f"{adapter} {adapter.driver} {portable} {wavo.__version__}".encode())
+    return cache_folder() / "adapters" / f"{identity:08x}"

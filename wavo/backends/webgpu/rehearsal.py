@@ -1,0 +1,180 @@
+"""Runs a model's own stages on made-up rows, to time them or to check them against NumPy."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from wavo.backends import made_up
+from wavo.backends.reference.run import Run
+from wavo.backends.webgpu.backend import WebGpuBackend
+from wavo.backends.webgpu.kernels.launch import Stage
+from wavo.backends.webgpu.memory import SLOT_BLOCK, in_whole_blocks, stored_type
+from wavo.backends.webgpu.program import StagedProgram
+from wavo.graph import ops
+from wavo.graph.rows import Rows, Table, packed, spans
+from wavo.graph.search import NODE
+from wavo.graph.weights import Floats, Weight
+
+# Runs a model's own stages, with its own weights, on made-up rows and in buffers apart from the model's.
+
+
+class Rehearsal:
+    """Every set of rows has `count` of them. Audio comes in pieces of `frames`, and has a third as many tokens."""
+
+    def __init__(self, backend: WebGpuBackend, stages: Sequence[Stage], count: int, frames: int) -> None:
+        self._backend, self._buffers = backend, backend.buffers.apart()
+        self.tables: dict[Rows, Table] = {}
+        self.slots: dict[ops.Cache, int] = {}
+        lengths = [min(frames, count - first) for first in range(0, count, frames)]
+        dense, steps = _dense_rows(lengths), _step_rows(count, frames)
+        for op in (op for stage in stages for op in stage.ops):
+            for tensor in ops.tensors(op.reads + op.writes):
+                self.tables[tensor.rows] = dense if tensor.rows.dense else steps
+            for cache in ops.caches(op.reads + op.writes):
+                is_audio = isinstance(op, ops.Attend | ops.AttentionMap) and op.heads.cross
+                slots = int(self.tables[op.out.rows]["audio_end" if is_audio else "end"].max())
+                self.slots[cache] = max(self.slots.get(cache, 0), in_whole_blocks(slots))
+            if isinstance(op, ops.GroupNorm | ops.DynamicRange | ops.Warp):
+                self.tables[op.sequences] = spans(lengths, audio_end=min(frames, op.source.width))
+            if isinstance(op, ops.BeamStep):
+                self.tables[op.out.rows] = made_up.beam_rows(count, is_under_way=True)
+                self.slots[op.lineage] = in_whole_blocks(made_up.beam_slots(count))
+            if isinstance(op, ops.Embed):
+                self.tables[op.out.rows][op.column] %= op.weight.rows
+        for cache, slots in self.slots.items():
+            self._buffers.reserve_cache(cache, slots)
+
+    def program(self, stages: Sequence[Stage], outputs: Sequence[ops.Tensor] = ()) -> StagedProgram:
+        return StagedProgram(self._backend, self._buffers, stages, outputs)
+
+    def fill(self, caches: Mapping[ops.Cache, Floats]) -> None:
+        for cache, values in caches.items():
+            stored = values
+            if cache.head_size:
+                stored = values.reshape(-1, SLOT_BLOCK, cache.width // 4, 4).swapaxes(1, 2)
+            self._backend.device.write(self._buffers.caches[cache], stored.astype(stored_type(cache)))
+
+    def read(self, cache: ops.Cache) -> Floats:
+        device, buffer = self._backend.device, self._buffers.caches[cache]
+        data = device.results_of(device.submit(device.commands([], results=[(buffer, buffer.size)])))
+        stored = np.frombuffer(data, stored_type(cache))
+        if cache.head_size:
+            stored = stored.reshape(-1, cache.width // 4, SLOT_BLOCK, 4).swapaxes(1, 2)
+        return stored.reshape(-1, cache.width).astype(np.float32)
+
+
+def _dense_rows(lengths: Sequence[int]) -> Table:
+    rows = packed(lengths)
+    rows["audio_start"], rows["audio_end"] = rows["source_start"], rows["source_end"] = rows["start"], rows["end"]
+    rows["source"] -= 1  # so that a convolution meets its padding
+    rows["token"] = rows["position"] % 4
+    return rows
+
+
+def _step_rows(count: int, frames: int) -> Table:
+    rows, history = _dense_rows([count]), frames // 3
+    rows["start"] = rows["slot"]
+    rows["slot"] = rows["position"] = rows["start"] + history
+    rows["end"] = rows["slot"] + 1
+    rows["fork"] = rows["start"] + history // 2
+    rows["audio_start"] = rows["start"] // made_up.BEAMS * frames
+    rows["audio_end"] = rows["audio_start"] + frames
+    return rows
+
+
+# The known-answer check of one variant: the very shaders and weights that are about to run, against NumPy.
+
+_TOLERANCE = 2e-3  # of an output's largest value; four times the rounding of a compact cache
+_SEEDS = 3  # a near-tie between two tokens may fall either way, but not for each seed
+_FRAMES = 141  # more than a workgroup takes at once
+_DENSE_ROWS = 70  # more than one tile
+_BEAM_ROWS = 11  # several searches
+_BLOCK_VALUES = 4 << 20  # of a matrix, held as floats at a time
+
+Values = dict[ops.Tensor | ops.Cache, Floats]
+
+
+def computes_correctly(backend: WebGpuBackend, stage: Stage, from_rows: int) -> bool:
+    """For the variants that run from so many rows on."""
+    count = _DENSE_ROWS if stage.rows.dense else from_rows + 3 if from_rows else 1
+    if stage.rows.beams and stage.thresholds == [0]:
+        count = _BEAM_ROWS
+    rehearsal = Rehearsal(backend, [stage], count, _FRAMES)
+    return any(_error(rehearsal, stage, np.random.default_rng(seed)) <= _TOLERANCE for seed in range(_SEEDS))
+
+
+def _error(rehearsal: Rehearsal, stage: Stage, random: np.random.Generator) -> float:
+    read = [tensor for op in stage.ops for tensor in ops.tensors(op.reads)]
+    made = [op.out for op in stage.ops]
+    inputs = {
+        tensor: random.standard_normal((len(rehearsal.tables[tensor.rows]), tensor.width), np.float32)
+        for tensor in read
+        if tensor not in made
+    }
+    caches = {  # of values that a compact one holds exactly
+        cache: random.standard_normal((slots, cache.width)).astype(np.float16).astype(np.float32)
+        for cache, slots in rehearsal.slots.items()
+    }
+    lineages = {op.lineage for op in stage.ops if isinstance(op, ops.Attend | ops.BeamStep) and op.lineage}
+    for lineage in lineages:
+        caches[lineage] = made_up.as_floats(made_up.lineage(random, len(caches[lineage])), len(caches[lineage]))
+    for op in stage.ops:
+        inputs |= _special_inputs(op, len(rehearsal.tables[op.out.rows]), random)
+
+    makers = {op.out: op for op in stage.ops if op.out.width and op.out not in read}
+    stored = [cache for op in stage.ops for cache in ops.caches(op.writes)]
+    rehearsal.fill(caches)
+    outputs = rehearsal.program([stage], list(makers)).run(rehearsal.tables, inputs)
+    expected = _reference(stage, rehearsal, inputs, caches)
+    with_weights = [op for op in stage.ops if isinstance(op, ops.Chain | ops.Embed | ops.Experts | ops.GroupNorm)]
+    if not all(np.isfinite(expected[operand]).all() for op in with_weights for operand in op.writes):
+        return 0.0  # the weights' fault, which a request that meets it will be told of
+    errors = [
+        made_up.error_of(op, rehearsal.tables[out.rows], 1, actual, expected[out])
+        for (out, op), actual in zip(makers.items(), outputs, strict=True)
+    ]
+    for cache in stored:
+        if cache in lineages:
+            errors.append(made_up.records_error(rehearsal.read(cache).view(NODE), expected[cache].view(NODE)))
+        else:
+            errors.append(made_up.scaled_error(rehearsal.read(cache), expected[cache]))
+    return float(np.max(errors))
+
+
+def _reference(
+    stage: Stage, rehearsal: Rehearsal, inputs: dict[ops.Tensor, Floats], caches: dict[ops.Cache, Floats]
+) -> Values:
+    run = Run({rows: table.copy() for rows, table in rehearsal.tables.items()}, caches, Weight.floats)
+    values = dict(inputs)
+    with np.errstate(all="ignore"):
+        for op in stage.ops:
+            values[op.out] = run.apply(_in_blocks(op), values)
+    return dict([*values.items(), *caches.items()])
+
+
+def _in_blocks(op: ops.Op) -> ops.Op:
+    if not (isinstance(op, ops.Chain) and op.linear):
+        return op
+    step = max(_BLOCK_VALUES // op.in_width, 1)
+    blocks = tuple(
+        weight[first : first + step] for weight in op.linear.weights for first in range(0, weight.rows, step)
+    )
+    return replace(op, linear=replace(op.linear, weights=blocks))
+
+
+def _special_inputs(op: ops.Op, count: int, random: np.random.Generator) -> dict[ops.Tensor, Floats]:
+    """Those that cannot be any numbers: a bias of one state, draws that take every path, searches, attention."""
+    if isinstance(op, ops.Warp):
+        return {op.source: random.integers(0, 100, (count, op.source.width)).astype(np.float32)}
+    records = {}
+    if isinstance(op, ops.Pick | ops.Candidates | ops.BeamStep) and op.edges:
+        records[op.edges] = np.zeros(count * op.edges.width // ops.width_of(ops.EDGE), ops.EDGE)
+        used = min(len(records[op.edges]), op.source.width) // 2 + 1
+        records[op.edges][:used] = made_up.edges(random, 1, used, op.source.width)
+    if isinstance(op, ops.Pick) and op.draws:
+        records[op.draws] = np.array([(0.7, 40, 0.9, random.random(ops.MAX_STEPS))] * count, ops.DRAW)
+    if isinstance(op, ops.BeamStep):
+        records[op.source] = made_up.candidates(random, count, op.candidates, op.end_tokens)
+        records[op.searches] = made_up.searches(count, op.candidates)
+    return {tensor: made_up.as_floats(values, count) for tensor, values in records.items()}

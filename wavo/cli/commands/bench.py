@@ -1,0 +1,160 @@
+"""wavo bench"""
+
+import argparse
+import contextlib
+import functools
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import wavo
+from wavo.audio.mixing import Mono16k
+from wavo.audio.recording import Recording
+from wavo.audio.samples import NO_SAMPLES, SAMPLE_RATE
+from wavo.backends import hardware_adapter, is_automatic
+from wavo.backends.cpu import native_targets
+from wavo.backends.webgpu.checked import CheckedGpu
+from wavo.cli import options
+from wavo.cli.options import SAMPLE
+from wavo.cli.terminal import console
+from wavo.errors import AudioError, DeviceError, warn
+from wavo.graph.backend import Backend
+from wavo.graph.weights import Floats
+
+_CLIP_SECONDS = 30
+_SAMPLE_SECONDS = 11  # the length that published figures are for
+_SECONDS_EACH = 3.0  # spent on each measurement
+_LEAST_SHARE = 0.02  # of the kernels that are named in the short report
+
+Row = tuple[str, str]
+
+
+class _Figures(NamedTuple):
+    device: str
+    backend: Backend
+    rows: list[Row]
+    latency: float
+    throughput: float  # times real time
+
+
+def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file", nargs="?", metavar="FILE", help=f"speech; its first {_CLIP_SECONDS} s are used (default: a sample)"
+    )
+    options.add_speech_arguments(parser)
+    parser.add_argument("--profile", action="store_true", help="add the time of each kernel")
+
+
+def run_bench(arguments: argparse.Namespace) -> None:
+    clip = _clip(arguments.file) if arguments.file else np.resize(_clip(SAMPLE), _SAMPLE_SECONDS * SAMPLE_RATE)
+    timings: dict[str, float] = {}
+    figures = _measure_first(arguments, clip, timings)
+    rows = [("device", figures.device), *_machine(figures.backend), *figures.rows]
+    if figures.device != "cpu":
+        rows += _compare(figures, _measure(_on("cpu", arguments), clip), arguments)
+    total, slowest = sum(timings.values()), sorted(timings.items(), key=lambda item: -item[1])
+    if not arguments.profile:
+        shares = [(spent / total, name) for name, spent in slowest if spent >= _LEAST_SHARE * total]
+        rows += [("" if index else "kernels", f"{share:4.0%} {name}") for index, (share, name) in enumerate(shares)]
+    console.table(rows)
+    if arguments.profile:
+        kernels = ((name, f"{1000 * spent:8.2f}", f"{spent / total:5.1%}") for name, spent in slowest)
+        console.output("\n")
+        console.table([("KERNEL", "      MS", "SHARE"), *kernels])
+
+
+def _measure_first(arguments: argparse.Namespace, clip: Floats, timings: dict[str, float]) -> _Figures:
+    """Under `auto` it takes a GPU at once, and gives one that was slower than the CPU another chance."""
+    if not is_automatic(arguments.device):
+        return _measure(arguments, clip, timings)
+    faults = []
+    try:
+        if hardware_adapter():
+            return _measure(_on("gpu", arguments), clip, timings)
+    except DeviceError as error:
+        warn(fault := f"{error}; using the CPU")
+        faults.append(("warning", fault))
+        timings.clear()
+    figures = _measure(_on("cpu", arguments), clip, timings)
+    return figures._replace(rows=figures.rows + faults)
+
+
+def _on(device: str, arguments: argparse.Namespace) -> argparse.Namespace:
+    return argparse.Namespace(**vars(arguments) | {"device": device})
+
+
+def _measure(arguments: argparse.Namespace, clip: Floats, timings: dict[str, float] | None = None) -> _Figures:
+    """Given `timings`, it ends with a pass that adds each kernel's seconds to them."""
+    seconds, began = len(clip) / SAMPLE_RATE, time.perf_counter()
+    with options.load_speech(arguments) as model:
+        load, placement = time.perf_counter() - began, model._scheduler.placement
+        one_pass = functools.partial(model.transcribe, clip, single_pass=True)
+        first, warm = _time(one_pass), [_time(one_pass)]
+        warm += [_time(one_pass) for _ in range(min(int(_SECONDS_EACH / warm[0]), 50))]
+        latency = statistics.median(warm)
+        copies = [clip] * min(max(int(_SECONDS_EACH / latency), 2), 256)
+        throughput = len(copies) * seconds / min(_time(lambda: model.transcribe_many(copies)) for _ in range(2))
+        rows = [
+            ("model", Path(model._scheduler.name).name),
+            ("load", f"{load:.2f} s"),
+            ("first call", f"{1000 * first:.0f} ms for {seconds:.1f} s of audio"),
+            ("warm latency", f"{1000 * latency:.1f} ms, one pass (median of {len(warm)})"),
+            ("batch throughput", f"{console.times_real_time(throughput)} ({len(copies)} copies, with voice detection)"),
+            ("memory", _memory(placement.backend)),
+        ]
+        if timings is not None:
+            placement.backend.timings = timings
+            one_pass()
+        return _Figures(model.device, placement.backend, rows, latency, throughput)
+
+
+def _compare(gpu: _Figures, cpu: _Figures, arguments: argparse.Namespace) -> list[Row]:
+    beside = f"{1000 * cpu.latency:.1f} ms warm, {console.times_real_time(cpu.throughput)} in a batch"
+    rows = [("CPU beside it", beside)]
+    if isinstance(gpu.backend, CheckedGpu) and not gpu.backend.adapter.is_software and not arguments.threads:
+        gpu.backend.remember_if_slower(is_slower := gpu.throughput < cpu.throughput)
+        verdict = f"takes the {'CPU' if is_slower else 'GPU'} for this model, as it is faster in a batch"
+        failure = gpu.backend.records.failure
+        rows.append(("auto", f"cannot remember which is faster: {failure}" if failure else verdict))
+    return rows
+
+
+def _machine(backend: Backend) -> list[Row]:
+    rows = [("wavo", f"{wavo.__version__}, {platform.system()} {platform.machine()}, {os.cpu_count()} CPUs")]
+    with contextlib.suppress(DeviceError):  # NumPy runs, and `wavo doctor` says why
+        best = native_targets()[0]
+        rows.append(("processor", f"{best.processor}, {best.name} kernels"))
+    if isinstance(backend, CheckedGpu):
+        adapter = backend.adapter
+        rows.append(("driver", f"{adapter.driver or 'unknown'}; {adapter.kind}; wgpu {adapter.wgpu_version}"))
+    return rows
+
+
+def _clip(path: str) -> Floats:
+    mono, blocks = Mono16k(path, None), [NO_SAMPLES]
+    for block in Recording(path, SAMPLE_RATE).blocks():
+        blocks.append(mono.push(block))
+        if sum(map(len, blocks)) >= _CLIP_SECONDS * SAMPLE_RATE:
+            break
+    clip = np.concatenate([*blocks, mono.flush()])[: _CLIP_SECONDS * SAMPLE_RATE]
+    if len(clip) < SAMPLE_RATE // 2:
+        raise AudioError(f"{path}: too short to measure")
+    return clip
+
+
+def _time(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def _memory(backend: Backend) -> str:
+    held = ", ".join(f"{name} {console.megabytes(size)}" for name, size in backend.memory()._asdict().items())
+    apart = ", without the driver's own" if isinstance(backend, CheckedGpu) else ""
+    return f"{held}; peak memory of the process {console.peak_memory()}{apart}"

@@ -1,0 +1,136 @@
+"""Options that several commands share, and loading the model that they name."""
+
+import argparse
+import contextlib
+import json
+import logging
+import re
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from importlib import resources
+from pathlib import Path
+from typing import Any, TypeVar
+
+import wavo
+from wavo.backends import is_automatic
+from wavo.cli.terminal import console
+from wavo.cli.terminal.streams import utf8
+
+# The options that choose a model and a device, and the lines that report on them.
+
+M = TypeVar("M", "wavo.Transcriber", "wavo.LanguageModel")
+
+
+def add_device_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device", default="auto", help="auto (default), gpu, cpu, or an index or name from `wavo devices`"
+    )
+    parser.add_argument("--threads", type=int, metavar="N", help="on the CPU (default: as many as the process may use)")
+    parser.add_argument("-v", "--verbose", action="store_true", help="report load time, speed and memory")
+
+
+def add_speech_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-m", "--model", help="a name from `wavo models`, a GGUF file, a checkpoint or OWNER/REPOSITORY"
+    )
+    languages = "a code such as de, a name in English, or auto (default: Whisper detects it; with no -m, English)"
+    parser.add_argument("--language", help=languages)
+    tasks = "translate writes English, with Whisper (default: transcribe)"
+    parser.add_argument("--task", type=str.lower, choices=("transcribe", "translate"), default="transcribe", help=tasks)
+    add_device_arguments(parser)
+    group = parser.add_argument_group("for scripts written for openai-whisper")
+    group.add_argument("--fp16", action="store_true", help="has no effect, with True or False or alone")
+
+
+def load_speech(arguments: argparse.Namespace) -> "contextlib.AbstractContextManager[wavo.Transcriber]":
+    keywords = {"language": arguments.language, "threads": arguments.threads}
+    load = wavo.Whisper.load if wants_whisper(arguments) else wavo.load
+    return loaded(arguments, lambda: load(arguments.model, arguments.device, **keywords))
+
+
+def wants_whisper(arguments: argparse.Namespace) -> bool:
+    """Whether it is left to wavo to pick a model, for what only that family does."""
+    return not arguments.model and (arguments.task == "translate" or bool(arguments.initial_prompt))
+
+
+def log_level(arguments: argparse.Namespace) -> int:
+    if arguments.verbose:
+        return logging.DEBUG
+    return logging.INFO if is_automatic(arguments.device) else logging.WARNING
+
+
+@contextlib.contextmanager
+def loaded(arguments: argparse.Namespace, load: Callable[[], M]) -> Iterator[M]:
+    """The library's log tells which device it chose, and at the end how much memory it held there."""
+    logging.getLogger("wavo.choice").setLevel(logging.INFO)  # of a model, which is told on any device
+    with console.showing_log(log_level(arguments)):
+        began = time.perf_counter()
+        with load() as model:
+            if arguments.verbose:
+                console.say(f"wavo: loaded in {time.perf_counter() - began:.2f} s")
+            yield model
+    if arguments.verbose:
+        console.say(f"wavo: peak memory of the process {console.peak_memory()}")
+
+
+# The options of beam search, key terms and the prompt, which `transcribe` and `listen` share.
+
+_LARGEST_FILE = 8 * 2**20  # bytes
+_BULLET = re.compile(r"^(?:[-*•]|\d+[.)])\s+")
+_QUOTED = re.compile(r'^["“](.*)["”]$')
+
+
+def add_decoding_arguments(parser: argparse.ArgumentParser, default_beam_size: str) -> None:
+    group = parser.add_argument_group("getting more words right")
+    group.add_argument(
+        "--keyterms", action="append", type=utf8, default=[], metavar='"A, B C"', help="names and phrases to listen for"
+    )
+    group.add_argument(
+        "--keyterms-file", action="append", type=Path, default=[], metavar="FILE", help="more of them, one to a line"
+    )
+    group.add_argument("--keyterm-boost", type=float, metavar="B", help="how strongly they are favoured (default: 1.5)")
+    prompt = "for Whisper: text whose style and spellings it is to follow"
+    group.add_argument("--initial-prompt", type=utf8, metavar="TEXT", help=prompt)
+    beams = f"readings weighed side by side, from 1 (greedy) to 15 (default: {default_beam_size})"
+    group.add_argument("--beam-size", type=int, metavar="N", help=beams)
+
+
+def decoding_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+    items = [item for items in arguments.keyterms for item in re.split("[,;\n]", items)]
+    for path in arguments.keyterms_file:
+        lines = [line for line in _lines_of(path) if line.strip()]
+        if not lines or (len(lines) == 1 and len(re.findall("[,;\t]", lines[0].strip(",; "))) > 1):
+            found = "is read as one key term" if lines else "has no key terms"
+            warnings.warn(f"{path} {found}; put each on a line of its own", wavo.WavoWarning, stacklevel=1)
+        items += lines
+    return {
+        "beam_size": arguments.beam_size,
+        "keyterms": [_term_in(item) for item in items],
+        "keyterm_boost": arguments.keyterm_boost,
+        "task": arguments.task,
+        "prompt": arguments.initial_prompt,
+    }
+
+
+def _term_in(item: str) -> str:
+    """A list's bullets and commas, and a spreadsheet's quotes, would be written into the transcript with the term."""
+    return _QUOTED.sub(r"\1", _BULLET.sub("", item.strip()).rstrip(",;").rstrip())
+
+
+def _lines_of(path: Path) -> list[str]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_FILE + 1)
+        if len(data) > _LARGEST_FILE:
+            raise wavo.UsageError(f"{path}: a file of key terms can be at most {_LARGEST_FILE >> 20} MiB")
+        return data.decode(json.detect_encoding(data)).splitlines()
+    except OSError as error:
+        raise wavo.UsageError(f"{path}: cannot read the key terms: {error.strerror}") from error
+    except UnicodeError as error:
+        raise wavo.UsageError(f"{path}: the key terms are not UTF-8 text; save the file as UTF-8") from error
+
+
+# The recording in the wheel, on which commands try a model.
+
+SAMPLE = str(resources.files("wavo.assets") / "sample.wav")

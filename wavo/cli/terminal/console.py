@@ -1,0 +1,131 @@
+"""What the commands print: results to stdout, and all else to stderr."""
+
+import contextlib
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import wavo
+from wavo.cli.terminal import streams
+
+# A model's vocabulary or a file's name may hold control characters, which a terminal would obey.
+_ESCAPES = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\t\n"}
+
+# A progress bar or a live display puts its own here, to step aside while a line is printed.
+overlay: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+
+# How the lines begin that only tell of progress, which -q hides.
+_PROGRESS = tuple(
+    f"wavo: {start} "
+    for start in (
+        "running on",
+        "wrote",
+        "removed",
+        "listening to",
+        "prompt:",
+        "Ctrl-C stops",
+        "tuning",
+        "tuned",
+        "so far",
+        "finished:",
+    )
+)
+_is_quiet = False
+
+stops_without_stdout = False
+
+
+class StdoutLostError(Exception):
+    """Ends a command whose results can no longer go anywhere."""
+
+
+def set_up() -> None:
+    streams.guard()
+    warnings.simplefilter("always", wavo.WavoWarning)
+    warnings.showwarning = lambda message, *details, **more: say(f"wavo: warning: {message}")
+
+
+def set_quiet(is_quiet: bool) -> None:
+    global _is_quiet
+    _is_quiet = is_quiet
+    if is_quiet:  # the libraries that draw progress bars read these as they are imported
+        os.environ.update(TQDM_DISABLE="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
+
+
+class _LogLines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"wavo: {record.getMessage()}")
+
+
+@contextlib.contextmanager
+def showing_log(level: int) -> Iterator[None]:
+    logger, handler = logging.getLogger("wavo"), _LogLines()
+    logger.setLevel(level)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+def say(line: str) -> None:
+    if not (_is_quiet and line.startswith(_PROGRESS)):
+        with overlay():
+            print(_one_line(line), file=sys.stderr, flush=True)
+
+
+def output(text: str) -> None:
+    if text:
+        with overlay():
+            print(_printable(text), end="", flush=True)
+        is_ending_anyway = sys.exception() is not None  # and that cause, such as Ctrl-C, decides the status
+        if stops_without_stdout and streams.stdout_failure() and not is_ending_anyway:
+            raise StdoutLostError
+
+
+def table(rows: Iterable[Sequence[object]]) -> None:
+    cells = [[_one_line(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    output("".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in cells))
+
+
+def _printable(text: str) -> str:
+    return text.replace("\r\n", "\n").translate(_ESCAPES)
+
+
+def _one_line(text: str) -> str:
+    return _printable(text).replace("\n", "\\n")
+
+
+def times_real_time(speed: float) -> str:
+    return f"{speed:.{0 if speed >= 10 else 1}f} times real time"
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:.{1 if size < 1e7 else 0}f} MB"
+
+
+def peak_memory(with_workers: bool = False) -> str:
+    """Of this process, or of the largest of it and its finished workers. Windows does not tell theirs."""
+    if sys.platform == "win32":
+        import ctypes
+
+        counters = (ctypes.c_size_t * 10)(10 * ctypes.sizeof(ctypes.c_size_t))
+        ctypes.windll.psapi.GetProcessMemoryInfo(ctypes.c_void_p(-1), counters, ctypes.sizeof(counters))
+        return megabytes(counters[1])
+    import resource
+
+    whose = [resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN] if with_workers else [resource.RUSAGE_SELF]
+    peak = max(resource.getrusage(who).ru_maxrss for who in whose)
+    return megabytes(peak * (1 if sys.platform == "darwin" else 1024))
+
+
+# A recording's notices, on stderr.
+
+
+def say_notices(name: str, notices: Iterable[wavo.Notice]) -> None:
+    """The library has given the warnings among them already."""
+    for message in dict.fromkeys(notice.message for notice in notices if not notice.is_warning):
+        say(f"wavo: note: {name}: {message}")

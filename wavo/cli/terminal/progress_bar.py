@@ -1,0 +1,42 @@
+"""The progress bar of `wavo transcribe`, for a terminal."""
+
+import contextlib
+from typing import Self
+
+from tqdm import tqdm
+
+from wavo.cli.terminal import console
+
+_SETTLING_SECONDS = 3.0
+
+
+class ProgressBar:
+    def __init__(self) -> None:
+        self._bar = tqdm(bar_format="{desc}", leave=False, dynamic_ncols=True, smoothing=0, mininterval=0, miniters=0)
+
+    def __enter__(self) -> Self:
+        console.overlay = tqdm.external_write_mode
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        console.overlay = contextlib.nullcontext
+        self._bar.close()
+
+    def show(self, done: float, total: float | None, has_text: bool) -> None:
+        bar, elapsed = self._bar, max(self._bar.format_dict["elapsed"], 1e-3)
+        bar.total, bar.n = total, done
+        bar.bar_format = bar.format_interval(done)
+        if total:
+            bar.bar_format = "{percentage:3.0f}% |{bar}| " + f"{bar.bar_format} of {bar.format_interval(total)}"
+        if has_text or elapsed > _SETTLING_SECONDS:  # until then, the speed is only that of starting up
+            bar.bar_format += f", {done / elapsed:.0f}× real time"
+        bar.refresh()
+
+    def show_share(self, share: float | None, figures: str) -> None:
+        self._bar.total, self._bar.n = 1, share or 0
+        self._bar.bar_format = figures if share is None else "{percentage:3.0f}% |{bar}| " + figures
+        self._bar.refresh()
+
+    def reset(self) -> None:
+        self._bar.bar_format = "{desc}"
+        self._bar.reset()

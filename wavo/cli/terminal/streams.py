@@ -1,0 +1,130 @@
+"""Stdin, stdout and stderr, any of which may be closed, broken or full."""
+
+import errno
+import io
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TextIO, cast
+
+import wavo
+
+
+class _Guarded:
+    """A stream that never raises, whoever writes to it. After a failure, it discards what it is given."""
+
+    def __init__(self, stream: TextIO) -> None:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+        self._stream = stream
+        self.failure: OSError | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._attempt(lambda: self._stream.write(text))
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self._stream.flush)
+
+    def _attempt(self, action: Callable[[], object]) -> None:
+        try:
+            action()
+        except OSError as error:
+            is_broken_pipe = sys.platform == "win32" and error.errno == errno.EINVAL  # as Windows reports it
+            self.failure = BrokenPipeError() if is_broken_pipe else error
+            _point_at_nothing(self._stream.fileno(), os.O_WRONLY)  # what is still buffered goes there too
+
+
+def guard() -> None:
+    # A closed descriptor would go to the next file that is opened. Its stand-in is opened the wrong way round, so that
+    # using it still fails.
+    for descriptor, access in enumerate((os.O_WRONLY, os.O_RDONLY, os.O_RDONLY)):
+        try:
+            os.fstat(descriptor)
+        except OSError:
+            _point_at_nothing(descriptor, access)
+    sys.stdout = _Guarded(sys.stdout or open(1, "w", closefd=False))  # noqa: SIM115
+    sys.stderr = _Guarded(sys.stderr or open(2, "w", closefd=False))  # noqa: SIM115
+
+
+def _point_at_nothing(descriptor: int, access: int) -> None:
+    opened = os.open(os.devnull, access)
+    if opened != descriptor:
+        os.dup2(opened, descriptor)
+        os.close(opened)
+
+
+def stdout_failure() -> OSError | None:
+    return sys.stdout.failure if isinstance(sys.stdout, _Guarded) else None
+
+
+def explain(failure: OSError) -> str:
+    return "it is closed" if failure.errno == errno.EBADF else str(failure.strerror)
+
+
+def has_stdin() -> bool:
+    """Not if it is closed, or open only for writing, as `nohup` leaves it."""
+    try:
+        return os.isatty(0) or os.read(0, 0) == b""
+    except OSError:
+        return False
+
+
+def require_stdin() -> None:
+    if not has_stdin():
+        raise wavo.WavoError("cannot read stdin: it is closed")
+
+
+def utf8(argument: str) -> str:
+    """Python keeps as surrogates the bytes of an argument that the locale cannot decode."""
+    return argument.encode(errors="surrogateescape").decode(errors="surrogateescape")
+
+
+# Text that is piped to `wavo generate` or `wavo chat`. No more of it is held than a prompt could be.
+
+_SKIPPED_AT_ONCE = 1 << 20  # characters
+
+
+def is_present() -> bool:
+    """Waits for its first byte."""
+    return has_stdin() and not sys.stdin.isatty() and bool(_first_bytes())
+
+
+def read(limit: int) -> str:
+    """All of it; or else only a start, which is longer than `limit` characters."""
+    try:
+        text = _decoded().read(2 * limit + 4)  # every character may be a line end of two
+    except UnicodeError as error:
+        raise _undecodable(error) from error
+    return text.replace("\r\n", "\n").removesuffix("\n")
+
+
+def lines(limit: int) -> Iterator[str]:
+    """Of a line that is longer than `limit` characters, only a start that is longer too."""
+    stream = _decoded(errors="surrogateescape")  # so that a bad line is refused alone
+    try:
+        while line := stream.readline(limit + 2):
+            yield line
+            while line and not line.endswith("\n"):
+                line = stream.readline(_SKIPPED_AT_ONCE)
+    except UnicodeError as error:
+        raise _undecodable(error) from error
+
+
+def _first_bytes() -> bytes:
+    return cast(io.BufferedReader, sys.stdin.buffer).peek(2)[:2]
+
+
+def _decoded(errors: str = "strict") -> io.TextIOWrapper:
+    """As UTF-8 whatever the locale, unless it is marked as UTF-16, which Windows PowerShell writes."""
+    encoding = "utf-16" if _first_bytes() in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    stream = cast(io.TextIOWrapper, sys.stdin)
+    stream.reconfigure(encoding=encoding, errors=errors, newline="\n")
+    return stream
+
+
+def _undecodable(error: UnicodeError) -> wavo.UsageError:
+    return wavo.UsageError(f"the text on stdin is not UTF-8: {error}")

@@ -1,1 +1,0 @@
-"""Model files: reading, converting, naming and fetching them."""

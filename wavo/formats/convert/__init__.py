@@ -1,0 +1,53 @@
+"""Reads other people's formats as GGUF's keys and tensors. Nothing here needs PyTorch, or unpickles."""
+
+from pathlib import Path
+
+from wavo.errors import ModelError
+from wavo.formats.convert import gpt2, llama, moonshine, moonshine_onnx, moonshine_voice, whisper
+from wavo.formats.convert.checkpoint import SINGLE, has_safetensors, read_checkpoint, read_config
+from wavo.formats.language import labelled, language_of, language_of_weights
+from wavo.formats.model_file import ModelFile
+from wavo.languages import AUTO, NAMES, language_refusal
+
+MOONSHINE_TYPES = ("moonshine", "moonshine_streaming")
+_CONVERTERS = {
+    **dict.fromkeys(MOONSHINE_TYPES, moonshine.convert),
+    "whisper": whisper.convert,
+    **dict.fromkeys(("llama", "mistral"), llama.convert),
+    "gpt2": gpt2.convert,
+}
+
+
+def read_source(folder: Path, name: str, language: str | None = None) -> ModelFile:
+    """`language` is a speech model's; by default it is the one that the source states, if any."""
+    model, config = _read(folder, name)
+    if model.architecture == "whisper":  # a fine-tune's name and card tell of its data; it may know others too
+        if language not in (None, AUTO, *NAMES):
+            raise language_refusal(name, NAMES, str(language))
+        return model if language == AUTO else labelled(model, language or whisper.only_language(model, folder))
+    if model.architecture not in MOONSHINE_TYPES:
+        return model
+    if language == AUTO:
+        raise language_refusal(name, (), AUTO)
+    return labelled(model, language or language_of(name, folder, config) or language_of_weights(model))
+
+
+def _read(folder: Path, name: str) -> tuple[ModelFile, ModelFile | None]:
+    """The model, and its config if it has one."""
+    if (folder / moonshine_voice.ENCODER).exists():
+        return moonshine_voice.convert(folder, name), None
+    if not (folder / "config.json").exists():
+        if snapshot := min(folder.glob("*.llmc"), default=None):
+            raise ModelError(f"{name}: a snapshot is not converted; run it with -m {snapshot}")
+        raise ModelError(f"{name}: not a Hugging Face checkpoint (no config.json) or a Moonshine Voice folder")
+    config = read_config(folder, name)
+    if has_safetensors(folder):
+        checkpoint = read_checkpoint(config, folder)
+    elif graphs := moonshine_onnx.graphs_in(folder):
+        checkpoint = moonshine_onnx.read_export(config, graphs)
+    else:
+        config.refuse(f"it has no {SINGLE} and no ONNX export; wavo does not read pickled weights")
+    kind = checkpoint.text("model_type")
+    if kind not in _CONVERTERS:
+        checkpoint.refuse(f"model type {kind!r:.60} cannot be converted; {', '.join(_CONVERTERS)} can")
+    return _CONVERTERS[kind](checkpoint, folder), config

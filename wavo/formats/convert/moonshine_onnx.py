@@ -1,0 +1,141 @@
+"""Finds Moonshine's weights in its exported graphs, and reads a float32 ONNX export as a checkpoint."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from wavo.errors import ModelError
+from wavo.formats.convert.onnx import Graph, parse_onnx
+from wavo.formats.model_file import MAX_LAYERS, ModelFile, StoredTensor, map_file
+from wavo.graph.weights import Floats
+
+# Finds Moonshine's weights in its exported graphs, and gives them the names that transformers does.
+
+EMBEDDING = "model.decoder.embed_tokens.weight"
+# As in the published GGUF files. Exports that claim 512 positions go beyond what the makers state.
+PUBLISHED_CONFIG = {"max_position_embeddings": 194, "pad_head_dim_to_multiple_of": 8}
+_OLDER_NAMES = {"dense": "o_proj", "up_proj": "fc1", "down_proj": "fc2"}
+_MAX_VALUES = 1 << 27
+
+
+def side_weights(
+    graph: Graph, side: str, name: str, multiplier: str, matrix: Callable[[Graph, str, str], Floats]
+) -> dict[str, Floats]:
+    """All but the embedding. `multiplier` ends the names of the nodes whose second input `matrix` reads."""
+    if sum(values.nbytes for values in graph.initializers.values()) > 2 * _MAX_VALUES:
+        raise ModelError(f"{name}: its {side} is far larger than any Moonshine's")
+    weights = {}
+    for key, values in graph.initializers.items():
+        if values.dtype != np.float32 or not values.size:
+            continue
+        key = re.sub(r"^model\.decoder\.|_merged_0$|_add_tensor$", "", key)
+        if re.fullmatch(r"(layers\.\d+\.[\w.]+|conv\d|(layer_)?norm)\.(weight|bias)", key):
+            weights[key] = values
+        elif side == "encoder" and (role := re.fullmatch(r"onnx::(Mul|Add)_\d+", key)) and values.shape[1:] == (1,):
+            weights["groupnorm." + {"Mul": "weight", "Add": "bias"}[role[1]]] = values[:, 0]
+    # Matrices have anonymous names; each is found through the node that multiplies by it.
+    layer_part = r"\w+_attn/(?:[qkvo]_proj|dense)|mlp/(?:fc[12]|up_proj|down_proj)"
+    total = 0
+    for node, inputs in graph.node_inputs.items():
+        found = re.fullmatch(rf"(?:/model/decoder)?/(layers\.\d\d?/(?:{layer_part}))/{multiplier}", node)
+        if found and len(inputs) > 1:
+            values = weights[found[1].replace("/", ".") + ".weight"] = matrix(graph, inputs[1], name).T
+            total += values.size
+            if total > _MAX_VALUES:  # many nodes may name one matrix
+                raise ModelError(f"{name}: its {side} is far larger than any Moonshine's")
+    return {
+        ".".join(["model", side, *(_OLDER_NAMES.get(part, part) for part in key.split("."))]): values
+        for key, values in weights.items()
+    }
+
+
+# A float32 ONNX export of Moonshine tiny or base: two graphs beside the checkpoint's config and tokenizer.
+
+ENCODER, DECODER = "encoder_model.onnx", "decoder_model_merged.onnx"
+SUBFOLDERS = ("onnx/", "")  # where the hub's exports keep the graphs, and where the exporter leaves them
+_HEAD = "proj_out.weight"
+
+_Shapes = dict[str, tuple[int, ...]]
+
+
+def graphs_in(folder: Path) -> Path | None:
+    """The folder of any .onnx files, so that an export of the wrong kind is told what it lacks."""
+    return next((folder / inner for inner in SUBFOLDERS if any((folder / inner).glob("*.onnx"))), None)
+
+
+def read_export(config: ModelFile, folder: Path) -> ModelFile:
+    if config.text("model_type") != "moonshine":
+        config.refuse("of ONNX exports, only those of Moonshine tiny and base can be converted")
+    for file in (ENCODER, DECODER):
+        if not (folder / file).exists():
+            config.refuse(f"it has no {file}; quantised, float16 and unmerged exports cannot be converted")
+    encoder, decoder = (parse_onnx(map_file(folder / file), str(folder / file)) for file in (ENCODER, DECODER))
+    return as_checkpoint(config, encoder, decoder)
+
+
+def as_checkpoint(config: ModelFile, encoder: Graph, decoder: Graph) -> ModelFile:
+    """Refuses graphs whose weights are not exactly those that the config describes."""
+    weights = side_weights(encoder, "encoder", config.name, "MatMul", _matrix)
+    weights |= side_weights(decoder, "decoder", config.name, "MatMul", _matrix)
+    weights[EMBEDDING] = _matrix(decoder, f"{EMBEDDING}_merged_0", config.name)
+    shapes = _shapes(config)
+    # A tied head is computed from the embedding, and so is no initializer.
+    for key in decoder.node_inputs.get("/proj_out/MatMul", [])[1:2]:
+        if key in decoder.initializers:
+            weights[_HEAD], shapes[_HEAD] = _matrix(decoder, key, config.name).T, shapes[EMBEDDING]
+
+    for key, shape in shapes.items():
+        if key not in weights:
+            config.refuse(f"its graphs have no {key}")
+        if weights[key].shape != shape:
+            config.refuse(f"tensor {key} has shape {list(weights[key].shape)}, not {list(shape)}")
+    # Only constants are shorter than a row, so anything else that is left over would change the result.
+    width = config.integer("hidden_size")
+    stored = sum(values.size >= width for graph in (encoder, decoder) for values in graph.initializers.values())
+    if stored != len(shapes):
+        config.refuse(f"its graphs hold {stored} weights, where its config describes {len(shapes)}")
+    metadata = {**config.metadata, **PUBLISHED_CONFIG, "tie_word_embeddings": _HEAD not in shapes}
+    return ModelFile(config.name, metadata, {key: StoredTensor.from_floats(weights[key]) for key in shapes})
+
+
+def _matrix(graph: Graph, key: str, name: str) -> Floats:
+    if key not in graph.initializers:
+        raise ModelError(f"{name}: matrix {key:.80} is missing, or is not stored as plain float32")
+    return graph.initializers[key]
+
+
+def _shapes(config: ModelFile) -> _Shapes:
+    width, hidden = config.integer("hidden_size"), config.integer("intermediate_size")
+    shapes: _Shapes = {
+        "model.encoder.conv1.weight": (width, 1, 127),
+        "model.encoder.groupnorm.weight": (width,),
+        "model.encoder.groupnorm.bias": (width,),
+        "model.encoder.conv2.weight": (2 * width, width, 7),
+        "model.encoder.conv2.bias": (2 * width,),
+        "model.encoder.conv3.weight": (width, 2 * width, 3),
+        "model.encoder.conv3.bias": (width,),
+        "model.encoder.layer_norm.weight": (width,),
+        "model.decoder.norm.weight": (width,),
+        EMBEDDING: (config.integer("vocab_size"), width),
+    }
+    for side in ("encoder", "decoder"):
+        layer = _layer_shapes(width, hidden, is_decoder=side == "decoder")
+        for index in range(config.integer(f"{side}_num_hidden_layers", high=MAX_LAYERS)):
+            shapes |= {f"model.{side}.layers.{index}.{key}": shape for key, shape in layer.items()}
+    return shapes
+
+
+def _layer_shapes(width: int, hidden: int, is_decoder: bool) -> _Shapes:
+    attentions = ("self_attn", "encoder_attn") if is_decoder else ("self_attn",)
+    norms = ("input", "post_attention", "final") if is_decoder else ("input", "post_attention")
+    widened = 2 * hidden if is_decoder else hidden  # the decoder's holds a gate too
+    return {
+        **{f"{attention}.{part}_proj.weight": (width, width) for attention in attentions for part in "qkvo"},
+        **{f"{norm}_layernorm.weight": (width,) for norm in norms},
+        "mlp.fc1.weight": (widened, width),
+        "mlp.fc1.bias": (widened,),
+        "mlp.fc2.weight": (width, hidden),
+        "mlp.fc2.bias": (width,),
+    }

@@ -1,0 +1,88 @@
+"""Reads the initializers and nodes of an .ort file, ONNX Runtime's flatbuffer."""
+
+import math
+import struct
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wavo.formats.convert.onnx import MAX_DEPTH, MAX_DIMENSIONS, MAX_NAME, Graph, GraphReader
+from wavo.formats.model_file import Buffer
+
+MAX_READS = 1 << 19  # offsets may point anywhere, even in a circle; a real model needs a tenth of this
+_DTYPES = {1: "<f4", 2: "u1", 3: "i1"}
+
+# Field numbers in ONNX Runtime's schema.
+_SESSION_MODEL, _MODEL_GRAPH, _GRAPH_INITIALIZERS, _GRAPH_NODES = 1, 7, 0, 2
+_NAME, _NODE_INPUTS, _NODE_ATTRIBUTES, _ATTRIBUTE_GRAPH = 0, 8, 10, 7
+_TENSOR_DIMENSIONS, _TENSOR_TYPE, _TENSOR_DATA = 2, 3, 4
+
+
+def parse_ort(data: Buffer, name: str) -> Graph:
+    reader, graph = _Reader(data, name), Graph()
+    if data[4:8] != b"ORTM":
+        reader.refuse("not an ONNX Runtime .ort file")
+    model = reader.child(reader.follow(0), _SESSION_MODEL)
+    reader.read_graph(reader.child(model, _MODEL_GRAPH), graph, depth=0)
+    return graph
+
+
+class _Reader(GraphReader):
+    """A position of 0 stands for a field that is absent."""
+
+    def number(self, layout: str, at: int) -> int:
+        self.reads += 1
+        if not 0 <= at <= len(self.data) - struct.calcsize(layout) or self.reads > MAX_READS:
+            self.refuse("the file is truncated or damaged")
+        return int(struct.unpack_from(layout, self.data, at)[0])
+
+    def follow(self, at: int) -> int:
+        return at + self.number("<I", at)
+
+    def field(self, table: int, index: int) -> int:
+        if not table:
+            return 0
+        offsets = table - self.number("<i", table)
+        offset = self.number("<H", offsets + 4 + 2 * index) if 4 + 2 * index < self.number("<H", offsets) else 0
+        return offset and table + offset
+
+    def child(self, table: int, index: int) -> int:
+        at = self.field(table, index)
+        return at and self.follow(at)
+
+    def items(self, vector: int, size: int) -> range:
+        positions = range(vector + 4, vector + 4 + size * (vector and self.number("<I", vector)), size)
+        if positions.stop > len(self.data):
+            self.refuse("the file is truncated or damaged")
+        return positions
+
+    def children(self, table: int, index: int) -> list[int]:
+        return [self.follow(at) for at in self.items(self.child(table, index), 4)]
+
+    def text(self, at: int) -> str:
+        span = self.items(at, 1)[:MAX_NAME]
+        return self.data[span.start : span.stop].decode("utf-8", "replace")
+
+    def read_graph(self, table: int, graph: Graph, depth: int) -> None:
+        if depth > MAX_DEPTH:
+            self.refuse("its graphs nest too deeply")
+        for tensor in self.children(table, _GRAPH_INITIALIZERS):
+            at = self.field(tensor, _TENSOR_TYPE)
+            if dtype := _DTYPES.get(at and self.number("<i", at)):
+                graph.initializers[self.text(self.child(tensor, _NAME))] = self.values(tensor, np.dtype(dtype))
+        for node in self.children(table, _GRAPH_NODES):
+            graph.node_inputs[self.text(self.child(node, _NAME))] = list(
+                map(self.text, self.children(node, _NODE_INPUTS))
+            )
+            for attribute in self.children(node, _NODE_ATTRIBUTES):
+                if branch := self.child(attribute, _ATTRIBUTE_GRAPH):
+                    self.read_graph(branch, graph, depth + 1)
+
+    def values(self, tensor: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+        shape = [self.number("<q", at) for at in self.items(self.child(tensor, _TENSOR_DIMENSIONS), 8)]
+        span = self.items(self.child(tensor, _TENSOR_DATA), 1)
+        is_shape = len(shape) <= MAX_DIMENSIONS and all(0 <= size <= len(self.data) for size in shape)
+        if not is_shape or math.prod(shape) * dtype.itemsize != len(span):
+            self.refuse("a tensor's shape does not fit its bytes")
+        return np.frombuffer(self.data, dtype, math.prod(shape), span.start).reshape(shape if span else 0)

@@ -1,0 +1,161 @@
+"""Whisper checkpoints, in the layout of the published GGUF files."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from wavo.formats import token_types
+from wavo.formats.convert.checkpoint import read_json, renamed, tokens_in
+from wavo.formats.model_file import ModelFile, StoredTensor
+from wavo.graph.weights import Floats
+from wavo.languages import code_of
+
+_NAMES = {
+    r"^model\.": "",
+    r"^(enc|dec)oder\.": r"\1.",
+    r"\.layers\.": ".blocks.",
+    r"^enc\.conv1\.": "enc.conv.0.",
+    r"^enc\.conv2\.": "enc.conv.1.",
+    r"^(enc|dec)\.layer_norm\.": r"\1.final_norm.",
+    r"^(enc.*)\.self_attn_layer_norm": r"\1.norm_attn",
+    r"^(enc.*)\.self_attn\.": r"\1.attn.",
+    r"\.self_attn_layer_norm": ".norm_self",
+    r"\.encoder_attn_layer_norm": ".norm_cross",
+    r"\.final_layer_norm": ".norm_ffn",
+    r"\.encoder_attn\.": ".cross_attn.",
+    r"\.(q|k|v|out)_proj\.": r".\1.",
+    r"\.(fc[12])\.": r".ffn.\1.",
+    r"\.embed_positions": ".pos_emb",
+    r"\.embed_tokens": ".token_embd",
+    r"^proj_out": "dec.lm_head",
+}
+_MARKS = {
+    "decoder_start": "<|startoftranscript|>",
+    "sot": "<|startoftranscript|>",
+    "translate": "<|translate|>",
+    "transcribe": "<|transcribe|>",
+    "prev_sot": "<|startofprev|>",
+    "no_timestamps": "<|notimestamps|>",
+}
+_END = "<|endoftext|>"
+_SIZES = {384: "tiny", 512: "base", 768: "small", 1024: "medium", 1280: "large"}
+_ENGLISH_ONLY_TOKENS = 51864
+_RATE, _WINDOW, _HOP = 16000, 400, 160
+
+
+def convert(checkpoint: ModelFile, folder: Path) -> ModelFile:
+    checkpoint = replace(checkpoint, metadata={**checkpoint.metadata, **_generation_settings(folder)})
+    tokens, bands = tokens_in(folder, checkpoint.integer("vocab_size")), checkpoint.integer("num_mel_bins", high=512)
+    if missing := [piece for piece in (_END, *_MARKS.values()) if piece not in tokens.pieces]:
+        checkpoint.refuse(f"its tokenizer has no {missing[0]}")
+    end, marks = tokens.pieces.index(_END), {name: tokens.pieces.index(piece) for name, piece in _MARKS.items()}
+    is_multilingual = checkpoint.flag("is_multilingual", len(tokens.pieces) != _ENGLISH_ONLY_TOKENS)
+    languages = [piece.strip("<|>") for piece in tokens.pieces[marks["sot"] + 1 : marks["translate"]]]
+    is_tied = checkpoint.flag("tie_word_embeddings", True)
+    tensors = renamed(checkpoint, _NAMES | ({r"^dec\.lm_head.*": ""} if is_tied else {}))
+    tensors["frontend.mel_filterbank"] = StoredTensor.from_floats(_mel_filters(bands))
+    tensors["frontend.window"] = StoredTensor.from_floats(np.hanning(_WINDOW + 1)[:-1].astype(np.float32))
+
+    lists = ("suppress_tokens", "begin_suppress_tokens", "alignment_heads")
+    keys = {
+        **_side(checkpoint, "encoder", "max_source_positions"),
+        **_side(checkpoint, "decoder", "max_target_positions"),
+        "encoder.num_mel_bins": bands,
+        "decoder.vocab_size": len(tokens.pieces),
+        "decoder.tie_word_embeddings": is_tied,
+        "decoder.scale_embedding": checkpoint.flag("scale_embedding", False),
+        **{f"{name}_token_id": token for name, token in marks.items()},
+        **{name: _whole_numbers(checkpoint, name) for name in lists if checkpoint.metadata.get(name)},
+    }
+    variant = _variant(checkpoint, is_multilingual)
+    metadata = {
+        "general.architecture": "whisper",
+        "general.name": variant.replace("-", " ").title(),
+        "general.languages": languages if is_multilingual else ["en"],
+        "stt.variant": variant,
+        "stt.capability.lang_detect": is_multilingual,
+        "stt.capability.translate": is_multilingual,
+        "stt.capability.timestamps": True,
+        "stt.translation.target_languages": ["en"] if is_multilingual else [],
+        **{f"stt.whisper.{key}": value for key, value in keys.items()},
+        **{f"stt.frontend.{key}": value for key, value in _front_end(checkpoint).items()},
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "gpt2",
+        "tokenizer.ggml.tokens": tokens.pieces,
+        "tokenizer.ggml.token_type": np.array(tokens.types[:end] + [token_types.CONTROL] * len(tokens.types[end:])),
+        "tokenizer.ggml.merges": [" ".join(pair) for pair in tokens.merges],
+        "tokenizer.ggml.add_bos_token": False,
+        **{f"tokenizer.ggml.{name}_token_id": end for name in ("bos", "eos", "padding")},
+    }
+    return ModelFile(checkpoint.name, metadata, tensors)
+
+
+def only_language(model: ModelFile, folder: Path) -> str | None:
+    """Training on one language spoils a model's ear for which it hears, so a fine-tune's settings name it."""
+    stated = _generation_settings(folder).get("language") if model.flag("stt.capability.lang_detect", False) else "en"
+    return code_of(stated.strip("<|>")) if isinstance(stated, str) else None
+
+
+def _generation_settings(folder: Path) -> dict[str, Any]:
+    settings = read_json(folder / "generation_config.json", optional=True)
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _side(config: ModelFile, side: str, positions: str) -> dict[str, Any]:
+    return {
+        f"{side}.n_layers": config.integer(f"{side}_layers"),
+        f"{side}.d_model": config.integer("d_model"),
+        f"{side}.n_heads": config.integer(f"{side}_attention_heads"),
+        f"{side}.ffn_dim": config.integer(f"{side}_ffn_dim"),
+        f"{side}.activation": config.text("activation_function", "gelu"),
+        f"{side}.{positions}": config.integer(positions),
+    }
+
+
+def _variant(config: ModelFile, is_multilingual: bool) -> str:
+    size = _SIZES.get(config.integer("d_model"), "custom")
+    if size == "large" and config.integer("num_mel_bins") == 128:
+        size += "-v3-turbo" if config.integer("decoder_layers") == 4 else "-v3"
+    return f"whisper-{size}" + ("" if is_multilingual else ".en")
+
+
+def _whole_numbers(config: ModelFile, key: str) -> Any:
+    try:
+        return np.array(config.metadata[key], np.int32).reshape(-1)
+    except (TypeError, ValueError, OverflowError):
+        config.refuse(f"{key} must hold whole numbers")
+
+
+def _front_end(config: ModelFile) -> dict[str, Any]:
+    frames = 2 * config.integer("max_source_positions", high=1 << 16)
+    return {
+        "type": "mel",
+        "num_mels": config.integer("num_mel_bins"),
+        "sample_rate": _RATE,
+        "n_fft": _WINDOW,
+        "win_length": _WINDOW,
+        "hop_length": _HOP,
+        "window": "hann_periodic",
+        "normalize": "whisper_logmel",
+        "pad_mode": "reflect",
+        "center": True,
+        "mel_norm": "slaney",
+        "chunk_length": frames * _HOP // _RATE,
+        "n_samples": frames * _HOP,
+        "nb_max_frames": frames,
+        "dither": 0.0,
+        "pre_emphasis": 0.0,
+        "f_min": 0.0,
+        "f_max": _RATE / 2,
+    }
+
+
+def _mel_filters(bands: int) -> Floats:
+    """Triangles of equal area on Slaney's scale: 15 mels evenly to 1 kHz, then 27 for each factor of 6.4."""
+    mels = np.linspace(0, 15 + 27 * np.log(_RATE / 2 / 1000) / np.log(6.4), bands + 2)
+    edges = np.where(mels < 15, mels * 1000 / 15, 1000 * 6.4 ** ((mels - 15) / 27))
+    frequencies = np.fft.rfftfreq(_WINDOW, 1 / _RATE)
+    corners = np.lib.stride_tricks.sliding_window_view(edges, 3)
+    return np.array([np.interp(frequencies, at, (0, 2 / (at[2] - at[0]), 0)) for at in corners], np.float32)

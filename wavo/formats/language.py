@@ -1,0 +1,94 @@
+"""Which language a speech checkpoint is in. Most do not say so in their config, and English is no safe guess."""
+
+import hashlib
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from wavo.formats.model_file import ModelFile
+
+CARD = "README.md"
+KEY = "general.languages"
+_IS_STATED = "wavo.language_is_stated"  # release 0.1.0 wrote English where it did not know
+_MAX_CARD_BYTES = 1 << 20
+
+_ISO_639_1 = """
+    aa ab ae af ak am an ar as av ay az ba be bg bi bm bn bo br bs ca ce ch co cr cs cu cv cy da de dv dz ee el en eo es
+    et eu fa ff fi fj fo fr fy ga gd gl gn gu gv ha he hi ho hr ht hu hy hz ia id ie ig ii ik io is it iu ja jv ka kg ki
+    kj kk kl km kn ko kr ks ku kv kw ky la lb lg li ln lo lt lu lv mg mh mi mk ml mn mr ms mt my na nb nd ne ng nl nn no
+    nr nv ny oc oj om or os pa pi pl ps pt qu rm rn ro ru rw sa sc sd se sg si sk sl sm sn so sq sr ss st su sv sw ta te
+    tg th ti tk tl tn to tr ts tt tw ty ug uk ur uz ve vi vo wa wo xh yi yo za zh zu
+""".split()  # noqa: SIM905
+_SHORTER = {"eng": "en", "jpn": "ja", "jp": "ja", "zho": "zh", "chi": "zh", "cmn": "zh"}  # of those that wavo heeds
+_MAKERS = ("usefulsensors", "moonshine-ai", "onnx-community")
+_ENGLISH_NAME = re.compile("moonshine-(tiny|base|streaming-(tiny|small|medium))(-onnx)?")
+_FAMILY_WORD = "(?:moonshine|streaming|tiny|base|small|medium)"
+# The makers' English weights, known in a folder of any name: Moonshine Voice's tiny, and the ONNX export of base.
+_ENGLISH_DIGESTS = ("5fd593744e435b90", "682f0264ebec1922")
+
+
+def language_of(name: str, folder: Path | None, config: ModelFile | None = None) -> str | None:
+    """What the config or else the model card states, or else what the name does. `name` is as the user gave it."""
+    names = [name, _full_name(folder)] if folder else [name]
+    named = next(filter(None, map(_in_name, names)), None)
+    stated = _codes(config.metadata.get("language") if config else None) or _codes(folder and _in_card(folder / CARD))
+    if len(stated) == 1:
+        return stated[0]
+    return named if not stated or named in stated else None
+
+
+def language_of_weights(model: ModelFile) -> str | None:
+    digest = hashlib.sha256()
+    for name in sorted(model.tensors):
+        digest.update(model.tensors[name].data.data)
+    return "en" if digest.hexdigest()[:16] in _ENGLISH_DIGESTS else None
+
+
+def labelled(model: ModelFile, language: str | None) -> ModelFile:
+    if not language:
+        return model
+    variant = model.text("stt.variant", "") + ("" if language == "en" else f"-{language}")
+    return replace(model, metadata={**model.metadata, KEY: [language], _IS_STATED: True, "stt.variant": variant})
+
+
+def is_code(language: object) -> bool:
+    return isinstance(language, str) and bool(re.fullmatch("[a-z]{2,3}", language))
+
+
+def may_be_a_guess(conversion: ModelFile) -> bool:
+    return conversion.texts(KEY, []) == ["en"] and _IS_STATED not in conversion.metadata
+
+
+def _full_name(folder: Path) -> str:
+    """OWNER/NAME for a revision in the hub's cache, and otherwise the folder's own."""
+    revision = re.search(r"/models--([^/]+)/snapshots/[^/]+$", folder.resolve().as_posix())
+    return revision[1].replace("--", "/") if revision else folder.resolve().name
+
+
+def _in_name(name: str) -> str | None:
+    """As in moonshine-streaming-small-ja, base-es-ONNX and moonshine-tuned-de. The makers' English ones have none."""
+    owner, _, base = name.lower().replace("\\", "/").rpartition("/")
+    for pattern in (rf"{_FAMILY_WORD}[-_.]([a-z]+)(?![a-z0-9])", rf"{_FAMILY_WORD}.*[-_.]([a-z]+)$"):
+        for word in re.findall(f"(?={pattern})", base):
+            if (code := _SHORTER.get(word, word)) in _ISO_639_1:
+                return str(code)
+    return "en" if _ENGLISH_NAME.fullmatch(base) and owner in ("", *_MAKERS) else None
+
+
+def _in_card(path: Path) -> object:
+    if not path.is_file() or path.stat().st_size > _MAX_CARD_BYTES:
+        return None
+    from huggingface_hub import metadata_load
+
+    try:
+        return (metadata_load(path) or {}).get("language")
+    except Exception:  # whatever its YAML library raises: a card that cannot be read states nothing
+        return None
+
+
+def _codes(stated: object) -> list[str]:
+    """Without regions or scripts, and without such entries as `multilingual`."""
+    entries = stated if isinstance(stated, list) else [stated]
+    tags = ["no" if entry is False else entry for entry in entries]  # YAML reads Norwegian's code as false
+    codes = [re.split("[-_]", tag.strip().lower())[0] for tag in tags if isinstance(tag, str)]
+    return list(dict.fromkeys(_SHORTER.get(code, code) for code in codes if is_code(code)))

@@ -1,0 +1,234 @@
+"""Files on disk: atomic writes, numbered backups, and the cache folder."""
+
+import contextlib
+import filecmp
+import itertools
+import os
+import re
+import shutil
+import stat
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from wavo.errors import OutputError, reason, warn
+
+# Writing files so that each is either whole or absent, and the folder for those that wavo keeps.
+
+_SCRATCH = re.compile(r"\.[0-9a-f]{16}\.partial")
+_SCRATCH_SECONDS = 2
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("WAVO_CACHE"):
+        return Path(chosen)
+    default = {"darwin": "Library/Caches", "win32": "AppData/Local"}.get(sys.platform, ".cache")
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path(os.path.expanduser("~"), default), "wavo")  # noqa: PTH111
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Names the file when the system refuses a write."""
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(f"{path}: cannot write: {reason(error)}") from error
+
+
+def target_of(path: Path) -> Path:
+    """The file that a write to `path` makes or replaces: a symbolic link is followed, and stays a link."""
+    with writing(path), contextlib.suppress(FileNotFoundError):
+        if not stat.S_ISREG(path.stat().st_mode):  # a rename would replace a device or a pipe, not write to it
+            raise OutputError(f"{path}: cannot write: it is not a regular file")
+    return Path(os.path.realpath(path))
+
+
+def is_among(path: Path, files: Iterable[str | os.PathLike[str] | int]) -> bool:
+    """Whether `path` is one of these files or descriptors, under any name."""
+    for file in files:
+        with contextlib.suppress(OSError):
+            if os.path.samestat(path.stat(), os.stat(file)):  # noqa: PTH116
+                return True
+    return False
+
+
+@contextlib.contextmanager
+def replacing(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
+    """Yields a scratch path that becomes `path`, with its permissions, only if the block succeeds.
+
+    Without `overwrite`, different content that is in the way is kept as a backup.
+    """
+    with writing(path):
+        target = target_of(path)
+        scratch = target.with_name(f".{os.urandom(8).hex()}.partial")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            create(scratch, [], is_private=target.exists()).close()
+            yield scratch
+            with scratch.open("r+b") as file:
+                os.fsync(file.fileno())
+            copy_permissions(target, scratch)
+            if overwrite:
+                scratch.replace(target)
+            elif is_same_content(scratch, target):
+                with contextlib.suppress(OSError):
+                    os.utime(target)  # for tools like make
+            elif backup := take_name(target, lambda: _link(scratch, target)):
+                keep_if_different(path, backup, scratch)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+def remove_abandoned_scratch(folders: Iterable[Path]) -> None:
+    """A kill in the middle of `replacing` leaves its scratch file. One that is in use soon changes, or goes."""
+    found = {}
+    for folder in folders:
+        with contextlib.suppress(OSError), os.scandir(folder) as entries:
+            found.update({Path(each): each.stat().st_mtime_ns for each in entries if _SCRATCH.fullmatch(each.name)})
+    time.sleep(_SCRATCH_SECONDS if found else 0)
+    for path, changed in found.items():
+        with contextlib.suppress(OSError):
+            if path.stat().st_mtime_ns == changed:
+                path.unlink()
+
+
+def write_atomically(path: Path, data: bytes, *, overwrite: bool = True) -> None:
+    with replacing(path, overwrite=overwrite) as scratch:
+        scratch.write_bytes(data)
+
+
+def create(path: Path, parts: Iterable[bytes], *, is_private: bool) -> BinaryIO:
+    """Makes a file that must not exist yet, with all of these parts or not at all, and leaves it open, unbuffered.
+
+    One that is to get another's permissions should be private until then.
+    """
+    mode = 0o600 if is_private else 0o666
+    file = open(path, "xb", buffering=0, opener=lambda name, flags: os.open(name, flags, mode))  # noqa: SIM115
+    try:
+        for part in parts:
+            write_all(file, part)
+    except BaseException:
+        file.close()
+        path.unlink()
+        raise
+    return file
+
+
+def write_all(file: BinaryIO, data: bytes | memoryview) -> None:
+    """A file without a buffer may take only a part at a time."""
+    rest = memoryview(data)
+    while rest:
+        rest = rest[file.write(rest) :]
+
+
+def copy_permissions(old: Path, new: Path) -> None:
+    """Owner, group, mode and access lists, as far as the user and the file system allow."""
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            status = old.stat()
+            os.chown(new, -1, status.st_gid)  # by itself first, since only root may give a file away
+            os.chown(new, status.st_uid, -1)
+    with contextlib.suppress(OSError):
+        shutil.copystat(old, new)
+        os.utime(new)
+
+
+def _link(scratch: Path, target: Path) -> None:
+    """Unlike a rename, this fails if the name is taken."""
+    try:
+        target.hardlink_to(scratch)
+    except FileExistsError:
+        raise
+    except OSError:  # the file system has no hard links
+        with scratch.open("rb") as original:
+            parts = iter(lambda: original.read(1 << 20), b"")
+            with create(target, parts, is_private=True) as copy:
+                os.fsync(copy.fileno())
+        copy_permissions(scratch, target)
+
+
+# The rule for a file that is in the way of a new one: it is kept, under a numbered name.
+# Every name is taken by a call that fails if the name exists, so runs that write at once need no lock.
+
+_LONGEST_NAME_BYTES = 255
+_BACKUP_SUFFIX = re.compile(r"\.~([0-9]{1,9})~\Z")
+
+
+def with_suffix_added(name: str, suffix: str) -> str:
+    """A name that has no room for the suffix is cut, and kept apart from others by a checksum."""
+    if len(os.fsencode(name + suffix)) > _LONGEST_NAME_BYTES:
+        return f"{name[:50]}-{zlib.crc32(os.fsencode(name)):08x}{suffix}"
+    return name + suffix
+
+
+def take_name(target: Path, create: Callable[[], object]) -> Path | None:
+    """Makes way for `create`, and returns the backup of what was in the way. If `create` fails, that is put back.
+
+    `create` makes `target` or leaves nothing, and raises FileExistsError if the name is taken.
+    """
+    backup = None
+    try:
+        while True:
+            with contextlib.suppress(FileExistsError):
+                create()
+                return backup
+            if backup:  # another run has taken the name in the meantime
+                announce(target, backup)
+            backup = set_aside(target)
+    except BaseException:
+        if backup and not target.exists():
+            backup.rename(target)
+        raise
+
+
+def set_aside(target: Path) -> Path | None:
+    """Renames a file to its next backup name. None if another run has just done so."""
+    for number in itertools.count(_last_number(target) + 1):
+        backup = target.with_name(with_suffix_added(target.name, f".~{number}~"))
+        with contextlib.suppress(FileExistsError):
+            backup.touch(exist_ok=False)
+            break
+    try:
+        return target.replace(backup)
+    except OSError as error:
+        backup.unlink()
+        if isinstance(error, FileNotFoundError):
+            return None
+        raise
+
+
+def _last_number(target: Path) -> int:
+    """Gaps are not filled, so that a higher number is always a later backup."""
+    try:
+        names = os.listdir(target.parent)  # noqa: PTH208
+    except PermissionError:
+        return 0
+    numbers = [
+        int(suffix[1])
+        for suffix in filter(None, map(_BACKUP_SUFFIX.search, names))
+        if suffix.string == with_suffix_added(target.name, suffix[0])
+    ]
+    return max(numbers, default=0)
+
+
+def keep_if_different(path: Path, backup: Path, new: Path) -> None:
+    if is_same_content(backup, new):
+        backup.unlink()
+    else:
+        announce(path, backup)
+
+
+def is_same_content(first: Path, second: Path) -> bool:
+    """What is absent or unreadable is different."""
+    filecmp.clear_cache()  # it would trust a file's size and time
+    try:
+        return filecmp.cmp(first, second, shallow=False)
+    except OSError:
+        return False
+
+
+def announce(path: Path, backup: Path) -> None:
+    warn(f"{path}: what it held is kept as {backup if path.is_symlink() else path.with_name(backup.name)}")

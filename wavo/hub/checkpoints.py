@@ -1,0 +1,96 @@
+"""Fetches from a repository the files that its conversion reads, and no others."""
+
+from pathlib import Path
+
+from wavo.errors import ModelError, warn
+from wavo.formats.convert import MOONSHINE_TYPES
+from wavo.formats.convert.checkpoint import INDEX, OLD_TOKENIZER, SINGLE, TOKENIZER, read_config, shards
+from wavo.formats.convert.moonshine_onnx import DECODER, ENCODER, SUBFOLDERS
+from wavo.formats.language import CARD
+from wavo.hub import client, hf_cache
+from wavo.hub.catalog import CATALOG
+
+WEIGHTS = (SINGLE, INDEX, *(inner + ENCODER for inner in SUBFOLDERS))  # a source has one of these
+_TOKENIZER_SETTINGS = "tokenizer_config.json"
+
+
+def download_source(repository: str) -> Path:
+    """A source that is in the cache needs the hub only for optional files, and can do without those."""
+    if folder := cached_source(repository):
+        lacking = [name for name in _optional_files(repository, folder) if not (folder / name).exists()]
+        unknown = [name for name in lacking if not client.is_known_absent(repository, name)]
+        if not unknown:
+            return folder
+        try:
+            client.probe(repository, "config.json")
+        except ModelError as error:
+            if _TOKENIZER_SETTINGS in unknown:
+                warn(f"{error}; converting it with no {_TOKENIZER_SETTINGS}, which may hold its chat template")
+            return folder
+    return client.in_one_revision(repository, lambda: _download_files(repository))
+
+
+def cached_source(repository: str) -> Path | None:
+    """A revision in the cache with the config, the tokenizer and all the weights, whichever program fetched them."""
+    return next(filter(_is_complete, hf_cache.snapshots(repository)), None)
+
+
+def _is_complete(folder: Path) -> bool:
+    layouts = [[SINGLE], *([inner + ENCODER, inner + DECODER] for inner in SUBFOLDERS)]
+    if (folder / INDEX).exists() and not (folder / SINGLE).exists():
+        layouts = [shards(folder)]
+    return all(
+        any(all((folder / name).exists() for name in names) for names in choices)
+        for choices in ([["config.json"]], [[TOKENIZER], OLD_TOKENIZER], layouts)
+    )
+
+
+def _optional_files(repository: str, folder: Path) -> tuple[str, ...]:
+    if _is_known_onnx(repository):
+        return ()
+    if (kind := read_config(folder, repository).text("model_type")) in MOONSHINE_TYPES:
+        return (CARD,)
+    if kind == "whisper":
+        return ("generation_config.json",)
+    return _TOKENIZER_SETTINGS, "generation_config.json", "chat_template.jinja"
+
+
+def _is_known_onnx(repository: str) -> bool:
+    """Its language is known, and asking it for safetensors is a wasted request."""
+    return any(repository == entry.export and entry.kind == "moonshine" for entry in CATALOG.values())
+
+
+def _download_files(repository: str) -> Path:
+    folder = client.download(repository, "config.json").parent
+    if not client.download_if_present(repository, TOKENIZER):
+        is_whisper = read_config(folder, repository).text("model_type") == "whisper"
+        for filename in OLD_TOKENIZER if is_whisper else [TOKENIZER]:
+            client.download(repository, filename)
+    for filename in _optional_files(repository, folder):
+        try:
+            client.download_if_present(repository, filename)
+        except client.NotServedError:
+            if filename != CARD:  # a mirror may hold only what models run on
+                raise
+    has_safetensors = not _is_known_onnx(repository) and _download_safetensors(repository)
+    if not has_safetensors and read_config(folder, repository).text("model_type") == "moonshine":
+        _download_graphs(repository)
+    return folder
+
+
+def _download_safetensors(repository: str) -> bool:
+    """Returns whether it has any."""
+    if client.download_if_present(repository, SINGLE):
+        return True
+    index = client.download_if_present(repository, INDEX)
+    for filename in shards(index.parent) if index else []:
+        client.download(repository, filename)
+    return bool(index)
+
+
+def _download_graphs(repository: str) -> None:
+    for inner in SUBFOLDERS:
+        if client.download_if_present(repository, inner + ENCODER):
+            client.download(repository, inner + DECODER)
+            return
+    raise ModelError(f"{repository}: it has no {SINGLE}, and no float32 ONNX export ({ENCODER})")

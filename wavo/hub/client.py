@@ -1,0 +1,105 @@
+"""Files from the Hugging Face hub, through its client. That is slow to import, so each use imports it."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from wavo.errors import ModelError, reason
+from wavo.hub import hf_cache
+
+_REFUSALS = (401, 403, 407, 429, 451)
+
+
+class NotServedError(ModelError):
+    """The hub answered, but would not give the file. Unlike after a lost connection, another file may do."""
+
+
+def download(repository: str, filename: str) -> Path:
+    if path := download_if_present(repository, filename):
+        return path
+    raise NotServedError(f"{repository}: the hub has no such repository, or no {filename} in it")
+
+
+def download_if_present(repository: str, filename: str) -> Path | None:
+    if isinstance(entry := _cache_entry(repository, filename), str):
+        return Path(entry)
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repository, filename))
+    except Exception as error:  # the client lets through whatever its HTTP library of the day raises
+        if is_known_absent(repository, filename) or _status(error) == 404:
+            return None
+        raise _failure(repository, filename, error) from error
+
+
+def in_one_revision(repository: str, download_all: Callable[[], Path]) -> Path:
+    """`download_all` gives the path of its first file. It runs again if the branch has moved on and left that behind.
+
+    Files that have not changed are not transferred again.
+    """
+    first = download_all()
+    return first if hf_cache.current_revision(repository) in first.parts else download_all()
+
+
+def probe(repository: str, filename: str) -> None:
+    """Raises as a download would, but at once: that tries for half a minute to reach the hub."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    try:
+        get_hf_file_metadata(hf_hub_url(repository, filename))
+    except Exception as error:
+        raise _failure(repository, filename, error) from error
+
+
+def list_files(repository: str) -> list[str]:
+    from huggingface_hub import model_info  # unlike list_repo_files, it takes a time limit
+
+    try:
+        info = model_info(repository, timeout=constants.HF_HUB_ETAG_TIMEOUT, expand=["siblings"])
+    except Exception as error:
+        has_answered = _status(error) or isinstance(error, ValueError)  # the second is an answer that is not JSON
+        failure = NotServedError if has_answered else ModelError
+        raise failure(f"{repository}: cannot list its files: {_explain(error)}") from error
+    return [sibling.rfilename for sibling in info.siblings or []]
+
+
+def is_known_absent(repository: str, filename: str) -> bool:
+    """At the revision that was fetched last. This holds offline too."""
+    from huggingface_hub import _CACHED_NO_EXIST  # it is public
+
+    return _cache_entry(repository, filename) is _CACHED_NO_EXIST
+
+
+def _failure(repository: str, filename: str, error: Exception) -> ModelError:
+    failure = NotServedError if _status(error) in _REFUSALS else ModelError
+    return failure(f"{repository}: cannot download {filename}: {_explain(error)}")
+
+
+def _cache_entry(repository: str, filename: str) -> object:
+    """A path as text, the client's mark for a file that the hub is known to lack, or None."""
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        return try_to_load_from_cache(repository, filename)
+    except (OSError, ValueError):  # an unreadable cache or a bad name, which a download then reports
+        return None
+
+
+def _status(error: BaseException | None) -> int | None:
+    """The client reports a refusal as a lost connection, and keeps the status on the error's cause."""
+    status: int | None = getattr(getattr(error, "response", None), "status_code", None)
+    return status or (_status(error.__cause__) if error else None)
+
+
+def _explain(error: Exception) -> str:
+    if constants.HF_HUB_OFFLINE:
+        return "it is not on this machine, and HF_HUB_OFFLINE is set"
+    if _status(error) == 404:
+        return "the hub has no such repository or file (HTTP 404)"
+    if status := _status(error):
+        return f"the hub {'refused the request' if status in _REFUSALS else 'failed'} (HTTP {status})"
+    if isinstance(error, OSError) and error.errno:
+        return reason(error)
+    return f"the connection to {constants.ENDPOINT} failed ({reason(error.__cause__ or error)})"

@@ -1,0 +1,104 @@
+"""The conversions that wavo keeps in its own cache. Each is LABEL-VARIANT.gguf.
+
+A repository's label is OWNER--NAME, and its variant a type. A folder's label is its name and a hash of its path, and
+its variant a hash of what it held.
+"""
+
+import re
+import tempfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from wavo.errors import ModelError, OutputError, reason
+from wavo.fs import cache_folder, writing
+from wavo.hub.catalog import TYPES
+
+DEFAULT_TYPE = "default"  # which type that is, only the source can tell
+_OF_REPOSITORY = re.compile(rf"(\w[\w.-]*?)--(\w[\w.-]*)-({'|'.join((*TYPES, DEFAULT_TYPE))})\.gguf")
+_OF_FOLDER = re.compile(r"([\w.-]*-[0-9a-f]{8})-[0-9a-f]{8}\.gguf")
+
+
+class Conversion(NamedTuple):
+    path: Path
+    source: str  # OWNER/NAME, or a folder's label
+    tensor_type: str
+
+
+def conversions() -> list[Conversion]:
+    """A file there that wavo would not have named so is somebody else's."""
+    found = []
+    for path in sorted(_folder().glob("*.gguf")):
+        if parts := _OF_REPOSITORY.fullmatch(path.name):
+            found.append(Conversion(path, f"{parts[1]}/{parts[2]}", parts[3]))
+        elif parts := _OF_FOLDER.fullmatch(path.name):
+            found.append(Conversion(path, parts[1], DEFAULT_TYPE))
+    return found
+
+
+def paths_of(source: str) -> list[Path]:
+    return [conversion.path for conversion in conversions() if conversion.source == source]
+
+
+def path_for(label: str, variant: str | None) -> Path:
+    return _folder() / f"{_plain(label)}-{variant or DEFAULT_TYPE}.gguf"
+
+
+def label_of(folder: Path) -> str:
+    return _plain(f"{folder.resolve().name[:60]}-{zlib.crc32(bytes(folder.resolve())):08x}")
+
+
+def from_repository(repository: str, tensor_type: str | None) -> Path:
+    def folder() -> Path:
+        from wavo.hub.checkpoints import download_source
+
+        return download_source(repository)
+
+    return _converted(path_for(repository, tensor_type), folder, repository, tensor_type)
+
+
+def from_folder(folder: Path) -> Path:
+    """Converts again when a file in the folder has changed, and then drops the older result."""
+    try:
+        paths = [path for path in folder.iterdir() if path.is_file()]
+        if not any(path.suffix in (".safetensors", ".ort") for path in paths):
+            paths += folder.glob("onnx/*.onnx")  # they are read only when there are no other weights
+        files = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths)
+    except OSError as error:
+        raise ModelError(f"{folder}: {reason(error)}") from error
+    label = label_of(folder)
+    path = _converted(path_for(label, f"{zlib.crc32(ascii(files).encode()):08x}"), lambda: folder, str(folder), None)
+    for older in paths_of(label):
+        if older != path:
+            remove(older)
+    return path
+
+
+def remove(path: Path) -> None:
+    with writing(path):
+        path.unlink(missing_ok=True)
+
+
+def _folder() -> Path:
+    return cache_folder() / "models"
+
+
+def _plain(label: str) -> str:
+    return re.sub(r"[^\w.-]", "--", label)
+
+
+def _converted(path: Path, folder: Callable[[], Path], name: str, tensor_type: str | None) -> Path:
+    if not path.exists():
+        from wavo.formats.convert import read_source
+        from wavo.formats.convert.writer import write_gguf
+
+        try:  # now, and not after a download
+            path.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=path.parent).close()
+        except OSError as error:
+            raise OutputError(
+                f"{path.parent}: cannot write: {reason(error)}; set WAVO_CACHE to another folder"
+            ) from error
+        write_gguf(read_source(folder(), name), path, tensor_type)
+    return path

@@ -1,0 +1,135 @@
+"""Finds a model on this machine, or else fetches it: one of the catalog's, or a repository's."""
+
+from pathlib import Path
+
+from wavo.errors import ModelError, warn
+from wavo.formats.gguf import part_names
+from wavo.hub import client, conversions, gguf_choice, hf_cache
+from wavo.hub.catalog import CATALOG, TYPES, Entry
+
+# Finds and fetches the catalog's models: those downloaded as they are, and those converted once and kept.
+
+
+def find(entry: Entry, tensor_type: str | None) -> Path | None:
+    """Without a type, whichever is here. Never touches the network."""
+    source = entry.checkpoint or entry.export
+    for each in [tensor_type] if tensor_type else entry.types:
+        if entry.is_speech and (published := hf_cache.find(entry.repository, entry.filename(each))):
+            return published
+        if source and (converted := conversions.path_for(source, each)).exists():
+            return converted
+    return None
+
+
+def pull(entry: Entry, tensor_type: str | None) -> Path:
+    tensor_type = tensor_type or entry.types[0]
+    if path := find(entry, tensor_type):
+        return path
+    if entry.checkpoint:
+        return conversions.from_repository(entry.checkpoint, tensor_type)
+    is_first = not find(entry, None)
+    try:
+        if _has_cached_export(entry):  # then a hub that cannot be reached is not worth waiting for
+            client.probe(entry.repository, entry.filename(tensor_type))
+        path = client.download(entry.repository, entry.filename(tensor_type))
+    except ModelError as error:
+        return _from_export_instead(entry, tensor_type, error)
+    if is_first and entry.kind == "moonshine" and entry.languages != ("en",):
+        warn(f"{entry.name} is under Moonshine AI's Community License, which is non-commercial")
+    return path
+
+
+def _has_cached_export(entry: Entry) -> bool:
+    from wavo.hub.checkpoints import cached_source
+
+    return bool(entry.export and cached_source(entry.export))
+
+
+def _from_export_instead(entry: Entry, tensor_type: str, failure: ModelError) -> Path:
+    # The export is three times the size, so it is no answer to a bad connection, unless it is here already.
+    is_here = _has_cached_export(entry)
+    if not entry.export or not (is_here or isinstance(failure, client.NotServedError)):
+        raise failure
+    try:
+        if not is_here:
+            client.download(entry.export, "config.json")  # promise nothing until the hub is seen to serve it
+        warn(f"{failure}; converting the same model from {entry.export} instead, once")
+        return conversions.from_repository(entry.export, tensor_type)
+    except ModelError as error:
+        raise ModelError(f"{failure}; {error}") from error
+
+
+# The model that OWNER/NAME or OWNER/NAME:CHOICE means: one of its GGUF files, or the conversion of its checkpoint.
+
+
+def fetch(repository: str, choice: str | None) -> Path:
+    """What is on the machine comes first, and costs no request. Of what is on the hub, a checkpoint comes first."""
+    exports = {entry.export: entry.types[0] for entry in CATALOG.values()}  # they share the copies of their names
+    tensor_type = choice.lower() if choice else exports.get(repository)
+    may_convert = tensor_type in (None, *TYPES)
+    if may_convert and (repository in exports or _has_checkpoint_here(repository, tensor_type)):
+        return conversions.from_repository(repository, tensor_type)
+    here = cached_models(repository)
+    if len(found := gguf_choice.candidates(here, choice)) == 1:
+        return here[found[0]]
+
+    try:
+        filenames = client.list_files(repository)
+    except ModelError as unlisted:
+        if here:
+            raise ModelError(f"{unlisted}; name one that is here: {gguf_choice.listed(here, here)}") from unlisted
+        if not (may_convert and isinstance(unlisted, client.NotServedError)):
+            raise
+        try:
+            client.download(repository, "config.json")  # a mirror may serve files, and yet list none
+        except ModelError as error:
+            raise ModelError(f"{unlisted}; {error}") from error
+        return conversions.from_repository(repository, tensor_type)
+    models = gguf_choice.models_among(filenames)
+    if models and not (may_convert and _lists_checkpoint(filenames)):
+        return _download(repository, gguf_choice.choose(repository, models, choice), filenames)
+    if "config.json" not in filenames:
+        raise ModelError(f"{repository}: it has no GGUF model, and no checkpoint (no config.json)")
+    if not may_convert:
+        raise ModelError(f"{repository}: it has no GGUF model, so the type after the colon must be {', '.join(TYPES)}")
+    return conversions.from_repository(repository, tensor_type)
+
+
+def cached_models(repository: str) -> dict[str, Path]:
+    """The GGUF models of which one revision has every part, by their names in the repository."""
+    found: dict[str, Path] = {}
+    for snapshot in reversed(hf_cache.snapshots(repository)):
+        filenames = set(hf_cache.filenames(snapshot))
+        whole = [name for name in gguf_choice.models_among(filenames) if filenames.issuperset(part_names(name))]
+        found |= {name: snapshot / name for name in whole}
+    return {name: found[name] for name in gguf_choice.models_among(found)}
+
+
+def _has_checkpoint_here(repository: str, tensor_type: str | None) -> bool:
+    if conversions.path_for(repository, tensor_type).exists():
+        return True
+    if not hf_cache.find(repository, "config.json"):  # saves importing the converters
+        return False
+    from wavo.hub.checkpoints import cached_source
+
+    return bool(cached_source(repository))
+
+
+def _lists_checkpoint(filenames: list[str]) -> bool:
+    """Repositories of GGUF files often have a config too, but no other weights."""
+    from wavo.hub.checkpoints import WEIGHTS
+
+    has_tokenizer = "tokenizer.json" in filenames or "vocab.json" in filenames
+    return "config.json" in filenames and has_tokenizer and any(name in filenames for name in WEIGHTS)
+
+
+def _download(repository: str, model: str, filenames: list[str]) -> Path:
+    parts = part_names(model)
+    if missing := [name for name in parts if name not in filenames]:
+        raise ModelError(f"{repository}: its model is split into {len(parts)} parts, but it has no {missing[0]}")
+
+    def download_parts() -> Path:
+        paths = [client.download(repository, name) for name in parts]
+        return paths[0]
+
+    return client.in_one_revision(repository, download_parts)

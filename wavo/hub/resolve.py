@@ -1,0 +1,180 @@
+"""From what a user typed (a path, a name, a folder, a repository, or nothing) to an open model file."""
+
+import importlib.util
+import logging
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from wavo.errors import ModelError, UsageError, warn
+from wavo.formats import gguf
+from wavo.formats.language import KEY, is_code, labelled, language_of, may_be_a_guess
+from wavo.formats.model_file import ModelFile, map_file
+from wavo.hub import catalog
+from wavo.hub.catalog import Kind
+from wavo.languages import AUTO, language_refusal
+
+Source = str | os.PathLike[str]
+
+
+def open_model(source: Source, tokenizer: Source | None = None) -> ModelFile:
+    """A GGUF file, a GPT-2 snapshot, or else a llama2.c checkpoint."""
+    path = locate(source)
+    data, name = map_file(path), os.fspath(source)
+    is_snapshot = path.suffix.lower() == ".llmc"
+    if data[:4] != gguf.MAGIC and not is_snapshot:
+        from wavo.formats.llama2c import parse_checkpoint
+
+        return parse_checkpoint(data, name, Path(tokenizer) if tokenizer else path.with_name("tokenizer.bin"))
+    if tokenizer:
+        kind = "a snapshot" if is_snapshot else "a GGUF file"
+        raise UsageError(f"{name}: {kind} has its own tokenizer; `tokenizer` is for llama2.c checkpoints")
+    if is_snapshot:
+        from wavo.formats.snapshot import parse_snapshot
+
+        return parse_snapshot(data, name, lambda filename: map_file(path.with_name(filename)))
+    return read_located(path, name)
+
+
+def open_text_model(source: Source | None, tokenizer: Source | None) -> ModelFile:
+    source = catalog.DEFAULT_TEXT if source is None else source
+    if (entry := catalog_entry(source)) and entry.is_speech:
+        raise ModelError(f"{source}: a speech model cannot generate text")
+    return open_model(source, tokenizer)
+
+
+def locate(source: Source) -> Path:
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        raise UsageError(f"a model is a path or a name, not {source!r:.60}")
+    text = os.fspath(source)
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    if os.path.isfile(path):  # noqa: PTH113 (pathlib's raises for a name that is too long)
+        return path
+    from wavo.hub import conversions, installed
+
+    if os.path.isdir(path):  # noqa: PTH112
+        return conversions.from_folder(path)
+    for entry in catalog.CATALOG.values():  # a known repository shares the copy that its name has
+        if entry.checkpoint and text.partition(":")[0] == entry.checkpoint:
+            text = text.replace(entry.checkpoint, entry.name)
+    if isinstance(source, str) and is_repository(text):
+        name, _, choice = text.partition(":")
+        return installed.fetch(name, choice or None)
+    if not isinstance(source, str) or looks_like_path(text):
+        return path  # opening it says what is wrong
+    if of_label := conversions.paths_of(text):
+        return of_label[0]
+    entry, tensor_type = catalog.look_up(text)
+    return installed.find(entry, tensor_type) or installed.pull(entry, tensor_type)
+
+
+def is_repository(text: str) -> bool:
+    """OWNER/NAME or OWNER/NAME:CHOICE, unless it looks more like a path that was mistyped."""
+    found = re.fullmatch(r"(\w[\w.-]{0,95})/(\w[\w.-]{0,95})(:.+)?", text)
+    return (
+        found is not None and not found[2].lower().endswith((".gguf", ".bin", ".llmc")) and not Path(found[1]).exists()
+    )
+
+
+def looks_like_path(text: str) -> bool:
+    return bool(re.search(r"[/\\]|\.(gguf|bin|llmc)$", text.lower()))
+
+
+def read_located(path: Path, name: str) -> ModelFile:
+    """The GGUF model that `name` led to. A conversion that an older release kept gets its source's language."""
+    file, typed = gguf.read_gguf(path, name), Path(os.path.expanduser(name))  # noqa: PTH111
+    if path == typed or not may_be_a_guess(file):
+        return file
+    from wavo.hub import conversions, hf_cache
+
+    source = next((conversion.source for conversion in conversions.conversions() if conversion.path == path), None)
+    if source is None:
+        return file
+    folders = [typed] if os.path.isdir(typed) else hf_cache.snapshots(source)  # noqa: PTH112
+    return labelled(file, language_of(source, next(iter(folders), None)))
+
+
+def catalog_entry(source: Source) -> catalog.Entry | None:
+    """What a name stands for, so that a model of the wrong kind is refused before it is fetched."""
+    return catalog.CATALOG.get(source.partition(":")[0].lower()) if isinstance(source, str) else None
+
+
+# Which speech model is meant: the one that was named, or else the default for a language.
+
+_log = logging.getLogger("wavo.choice")
+
+
+def open_speech_model(source: Source | None, language: str | None, kind: Kind | None = None) -> ModelFile:
+    """With a `kind`, a model of another family is refused."""
+    if source is None and (kind == "whisper" or language not in (None, "en")):
+        file = _opened(_default_for(language, kind), language, kind)
+        _log.info("using %s", file.short_name)
+        return file
+    if source is None:
+        source = os.environ.get("WAVO_MODEL") or None
+    if source is None:
+        path, name = _default_speech_model()
+        return replace(gguf.read_gguf(path), short_name=name)
+    return _opened(source, language, kind)
+
+
+def _opened(source: Source, language: str | None, kind: Kind | None) -> ModelFile:
+    if entry := catalog_entry(source):
+        if not entry.is_speech:
+            raise ModelError(f"{source}: a text model cannot transcribe")
+        _require_kind(str(source), entry.kind, kind)
+        if language not in (None, *entry.languages) and not (language == AUTO and len(entry.languages) > 1):
+            raise language_refusal(str(source), entry.languages, str(language))
+    file = replace(read_located(locate(source), os.fspath(source)), short_name=_short_name(os.fspath(source)))
+    _require_kind(file.name, file.architecture.partition("_")[0], kind)
+    return labelled(file, language) if is_code(language) and not file.texts(KEY, []) else file
+
+
+def _require_kind(name: str, found: str, wanted: Kind | None) -> None:
+    if wanted and found != wanted and found in ("moonshine", "whisper"):
+        raise ModelError(f"{name}: it is a {found.title()} model; use {found.title()}.load, or wavo.load for either")
+
+
+def _default_for(language: str | None, kind: Kind | None) -> str:
+    preferred = os.environ.get("WAVO_MODEL")
+    if kind != "moonshine" and preferred and _is_multilingual(preferred):
+        return preferred
+    if kind != "whisper" and (entry := catalog.best_moonshine(str(language))):
+        return entry.name
+    if kind == "moonshine":
+        raise UsageError(f"there is no model for language {language!r:.40} among Moonshine's; wavo.load picks Whisper")
+    return catalog.DEFAULT_WHISPER
+
+
+def _is_multilingual(source: str) -> bool:
+    entry = catalog_entry(source)
+    return len(entry.languages if entry else _opened(source, None, None).texts(KEY, [])) > 1
+
+
+def _short_name(source: str) -> str:
+    path = Path(os.path.expanduser(source))  # noqa: PTH111
+    if os.path.exists(path):  # noqa: PTH110
+        return path.resolve().name if path.is_dir() else path.stem
+    name = source.partition(":")[0]
+    return name.lower() if name.lower() in catalog.CATALOG else name.rpartition("/")[2]
+
+
+def _default_speech_model() -> tuple[Path, str]:
+    """And its name in the catalog."""
+    from wavo.hub import conversions, installed
+
+    entries = [catalog.CATALOG[name] for name in catalog.DEFAULT_SPEECH]
+    for entry in entries:
+        if path := installed.find(entry, None):
+            return path, entry.name
+    try:
+        return installed.pull(entries[0], None), entries[0].name
+    except ModelError as error:
+        package = importlib.util.find_spec("moonshine_voice")
+        folder = Path(package.origin).parent / "assets" / "tiny-en" if package and package.origin else None
+        if not folder or not folder.is_dir():
+            ways = "pass a GGUF file with -m, set HF_ENDPOINT to a mirror, or `pip install moonshine-voice==0.1.0`"
+            raise ModelError(f"{error}; {ways} (wavo's `offline` extra), which ships the tiny model") from error
+        warn(f"{error}; using the tiny model from the moonshine-voice package")
+        return conversions.from_folder(folder), entries[1].name

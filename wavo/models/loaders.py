@@ -1,0 +1,223 @@
+"""Weight loaders: they read a family's keys and tensors, by GGUF's usual names, into layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from wavo.formats.model_file import MAX_LAYERS, ModelFile
+from wavo.graph.ops import MAX_POSITIONS, UNLIMITED, Activation, Function, Heads, Linear, Norm, Rotary
+from wavo.graph.weights import Floats, Roundable, Weight
+from wavo.nn.layers import Conv, CrossAttention, Layer, Module, SelfAttention, rotary, sequence
+
+# The attention shapes that the kernels take, and the four matrices that every family has.
+
+MAX_HEAD_SIZE = 256
+
+
+def supported(file: ModelFile, heads: Heads) -> Heads:
+    if heads.size % 4 or heads.count % heads.kv_count:
+        file.refuse(f"{heads.count} heads of size {heads.size} on {heads.kv_count} key heads are not supported")
+    return heads
+
+
+def projections(file: ModelFile, names: Sequence[str], heads: Heads, width: int) -> tuple[Weight, ...]:
+    """Queries, keys, values and output, in that order."""
+    inner, kv_inner = heads.count * heads.size, heads.kv_count * heads.size
+    shapes = (inner, width), (kv_inner, width), (kv_inner, width), (width, inner)
+    return tuple(file.matrix(f"{name}.weight", *shape) for name, shape in zip(names, shapes, strict=True))
+
+
+def halves_paired(weight: Weight, head_size: int) -> Weight:
+    """Some turn dimension i with i + size / 2. Made neighbours in queries and keys alike, they score the same."""
+    paired = weight[np.arange(weight.rows).reshape(-1, 2, head_size // 2).swapaxes(1, 2).reshape(-1)]
+    weight.release_pages()
+    return paired
+
+
+# What the speech families share: reading transcribe.cpp's keys and tensor names.
+
+
+@dataclass(frozen=True)
+class Side:
+    """Reads the encoder's or the decoder's half of a file."""
+
+    file: ModelFile
+    name: str
+    has_biases: bool = False  # in norms and in attention too
+
+    def integer(self, key: str, default: int | None = None, high: int = 1 << 24) -> int:
+        return self.file.integer(f"stt.{self.file.architecture}.{self.name}.{key}", default, high=high)
+
+    @property
+    def width(self) -> int:
+        return self.integer("d_model")
+
+    @property
+    def blocks(self) -> list[str]:
+        return [f"{self.name[:3]}.blocks.{index}" for index in range(self.integer("n_layers", high=MAX_LAYERS))]
+
+    def heads(self, *, cross: bool = False, behind: int = UNLIMITED, ahead: int = UNLIMITED) -> Heads:
+        count = self.integer("n_heads")
+        kv_count = self.integer("n_kv_heads", count)
+        size = self.integer("head_dim", self.width // count, high=MAX_HEAD_SIZE)
+        return supported(self.file, Heads(count, kv_count, size, size**-0.5, cross, behind, ahead))
+
+    def embedding_and_output(self) -> tuple[Weight, Weight]:
+        file, size = self.file, self.integer("vocab_size")
+        if size != len(file.texts("tokenizer.ggml.tokens")):
+            file.refuse(f"its vocabulary size, {size}, does not fit its tokens")
+        embedding = file.matrix("dec.token_embd.weight", size, self.width)
+        is_tied = file.flag(f"stt.{file.architecture}.decoder.tie_word_embeddings", True)
+        return embedding, embedding if is_tied else file.matrix("dec.lm_head.weight", size, self.width)
+
+    def norm(self, name: str) -> Norm:
+        bias = self.file.floats(f"{name}.bias", self.width) if self.has_biases else None
+        return Norm(self.file.floats(f"{name}.weight", self.width), 1e-5, centred=True, bias=bias)
+
+    def linear(self, name: str, rows: int, width: int) -> Linear:
+        return Linear((self.file.matrix(f"{name}.weight", rows, width),), self.file.floats(f"{name}.bias", rows))
+
+    def conv(self, name: str, channels: int, inputs: int, taps: int, *after: Module) -> Conv:
+        kernel = self.file.kernel(f"{name}.weight", channels, inputs, taps)
+        if self.file.is_quantised:
+            kernel = Roundable(kernel.type, kernel.blocks)
+        return Conv(taps, sequence(Linear((kernel,), self.file.floats(f"{name}.bias", channels)), *after))
+
+    def mlp(self, block: str) -> Module:
+        hidden = self.integer("ffn_dim")
+        return sequence(
+            self.norm(f"{block}.norm_ffn"),
+            self.linear(f"{block}.ffn.fc1", hidden, self.width),
+            Activation("gelu"),
+            self.linear(f"{block}.ffn.fc2", self.width, hidden),
+        )
+
+    def encoder_layer(self, block: str, heads: Heads, turn: Rotary | None) -> Layer:
+        attention = self._self_attention(f"{block}.attn", heads, turn)
+        return Layer(self.norm(f"{block}.norm_attn"), attention, self.mlp(block))
+
+    def decoder_layer(self, block: str, mlp: Module, turn: Rotary | None) -> Layer:
+        query, key_value, out = self._projections(f"{block}.cross_attn", "q", "k v", "out")
+        return Layer(
+            self.norm(f"{block}.norm_self"),
+            self._self_attention(f"{block}.self_attn", self.heads(ahead=0), turn),
+            mlp,
+            CrossAttention(sequence(self.norm(f"{block}.norm_cross"), query), key_value, out, self.heads(cross=True)),
+        )
+
+    def _self_attention(self, name: str, heads: Heads, turn: Rotary | None) -> SelfAttention:
+        qkv, out = self._projections(name, "q k v", "out")
+        return SelfAttention(qkv, out, heads, turn)
+
+    def _projections(self, name: str, *groups: str) -> list[Linear]:
+        """A linear layer for each group of an attention's matrices."""
+        parts = "q", "k", "v", "out"
+        matrices = projections(self.file, [f"{name}.{part}" for part in parts], self.heads(), self.width)
+        weights = dict(zip(parts, matrices, strict=True))
+
+        def bias(part: str) -> Floats:
+            rows = weights[part].rows  # one on the keys would change no softmax, so they have none
+            return np.zeros(rows, np.float32) if part == "k" else self.file.floats(f"{name}.{part}.bias", rows)
+
+        return [
+            Linear(
+                tuple(map(weights.__getitem__, group)), np.hstack(list(map(bias, group))) if self.has_biases else None
+            )
+            for group in map(str.split, groups)
+        ]
+
+
+# What the text families share: reading llama.cpp's keys and tensor names.
+
+
+@dataclass(frozen=True)
+class TextFile:
+    file: ModelFile
+    has_layer_norms: bool = False  # or else RMSNorms
+
+    def key(self, name: str) -> str:
+        return f"{self.file.architecture}.{name}"
+
+    @property
+    def width(self) -> int:
+        return self.file.integer(self.key("embedding_length"))
+
+    @property
+    def blocks(self) -> list[str]:
+        return [f"blk.{index}" for index in range(self.file.integer(self.key("block_count"), high=MAX_LAYERS))]
+
+    @property
+    def max_positions(self) -> int:
+        return min(self.file.integer(self.key("context_length")), MAX_POSITIONS)
+
+    @property
+    def behind(self) -> int:
+        """How far back a sliding-window layer sees."""
+        window = self.file.integer(self.key("attention.sliding_window"), 0, low=0)
+        return window - 1 if window else UNLIMITED
+
+    def heads(self) -> Heads:
+        count = self.file.integer(self.key("attention.head_count"))
+        kv_count = self.file.integer(self.key("attention.head_count_kv"), count)
+        size = self.file.integer(self.key("attention.key_length"), self.width // count, high=MAX_HEAD_SIZE)
+        self.file.require(self.key("attention.value_length"), size)
+        return supported(self.file, Heads(count, kv_count, size, size**-0.5, ahead=0))
+
+    def rotary(self) -> Rotary:
+        file, size = self.file, self.heads().size
+        turned = file.integer(self.key("rope.dimension_count"), size, high=size)
+        base = file.number(self.key("rope.freq_base"), 10000.0)
+        scaling = file.text(self.key("rope.scaling.type"), "linear")
+        if scaling not in ("none", "linear") or turned % 2 or base < 1:
+            file.refuse(f"rotary scaling {scaling!r:.40} over {turned} dimensions with base {base:g} is not supported")
+        frequencies = rotary(size, turned, base).frequencies
+        if scaling == "linear":
+            old_factor = file.number(self.key("rope.scale_linear"), 1.0)
+            frequencies /= file.number(self.key("rope.scaling.factor"), old_factor) or 1.0
+        if "rope_freqs.weight" in file.tensors:
+            factors = file.floats("rope_freqs.weight", turned // 2)
+            if not (factors > 0).all():
+                file.refuse("tensor rope_freqs.weight must be positive")
+            frequencies /= factors
+        return Rotary(size, frequencies)
+
+    def norm(self, name: str) -> Norm:
+        weight = self.file.floats(f"{name}.weight", self.width)
+        if self.has_layer_norms:
+            epsilon = self.file.number(self.key("attention.layer_norm_epsilon"))
+            return Norm(weight, epsilon, centred=True, bias=self.file.floats(f"{name}.bias", self.width))
+        return Norm(weight, self.file.number(self.key("attention.layer_norm_rms_epsilon")), centred=False)
+
+    def linear(self, name: str, rows: int, width: int) -> Linear:
+        """With its bias."""
+        return Linear((self.file.matrix(f"{name}.weight", rows, width),), self.file.floats(f"{name}.bias", rows))
+
+    def projections(self, block: str) -> tuple[Weight, ...]:
+        names = [f"{block}.attn_{part}" for part in ("q", "k", "v", "output")]
+        return projections(self.file, names, self.heads(), self.width)
+
+    def mlp(self, block: str, gate: Function) -> Module:
+        hidden, width = self.file.integer(self.key("feed_forward_length")), self.width
+        up_and_gate = tuple(self.file.matrix(f"{block}.ffn_{name}.weight", hidden, width) for name in ("up", "gate"))
+        down = self.file.matrix(f"{block}.ffn_down.weight", width, hidden)
+        return sequence(self.norm(f"{block}.ffn_norm"), Linear(up_and_gate, gate=gate), Linear((down,)))
+
+    def embedding_and_head(self) -> tuple[Weight, Module]:
+        size = len(self.file.texts("tokenizer.ggml.tokens"))
+        embedding = output = self.file.matrix("token_embd.weight", size, self.width)
+        if "output.weight" in self.file.tensors:
+            output = self.file.matrix("output.weight", size, self.width)
+        return embedding, sequence(self.norm("output_norm"), Linear((output,)))
+
+    def refuse_extras(self, *block_tensors: str) -> None:
+        """Experts, biases and the like change the result, so a file that has them must not run without."""
+        self.file.require(self.key("expert_count"), 0)
+        self.file.require(self.key("rope.scaling.attn_factor"), 1)
+        usual = "attn_norm attn_q attn_k attn_v attn_output ffn_norm ffn_up ffn_gate ffn_down".split()  # noqa: SIM905
+        known = {f"{block}.{name}.weight" for block in self.blocks for name in (*usual, *block_tensors)}
+        known |= {f"{name}.weight" for name in ("token_embd", "output", "output_norm", "rope_freqs")}
+        if extras := sorted(self.file.tensors.keys() - known):
+            self.file.refuse(f"tensor {extras[0]:.80} is not part of a supported {self.file.architecture} model")

@@ -1,0 +1,221 @@
+"""Chooses tokens from logits: the sampling parameters, the logit bias, and the programs that apply them."""
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wavo.errors import UsageError
+from wavo.graph import ops
+from wavo.graph.backend import Backend, Pending, Program
+from wavo.graph.ops import DRAW, EDGE, MAX_STEPS, NOT_PICKED, Cache, Tensor, width_of
+from wavo.graph.rows import Rows, Table, table
+from wavo.graph.search import BEAM, CANDIDATE, FORBIDDEN, MAX_CANDIDATES, SEARCH
+from wavo.graph.weights import Floats, Ints
+
+# How a row's tokens are to be chosen.
+
+
+class Bias:
+    """Adds to some tokens' logits, according to a state that follows the tokens chosen so far.
+
+    `edges` maps (state, token) to (bias, next state). A token for which a state has no edge is treated as in state 0;
+    with no edge there either, it has no bias and leads to state 0. A bias of minus infinity forbids its token.
+    A beam that leaves a state by no edge of the state's own gives back its entry in `refunds`.
+    """
+
+    def __init__(
+        self, edges: Mapping[tuple[int, int], tuple[float, int]], start: int = 0, refunds: Mapping[int, float] = {}
+    ) -> None:
+        self.start = start
+        self._edges = {(0, 0): (0.0, 0), **edges}  # a state is found by its first edge, so state 0 needs one
+        keys = np.fromiter(itertools.chain.from_iterable(self._edges), np.int64).reshape(-1, 2)
+        values = np.fromiter(itertools.chain.from_iterable(self._edges.values()), np.float64).reshape(-1, 2)
+        order = np.lexsort((keys[:, 1], keys[:, 0]))
+        (self._states, tokens), (biases, next_states) = keys[order].T.copy(), values[order].T
+        if keys.min() < 0 or np.isnan(biases).any():
+            raise UsageError("a bias cannot be NaN, or have a negative state or token")
+        self.table = np.empty(len(order), EDGE)
+        self.table["token"] = tokens
+        self.table["bias"] = biases.clip(FORBIDDEN, -FORBIDDEN)
+        self.table["next_state"] = self._places(next_states.astype(np.int64))
+        self.table["stop"] = np.searchsorted(self._states, self._states, side="right")
+        self.table["refund"] = [refunds.get(state, 0.0) for state in self._states.tolist()] if refunds else 0
+
+    def place_after(self, history: Sequence[int]) -> int:
+        """Where the state to which these tokens lead begins in `table`."""
+        state = self.start
+        for token in history:
+            _, state = self._edges.get((state, token)) or self._edges.get((0, token), (0.0, 0))
+        return int(self._places(np.array(state))) if state else 0
+
+    def _places(self, states: NDArray[np.int64]) -> NDArray[np.int64]:
+        """A state with no edges is state 0 in all but name."""
+        places = np.searchsorted(self._states, states).clip(max=len(self._states) - 1)
+        return np.where(self._states[places] == states, places, 0)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The bias comes first, then the temperature, `top_k` (0 keeps all) and `top_p`.
+
+    A sequence's nth token is drawn with the nth number of `np.random.default_rng(seed).random()`.
+    """
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int | None = None
+    bias: Bias | None = None
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.temperature > 0 and self.top_k != 1
+
+
+GREEDY = Choice()
+NO_BIAS = Bias({})
+
+
+# Ends a tape of logits with a way to choose tokens, and hands the device each row's choice as data.
+
+Picks = tuple[Ints, Floats]  # tokens, and their log-probabilities
+Histories = Sequence[Sequence[int]]  # for each row, the tokens that it has generated
+
+_ROW_EDGES = 256  # in each row of the tensor that carries them
+_LEAST_TEMPERATURE = 1e-30  # much smaller ones are zero in float32
+_ALMOST_ONE = 1 - 2**-20  # so that rounding never makes a part of a sum the whole of it
+
+
+class Variant(NamedTuple):
+    """What a program does with the logits. Each is compiled when first needed, so greedy rows pay for nothing else."""
+
+    is_biased: bool = False
+    is_sampled: bool = False
+    candidates: int = 0  # if any, it gives so many in place of a pick
+    is_search: bool = False  # and goes on with the best of them
+
+
+class Picker:
+    def __init__(
+        self, backend: Backend, logits: Tensor, end_tokens: tuple[int, ...] = (), lineage: Cache | None = None
+    ) -> None:
+        """A search needs the lineage by which the logits' tape attends."""
+        self._backend = backend
+        self._logits = logits
+        self._end_tokens = end_tokens
+        self._lineage = lineage
+        self._draws = logits.like(width_of(DRAW))
+        self._searches = logits.like(width_of(SEARCH))
+        self._edges = Tensor(Rows(), width_of(EDGE, _ROW_EDGES))
+        self._programs: dict[Variant, Program] = {}
+
+    def program(self, variant: Variant) -> Program:
+        if variant not in self._programs:
+            ending = self._ending(variant)
+            self._programs[variant] = self._backend.compile([*self._logits.tape, *ending], [ending[-1].out])
+        return self._programs[variant]
+
+    def choose(self, rows: Table, choices: Sequence[Choice], histories: Histories, steps: int) -> Pending[Picks]:
+        variant = Variant(is_sampled=any(choice.is_sampled for choice in choices))
+        inputs = {self._draws: _draws(choices, histories)} if variant.is_sampled else {}
+
+        def picks(pairs: Floats) -> Picks:
+            tokens, logprobs = pairs[:, 0 : 2 * steps : 2], pairs[:, 1::2]
+            done = int(np.count_nonzero((tokens != NOT_PICKED).any(axis=0)))
+            return tokens[:, :done].astype(np.int32), logprobs[:, :done]
+
+        pairs, _ = self._submit(variant, _with_states(rows, choices, histories), choices, inputs, steps)
+        return pairs.then(picks)
+
+    def candidates(self, rows: Table, choices: Sequence[Choice]) -> Pending[Picks]:
+        variant = Variant(candidates=min(MAX_CANDIDATES, self._logits.width))
+        records, _ = self._submit(variant, _with_states(rows, choices, [()] * len(rows)), choices, {}, steps=1)
+        return records.then(lambda floats: (floats.view(CANDIDATE)["token"], floats.view(CANDIDATE)["logprob"]))
+
+    def search(
+        self, rows: Table, searches: NDArray[np.void], choices: Sequence[Choice], steps: int
+    ) -> Pending[NDArray[np.void]]:
+        """[rows, steps] of BEAM. There and in `rows`, a state is counted within the row's own bias."""
+        variant = Variant(candidates=int(searches["candidates"].max()), is_search=True)
+        inputs = {self._searches: searches.view(np.float32).reshape(len(rows), -1)}
+        records, first_states = self._submit(variant, rows, choices, inputs, steps)
+
+        def beams(floats: Floats) -> NDArray[np.void]:
+            own = floats.view(np.int32)[:, : width_of(BEAM, steps)].copy().view(BEAM)
+            own["state"] -= first_states[:, None]
+            return own
+
+        return records.then(beams)
+
+    def _submit(
+        self, variant: Variant, rows: Table, choices: Sequence[Choice], inputs: dict[Tensor, Floats], steps: int
+    ) -> tuple[Pending[Floats], Ints]:
+        """With all the rows' biases in one table. Also returns where each row's begins there."""
+        tables = {self._logits.rows: rows}
+        if any(choice.bias for choice in choices):
+            variant = variant._replace(is_biased=True)
+            biases = [choice.bias or NO_BIAS for choice in choices]
+            inputs[self._edges], firsts = _joined(frozenset(biases), self._logits.width)
+            rows = rows.copy()
+            rows["fallback_state"] = [firsts[bias] for bias in biases]
+            rows["state"] += rows["fallback_state"]
+            tables = {self._logits.rows: rows, self._edges.rows: table(len(inputs[self._edges]))}
+        outputs = self.program(variant).submit(tables, inputs, steps)
+        return outputs.then(lambda tensors: tensors[0]), rows["fallback_state"]
+
+    def _ending(self, variant: Variant) -> list[ops.Op]:
+        logits, edges = self._logits, self._edges if variant.is_biased else None
+        if not variant.candidates:
+            draws = self._draws if variant.is_sampled else None
+            return [ops.Pick(logits.like(2 * MAX_STEPS), logits, self._end_tokens, edges, draws)]
+        best = ops.Candidates(logits.like(width_of(CANDIDATE, variant.candidates)), logits, edges)
+        if not variant.is_search:
+            return [best]
+        assert self._lineage
+        out = logits.like(width_of(BEAM, MAX_STEPS))
+        return [best, ops.BeamStep(out, best.out, self._searches, self._lineage, self._end_tokens, edges)]
+
+
+def _with_states(rows: Table, choices: Sequence[Choice], histories: Histories) -> Table:
+    if not any(choice.bias for choice in choices):
+        return rows
+    rows = rows.copy()
+    rows["state"] = [
+        (choice.bias or NO_BIAS).place_after(past) for choice, past in zip(choices, histories, strict=True)
+    ]
+    return rows
+
+
+def _draws(choices: Sequence[Choice], histories: Histories) -> Floats:
+    draws = np.zeros(len(choices), DRAW)
+    for row, (choice, history) in enumerate(zip(choices, histories, strict=True)):
+        if choice.is_sampled:
+            random = np.random.Generator(np.random.PCG64(choice.seed).advance(len(history)))
+            draws[row] = (
+                max(choice.temperature, _LEAST_TEMPERATURE),
+                min(choice.top_k, 1 << 30),
+                choice.top_p * _ALMOST_ONE if choice.top_p < 1 else 1,  # tokens that reach it exactly are enough
+                np.minimum(random.random(MAX_STEPS), _ALMOST_ONE),
+            )
+    return draws.view(np.float32).reshape(len(choices), -1)
+
+
+@functools.lru_cache(maxsize=2)
+def _joined(biases: frozenset[Bias], vocabulary_size: int) -> tuple[Floats, dict[Bias, int]]:
+    """The tables end to end, and the place at which each begins."""
+    edges = np.zeros(-(-sum(len(bias.table) for bias in biases) // _ROW_EDGES) * _ROW_EDGES, EDGE)
+    firsts, first = {}, 0
+    for bias in biases:
+        own = edges[first : first + len(bias.table)]
+        own[:] = bias.table
+        own["next_state"] += first
+        own["stop"] += first
+        firsts[bias], first = first, first + len(own)
+    if edges["token"].max() >= vocabulary_size:
+        raise UsageError(f"a bias names token {edges['token'].max()}, and the model has only {vocabulary_size}")
+    return edges.view(np.float32).reshape(len(edges) // _ROW_EDGES, -1), firsts

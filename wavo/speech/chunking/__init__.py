@@ -1,0 +1,1 @@
+"""From audio to chunks: decoding ahead, voice activity detection (VAD), and cutting at pauses."""

@@ -1,0 +1,126 @@
+"""A stretch of a recording, with the voice detector's verdict on it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wavo.audio.samples import SAMPLE_RATE
+from wavo.graph.weights import Floats
+from wavo.models.silero import CHUNK
+from wavo.speech.chunking.vad import CERTAIN, SURE
+
+
+def chunks(seconds: float) -> int:
+    return round(seconds * SAMPLE_RATE / CHUNK)
+
+
+CLEAR_SPEECH = chunks(0.6)  # enough to be missed
+_PAUSE = chunks(0.3)
+_PAUSE_WINDOW = np.hanning(2 * _PAUSE + 1)
+_SHORTEST_HALF = chunks(1.0)
+_TRIMMED_SECONDS = 1.0
+_DITHER = 3 / 32768
+_DITHER_DECIBELS = 20 * math.log10(_DITHER)
+
+
+@dataclass(frozen=True)
+class Piece:
+    offset: int  # samples before it in the recording
+    samples: Floats
+    voice: Floats  # the probability of speech in each chunk; zeros if nothing judged it
+    decibels: Floats  # of each whole chunk that was judged
+    speaker: str | None = None
+    overlap: int = 0  # chunks at its end with which the next piece begins
+
+    @property
+    def start(self) -> float:
+        return self.offset / SAMPLE_RATE
+
+    @property
+    def seconds(self) -> float:
+        return len(self.samples) / SAMPLE_RATE
+
+    @property
+    def end(self) -> float:
+        return (self.offset + len(self.samples)) / SAMPLE_RATE
+
+    @property
+    def own_end(self) -> float:
+        """Where the next piece may begin."""
+        return self.start + (len(self.voice) - self.overlap) * CHUNK / SAMPLE_RATE if self.overlap else self.end
+
+    @property
+    def is_silent(self) -> bool:
+        """Digitally so: dither is all that it holds."""
+        return self.decibels.max(initial=-math.inf) < _DITHER_DECIBELS and float(np.ptp(self.samples)) < _DITHER
+
+    @property
+    def has_clear_speech(self) -> bool:
+        return bool((self.voice > CERTAIN).sum() >= CLEAR_SPEECH)
+
+    @property
+    def is_trimmed(self) -> bool:
+        """A piece has margins, so one that is this short, and ends in speech, was cut to its word by somebody else."""
+        return self.seconds < _TRIMMED_SECONDS and (not self.voice.any() or self.voice[-_PAUSE // 2 :].max() > SURE)
+
+    def part(self, first: int, stop: int | None = None) -> Piece:
+        """Chunks [first, stop)."""
+        samples = self.samples[first * CHUNK : None if stop is None else stop * CHUNK]
+        offset, voice = self.offset + min(first * CHUNK, len(self.samples)), self.voice[first:stop]
+        overlap = min(self.overlap, len(voice)) if stop is None else 0
+        return Piece(offset, samples, voice, self.decibels[first:stop], self.speaker, overlap)
+
+    def no_speech_probabilities(self, spans: Sequence[tuple[float, float]]) -> list[float]:
+        """Between each two times, in seconds of the piece; 0 if nothing judged it."""
+        voice = self.voice.tolist()  # NumPy is slower for a word's few
+        highest = [max(voice[max(chunks(start) - 1, 0) : chunks(end) + 1], default=0.0) for start, end in spans]
+        return [round(1 - each, 4) if each else 0.0 for each in highest]
+
+    def level(self) -> float:
+        return level_of(self.decibels)
+
+    def quietest(self, first: int, stop: int) -> int:
+        """The chunk in [first, stop) that lies deepest in a pause."""
+        decibels = self.decibels[: stop + _PAUSE]
+        cost = np.maximum(decibels, decibels.max() - 60) + 20 * self.voice[: len(decibels)]
+        around = np.convolve(with_edges(cost, _PAUSE), _PAUSE_WINDOW, "valid")
+        return first + int(around[first:stop].argmin())
+
+    def halves(self) -> list[Piece]:
+        """Cut at the best pause near the middle; or whole, if it is too short for that."""
+        count = len(self.voice)
+        edge = max(_SHORTEST_HALF, count // 4)
+        if count <= 2 * edge:
+            return [self]
+        cut = self.quietest(edge, count - edge)
+        return [self.part(0, cut), self.part(cut)]
+
+
+def decibels_of(samples: Floats) -> Floats:
+    """Of each whole chunk."""
+    grid = samples[: len(samples) // CHUNK * CHUNK].reshape(-1, CHUNK)
+    variance = np.vecdot(grid, grid) / CHUNK - np.square(np.einsum("ij->i", grid) / CHUNK)  # `var` would copy it
+    decibels: Floats = 10 * np.log10(np.maximum(variance, 0) + 1e-12)
+    return decibels
+
+
+def level_of(decibels: Floats) -> float:
+    """That of the loud chunks, which are the vowels if it is speech."""
+    return float(np.sort(decibels)[len(decibels) * 9 // 10]) if len(decibels) else -math.inf
+
+
+def with_edges(values: Floats, count: int) -> Floats:
+    """Its first and last are repeated so many times. `np.pad` takes ten times as long."""
+    return np.concatenate([values[:1].repeat(count), values, values[-1:].repeat(count)])
+
+
+def stretches(flags: NDArray[np.bool_]) -> list[tuple[int, int]]:
+    """The start and stop of each run of true values."""
+    padded = np.concatenate([[False], flags, [False]])
+    edges = (padded[1:] != padded[:-1]).nonzero()[0].tolist()
+    return list(zip(edges[::2], edges[1::2], strict=True))

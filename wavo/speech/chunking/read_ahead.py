@@ -1,0 +1,171 @@
+"""Keeps a job supplied with pieces: decodes and cuts its next few recordings at once, each on a thread of its own."""
+
+import atexit
+import collections
+import math
+import os
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from wavo.audio.recording import Audio
+from wavo.audio.samples import SAMPLE_RATE
+from wavo.speech.chunking.reader import NOT_YET, Cut, Cutter
+from wavo.speech.options import Options
+from wavo.speech.recognize.recognizer import Recognizer
+
+# Runs a generator on a thread of its own, a little ahead of its reader.
+
+T = TypeVar("T")
+_EXIT_SECONDS = 0.2
+
+_abandoned: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+class Prefetch(Generic[T]):
+    """An iterator that never waits: it gives NOT_YET until the next item is there, and `on_item` tells when that is.
+
+    With an `ahead` of 1, an item is made only once the reader has finished with the one before.
+    """
+
+    def __init__(self, items: Iterable[T], ahead: int, on_item: Callable[[], object]) -> None:
+        self._ready: queue.SimpleQueue[T | BaseException] = queue.SimpleQueue()
+        self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()  # one for each item that may be made
+        self._owes_permit = False
+        self._is_closed = False
+        for _ in range(ahead):
+            self._permits.put(None)
+        self._thread = threading.Thread(target=self._produce, args=(items, on_item), name="wavo-reader", daemon=True)
+        self._thread.start()
+
+    def __iter__(self) -> "Prefetch[T]":
+        return self
+
+    def __next__(self) -> T:
+        if self._owes_permit:
+            self._owes_permit = False
+            self._permits.put(None)
+        try:
+            item = self._ready.get_nowait()
+        except queue.Empty:
+            return NOT_YET  # type: ignore[no-any-return]
+        if isinstance(item, BaseException):
+            raise item
+        self._owes_permit = True
+        return item
+
+    def close(self) -> None:
+        """It does not wait, since the generator may be blocked on a pipe."""
+        self._is_closed = True
+        self._permits.put(None)
+        _abandoned.add(self._thread)
+
+    def _produce(self, items: Iterable[T], on_item: Callable[[], object]) -> None:
+        """A generator that is busy for long may give NOT_YET now and then, so that it can be closed."""
+        try:
+            remaining = iter(items)
+            self._permits.get()
+            while not self._is_closed:
+                if (item := next(remaining)) is not NOT_YET:
+                    self._ready.put(item)
+                    on_item()
+                    self._permits.get()
+        except BaseException as ending:
+            self._ready.put(ending)
+            on_item()
+
+
+@atexit.register
+def _before_exit() -> None:
+    """A generator may be in the voice detector's kernels, whose code the interpreter is about to free."""
+    for thread in list(_abandoned):
+        thread.join(_EXIT_SECONDS)
+
+
+RUNS_AHEAD = 2  # of the encoder, so that it never waits for a piece
+
+
+class Lasting:
+    """Recordings that stay as they are when the next is asked for, as those in a list do.
+
+    Any other iterable may close its file or refill its array then, so each of its recordings is read to the end first.
+    """
+
+    def __init__(self, audios: Iterable[Audio]) -> None:
+        self._audios = audios
+
+    def __iter__(self) -> Iterator[Audio]:
+        return iter(self._audios)
+
+
+class Reader(NamedTuple):
+    cutter: Cutter
+    cuts: Iterator[Cut]  # it gives NOT_YET where it would have to wait
+    may_overlap: bool  # with the reading of the next recording
+
+    @property
+    def is_on_thread(self) -> bool:
+        return isinstance(self.cuts, Prefetch)
+
+    def close(self) -> None:
+        if isinstance(self.cuts, Prefetch):
+            self.cuts.close()
+
+
+class Readers:
+    def __init__(self, audios: Iterable[Audio], recognizer: Recognizer, options: Options, may_be_slow: bool) -> None:
+        """`audios` that may be slow are taken from on a thread."""
+        self._recognizer = recognizer
+        self._options = options
+        self._are_lasting = isinstance(audios, Lasting | Sequence)
+        self._wake: Callable[[], None] = lambda: recognizer.wakeups.put(None)
+        self._audios = Prefetch(audios, 1, self._wake) if may_be_slow else iter(audios)
+        self._open: collections.deque[Reader] = collections.deque()
+        self._is_listed = False
+        self.failure: Exception | None = None  # of the list itself
+
+    @property
+    def are_done(self) -> bool:
+        return self._is_listed and not self._open
+
+    def first(self) -> Reader | None:
+        """That of the next recording, if it has come. Also opens as many after it as are worth reading at once."""
+        while not self._is_listed and self._may_open_another():
+            try:
+                audio = next(self._audios)
+            except Exception as error:
+                self._is_listed = True
+                self.failure = None if isinstance(error, StopIteration) else error
+                break
+            if audio is NOT_YET:
+                break
+            self._open.append(self._reader_of(audio))
+        return self._open[0] if self._open else None
+
+    def finish_first(self) -> None:
+        self._open.popleft()
+
+    def close(self) -> None:
+        for reader in self._open:
+            reader.close()
+        if isinstance(self._audios, Prefetch):
+            self._audios.close()
+
+    def _may_open_another(self) -> bool:
+        if not self._open:
+            return True
+        return self._open[-1].may_overlap and len(self._open) < self._recognizer.scheduler.placement.readers
+
+    def _reader_of(self, audio: Audio) -> Reader:
+        model = self._recognizer.model
+        cutter = Cutter(audio, model, self._options)
+        if isinstance(audio, Iterator) and not cutter.recording.is_file:  # the caller's own code stays on its thread
+            return Reader(cutter, cutter.cuts(), may_overlap=False)
+        run_samples = self._recognizer.scheduler.budget.encoder_frames * model.encoder.frame_samples
+        ahead = math.ceil(RUNS_AHEAD * run_samples / (model.longest_piece * SAMPLE_RATE)) + 1
+        # One open file, or one pipe, may be listed twice.
+        is_pipe = isinstance(audio, str | os.PathLike) and not os.path.isfile(audio)  # noqa: PTH113
+        may_overlap = self._are_lasting and not (hasattr(audio, "read") or is_pipe)
+        return Reader(cutter, Prefetch(cutter.cuts(), ahead, self._wake), may_overlap)

@@ -1,0 +1,190 @@
+"""Reads one recording, a little at a time, into pieces."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wavo.audio.mixing import Mixed, Mono16k, mixed
+from wavo.audio.recording import Audio, Recording
+from wavo.audio.samples import NO_SAMPLES, SAMPLE_RATE, Block, room_for
+from wavo.errors import AudioError
+from wavo.graph.weights import Floats
+from wavo.models.silero import CHUNK
+from wavo.models.speech import SpeechModel
+from wavo.notices import Notice, no_speech
+from wavo.speech.chunking.chunk import Piece, chunks
+from wavo.speech.chunking.chunker import Segmenter, recording_rules
+from wavo.speech.chunking.vad import VoiceDetector
+from wavo.speech.options import Options
+
+NOT_YET: Any = object()  # in place of an item that is slow to come
+
+
+class Cut(NamedTuple):
+    piece: Piece | None
+    seconds: float  # all before this time has now been given as pieces, or dropped
+
+
+class Cutter:
+    """A fault in the recording only ends it, so that what came before is transcribed."""
+
+    def __init__(self, audio: Audio, model: SpeechModel, options: Options) -> None:
+        self.recording = Recording(
+            audio,
+            options.sample_rate,
+            track=options.track,
+            language=options.decoding.language,
+            start=options.start,
+            end=options.end,
+        )
+        self.error: AudioError | None = None
+        self._model, self._options = model, options
+        self._crosstalk = Crosstalk() if options.vad and not options.single_pass and not options.channel else None
+        # Two translations of an overlap have no word in common at which to be joined.
+        self._rules = recording_rules(model, overlaps=not options.decoding.translates)
+        self._position = 0  # how far it has been read, in samples
+        self._seconds_cut = 0.0
+
+    def cuts(self) -> Iterator[Cut]:
+        """Gives NOT_YET several times a second, so that its caller is never held up by silence or a slow pipe."""
+        yield from self._whole() if self._options.single_pass else self._at_pauses()
+        yield Cut(None, self._position / SAMPLE_RATE)
+
+    def notices(self, speakers: set[str | None]) -> list[Notice]:
+        """Once it is done, given who was heard in it."""
+        notices, voices = self.recording.notices, self._crosstalk.voices if self._crosstalk else []
+        if len(voices) > 1 and not self._options.split_channels:
+            remedy = "--split-channels reads each by itself"
+            notices.add("channels", f"channels {voices[0]} and {voices[1]} hold different voices; {remedy}")
+        if len(speakers) > 1 and self._crosstalk and self._crosstalk.is_alike:
+            notices.add("channels", "the channels hold the same sound, so every speaker may have the same words")
+        seconds = self._position / SAMPLE_RATE
+        span = min(self._options.start, seconds), seconds
+        return notices.take(*span) + ([] if speakers or self.error else [no_speech(*span)])
+
+    def _at_pauses(self) -> Iterator[Cut]:
+        segmenters: list[Segmenter] = []
+        for gap, mixes in self._mixes():
+            if mixes and (
+                len(mixes) != len(segmenters) or gap > self._rules.gap * CHUNK
+            ):  # it would end a piece anyway
+                yield from self._ended(segmenters)
+                offset, gap = self._position - len(mixes[0]), 0
+                segmenters = [
+                    Segmenter(self._rules, self._model.longest_piece, self._options.vad, offset) for _ in mixes
+                ]
+            for segmenter, samples in zip(segmenters, mixes, strict=False):
+                segmenter.add(np.pad(samples, (gap, 0)) if gap else samples)
+            yield from self._settled(segmenters)
+            yield NOT_YET
+        yield from self._ended(segmenters)
+
+    def _ended(self, segmenters: list[Segmenter]) -> Iterator[Cut]:
+        for segmenter in segmenters:
+            segmenter.end()
+        return self._settled(segmenters)
+
+    def _settled(self, segmenters: list[Segmenter]) -> Iterator[Cut]:
+        for index, segmenter in enumerate(segmenters):
+            while piece := segmenter.next_piece():
+                segmenter.release(piece)
+                self._seconds_cut = min(other.settled_seconds for other in segmenters)
+                samples = room_for(len(piece.samples))  # a view would keep alive all that it was cut from
+                samples[:] = piece.samples
+                yield Cut(replace(piece, samples=samples, speaker=self._speaker(index)), self._seconds_cut)
+        if (seconds := min((each.settled_seconds for each in segmenters), default=0.0)) > self._seconds_cut:
+            self._seconds_cut = seconds
+            yield Cut(None, seconds)
+
+    def _whole(self) -> Iterator[Cut]:
+        limit, offset = self._model.encoder.max_samples, 0
+        wholes: list[Floats] = []
+        for gap, mixes in self._mixes():
+            offset = offset if wholes else gap
+            stop = self._position - offset
+            if stop > limit:
+                problem = f"a single pass takes at most {limit / SAMPLE_RATE:g} s; without one, any length works"
+                self.error = AudioError(f"{self.recording.name}: {problem}")
+                break
+            wholes += [np.zeros(limit, np.float32) for _ in mixes[len(wholes) :]]  # untouched pages cost nothing
+            for whole, samples in zip(wholes, mixes, strict=False):
+                whole[stop - len(samples) : stop] = samples
+            yield NOT_YET
+        for index, whole in enumerate([] if self.error else wholes):
+            samples = whole[: self._position - offset].copy()
+            yield Cut(Piece(offset, samples, NO_SAMPLES, NO_SAMPLES, self._speaker(index)), 0.0)
+
+    def _speaker(self, index: int) -> str | None:
+        return str(index + 1) if self._options.split_channels else None
+
+    def _mixes(self) -> Iterator[Mixed]:
+        mixes = mixed(self._blocks(), self.recording.name, self._options.channel, self._options.split_channels)
+        try:
+            for item in mixes:
+                self._position += item.gap + (len(item.mixes[0]) if item.mixes else 0)
+                yield item
+        except AudioError as error:
+            self.error = error
+
+    def _blocks(self) -> Iterator[Block]:
+        for block in self.recording.blocks():
+            if self._crosstalk:
+                self._crosstalk.add(block)
+            yield block
+
+
+# Notices when channels hold different people, whom a mix would garble.
+
+_LEAD = 10 ** (9 / 10)  # in power: one voice at two microphones differs by less, or always in the same way
+_FAINTEST_POWER = 1e-7
+_CERTAIN = 0.9  # a probability of speech
+_LEAST_LEAD = chunks(0.1)  # in one block, to be worth the detector's time
+_LEAST_SPEECH = chunks(0.25)
+_SHARED = 0.9  # of the correlation that two equal channels have
+_PROBES = 64  # samples of a chunk that its power is taken from
+
+
+class Crosstalk:
+    """A channel has a voice of its own if it holds speech while it is far louder than every other."""
+
+    def __init__(self) -> None:
+        self._detectors: dict[int, VoiceDetector] = {}
+        self._own_speech: dict[int, int] = {}  # chunks, by channel
+        self.is_alike = True  # no channel has ever stood out
+
+    @property
+    def voices(self) -> list[int]:
+        """The channels, counted from 1. It stops looking at two."""
+        return sorted(channel + 1 for channel, count in self._own_speech.items() if count >= _LEAST_SPEECH)
+
+    def add(self, block: Block) -> None:
+        count, channels = int(block.seconds * SAMPLE_RATE / CHUNK), block.samples.shape[1]
+        if channels < 2 or not count or len(self.voices) > 1:
+            return
+        frames = np.arange(count * _PROBES) * (block.rate * CHUNK) // (SAMPLE_RATE * _PROBES)
+        probes = np.stack([channel[frames] for channel in block.samples.T]).reshape(channels, count, _PROBES)
+        probes -= probes.mean(axis=2, keepdims=True)
+        power = np.vecdot(probes, probes) / _PROBES
+        leads = power > np.maximum(_LEAD * np.sort(power, axis=0)[-2], _FAINTEST_POWER)
+        self.is_alike &= not leads.any()
+        if not leads.any() or _has_centred_sound(probes, power):
+            return
+        for channel in map(int, np.flatnonzero(leads.sum(axis=1) >= _LEAST_LEAD)):
+            if channel + 1 not in self.voices:
+                is_speech = self._speech(block, channel)[:count] > _CERTAIN
+                self._own_speech[channel] = self._own_speech.get(channel, 0) + int((is_speech & leads[channel]).sum())
+
+    def _speech(self, block: Block, channel: int) -> Floats:
+        mono = Mono16k("", channel + 1)
+        if channel not in self._detectors:
+            self._detectors[channel] = VoiceDetector()
+        return self._detectors[channel].probabilities(np.concatenate([mono.push(block), mono.flush()]))
+
+
+def _has_centred_sound(probes: Floats, power: Floats) -> bool:
+    """As a voice has in a stereo mix, where an instrument may still make either side the louder."""
+    second, first = np.argsort(power.sum(axis=1))[-2:]
+    shared = np.abs(np.vecdot(probes[first], probes[second])) / _PROBES
+    return bool((2 * shared > _SHARED * (power[first] + power[second]) + _FAINTEST_POWER).sum() >= _LEAST_LEAD)

@@ -1,0 +1,183 @@
+"""Transcribes audio as it arrives: partial phrases while someone speaks, a final one at each pause."""
+
+import collections
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from wavo.audio.mixing import Mono16k
+from wavo.audio.samples import SAMPLE_RATE, Block
+from wavo.graph.weights import Floats
+from wavo.models.speech import SpeechModel
+from wavo.notices import Notices
+from wavo.output.transcript import Event
+from wavo.speech.chunking.chunk import Piece
+from wavo.speech.chunking.chunker import Segmenter, live_rules
+from wavo.speech.options import LiveOptions
+from wavo.speech.recognize import plans
+from wavo.speech.recognize.hypothesis import Hypothesis
+from wavo.speech.recognize.language import Spoken
+from wavo.speech.recognize.plans import with_capitals
+from wavo.speech.recognize.recognizer import Attempt, Context, Hearing, Recognition, Recognizer
+from wavo.speech.words import segments
+
+STREAM_NAME = "the stream"
+_BLOCK_SECONDS = 0.016  # mixing and resampling go by fixed blocks, so the caller's cannot change a result
+_PARTIAL_SECONDS = 0.38
+
+
+class Captioner:
+    """Audio is let go only once its events are stored, so after an exception `catch_up` can simply be called again."""
+
+    def __init__(self, recognizer: Recognizer, options: LiveOptions, like: Block, start: float) -> None:
+        """The audio has the rate and the layout of `like`, and its clock begins at `start`."""
+        self._recognizer, self._like, self._gives_partials = recognizer, like, options.partials
+        self.block_size = round(like.rate * _BLOCK_SECONDS)
+        self._mono = Mono16k(STREAM_NAME, options.channel)
+        longest = recognizer.model.longest_piece
+        self._segmenter = Segmenter(live_rules(options.pause), longest, offset=round(start * SAMPLE_RATE))
+        self._history = History(recognizer.model, is_growing=bool(recognizer.growing_to))
+        self._unmixed = np.zeros((0, 1), np.float32)
+        self._draft: Sequence[int] = ()  # the last guess at the phrase in progress
+        self._read_ahead: tuple[Piece, list[Hypothesis]] | None = None
+        self._partial_at = start
+        self._is_partial_shown = False
+        self._events: list[Event] = []
+        self._partial: list[Event] = []  # the newest, until it is taken or outdated
+        self.phrase_start: float | None = None
+        self.notices = Notices()
+        self.spoken = Spoken(recognizer)
+
+    def add(self, blocks: Sequence[Floats]) -> None:
+        """Each is [frames, channels], at the stream's own rate."""
+        if parts := [samples for samples in (self._unmixed, *blocks) if len(samples)]:
+            self._unmixed = np.concatenate(parts)
+
+    def catch_up(self, is_last: bool) -> None:
+        size = self.block_size
+        while len(self._unmixed) >= (1 if is_last else size):
+            self._segmenter.add(self._mono.push(self._like._replace(samples=self._unmixed[:size])))
+            self._unmixed = self._unmixed[size:]
+            self._settle()
+        if is_last:
+            self._segmenter.add(self._mono.flush())
+            self._segmenter.end()
+        self._settle()
+        phrase = self._segmenter.phrase
+        self.phrase_start = phrase.start if phrase else None
+        if phrase:
+            self._follow(phrase)
+
+    def take_events(self) -> list[Event]:
+        events, self._events, self._partial = self._events + self._partial, [], []
+        return events
+
+    def _settle(self) -> None:
+        while piece := self._segmenter.next_piece():
+            hypotheses = self._read(piece)
+            self._events += self._finals(hypotheses)
+            self._segmenter.release(piece)
+            self._read_ahead, self._draft, self._is_partial_shown, self._partial = None, (), False, []
+            for hypothesis in hypotheses:
+                self._history.add(hypothesis)
+                self.spoken.add(hypothesis)
+                hypothesis.note_losses(self.notices)
+
+    def _follow(self, phrase: Piece) -> None:
+        """When the speaker pauses, the final is computed at once, to be sent if the pause holds.
+
+        Half of all pauses do not, so that is only for time which no other stream needs.
+        """
+        may_read_ahead = self._segmenter.is_pausing and not self._recognizer.scheduler.has_live_work
+        hypotheses = self._read(phrase) if may_read_ahead else []
+        now = self._segmenter.judged_seconds
+        if not self._gives_partials or now - self._partial_at < _PARTIAL_SECONDS:
+            return
+        if len(hypotheses) != 1:
+            # An encoder that works bit by bit has the context already. For any other it is not worth the wait.
+            context = self._history.context_for(phrase) if self._recognizer.growing_to else Context()
+            attempt = Attempt(phrase, is_aligned=False, context=context, draft=self._draft)
+            plan = self.spoken.plan(attempt, plans.once, is_checked=False)
+            hypotheses = Recognition(self._recognizer, phrase, plan).wait()
+        (hypothesis,) = hypotheses
+        self._draft, self._partial_at = hypothesis.tokens, now
+        segment = replace(segments.whole(hypothesis), truncated=False, words=[])
+        if segment.text or self._is_partial_shown:
+            self._partial = [Event(**vars(segment), final=False)]
+        self._is_partial_shown = bool(segment.text)
+
+    def _read(self, piece: Piece) -> list[Hypothesis]:
+        known = self._read_ahead
+        if not known or (known[0].start, known[0].end) != (piece.start, piece.end):
+            # The words of a translation do not go with the sounds at their times.
+            context = Context() if self._recognizer.decoding.translates else self._history.context_for(piece)
+            attempt = Attempt(piece, context=context, draft=self._draft, hearing=Hearing())
+            plan = self.spoken.plan(attempt, functools.partial(plans.thoroughly, self._recognizer), is_checked=True)
+            known = self._read_ahead = piece, Recognition(self._recognizer, piece, plan).wait()
+            self._draft = known[1][0].tokens
+        return known[1]
+
+    def _finals(self, hypotheses: Sequence[Hypothesis]) -> list[Event]:
+        events, last_word = [], self._history.last_word
+        for hypothesis in hypotheses:
+            segment = segments.whole(replace(hypothesis, words=with_capitals(hypothesis.words, last_word)))
+            if segment.words:
+                last_word = segment.words[-1].word
+                segment = replace(segment, start=segment.words[0].start, end=segment.words[-1].end)
+                events.append(Event(**vars(segment), final=True))
+            elif self._is_partial_shown and not events:  # takes back a partial that came to nothing
+                events.append(Event(**vars(segment), final=False))
+        return events
+
+
+# What a stream has settled last, for the next phrase to be heard after.
+
+_CONTEXT_SECONDS, _LEAST_CONTEXT_SECONDS = 4.0, 1.5
+_ENOUGH_SECONDS = 8.0  # of a phrase and its context together; more gains no words, and delays the final
+_FORGOTTEN_AFTER = 2.0  # seconds of quiet
+_OTHER_VOICE_DECIBELS = 10  # the model would pass over the quieter
+
+
+class History:
+    def __init__(self, model: SpeechModel, is_growing: bool) -> None:
+        """An encoder that works bit by bit needs a context that stays the same as the phrase grows."""
+        self._least = _CONTEXT_SECONDS if is_growing else _LEAST_CONTEXT_SECONDS
+        self._longest = model.longest_piece  # seconds of a phrase and its context together
+        self._most_tokens = model.decoder.max_positions // 4  # the phrase needs the rest
+        self._words: collections.deque[Context] = collections.deque(maxlen=32)
+        self._end = self._level = 0.0
+        self.last_word: str | None = None
+
+    def add(self, hypothesis: Hypothesis) -> None:
+        piece, words = hypothesis.piece, hypothesis.words
+        if not self._leads_to(piece) or hypothesis.truncated:
+            self._words.clear()
+        self.last_word = words[-1].text if words else self.last_word
+        if hypothesis.truncated or not words:
+            return
+        joints = [(before.end + after.start) / 2 - piece.start for before, after in itertools.pairwise(words)]
+        sounds = np.split(piece.samples.copy(), [round(joint * SAMPLE_RATE) for joint in joints])
+        self._words += [Context(samples, word.tokens) for samples, word in zip(sounds, words, strict=True)]
+        self._end, self._level = piece.end, piece.level()
+
+    def context_for(self, piece: Piece) -> Context:
+        wanted = max(_ENOUGH_SECONDS - piece.seconds, self._least)
+        samples_left = min(wanted, _CONTEXT_SECONDS, self._longest - piece.seconds) * SAMPLE_RATE
+        tokens_left, kept = self._most_tokens, list[Context]()
+        for word in reversed(self._words) if self._leads_to(piece) else ():
+            samples_left -= len(word.samples)
+            tokens_left -= len(word.tokens)
+            if samples_left < 0 or tokens_left < 0:
+                break
+            kept.insert(0, word)
+        if not kept:
+            return Context()
+        return Context(
+            np.concatenate([word.samples for word in kept]), [token for word in kept for token in word.tokens]
+        )
+
+    def _leads_to(self, piece: Piece) -> bool:
+        return piece.start - self._end < _FORGOTTEN_AFTER and abs(piece.level() - self._level) < _OTHER_VOICE_DECIBELS

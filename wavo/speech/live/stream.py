@@ -1,0 +1,130 @@
+"""The public stream. It keeps each block before anything can go wrong, and works on it out of Ctrl-C's reach."""
+
+from __future__ import annotations
+
+import collections
+from dataclasses import dataclass, field
+
+from numpy.typing import ArrayLike
+
+from wavo.audio.arrays import BlockReader
+from wavo.engine.request import Wakeups
+from wavo.engine.scheduler import Scheduler
+from wavo.engine.step_thread import StepThread
+from wavo.errors import AudioError, UsageError, WavoError
+from wavo.graph.weights import Floats
+from wavo.notices import Notice, warn_of
+from wavo.output.transcript import Event
+from wavo.speech.live.captioner import STREAM_NAME, Captioner
+
+_LOUDEST = 1e12  # beyond this, a sum of squares overflows
+
+
+@dataclass
+class _Call:
+    """A `feed` or a `finish` that waits for the stream's thread."""
+
+    wakeups: Wakeups = field(default_factory=Wakeups)
+    error: BaseException | None = None
+    is_done: bool = False
+
+
+class Stream:
+    """Made by `Transcriber.stream`. One thread at a time may feed it."""
+
+    def __init__(self, captioner: Captioner, scheduler: Scheduler) -> None:
+        self._captioner, self._scheduler = captioner, scheduler
+        self._unheard: collections.deque[Floats] = collections.deque()
+        self._reader = BlockReader(STREAM_NAME)
+        self._samples_fed = 0
+        self._losses: list[Notice] = []
+        self._doubts: list[Notice] = []
+        self._calls: collections.deque[_Call] = collections.deque()
+        self._is_behind = False  # whether there may be events to give
+        self._is_ending = self._is_finished = False
+        self._thread = StepThread("wavo-stream", self._answer)
+        scheduler.streams.add(self)
+
+    @property
+    def notices(self) -> list[Notice]:
+        """About the speech that has been settled so far."""
+        return sorted(self._losses + self._doubts, key=lambda notice: notice.start)
+
+    @property
+    def language(self) -> str:
+        """The code of the one that is spoken: as it was given, or has been detected so far."""
+        return self._captioner.spoken.language
+
+    @property
+    def phrase_start(self) -> float | None:
+        """Where the speech that is not yet settled begins, with its margin; None while nobody speaks."""
+        return self._captioner.phrase_start
+
+    def feed(self, block: ArrayLike, /) -> list[Event]:
+        """Takes any number of samples. A call gives at most one partial, so a caller that has fallen
+        behind catches up by passing all that is waiting.
+
+        Unless the block itself is refused, an exception loses nothing: the next call gives the events.
+        """
+        was_behind, self._is_behind = self._is_behind, True
+        try:
+            samples = self._checked(block)
+        except WavoError:
+            raise
+        except BaseException:  # from a signal handler, in the middle of the copy
+            self._unheard.append(self._checked(block))
+            raise
+        self._unheard.append(samples)
+        blocks_before = self._samples_fed // self._captioner.block_size
+        self._samples_fed += len(samples)
+        self._is_behind = was_behind or self._samples_fed // self._captioner.block_size > blocks_before
+        return self._catch_up() if self._is_behind else []
+
+    def finish(self) -> list[Event]:
+        """Settles the phrase in progress, and ends the stream. After an exception it may be called again."""
+        self._require_open(self._is_finished)
+        self._is_ending = True
+        self._scheduler.streams.discard(self)
+        events = self._catch_up()
+        self._is_finished = True
+        return events
+
+    def _require_open(self, is_over: bool) -> None:
+        self._scheduler.require_open()
+        if is_over:
+            raise UsageError("the stream is finished; start another with model.stream()")
+
+    def _checked(self, block: ArrayLike) -> Floats:
+        self._require_open(self._is_ending)
+        samples = self._reader.read(block)
+        if not -_LOUDEST < samples.min(initial=0) <= samples.max(initial=0) < _LOUDEST:
+            raise AudioError(f"{STREAM_NAME}: it holds samples that are NaN, infinite or absurdly large")
+        return samples
+
+    def _catch_up(self) -> list[Event]:
+        call = _Call()
+        self._calls.append(call)
+        self._thread.wake()
+        while not call.is_done:
+            self._scheduler.wait(call.wakeups)
+        if call.error:
+            raise call.error
+        losses, self._doubts = self._captioner.notices.take(), self._captioner.spoken.notices()
+        self._losses += losses
+        warn_of(losses, STREAM_NAME)
+        self._is_behind = False
+        return self._captioner.take_events()
+
+    def _answer(self) -> bool:
+        """The thread's step."""
+        if not self._calls:
+            return False
+        call, is_last = self._calls.popleft(), self._is_ending
+        try:
+            self._captioner.add([self._unheard.popleft() for _ in range(len(self._unheard))])
+            self._captioner.catch_up(is_last)
+        except BaseException as error:
+            call.error = error
+        call.is_done = True
+        call.wakeups.put(None)
+        return True

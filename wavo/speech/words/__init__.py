@@ -1,0 +1,1 @@
+"""From tokens to segments: timed words, stitching across chunks, annotation, and sentences."""

@@ -1,0 +1,76 @@
+"""Groups words into segments that read well."""
+
+from collections.abc import Iterator, Sequence
+
+from wavo.output.breaks import break_strength, ends_sentence
+from wavo.output.transcript import Segment
+from wavo.speech.recognize.hypothesis import Hypothesis
+from wavo.speech.words.timed import SpeltWord, mean_logprob, text_of
+
+_PAUSE_SECONDS = 1.0  # ends a segment, whatever the punctuation
+_LONGEST_SECONDS = 12.0
+
+
+def whole(hypothesis: Hypothesis) -> Segment:
+    """The piece as one segment."""
+    piece = hypothesis.piece
+    return Segment(
+        start=piece.start,
+        end=piece.end,
+        text=text_of(hypothesis.words),
+        tokens=hypothesis.tokens,
+        avg_logprob=sum(hypothesis.logprobs) / max(len(hypothesis.logprobs), 1),
+        truncated=hypothesis.truncated,
+        words=[spelt.word for spelt in hypothesis.words],
+        speaker=piece.speaker,
+        no_speech_prob=piece.no_speech_probabilities([(0.0, piece.seconds)])[0],
+        language=hypothesis.language,
+    )
+
+
+def of_words(words: Sequence[SpeltWord], speaker: str | None, language: str) -> Segment:
+    public = [spelt.word for spelt in words]
+    return Segment(
+        start=public[0].start,
+        end=public[-1].end,
+        text=text_of(words),
+        tokens=[token for spelt in words for token in spelt.tokens],
+        avg_logprob=mean_logprob(words),
+        truncated=any(spelt.precedes_loss for spelt in words),
+        words=public,
+        speaker=speaker,
+        no_speech_prob=min(spelt.no_speech_probability for spelt in words),
+        language=language,
+    )
+
+
+def sentences(words: Sequence[SpeltWord], language: str) -> Iterator[Sequence[SpeltWord]]:
+    first = 0
+    for stop, word in enumerate(words, 1):
+        if stop == len(words) or _is_break(word, words[stop]):
+            yield from _phrases(words[first:stop], language)
+            first = stop
+
+
+def _is_break(word: SpeltWord, following: SpeltWord) -> bool:
+    """A small letter shows that the sentence goes on, as in '"Why?" he asked.'"""
+    goes_on = following.text.strip()[0].islower() and not following.is_fixed
+    is_pause = following.start - word.end >= _PAUSE_SECONDS
+    return is_pause or word.precedes_loss or (ends_sentence(word.text) and not goes_on)
+
+
+def _phrases(words: Sequence[SpeltWord], language: str) -> Iterator[Sequence[SpeltWord]]:
+    """Halves a long sentence at its most natural break near the middle."""
+    count = len(words)
+    if count < 2 or words[-1].end - words[0].start <= _LONGEST_SECONDS:
+        yield words
+        return
+
+    public = [spelt.word for spelt in words]
+
+    def merit(at: int) -> float:
+        return break_strength(public[at - 1], public[at], language) - 4 * abs(at / count - 0.5)
+
+    cut = max(range(1, count), key=merit)
+    yield from _phrases(words[:cut], language)
+    yield from _phrases(words[cut:], language)

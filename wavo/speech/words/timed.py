@@ -1,0 +1,156 @@
+"""From tokens and their frames to timed words."""
+
+import bisect
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wavo.audio.samples import SAMPLE_RATE
+from wavo.models.silero import CHUNK
+from wavo.output.transcript import Word
+from wavo.speech.chunking.chunk import Piece, stretches, with_edges
+from wavo.speech.chunking.vad import POSSIBLE, SURE
+from wavo.tokens.tokenizer import Tokenizer
+from wavo.tokens.words import split_words
+
+# From tokens to timed words.
+
+Span = tuple[float, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeltWord:
+    """A word, with what its segment will need to know. Times are the recording's."""
+
+    text: str  # with the space before it
+    start: float
+    end: float
+    attended: Span  # where the model looked for it, quiet or not
+    tokens: list[int]
+    logprobs: list[float]
+    no_speech_probability: float
+    is_fixed: bool = False  # spelt as a key term was typed
+    precedes_loss: bool = False  # the last of a hypothesis that was truncated
+
+    @property
+    def letters(self) -> str:
+        return letters_of(self.text)
+
+    @property
+    def word(self) -> Word:
+        probability = sum(map(math.exp, self.logprobs)) / len(self.logprobs)
+        return Word(self.text, round(self.start, 3), round(self.end, 3), round(probability, 3))
+
+
+@dataclass(frozen=True)
+class Speller:
+    tokenizer: Tokenizer
+    language: str
+
+    def words(
+        self, piece: Piece, tokens: list[int], logprobs: list[float], spans: Sequence[Span] | None
+    ) -> list[SpeltWord]:
+        """`spans` are the tokens', in seconds of the piece. Without them, each word has the times of the whole."""
+        spellings = split_words(self.tokenizer, tokens, self.language)
+        if spans:
+            attended = [(spans[spelling.first][0], spans[spelling.silent - 1][1]) for spelling in spellings]
+            sounding = trim_to_sound(attended, piece)
+        else:
+            attended = sounding = [(0.0, piece.seconds)] * len(spellings)
+        origin, no_speech = piece.start, piece.no_speech_probabilities(sounding)
+        return [
+            SpeltWord(
+                text=spelling.text,
+                start=origin + start,
+                end=origin + end,
+                attended=(origin + first, origin + last),
+                tokens=tokens[spelling.first : spelling.stop],
+                logprobs=logprobs[spelling.first : spelling.stop],
+                no_speech_probability=probability,
+            )
+            for spelling, (start, end), (first, last), probability in zip(
+                spellings, sounding, attended, no_speech, strict=True
+            )
+        ]
+
+
+def letters_of(text: str) -> str:
+    """What two readings of one word have in common."""
+    return "".join(filter(str.isalnum, text)).lower()
+
+
+def text_of(words: Sequence[SpeltWord]) -> str:
+    return "".join(word.text for word in words).strip()
+
+
+def mean_logprob(words: Sequence[SpeltWord]) -> float:
+    logprobs = [logprob for word in words for logprob in word.logprobs]
+    return sum(logprobs) / max(len(logprobs), 1)
+
+
+def in_sequence(words: Sequence[SpeltWord]) -> list[SpeltWord]:
+    """Words from different readings, with none beginning before the last has ended."""
+    ordered = list(words[:1])
+    for word in words[1:]:
+        earliest = ordered[-1].end
+        ordered.append(replace(word, start=earliest, end=max(word.end, earliest)) if word.start < earliest else word)
+    return ordered
+
+
+# Word times: the spans that the model attended to, trimmed to where there is sound.
+
+_TICK = 0.01
+_PAUSE_TICKS = 15  # longer than the closure of a stop consonant
+_LEAST_TICKS = 2
+_TICKS_AT_ONCE = 400  # so few stay in the processor's cache
+_DETECTOR_DELAY_TICKS = 25  # at its worst
+
+
+def trim_to_sound(spans: Sequence[tuple[float, float]], piece: Piece) -> list[tuple[float, float]]:
+    """Warping hands every pause to some word. Each keeps only its longest stretch between pauses."""
+    pauses = _pauses(piece)
+    sounds, trimmed, earliest, length = stretches(~pauses), [], 0, len(pauses)
+    sound_starts, sound_ends = [low for low, _ in sounds], [high for _, high in sounds]
+    for index, (start, end) in enumerate(spans):
+        latest = max(length - (len(spans) - index) * _LEAST_TICKS, 0)
+        first = min(max(round(start / _TICK), earliest), latest)
+        stop = min(max(round(end / _TICK), first + _LEAST_TICKS), latest + _LEAST_TICKS)
+        if heard := sounds[bisect.bisect_right(sound_ends, first) : bisect.bisect_left(sound_starts, stop)]:
+            first, stop = max(((max(first, low), min(stop, high)) for low, high in heard), key=_length)
+        earliest = min(stop, length)
+        trimmed.append((first * _TICK, earliest * _TICK))
+    return trimmed
+
+
+def _length(stretch: tuple[int, int]) -> int:
+    return stretch[1] - stretch[0]
+
+
+def _pauses(piece: Piece) -> NDArray[np.bool_]:
+    """For each tick, whether it lies in a long stretch of quiet, or of breath."""
+    samples, size = piece.samples, round(_TICK * SAMPLE_RATE)
+    ticks = samples[: len(samples) // size * size].reshape(-1, size)
+    power = np.empty(len(ticks), np.float32)
+    for first in range(0, len(ticks), _TICKS_AT_ONCE):
+        # Differences lift the weak, high consonants.
+        part = ticks[first : first + _TICKS_AT_ONCE].reshape(-1)
+        steps = np.empty_like(part)
+        np.subtract(part[1:], part[:-1], out=steps[1:])
+        by_tick = steps.reshape(-1, size)[:, 1:]
+        power[first : first + _TICKS_AT_ONCE] = np.vecdot(by_tick, by_tick)
+    decibels = 10 * np.log10(power + 1e-20)
+    pauses = np.zeros(len(ticks), bool)
+    if len(ticks):
+        floor, loud = np.sort(decibels)[[len(ticks) // 20, len(ticks) * 9 // 10]]
+        floor = max(floor, loud - 45)
+        is_quiet = np.convolve(with_edges(decibels, 1), np.ones(3) / 3, "valid") < floor + 0.4 * (loud - floor)
+        if piece.voice.any():  # the detector knows a loud breath from a word, a chunk or so late
+            voice = np.interp(np.arange(len(ticks)) * size / CHUNK + 1, np.arange(len(piece.voice)), piece.voice)
+            is_quiet |= (voice < SURE) & (decibels < loud - 10)
+            is_quiet[: max(int((voice > POSSIBLE).argmax()) - _DETECTOR_DELAY_TICKS, 0)] = True
+        for first, stop in stretches(is_quiet):
+            pauses[first:stop] = stop - first >= _PAUSE_TICKS or first == 0 or stop == len(ticks)
+    return pauses

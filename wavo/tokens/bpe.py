@@ -1,0 +1,91 @@
+"""Byte-pair encoding of plain text by a GGUF vocabulary, through the tokenizers library."""
+
+from tokenizers import Regex, models, normalizers, pre_tokenizers
+from tokenizers import Tokenizer as Merger
+
+from wavo.formats import token_types
+from wavo.formats.model_file import ModelFile
+from wavo.formats.token_types import STAND_INS
+
+# Byte-level vocabularies, such as GPT-2's: how they spell bytes, and how they split text before merging.
+
+_RULES = ("smollm", "llama-bpe", "gpt-2", "gpt-4o")
+_ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "gpt2": "gpt-2"}
+
+_BYTE_OF = {STAND_INS.get(byte, chr(byte)): byte for byte in range(256)}
+
+
+def splitting_rule(file: ModelFile) -> str:
+    is_gpt2 = file.text("general.architecture", "") == "gpt2"  # whose older files do not say
+    stated = file.text("tokenizer.ggml.pre", "gpt-2" if is_gpt2 else "(none)")
+    rule = _ALIASES.get(stated, stated)
+    if rule not in _RULES:
+        file.refuse(f"tokenizer rule {stated!r:.40} is not supported; wavo knows {', '.join(_RULES)}")
+    return rule
+
+
+def piece_bytes(piece: str) -> bytes:
+    """A piece that is not spelt in this alphabet is plain text."""
+    if all(character in _BYTE_OF for character in piece):
+        return bytes(_BYTE_OF[character] for character in piece)
+    return piece.encode()
+
+
+# Sets up the tokenizers library to merge plain text as a GGUF vocabulary says.
+# `vocabulary` is always the pieces that merging may produce, with their tokens.
+
+_MERGES = "tokenizer.ggml.merges"
+_PATTERNS = {"llama-bpe": token_types.LLAMA3_PATTERN, "gpt-4o": token_types.O200K_PATTERN}
+
+
+def byte_level_merger(file: ModelFile, vocabulary: dict[str, int], rule: str) -> Merger:
+    pattern = _PATTERNS.get(rule)
+    steps: list[pre_tokenizers.PreTokenizer] = []
+    if pattern:
+        steps.append(pre_tokenizers.Split(Regex(pattern), "isolated"))
+    elif rule == "smollm":
+        steps.append(pre_tokenizers.Digits(individual_digits=True))
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern))
+
+    merger = Merger(models.BPE(vocabulary, _stored_merges(file, vocabulary), ignore_merges=bool(pattern)))
+    merger.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    return merger
+
+
+def sentencepiece_merger(
+    file: ModelFile, vocabulary: dict[str, int], types: list[int], unknown: int | None, adds_space: bool
+) -> Merger:
+    merges = _sentencepiece_merges(file, vocabulary, types)
+    if unknown is None:
+        model = models.BPE(vocabulary, merges, byte_fallback=True)
+    else:
+        piece = file.texts("tokenizer.ggml.tokens")[unknown]
+        model = models.BPE(vocabulary | {piece: unknown}, merges, byte_fallback=True, unk_token=piece)
+
+    merger = Merger(model)
+    prefix = [normalizers.Prepend("▁")] if adds_space else []
+    merger.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
+    return merger
+
+
+def _sentencepiece_merges(file: ModelFile, vocabulary: dict[str, int], types: list[int]) -> list[tuple[str, str]]:
+    """The piece with the best score is merged first. Files whose scores are all alike may list merges instead."""
+    scores = file.numbers("tokenizer.ggml.scores", [0.0] * len(types))
+    if len(scores) != len(types):
+        file.refuse("its token scores do not fit its tokens")
+    if len(set(scores)) == 1 and _MERGES in file.metadata:
+        return _stored_merges(file, vocabulary)
+    text_pieces = [piece for piece, token in vocabulary.items() if types[token] != token_types.BYTE]
+    # Among equal scores the lower id is first, except that SentencePiece merges runs of spaces last.
+    text_pieces.sort(key=lambda piece: (-scores[vocabulary[piece]], set(piece) == {"▁"}))
+    return token_types.merges_of({piece: vocabulary[piece] for piece in text_pieces})
+
+
+def _stored_merges(file: ModelFile, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
+    """Without those that would make a control token."""
+    merges = []
+    for merge in file.texts(_MERGES, []):
+        left, _, right = merge.partition(" ")
+        if left in vocabulary and right in vocabulary and left + right in vocabulary:
+            merges.append((left, right))
+    return merges
