@@ -13,8 +13,8 @@ import soundfile
 from wavo import Moonshine
 from wavo.backends.cpu import thread_count
 from wavo.graph.weights import Floats
-from wavo.speech.chunking.chunk import Piece
-from wavo.speech.chunking.chunker import RECORDING, Segmenter
+from wavo.speech.chunking.chunk import Chunk
+from wavo.speech.chunking.chunker import RECORDING, Chunker
 
 T = TypeVar("T")
 Table = dict[str, dict[str, float]]  # figures by name, for each row
@@ -35,13 +35,13 @@ def read(path: Path) -> Floats:
     return samples
 
 
-def pieces_of(samples: Floats, overlapping: bool = False) -> Iterator[Piece]:
-    segmenter = Segmenter(RECORDING if overlapping else replace(RECORDING, overlap=0), longest_seconds=20.0)
-    segmenter.add(samples)
-    segmenter.end()
-    while piece := segmenter.next_piece():
-        segmenter.release(piece)
-        yield piece
+def chunks_of(samples: Floats, overlapping: bool = False) -> Iterator[Chunk]:
+    chunker = Chunker(RECORDING if overlapping else replace(RECORDING, overlap=0), longest_seconds=20.0)
+    chunker.add(samples)
+    chunker.end()
+    while chunk := chunker.next_chunk():
+        chunker.release(chunk)
+        yield chunk
 
 
 class Wavo:
@@ -73,9 +73,9 @@ class TranscribeCpp:
             return str(error.partial_result.text)
 
     def files(self, paths: Sequence[Path]) -> Callable[[], list[str]]:
-        """It has no splitter, so it is handed wavo's pieces, with no overlap; reading and detection cost it nothing."""
-        recordings = [[piece.samples for piece in pieces_of(read(path))] for path in paths]
-        return lambda: [" ".join(map(self.one_pass, pieces)) for pieces in recordings]
+        """It has no splitter, so it is handed wavo's chunks, with no overlap; reading and detection cost it nothing."""
+        recordings = [[chunk.samples for chunk in chunks_of(read(path))] for path in paths]
+        return lambda: [" ".join(map(self.one_pass, chunks)) for chunks in recordings]
 
 
 class MoonshineVoice:

@@ -10,7 +10,7 @@ import soundfile
 import soxr
 
 from benchmarks import peaks
-from benchmarks.engines import Table, in_turns, pieces_of, read
+from benchmarks.engines import Table, chunks_of, in_turns, read
 from benchmarks.manifests import read_manifest
 from wavo.audio.recording import Audio, Recording
 from wavo.audio.samples import Block
@@ -19,7 +19,7 @@ from wavo.backends.native.program import NativeProgram
 from wavo.formats.gguf import read_gguf
 from wavo.models import load_speech_model
 from wavo.speech.chunking import vad
-from wavo.speech.chunking.reader import NOT_YET, Cutter
+from wavo.speech.chunking.reader import NOT_YET, ChunkReader
 from wavo.speech.options import checked_options
 
 
@@ -33,7 +33,9 @@ def speed(model_path: Path) -> Table:
     model = load_speech_model(read_gguf(model_path))
 
     def cut(audio: Audio) -> int:
-        return sum(1 for cut in Cutter(audio, model, checked_options({})).cuts() if cut is not NOT_YET and cut.piece)
+        return sum(
+            1 for cut in ChunkReader(audio, model, checked_options({})).cuts() if cut is not NOT_YET and cut.chunk
+        )
 
     def decoded(file: Path) -> Iterator[Block]:
         return Recording(file, 16000).blocks()
@@ -55,4 +57,4 @@ def detector_profile() -> Table:
     vad.VoiceDetector().probabilities(recordings[0][:512])
     program = vad._idle_networks(os.getpid())[-1]._program  # the one that a single thread always gets
     assert isinstance(program, NativeProgram) and isinstance(program._backend, NativeBackend)
-    return peaks.shares(program._backend, lambda: [list(pieces_of(recording)) for recording in recordings])
+    return peaks.shares(program._backend, lambda: [list(chunks_of(recording)) for recording in recordings])

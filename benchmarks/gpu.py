@@ -71,7 +71,7 @@ def text(adapter: Adapter, count: int) -> Table:
                 state.choose(token_rows([(sequence, position, [5])]), [GREEDY], [()], backend.steps_per_run).result()
 
         works = {
-            "prompt": lambda: state.read(token_rows([(sequence, 0, range(count))])).result(),
+            "prompt": lambda: state.prefill(token_rows([(sequence, 0, range(count))])).result(),
             "generation": generate,
         }
         in_turns(works, rounds=1)

@@ -14,7 +14,7 @@ import numpy as np
 
 import wavo
 from benchmarks import subtitles
-from benchmarks.engines import pieces_of
+from benchmarks.engines import chunks_of
 from benchmarks.manifests import Clip, read_manifest
 from wavo.audio.samples import SAMPLE_RATE
 from wavo.graph.weights import Floats
@@ -98,11 +98,11 @@ def false_sentence_ends(model: wavo.Transcriber) -> Share:
 def _cut_verdicts(model: wavo.Transcriber, clip: Clip) -> Iterator[bool]:
     samples = clip.samples()
     ends = _sentence_ends(model.transcribe(samples, word_timestamps=True))
-    for piece in pieces_of(samples, overlapping=True):
-        if piece.overlap:
-            around = {"start": max(piece.own_end - _AROUND_CUT, 0), "end": piece.end + _AROUND_CUT}
+    for chunk in chunks_of(samples, overlapping=True):
+        if chunk.overlap:
+            around = {"start": max(chunk.own_end - _AROUND_CUT, 0), "end": chunk.end + _AROUND_CUT}
             true_ends = _sentence_ends(model.transcribe(samples, word_timestamps=True, **around))  # type: ignore[arg-type]
-            near = [end for end in ends if piece.own_end - 0.5 < end < piece.end + 0.5]
+            near = [end for end in ends if chunk.own_end - 0.5 < end < chunk.end + 0.5]
             yield any(all(abs(end - true_end) > 0.3 for true_end in true_ends) for end in near)
 
 

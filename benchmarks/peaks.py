@@ -114,7 +114,7 @@ def _needs(backend: NativeBackend, work: Callable[[], object]) -> dict[str, coll
 
     def counting(program: NativeProgram, tables: Mapping[Rows, RowTable], *inputs: Any, **options: Any) -> Any:
         outputs = run(program, tables, *inputs, **options)
-        steps = int((outputs.result()[0][0, ::2] != ops.NOT_PICKED).sum()) if program._blanks else 1
+        steps = int((outputs.result()[0][0, ::2] != ops.NOT_SAMPLED).sum()) if program._blanks else 1
         for op in program._ops:
             needs[describe(op)].update(
                 {name: steps * amount for name, amount in _need(op, tables[op.out.rows], backend).items()}

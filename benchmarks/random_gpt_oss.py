@@ -92,12 +92,12 @@ def _add_keys(writer: gguf.GGUFWriter, shape: Shape) -> None:
 
 def _add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
     """Bytes, then numbered words that only the model can write, then the marks."""
-    pieces = [*(STAND_INS.get(byte, chr(byte)) for byte in range(256)), "Ġa"]
-    pieces += [f"Ġw{token}" for token in range(len(pieces), size - len(MARKS))]
+    chunks = [*(STAND_INS.get(byte, chr(byte)) for byte in range(256)), "Ġa"]
+    chunks += [f"Ġw{token}" for token in range(len(chunks), size - len(MARKS))]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-4o")
-    writer.add_token_list(pieces + MARKS)
-    writer.add_token_types([NORMAL] * len(pieces) + [CONTROL] * len(MARKS))
+    writer.add_token_list(chunks + MARKS)
+    writer.add_token_types([NORMAL] * len(chunks) + [CONTROL] * len(MARKS))
     writer.add_token_merges(["Ġ a"])
-    writer.add_bos_token_id(len(pieces))
-    writer.add_eos_token_id(len(pieces) + MARKS.index("<|return|>"))
+    writer.add_bos_token_id(len(chunks))
+    writer.add_eos_token_id(len(chunks) + MARKS.index("<|return|>"))

@@ -216,7 +216,7 @@ fn advance(search: Progress, beam: i32) {
         table.rows[row].$column += 1;
 #endfor
     } else {
-        table.rows[row].token = i32(NOT_PICKED);
+        table.rows[row].token = i32(NOT_SAMPLED);
         table.rows[row].step += 1;
     }
     out[at] = result;

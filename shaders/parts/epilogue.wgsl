@@ -42,8 +42,8 @@ fn load_turn(position: i32, quad: u32) -> vec4f {
     var digits = u32(abs(position));
     var turn = vec4f(1.0, 0.0, 1.0, 0.0);
 #for i in TURN_LEVELS
-    turn = times(turn, vectors[FIRST_TURN + (${i}u * TURN_STEPS + digits % TURN_STEPS) * ROTARY_QUADS + quad]);
-    digits /= TURN_STEPS;
+    turn = times(turn, vectors[FIRST_TURN + (${i}u * ROPE_STEPS + digits % ROPE_STEPS) * ROTARY_QUADS + quad]);
+    digits /= ROPE_STEPS;
 #endfor
     return select(turn, turn * vec4f(1.0, -1.0, 1.0, -1.0), position < 0);
 }

@@ -75,7 +75,7 @@ def test_auto_passes_over_a_software_adapter(hardware, tiny_path, monkeypatch):
 def test_a_wrong_gpu_is_caught_remembered_and_cleared_by_doctor(hardware, fresh_cache, tiny_path, monkeypatch, command):
     quick = known_answers.gpu_checks
     monkeypatch.setattr(
-        known_answers, "gpu_checks", lambda thorough: (check for check in quick(False) if check[0] == "pick")
+        known_answers, "gpu_checks", lambda thorough: (check for check in quick(False) if check[0] == "sample")
     )
     monkeypatch.setattr("wavo.cli.commands.machine.list_adapters", lambda: [hardware])
     with monkeypatch.context() as driver:

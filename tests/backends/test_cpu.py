@@ -226,14 +226,14 @@ def test_a_fork_waits_for_the_compiler(tmp_path):
     script = """if True:
         import faulthandler, os, sys, threading, time
         from wavo.backends.native import compiler
-        from wavo.backends.native.kernels.sample import Pick
+        from wavo.backends.native.kernels.sample import Sample
         target, is_compiling, compile_routine = compiler.host_targets()[0], threading.Event(), compiler.compile_routine
         compiler.compile_routine = lambda *given: is_compiling.set() or time.sleep(0.2) or compile_routine(*given)
-        threading.Thread(target=compiler.address_of, args=(Pick(1, ()), target)).start()
+        threading.Thread(target=compiler.address_of, args=(Sample(1, ()), target)).start()
         is_compiling.wait()
         if os.fork() == 0:
             faulthandler.dump_traceback_later(60, exit=True)
-            os._exit(not compiler.address_of(Pick(2, ()), target))
+            os._exit(not compiler.address_of(Sample(2, ()), target))
         sys.exit(os.wait()[1] != 0)
     """
     assert python(script, env={"WAVO_CACHE": str(tmp_path)}) == ""

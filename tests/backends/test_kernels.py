@@ -232,7 +232,7 @@ def looping(case, kind, count, tokens, end_tokens=(), is_sampled=False):
     logits = ops.Linear((case.weight(kind, tokens, 64),))(ops.Norm(case.floats(64), 1e-5, centred=False)(x))
     draws = np.array([(1, 9, 1, case.random.random(ops.MAX_STEPS)) for _ in range(count)], ops.DRAW)
     draws = case.records(rows, draws) if is_sampled else None
-    case.outputs.append(ops.record(ops.Pick(logits.like(2 * ops.MAX_STEPS), logits, end_tokens, None, draws)))
+    case.outputs.append(ops.record(ops.Sample(logits.like(2 * ops.MAX_STEPS), logits, end_tokens, None, draws)))
 
 
 @pytest.mark.slow
@@ -249,7 +249,7 @@ def test_a_row_that_has_ended_is_left_out_and_the_others_go_on(gpu):
     looping(case := known.Case(), Q8_0, 6, 1001, ends)
     has_ended = np.pad(np.isin(expected, ends).cumsum(axis=1) > 0, ((0, 0), (1, 0)))[:, :-1]
     assert not has_ended.all(axis=0).any()
-    assert (case.run(gpu)[0][:, -10::2] == np.where(has_ended, ops.NOT_PICKED, expected)).all()
+    assert (case.run(gpu)[0][:, -10::2] == np.where(has_ended, ops.NOT_SAMPLED, expected)).all()
 
 
 def projection(case, kinds, count, dense):

@@ -61,9 +61,9 @@ class GuardedCase(known.Case):
 
 @pytest.fixture(autouse=True)
 def guarded_buffers(monkeypatch):
-    fill_panels = memory.fill_panels
+    pack_weight = memory.pack_weight
     monkeypatch.setattr(memory, "allocate", guarded)
-    monkeypatch.setattr(memory, "fill_panels", lambda room, *weight: room.fill(0) or fill_panels(room, *weight))
+    monkeypatch.setattr(memory, "pack_weight", lambda room, *weight: room.fill(0) or pack_weight(room, *weight))
     yield
     assert all((margin == POISON).all() for margin in margins)
     margins.clear()
@@ -274,7 +274,7 @@ def decoder_step(case):
         case.rows(table(1), False), np.array([(0, 1, 1, 1, 0), (3, 2, 0, 3, 0), (39, 9, 1, 3, 0)], ops.EDGE)
     )
     draws = case.records(rows, np.array([(1, 30, 0.9, 0.5)] * 2, ops.DRAW))
-    case.outputs += [ops.record(ops.Pick(logits.like(2 * ops.MAX_STEPS), logits, (), edges, draws)), cross_map]
+    case.outputs += [ops.record(ops.Sample(logits.like(2 * ops.MAX_STEPS), logits, (), edges, draws)), cross_map]
 
 
 EXTREMES = [-(1 << 31), -(1 << 20), -1, 0, 1, 2, 3, 15, 16, 39, 40, 41, (1 << 20) - 1, 1 << 20, (1 << 31) - 1]

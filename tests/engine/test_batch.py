@@ -11,7 +11,7 @@ from wavo.engine.runners import run_to_end
 from wavo.engine.runners.autoregressive import AutoregressiveRunner, Network
 from wavo.formats.gguf import read_gguf
 from wavo.models import load_text_model
-from wavo.nn.sampler import Bias, Choice
+from wavo.nn.sampler import LogitBias, SamplingParams
 
 ALIGNED = {"output": "tokens and frames"}
 
@@ -68,8 +68,8 @@ def test_a_draft_changes_no_token(tiny_path, backend, speech):
 def test_a_bias_is_its_own_requests(tiny_path, speech):
     runner, clip = speech_runner(tiny_path, open_cpu()), speech[:56000]
     (plain,) = tokens_of(run_to_end(runner, [hearing(clip)]))
-    forbidding = Choice(bias=Bias({(0, plain[2]): (-np.inf, 0)}))
-    biased, neighbour = tokens_of(run_to_end(runner, [hearing(clip, choice=forbidding), hearing(clip)]))
+    forbidding = SamplingParams(bias=LogitBias({(0, plain[2]): (-np.inf, 0)}))
+    biased, neighbour = tokens_of(run_to_end(runner, [hearing(clip, sampling=forbidding), hearing(clip)]))
     assert neighbour == plain and biased[:2] == plain[:2] and plain[2] not in biased
 
 
@@ -151,7 +151,10 @@ def test_sequences_grow_move_and_shift_beside_each_other(tmp_path, context):
     runner = AutoregressiveRunner(Network(decoder, end_tokens=()), open_cpu())
     requests = [
         Request(
-            prompt=[1, *range(100, 100 + length)], max_tokens=count, context=context, choice=Choice(1.0, seed=count)
+            prompt=[1, *range(100, 100 + length)],
+            max_tokens=count,
+            context=context,
+            sampling=SamplingParams(1.0, seed=count),
         )
         for length, count in ((90, 400), (3, 700), (20, 30), (50, 290))
     ]

@@ -15,7 +15,7 @@ from wavo.graph.search import LoopRule, StopRules
 from wavo.graph.weights import Weight
 from wavo.nn.decoder import Decoder, DecoderState
 from wavo.nn.layers import Layer, SelfAttention
-from wavo.nn.sampler import Bias, Choice
+from wavo.nn.sampler import LogitBias, SamplingParams
 
 END = 2
 
@@ -115,7 +115,9 @@ def test_a_search_that_is_interrupted_begins_again(tiny_path, speech, monkeypatc
 def test_a_beams_logprobs_are_the_models_own_whatever_the_bias(tiny_path, noisy):
     runner, clip = speech_runner(tiny_path, open_cpu()), noisy[0]
     first = int(run_to_end(runner, [hearing(clip)])[0].tokens[0])
-    (decoded,) = run_to_end(runner, [hearing(clip, beams=4, choice=Choice(bias=Bias({(0, first): (3.0, 0)})))])
+    (decoded,) = run_to_end(
+        runner, [hearing(clip, beams=4, sampling=SamplingParams(bias=LogitBias({(0, first): (3.0, 0)})))]
+    )
     rows = next_logprobs(runner, clip, [decoded.tokens[:length] for length in range(len(decoded.tokens))])
     assert first in decoded.tokens
     np.testing.assert_allclose(decoded.logprobs, rows[range(len(rows)), decoded.tokens], atol=5e-3)
@@ -128,8 +130,12 @@ def test_a_beam_that_leaves_a_term_unfinished_gains_nothing(tiny_path, backend, 
     (row,) = next_logprobs(speech_runner(tiny_path, open_cpu()), clip, [plain[:2]])
     second, best = np.argsort(row)[-2:].tolist()
     bonus = float(row[best] - row[second]) + 8
-    biases = [Bias({(0, second): (bonus, 1), (1, 31000): (0.0, 0)}, refunds=refunds) for refunds in ({}, {1: bonus})]
-    kept, refunded = tokens_of(run_to_end(runner, [hearing(clip, 12, beams=4, choice=Choice(bias=b)) for b in biases]))
+    biases = [
+        LogitBias({(0, second): (bonus, 1), (1, 31000): (0.0, 0)}, refunds=refunds) for refunds in ({}, {1: bonus})
+    ]
+    kept, refunded = tokens_of(
+        run_to_end(runner, [hearing(clip, 12, beams=4, sampling=SamplingParams(bias=b)) for b in biases])
+    )
     assert second in kept and refunded == plain
 
 

@@ -211,7 +211,7 @@ def test_the_profile_of_a_gpu(tiny_gpu, speech, monkeypatch):
     expected = tiny_gpu.transcribe(speech[:12000], single_pass=True)
     monkeypatch.setattr(tiny_gpu._scheduler.placement.backend, "timings", timings := {})
     assert tiny_gpu.transcribe(speech[:12000], single_pass=True) == expected
-    assert {"pick", "group norm", "cross-attention, steps"} < timings.keys() and min(timings.values()) > 0
+    assert {"sample", "group norm", "cross-attention, steps"} < timings.keys() and min(timings.values()) > 0
 
 
 @pytest.mark.slow

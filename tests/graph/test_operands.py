@@ -39,7 +39,7 @@ def test_an_op_declares_every_tensor_and_cache_among_its_fields(kind):
 def test_fusion_keeps_what_an_output_or_a_cache_needs_and_no_more():
     x = tensor()
     logits, draws, _unused, stored = (ops.Activation("tanh")(x) for _ in range(4))
-    picks = ops.record(ops.Pick(x.like(32), logits, draws=draws))
+    picks = ops.record(ops.Sample(x.like(32), logits, draws=draws))
     rest = ops.Store(ops.Cache(4))(stored)
     assert [op.out for op in fuse(x.tape, [picks])] == [logits, draws, stored, picks, rest]
 

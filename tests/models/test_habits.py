@@ -13,9 +13,9 @@ def model_for(path, language):
     return load_speech_model(ModelFile("", {**file.metadata, "general.languages": [language]}, file.tensors))
 
 
-def test_a_language_sets_the_budget_and_the_longest_piece(tiny_path):
+def test_a_language_sets_the_budget_and_the_longest_chunk(tiny_path):
     english, japanese = model_for(tiny_path, "en"), model_for(tiny_path, "ja-JP")
-    assert english.longest_piece == 20 and 13 * japanese.longest_piece <= 194 and japanese.languages == ("ja",)
+    assert english.longest_chunk == 20 and 13 * japanese.longest_chunk <= 194 and japanese.languages == ("ja",)
     assert english.token_budget(160_000) < 130 < japanese.token_budget(160_000)
 
 

@@ -14,7 +14,7 @@ from stages import ROUNDED_TOLERANCE, keep_audio_in_floats, stages_and_logits
 
 from wavo import Moonshine
 from wavo.backends.cpu import open_cpu
-from wavo.graph.ops import Pick
+from wavo.graph.ops import Sample
 from wavo.nn.decoder import DecoderState
 
 
@@ -117,7 +117,7 @@ def test_dispatches_readbacks_and_reuse(tiny_gpu, speech, monkeypatch):
     assert [request[0] for request in runs[1][1]] == ["write", "submit", "record"]
 
     backend = tiny_gpu._scheduler.placement.backend
-    programs = [program._staged for program in backend.programs if isinstance(program.fused[-1], Pick)]
+    programs = [program._staged for program in backend.programs if isinstance(program.fused[-1], Sample)]
     parts = [part for program in programs for plan in program._plans.values() for part, _ in plan.submissions]
     assert 1 + 44 * runs[0][0] in [len(part.dispatches) for part in parts]
 

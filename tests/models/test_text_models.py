@@ -216,7 +216,7 @@ def test_a_q4_0_file_with_q4_1_tensors_equals_its_dequantised_copy(small_llama, 
 def test_a_prompt_read_at_once_equals_stepping_through_it(small_llama, backend):
     state, sequence = DecoderState(load_text_model(read_gguf(small_llama)), backend), Sequence(range(40))
     state.reserve(40)
-    state.read(token_rows([(sequence, 0, TOKENS[:39])]))
+    state.prefill(token_rows([(sequence, 0, TOKENS[:39])]))
     at_once = state.logits(token_rows([(sequence, 39, TOKENS[39:40])])).result()
     stepped = [state.logits(token_rows([(sequence, position, [token])])) for position, token in enumerate(TOKENS[:40])]
     np.testing.assert_allclose(stepped[-1].result(), at_once, atol=1e-4)

@@ -7,7 +7,7 @@ import pytest
 from conftest import SAMPLE, WORDS, words_of
 
 from wavo import Moonshine
-from wavo.speech.chunking.reader import Cutter
+from wavo.speech.chunking.reader import ChunkReader
 
 
 @pytest.fixture
@@ -19,14 +19,14 @@ def reading_three(tiny_path):
 
 
 def test_several_are_read_at_once_and_none_by_the_caller(reading_three, first_sentence, monkeypatch):
-    all_begun, cuts, threads = threading.Barrier(3, timeout=60), Cutter.cuts, set()
+    all_begun, cuts, threads = threading.Barrier(3, timeout=60), ChunkReader.cuts, set()
 
-    def in_company(cutter):
+    def in_company(chunk_reader):
         threads.add(threading.current_thread())
         all_begun.wait()
-        yield from cuts(cutter)
+        yield from cuts(chunk_reader)
 
-    monkeypatch.setattr(Cutter, "cuts", in_company)
+    monkeypatch.setattr(ChunkReader, "cuts", in_company)
     results = reading_three.transcribe_many([SAMPLE, first_sentence, SAMPLE])
     assert [words_of(result.text) for result in results] == [WORDS, WORDS[:12], WORDS]
     assert len(threads) == 3 and threading.current_thread() not in threads

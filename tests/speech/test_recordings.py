@@ -26,7 +26,7 @@ from wavo.graph import ops
 from wavo.graph.rows import Rows, packed, spans
 from wavo.models.moonshine import MoonshineModel
 from wavo.models.silero import FIRST_STATE, Silero, probabilities_of
-from wavo.speech.chunking.chunker import LIVE, RECORDING, Segmenter
+from wavo.speech.chunking.chunker import LIVE, RECORDING, Chunker
 from wavo.speech.recognize.recognizer import SINGLE_PASS_STOP_RULES, STOP_RULES
 
 
@@ -124,33 +124,33 @@ def test_warping_finds_the_best_of_all_paths(backend):
 
 
 def cut(blocks, rules, longest, vad):
-    segmenter, pieces = Segmenter(rules, longest, vad), []
+    chunker, chunks = Chunker(rules, longest, vad), []
     for block in [*blocks, None]:
-        segmenter.end() if block is None else segmenter.add(block)
-        while piece := segmenter.next_piece():
-            segmenter.release(piece)
-            pieces.append(piece)
-    return pieces
+        chunker.end() if block is None else chunker.add(block)
+        while chunk := chunker.next_chunk():
+            chunker.release(chunk)
+            chunks.append(chunk)
+    return chunks
 
 
 @given(st.lists(st.integers(1, 400_000), min_size=1, max_size=5), st.sampled_from([14.0, 20.0]))
-def test_pieces_cover_the_audio_and_overlap_a_little(reading, sizes, longest):
+def test_chunks_cover_the_audio_and_overlap_a_little(reading, sizes, longest):
     audio = np.resize(reading, sum(sizes) + 895)
-    pieces = cut(np.split(audio, np.cumsum(sizes)), RECORDING, longest, vad=False)
-    own = [piece.samples[: len(piece.samples) - 512 * piece.overlap] for piece in pieces]
+    chunks = cut(np.split(audio, np.cumsum(sizes)), RECORDING, longest, vad=False)
+    own = [chunk.samples[: len(chunk.samples) - 512 * chunk.overlap] for chunk in chunks]
     assert np.array_equal(np.concatenate(own), audio)
-    least = min(3, 0.7 * longest / 4) / 2 - 0.1  # short pieces overlap by at most a quarter
-    assert all(least < before.end - after.start < 3.1 for before, after in itertools.pairwise(pieces))
-    assert all(piece.seconds <= longest + 0.02 for piece in pieces)
+    least = min(3, 0.7 * longest / 4) / 2 - 0.1  # short chunks overlap by at most a quarter
+    assert all(least < before.end - after.start < 3.1 for before, after in itertools.pairwise(chunks))
+    assert all(chunk.seconds <= longest + 0.02 for chunk in chunks)
 
 
 @pytest.mark.parametrize(("rules", "count"), [(RECORDING, 2), (LIVE, 4)], ids=["recording", "live"])
-def test_pieces_end_at_pauses_however_the_audio_arrives(speech, rules, count):
+def test_chunks_end_at_pauses_however_the_audio_arrives(speech, rules, count):
     audio = np.concatenate([speech, np.zeros(3 * 16000, np.float32), speech])
     whole, split = (cut(np.array_split(audio, parts), rules, 20.0, vad=True) for parts in (1, 777))
-    assert [(piece.start, piece.end) for piece in whole] == [(piece.start, piece.end) for piece in split]
+    assert [(chunk.start, chunk.end) for chunk in whole] == [(chunk.start, chunk.end) for chunk in split]
     assert len(whole) == count
-    assert all(np.array_equal(piece.samples, audio[piece.offset :][: len(piece.samples)]) for piece in split)
+    assert all(np.array_equal(chunk.samples, audio[chunk.offset :][: len(chunk.samples)]) for chunk in split)
 
 
 def test_the_reference_guard():
@@ -187,7 +187,7 @@ def stammered(samples):
     return np.resize(samples[6000:12000], 6 * len(samples))
 
 
-def mishear_long_pieces(monkeypatch, spoil):
+def mishear_long_chunks(monkeypatch, spoil):
     """The model then really says nothing, ends early or loops."""
     prepare, longest = MoonshineModel.prepare, 7 * 16000
 
@@ -199,15 +199,15 @@ def mishear_long_pieces(monkeypatch, spoil):
 
 
 @pytest.mark.parametrize("spoil", [silenced, cut_off, stammered])
-def test_a_failed_piece_is_read_again_in_parts(tiny, speech, monkeypatch, spoil):
-    mishear_long_pieces(monkeypatch, spoil)
+def test_a_failed_chunk_is_read_again_in_parts(tiny, speech, monkeypatch, spoil):
+    mishear_long_chunks(monkeypatch, spoil)
     result = tiny.transcribe(speech)
     assert words_of(result.text) == WORDS and not any(segment.truncated for segment in result.segments)
 
 
 @pytest.mark.parametrize("spoil", [silenced, stammered])
 def test_what_still_fails_is_marked(tiny, speech, monkeypatch, spoil):
-    mishear_long_pieces(monkeypatch, spoil)
+    mishear_long_chunks(monkeypatch, spoil)
     monkeypatch.setattr(MoonshineModel, "retries", 0)
     with pytest.warns(WavoWarning, match="words may be missing from"):
         assert tiny.transcribe(speech).segments[-1].truncated

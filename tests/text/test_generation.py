@@ -133,7 +133,8 @@ def test_mlock_pins_or_warns(tmp_path):
         from wavo.text import language_model
         if sys.argv[2] == "refused":  # root may lock any amount, so the refusal is staged
             refusing = types.SimpleNamespace(mlock=lambda *span: -1)
-            language_model.ctypes = types.SimpleNamespace(**vars(language_model.ctypes) | {"CDLL": lambda *name, **more: refusing})
+            staged = vars(language_model.ctypes) | {"CDLL": lambda *name, **more: refusing}
+            language_model.ctypes = types.SimpleNamespace(**staged)
         with warnings.catch_warnings(record=True) as caught:
             model = wavo.LanguageModel.load(sys.argv[1], "cpu", mlock=True)
         locked = int(re.search(r"VmLck:\\s+(\\d+)", open("/proc/self/status").read())[1])

@@ -74,7 +74,7 @@ def as_floats(frames: NDArray[Any], full_scale: float | None = None) -> Floats:
 # Minutes of it wait at once. In pages of 4 KB, the faults would take longer than the copying.
 
 _SLAB_SAMPLES = 4 << 20
-_LEAST_SAMPLES = 200_000  # a short piece is not worth keeping a slab alive for
+_LEAST_SAMPLES = 200_000  # a short chunk is not worth keeping a slab alive for
 
 _lock = threading.Lock()
 _rest = NO_SAMPLES

@@ -157,7 +157,7 @@ def experts(case: Case, kind: TensorType, count: int, width: int, number: int, c
 
 def pick(case: Case, count: int, tokens: int) -> None:
     logits = case.input(case.rows(table(count, step=ops.MAX_STEPS - 1), dense=False), tokens, scale=3)
-    picks = ops.record(ops.Pick(logits.like(2 * ops.MAX_STEPS), logits))
+    picks = ops.record(ops.Sample(logits.like(2 * ops.MAX_STEPS), logits))
     case.outputs.append(picks)
 
 
@@ -169,7 +169,7 @@ def sample(case: Case, tokens: int) -> None:
     rows = case.rows(table(len(draws), step=ops.MAX_STEPS - case.steps, state=_some_edges(tokens)), dense=False)
     logits, edges = case.input(rows, tokens, scale=3), _edges(case, tokens)
     case.outputs.append(
-        ops.record(ops.Pick(logits.like(2 * ops.MAX_STEPS), logits, (), edges, case.records(rows, draws)))
+        ops.record(ops.Sample(logits.like(2 * ops.MAX_STEPS), logits, (), edges, case.records(rows, draws)))
     )
 
 
@@ -273,7 +273,7 @@ def shared_checks() -> Iterator[Check]:
     yield "group norm and convolution", stem, ([130, 7], 36)
     yield "attention by tile, and its map", attention, (ops.Heads(2, 2, 36, 1 / 6, cross=True), [70, 3], True)
     yield "attention by row", attention, (ops.Heads(4, 2, 36, 1 / 6, ahead=0, soft_cap=5), [140], False)
-    yield "pick", pick, (2, 1001)
+    yield "sample", pick, (2, 1001)
     yield "beam search", beam_search, (7, 5, False)
     yield "time warping", warp, ([9, 1, 5], [70, 3, 4])
     yield "dynamic range", dynamic_range, ([130, 7], 36)

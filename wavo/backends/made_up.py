@@ -77,7 +77,7 @@ def error_of(op: ops.Op, rows: Table, steps: int, actual: Floats, right: Floats)
     """As a part of the largest right value; but ids, and the records that hold them, are not scaled."""
     written = slice(rows["step"][0], rows["step"][0] + steps) if len(rows) else slice(0)
     match op:
-        case ops.Pick():
+        case ops.Sample():
             return float(np.abs(actual - right).reshape(len(rows), -1, 2)[:, written].max())
         case ops.Candidates():
             return records_error(actual.view(CANDIDATE), right.view(CANDIDATE))

@@ -96,6 +96,6 @@ class Placement:
         return True
 
     def tell(self, message: str) -> None:
-        if message not in self._told:  # each piece of a recording may meet the same fault
+        if message not in self._told:  # each chunk of a recording may meet the same fault
             self._told.append(message)
             self.warnings.append(message)

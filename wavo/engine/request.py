@@ -12,7 +12,7 @@ import numpy as np
 from wavo.graph.ops import UNLIMITED
 from wavo.graph.search import END_TOKEN, StopRules
 from wavo.graph.weights import Floats, Ints
-from wavo.nn.sampler import GREEDY, Choice
+from wavo.nn.sampler import GREEDY, SamplingParams
 
 Wakeups = SimpleQueue[None]  # takes no lock in Python, so a Ctrl-C cannot leave it stuck
 
@@ -38,7 +38,7 @@ class Request:
     # The last two are of the token after the prompt: its likeliest few under the bias, or all of them.
     output: Literal["tokens", "tokens and frames", "candidates", "logits"] = "tokens"
 
-    choice: Choice = GREEDY
+    sampling: SamplingParams = GREEDY
     draft: Sequence[int] = ()  # a guess at the answer, which is checked in one pass and changes no token
     beams: int = 0  # if any, a beam search, which has no draft and gives all its tokens at its end
     bonus: Bonus = Bonus()  # noqa: RUF009 (it is a tuple)

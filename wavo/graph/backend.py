@@ -32,7 +32,7 @@ class Budget(NamedTuple):
     batch_frames: int  # of callers that have more waiting; beyond it, segments only come later
     encoder_frames: int  # in one run
     encoder_layers: int  # in one run
-    read_rows: int  # of prompts or alignments, in one run
+    prefill_rows: int  # of prompts or alignments, in one run
     step_rows: int  # rows times steps, in one run of the decoder
     readers: int  # recordings that are worth decoding at once, to keep it supplied
 

@@ -18,11 +18,11 @@ from wavo.graph.weights import Floats, Weight
 Function = Literal["tanh", "asinh", "gelu", "gelu_tanh", "gelu_sigmoid", "silu", "relu", "square", "log10"]
 LEAST_POWER = 1e-10  # "log10" raises anything less to this
 MAX_STEPS = 16  # tokens that one run may pick for each row
-TURN_STEPS = 1 << 10  # in each level of the rotary table
-MAX_POSITIONS = TURN_STEPS**2
+ROPE_STEPS = 1 << 10  # in each level of the rotary table
+MAX_POSITIONS = ROPE_STEPS**2
 UNLIMITED = 1 << 30
 NOT_FINITE = -1  # picked in place of a token when a logit is NaN or infinite
-NOT_PICKED = -2  # in place of the tokens of steps that a run left out
+NOT_SAMPLED = -2  # in place of the tokens of steps that a run left out
 
 # A state of a bias is a run of edges, in the order of their tokens, and is known by the place of its first.
 EDGE = np.dtype(
@@ -141,7 +141,7 @@ class Rotary:
 
     @cached_property
     def table(self) -> Floats:
-        return self.turns(TURN_STEPS, levels=2)
+        return self.turns(ROPE_STEPS, levels=2)
 
     def turns(self, steps: int, levels: int) -> Floats:
         """Cosines and sines for each position below `steps`, then for so many multiples of it, and so on.
@@ -375,7 +375,7 @@ class Mix(_Op):
 
 
 @dataclass(frozen=True)
-class Pick(_Op):
+class Sample(_Op):
     """Chooses a token by its score: its logit plus any bias. Writes (token, log-probability by the logits alone) as
     pair `step` of the row, then advances the row, so that the tape can run again without the host."""
 
@@ -409,7 +409,7 @@ class Candidates(_Op):
 class BeamStep(_Op):
     """Continues each search with the best of its beams' candidates. Writes a BEAM as record `step` of each row, then
     advances the rows, so that the tape can run again without the host. Those of a search that is over get the token
-    NOT_PICKED, and a back end may leave out all rows' later steps.
+    NOT_SAMPLED, and a back end may leave out all rows' later steps.
 
     Hypotheses of different lengths are compared by their mean score, and a search is over when a finished one is best.
     Candidates take turns by their scores with and without the refund that they may owe, so that false starts on
@@ -463,13 +463,13 @@ class Level(_Op):
 
 @dataclass(frozen=True)
 class Spectrum(_Op):
-    """The magnitudes of a tapered frame's Fourier transform, then zeros. Only the CPU has it.
+    """The magnitudes of a windowed frame's Fourier transform, then zeros. Only the CPU has it.
 
     The source's rows are consecutive samples, and a frame begins so many hops into them as the table's `source` says.
     """
 
     source: Tensor
-    taper: Floats  # as long as a frame: a power of two
+    window: Floats  # as long as a frame: a power of two
     hop: int
 
     @property
@@ -500,7 +500,7 @@ Op = (
     | Warp
     | Experts
     | Mix
-    | Pick
+    | Sample
     | Candidates
     | BeamStep
     | Level

@@ -8,7 +8,7 @@ import numpy as np
 from wavo.formats.model_file import ModelFile
 from wavo.graph.ops import Linear, Rotary
 from wavo.graph.weights import Floats, Weight
-from wavo.models.loaders import TextFile, halves_paired
+from wavo.models.loaders import TextLoader, halves_paired
 from wavo.nn.decoder import Decoder
 from wavo.nn.layers import Layer, MixtureOfExperts, SelfAttention, rotary, sequence
 
@@ -17,40 +17,40 @@ _MOST_EXPERTS = 1024
 
 
 def load(file: ModelFile) -> Decoder:
-    model = TextFile(file)
-    heads, (turn, gain) = model.heads(), _yarn(model)
+    loader = TextLoader(file)
+    heads, (rope, gain) = loader.heads(), _yarn(loader)
     heads = replace(heads, scale=heads.scale * gain**2)  # queries and keys both have it
 
     def layer(index: int, block: str) -> Layer:
         attention = SelfAttention(
-            *_projections(model, block),
-            heads if index % 2 else replace(heads, behind=model.behind),
-            turn,
+            *_projections(loader, block),
+            heads if index % 2 else replace(heads, behind=loader.behind),
+            rope,
             file.floats(f"{block}.attn_sinks.weight", heads.count),
         )
-        mlp = sequence(model.norm(f"{block}.post_attention_norm"), _experts(model, block))
-        return Layer(model.norm(f"{block}.attn_norm"), attention, mlp)
+        mlp = sequence(loader.norm(f"{block}.post_attention_norm"), _experts(loader, block))
+        return Layer(loader.norm(f"{block}.attn_norm"), attention, mlp)
 
-    embedding, head = model.embedding_and_head()
-    layers = [layer(index, block) for index, block in enumerate(model.blocks)]
-    return Decoder(embedding, layers, head, model.max_positions)
+    embedding, head = loader.embedding_and_head()
+    layers = [layer(index, block) for index, block in enumerate(loader.blocks)]
+    return Decoder(embedding, layers, head, loader.max_positions)
 
 
-def _projections(model: TextFile, block: str) -> tuple[Linear, Linear]:
+def _projections(loader: TextLoader, block: str) -> tuple[Linear, Linear]:
     """Into attention, and out of it. The biases of queries and keys are paired as their weights are."""
-    query, key, value, out = model.projections(block)
-    size = model.heads().size
+    query, key, value, out = loader.projections(block)
+    size = loader.heads().size
 
     def bias(part: str, weight: Weight) -> Floats:
-        return model.file.floats(f"{block}.attn_{part}.bias", weight.rows)
+        return loader.file.floats(f"{block}.attn_{part}.bias", weight.rows)
 
     paired = np.hstack([bias("q", query), bias("k", key)]).reshape(-1, 2, size // 2).swapaxes(1, 2).ravel()
     weights = halves_paired(query, size), halves_paired(key, size), value
     return Linear(weights, np.hstack([paired, bias("v", value)])), Linear((out,), bias("output", out))
 
 
-def _experts(model: TextFile, block: str) -> MixtureOfExperts:
-    file, width = model.file, model.width
+def _experts(loader: TextLoader, block: str) -> MixtureOfExperts:
+    file, width = loader.file, loader.width
     count = file.integer("gpt-oss.expert_count", high=_MOST_EXPERTS)
     hidden = file.integer("gpt-oss.expert_feed_forward_length")
     if width % 32 or hidden % 32:
@@ -62,7 +62,7 @@ def _experts(model: TextFile, block: str) -> MixtureOfExperts:
         return Linear(weights, bias, "gelu_sigmoid" if len(parts) > 1 else None)
 
     return MixtureOfExperts(
-        model.linear(f"{block}.ffn_gate_inp", count, width),
+        loader.linear(f"{block}.ffn_gate_inp", count, width),
         file.integer("gpt-oss.expert_used_count", high=count),
         stacked(("up", "gate"), hidden, width),
         stacked(("down",), width, hidden),
@@ -70,9 +70,9 @@ def _experts(model: TextFile, block: str) -> MixtureOfExperts:
     )
 
 
-def _yarn(model: TextFile) -> tuple[Rotary, float]:
+def _yarn(loader: TextLoader) -> tuple[Rotary, float]:
     """The rotary, and the gain of its sines and cosines. As in OpenAI's code, the ramp's ends are not rounded."""
-    file, size = model.file, model.heads().size
+    file, size = loader.file, loader.heads().size
     file.require("gpt-oss.rope.scaling.type", "yarn")
     file.require("gpt-oss.rope.dimension_count", size)
     base, factor = file.number("gpt-oss.rope.freq_base"), file.number("gpt-oss.rope.scaling.factor")

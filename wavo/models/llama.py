@@ -4,20 +4,20 @@ from dataclasses import replace
 
 from wavo.formats.model_file import ModelFile
 from wavo.graph.ops import Linear
-from wavo.models.loaders import TextFile
+from wavo.models.loaders import TextLoader
 from wavo.nn.decoder import Decoder
 from wavo.nn.layers import Layer, SelfAttention
 
 
 def load(file: ModelFile) -> Decoder:
-    model = TextFile(file)
-    model.refuse_extras()
-    heads, rotary = replace(model.heads(), behind=model.behind), model.rotary()
+    loader = TextLoader(file)
+    loader.refuse_extras()
+    heads, rotary = replace(loader.heads(), behind=loader.behind), loader.rotary()
 
     def layer(block: str) -> Layer:
-        query, key, value, out = model.projections(block)
+        query, key, value, out = loader.projections(block)
         attention = SelfAttention(Linear((query, key, value)), Linear((out,)), heads, rotary)
-        return Layer(model.norm(f"{block}.attn_norm"), attention, model.mlp(block, gate="silu"))
+        return Layer(loader.norm(f"{block}.attn_norm"), attention, loader.mlp(block, gate="silu"))
 
-    embedding, head = model.embedding_and_head()
-    return Decoder(embedding, [layer(block) for block in model.blocks], head, model.max_positions)
+    embedding, head = loader.embedding_and_head()
+    return Decoder(embedding, [layer(block) for block in loader.blocks], head, loader.max_positions)

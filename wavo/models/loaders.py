@@ -41,7 +41,7 @@ def halves_paired(weight: Weight, head_size: int) -> Weight:
 
 
 @dataclass(frozen=True)
-class Side:
+class SpeechLoader:
     """Reads the encoder's or the decoder's half of a file."""
 
     file: ModelFile
@@ -95,22 +95,22 @@ class Side:
             self.linear(f"{block}.ffn.fc2", self.width, hidden),
         )
 
-    def encoder_layer(self, block: str, heads: Heads, turn: Rotary | None) -> Layer:
-        attention = self._self_attention(f"{block}.attn", heads, turn)
+    def encoder_layer(self, block: str, heads: Heads, rope: Rotary | None) -> Layer:
+        attention = self._self_attention(f"{block}.attn", heads, rope)
         return Layer(self.norm(f"{block}.norm_attn"), attention, self.mlp(block))
 
-    def decoder_layer(self, block: str, mlp: Module, turn: Rotary | None) -> Layer:
+    def decoder_layer(self, block: str, mlp: Module, rope: Rotary | None) -> Layer:
         query, key_value, out = self._projections(f"{block}.cross_attn", "q", "k v", "out")
         return Layer(
             self.norm(f"{block}.norm_self"),
-            self._self_attention(f"{block}.self_attn", self.heads(ahead=0), turn),
+            self._self_attention(f"{block}.self_attn", self.heads(ahead=0), rope),
             mlp,
             CrossAttention(sequence(self.norm(f"{block}.norm_cross"), query), key_value, out, self.heads(cross=True)),
         )
 
-    def _self_attention(self, name: str, heads: Heads, turn: Rotary | None) -> SelfAttention:
+    def _self_attention(self, name: str, heads: Heads, rope: Rotary | None) -> SelfAttention:
         qkv, out = self._projections(name, "q k v", "out")
-        return SelfAttention(qkv, out, heads, turn)
+        return SelfAttention(qkv, out, heads, rope)
 
     def _projections(self, name: str, *groups: str) -> list[Linear]:
         """A linear layer for each group of an attention's matrices."""
@@ -134,7 +134,7 @@ class Side:
 
 
 @dataclass(frozen=True)
-class TextFile:
+class TextLoader:
     file: ModelFile
     has_layer_norms: bool = False  # or else RMSNorms
 

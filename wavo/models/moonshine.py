@@ -12,12 +12,12 @@ from wavo.graph.backend import Backend
 from wavo.graph.ops import MAX_POSITIONS, Activation, GroupNorm, Linear, Rotary, Tensor, record
 from wavo.graph.rows import Rows, Table, plain, spans, strided
 from wavo.graph.weights import Floats, Weight
-from wavo.models.loaders import Side
+from wavo.models.loaders import SpeechLoader
 from wavo.models.speech import Detector, Prepared, SpeechModel, levelled
 from wavo.nn.decoder import Decoder
 from wavo.nn.encoder import Encoder
 from wavo.nn.layers import Conv, Module, rotary, sequence
-from wavo.nn.sampler import Bias
+from wavo.nn.sampler import LogitBias
 
 KERNELS, STRIDES = (127, 7, 3), (64, 3, 2)
 MAX_SECONDS = 300  # base's widest activation then still fits WebGPU's guaranteed 128 MiB
@@ -34,8 +34,8 @@ class MoonshineEncoder:
     is_incremental = False
 
     def __init__(self, file: ModelFile) -> None:
-        side = Side(file, "encoder")
-        width = side.width
+        loader = SpeechLoader(file, "encoder")
+        width = loader.width
         file.require("stt.moonshine.decoder.d_model", width)
         file.require("stt.moonshine.conv_stem.groupnorm_num_groups", 1)
         file.require("stt.moonshine.conv_stem.channels", [width, 2 * width, width])
@@ -43,7 +43,7 @@ class MoonshineEncoder:
         file.require("stt.moonshine.conv_stem.strides", list(STRIDES))
 
         def conv(index: int, channels: int, inputs: int) -> Conv:
-            return side.conv(f"enc.conv.{index}", channels, inputs, KERNELS[index], Activation("gelu"))
+            return loader.conv(f"enc.conv.{index}", channels, inputs, KERNELS[index], Activation("gelu"))
 
         # With samples in rows of one stride, and a zero added to the kernel, the first layer spans two rows.
         kernel = np.pad(file.floats("enc.conv.0.weight", width, 1, KERNELS[0])[:, 0], ((0, 0), (0, 1)))
@@ -52,9 +52,9 @@ class MoonshineEncoder:
         self.norm_weight = file.floats("enc.conv.norm.weight", width)
         self.norm_bias = file.floats("enc.conv.norm.bias", width)
         self.norm_epsilon = file.number("stt.moonshine.conv_stem.groupnorm_eps", 1e-5)
-        turn = load_rotary(side)
-        self.layers = [side.encoder_layer(block, side.heads(), turn) for block in side.blocks]
-        self.final_norm = side.norm("enc.final_norm")
+        rope = load_rotary(loader)
+        self.layers = [loader.encoder_layer(block, loader.heads(), rope) for block in loader.blocks]
+        self.final_norm = loader.norm("enc.final_norm")
 
     def frames(self, samples: int) -> int:
         return _stem_lengths(samples)[-1]
@@ -64,18 +64,18 @@ class MoonshineEncoder:
 
 
 class EncoderTape:
-    """GroupNorm and attention both span the whole piece, so nothing carries over between runs."""
+    """GroupNorm and attention both span the whole chunk, so nothing carries over between runs."""
 
     def __init__(self, encoder: MoonshineEncoder) -> None:
         self._samples = Tensor(Rows(dense=True), STRIDES[0])
-        self._pieces = Rows()
+        self._chunks = Rows()
         self._conv_rows = [Rows(dense=True) for _ in encoder.convs]
         self._cache = encoder.layers[0].self_attention.heads.new_cache()  # each layer in turn uses it
 
         tape = self._samples.tape
         x = encoder.convs[0](self._samples, self._conv_rows[0], tape)
         normed = record(
-            GroupNorm(x.like(x.width), x, self._pieces, encoder.norm_weight, encoder.norm_bias, encoder.norm_epsilon)
+            GroupNorm(x.like(x.width), x, self._chunks, encoder.norm_weight, encoder.norm_bias, encoder.norm_epsilon)
         )
         x = encoder.convs[1](normed, self._conv_rows[1], tape)
         x = stem = encoder.convs[2](x, self._conv_rows[2], tape)
@@ -87,18 +87,18 @@ class EncoderTape:
         self.stages = {"group_norm": normed, "stem": stem, "encoder": self.output}
 
     def feed(
-        self, backend: Backend, pieces: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
+        self, backend: Backend, chunks: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
     ) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
-        first, second, third = zip(*(_stem_lengths(len(piece)) for piece in pieces), strict=True)
+        first, second, third = zip(*(_stem_lengths(len(chunk)) for chunk in chunks), strict=True)
         blocks = [length + 1 for length in first]
         samples = np.empty((sum(blocks), STRIDES[0]), np.float32)
-        for piece, rows in zip(pieces, np.split(samples, np.cumsum(blocks)[:-1]), strict=True):
-            rows[-1] = 0  # the piece may end in it
-            rows.reshape(-1)[: len(piece)] = piece[: rows.size]
+        for chunk, rows in zip(chunks, np.split(samples, np.cumsum(blocks)[:-1]), strict=True):
+            rows[-1] = 0  # the chunk may end in it
+            rows.reshape(-1)[: len(chunk)] = chunk[: rows.size]
         backend.reserve(self._cache, sum(third))
         tables = {
             self._samples.rows: plain(sum(blocks)),
-            self._pieces: spans(first),
+            self._chunks: spans(first),
             self._conv_rows[0]: strided(first, blocks, 1),
             self._conv_rows[1]: strided(second, first, STRIDES[1]),
             self._conv_rows[2]: strided(third, second, STRIDES[2]),
@@ -118,8 +118,8 @@ def _stem_lengths(samples: int) -> list[int]:
 START_TOKEN, END_TOKEN = 1, 2
 
 
-def load_rotary(side: Side) -> Rotary:
-    file, prefix, size = side.file, f"stt.{side.file.architecture}", side.heads().size
+def load_rotary(loader: SpeechLoader) -> Rotary:
+    file, prefix, size = loader.file, f"stt.{loader.file.architecture}", loader.heads().size
     factor, base = file.number(f"{prefix}.partial_rotary_factor"), file.number(f"{prefix}.rope_theta")
     turned = int(size * factor + 1e-3) & ~1  # the factor was rounded to float32, perhaps downwards
     if not 2 <= turned <= size or base < 1:
@@ -129,21 +129,21 @@ def load_rotary(side: Side) -> Rotary:
 
 def load_decoder(file: ModelFile) -> Decoder:
     _refuse_other_designs(file)
-    side = Side(file, "decoder")
-    embedding, output = side.embedding_and_output()
+    loader = SpeechLoader(file, "decoder")
+    embedding, output = loader.embedding_and_output()
     if embedding.rows <= END_TOKEN:
         file.refuse("its vocabulary has no end token")
-    turn = load_rotary(side)
-    layers = [side.decoder_layer(block, _gated_mlp(side, block), turn) for block in side.blocks]
-    positions = side.integer("max_position_embeddings", high=MAX_POSITIONS)
-    return Decoder(embedding, layers, sequence(side.norm("dec.final_norm"), Linear((output,))), positions)
+    rope = load_rotary(loader)
+    layers = [loader.decoder_layer(block, _gated_mlp(loader, block), rope) for block in loader.blocks]
+    positions = loader.integer("max_position_embeddings", high=MAX_POSITIONS)
+    return Decoder(embedding, layers, sequence(loader.norm("dec.final_norm"), Linear((output,))), positions)
 
 
-def _gated_mlp(side: Side, block: str) -> Module:
-    hidden = side.integer("ffn_dim")
-    both = side.linear(f"{block}.ffn.fc1", 2 * hidden, side.width)
+def _gated_mlp(loader: SpeechLoader, block: str) -> Module:
+    hidden = loader.integer("ffn_dim")
+    both = loader.linear(f"{block}.ffn.fc1", 2 * hidden, loader.width)
     gated = Linear((both.weights[0][:hidden], both.weights[0][hidden:]), both.bias, gate="silu")
-    return sequence(side.norm(f"{block}.norm_ffn"), gated, side.linear(f"{block}.ffn.fc2", side.width, hidden))
+    return sequence(loader.norm(f"{block}.norm_ffn"), gated, loader.linear(f"{block}.ffn.fc2", loader.width, hidden))
 
 
 def _refuse_other_designs(file: ModelFile) -> None:
@@ -160,18 +160,18 @@ def _refuse_other_designs(file: ModelFile) -> None:
 
 # How both Moonshine families like their audio, and how many tokens they need for it.
 
-_LONGEST_PIECE = 20.0  # seconds; more context gains nothing, and attention is quadratic
+_LONGEST_CHUNK = 20.0  # seconds; more context gains nothing, and attention is quadratic
 _PADDING = int(0.3 * SAMPLE_RATE)
 
 
 class MoonshineModel:
     detector: Detector | None = None
-    doubts_other_languages = True
+    is_unsure_of_other_languages = True
     can_translate = False
-    most_earlier_tokens = 0
-    single_pass_bias: Bias | None = None
+    max_prompt_tokens = 0
+    single_pass_bias: LogitBias | None = None
     end_tokens: tuple[int, ...] = (END_TOKEN,)
-    shortest_piece = 895  # a frame of tiny's and base's
+    shortest_chunk = 895  # a frame of tiny's and base's
     longest_pause = 2.0
     margin = 0.5
     retries = 3
@@ -186,9 +186,9 @@ class MoonshineModel:
         decoder_seconds = max(decoder.max_positions // self._tokens_per_second, 2.0)
         most_padding = 2 * _PADDING * (self.retries + 1)
         encoder_seconds = max((encoder.max_samples - most_padding) / SAMPLE_RATE, 0.2)
-        self.longest_piece = min(_LONGEST_PIECE, decoder_seconds, encoder_seconds)
+        self.longest_chunk = min(_LONGEST_CHUNK, decoder_seconds, encoder_seconds)
 
-    def prompt(self, language: str, translates: bool, earlier: Sequence[int]) -> tuple[int, ...]:
+    def prompt(self, language: str, translates: bool, prompt_tokens: Sequence[int]) -> tuple[int, ...]:
         return (START_TOKEN,)
 
     def prepare(self, samples: Floats, retry: int, is_live: bool, is_cut: bool) -> Prepared:

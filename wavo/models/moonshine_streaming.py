@@ -11,7 +11,7 @@ from wavo.graph.backend import Backend
 from wavo.graph.ops import Activation, Cache, Linear, Norm, Store, Tensor, gather
 from wavo.graph.rows import Rows, Table, packed, strided
 from wavo.graph.weights import Floats
-from wavo.models.loaders import Side
+from wavo.models.loaders import SpeechLoader
 from wavo.models.moonshine import MoonshineModel, load_decoder
 from wavo.models.speech import SpeechModel
 from wavo.nn.layers import sequence, with_positions
@@ -33,8 +33,8 @@ class Encoder:
     is_incremental = True
 
     def __init__(self, file: ModelFile, decoder_width: int, positions: int) -> None:
-        side = Side(file, "encoder")
-        width = side.width
+        loader = SpeechLoader(file, "encoder")
+        width = loader.width
         file.require(f"{PREFIX}.encoder.frame_len", WINDOW)
         file.require(f"{PREFIX}.encoder_layernorm_unit_offset", True)
 
@@ -46,17 +46,21 @@ class Encoder:
             Activation("silu"),
         )
         self.convs = (
-            side.conv("enc.embedder.conv1", 2 * width, width, TAPS, Activation("silu")),
-            side.conv("enc.embedder.conv2", width, 2 * width, TAPS),
+            loader.conv("enc.embedder.conv1", 2 * width, width, TAPS, Activation("silu")),
+            loader.conv("enc.embedder.conv2", width, 2 * width, TAPS),
         )
         windows = file.integers(f"{PREFIX}.encoder.sliding_windows")
-        if len(windows) != 2 * len(side.blocks) or min(windows[::2]) < 1 or not 0 <= min(windows) <= max(windows) < 1e6:
+        if (
+            len(windows) != 2 * len(loader.blocks)
+            or min(windows[::2]) < 1
+            or not 0 <= min(windows) <= max(windows) < 1e6
+        ):
             file.refuse("its sliding windows do not fit its encoder layers")
         self.layers = [
-            side.encoder_layer(block, side.heads(behind=left - 1, ahead=max(right - 1, 0)), None)
-            for block, left, right in zip(side.blocks, windows[::2], windows[1::2], strict=True)
+            loader.encoder_layer(block, loader.heads(behind=left - 1, ahead=max(right - 1, 0)), None)
+            for block, left, right in zip(loader.blocks, windows[::2], windows[1::2], strict=True)
         ]
-        self.final_norm = side.norm("enc.final_norm")
+        self.final_norm = loader.norm("enc.final_norm")
         self.positions = file.matrix("adapter.pos_emb.weight", positions, width)
         self.max_samples = positions * FRAME
         self.project = sequence()
@@ -121,14 +125,14 @@ class EncoderTape:
         return gather(cache, 1, rows, x.tape)
 
     def feed(
-        self, backend: Backend, pieces: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
+        self, backend: Backend, chunks: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
     ) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
         # These three count rows of the current stage.
-        lengths = [-(-len(piece) // WINDOW) for piece in pieces]
+        lengths = [-(-len(chunk) // WINDOW) for chunk in chunks]
         settled = unchanged // WINDOW if self._incremental else 0
         first = first_slot * FRAME // WINDOW
 
-        fresh = [np.pad(piece[settled * WINDOW :], (0, -len(piece) % WINDOW)) for piece in pieces]
+        fresh = [np.pad(chunk[settled * WINDOW :], (0, -len(chunk) % WINDOW)) for chunk in chunks]
         tables = {self._windows.rows: _moved(packed(lengths)[settled:], first, first)}
         for rows, cache in zip(self._conv_rows, self._conv_caches, strict=True):
             backend.reserve(cache, first + sum(lengths))

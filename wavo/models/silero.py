@@ -14,7 +14,7 @@ from wavo.graph.rows import Rows, Table, frozen, strided, table
 from wavo.graph.weights import F16, Floats, Weight
 from wavo.nn.layers import Conv, sequence
 
-CHUNK, CONTEXT = 512, 64  # samples judged at a time, and those before them that are heard too
+VAD_FRAME, CONTEXT = 512, 64  # samples judged at a time, and those before them that are heard too
 _HOP, _HOPS, _FRAMES = 128, 5, 4  # a chunk is mirrored out to five hops, and a frame is two hops long
 WINDOW = _HOPS * _HOP  # a chunk with its context, and its end mirrored
 _BINS = 132  # 129, and zeros up to a multiple of 4
@@ -41,8 +41,8 @@ class Silero:
         self.initial = Tensor(Rows(), 2 * _HIDDEN)
         frames, first, second, chunks = Rows(dense=True), Rows(dense=True), Rows(dense=True), Rows(dense=True)
         self._rows = self.initial.rows, windows.rows, frames, first, second, chunks
-        taper, tape = tensors["stft.forward_basis_buffer"][0, 0], windows.tape  # the basis for frequency 0
-        x = record(Spectrum(Tensor(frames, _BINS, tape), windows, taper, _HOP))
+        window, tape = tensors["stft.forward_basis_buffer"][0, 0], windows.tape  # the basis for frequency 0
+        x = record(Spectrum(Tensor(frames, _BINS, tape), windows, window, _HOP))
         x = conv(0, slice(None), _BINS)(x, first, tape)
         x = conv(1, slice(None), x.width)(x, second, tape)
         # The last two have two frames and one to work on, so their other taps would only meet padding.

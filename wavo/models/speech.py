@@ -10,16 +10,16 @@ from wavo.audio.samples import room_for
 from wavo.graph.weights import Floats
 from wavo.nn.decoder import Decoder
 from wavo.nn.encoder import Encoder
-from wavo.nn.sampler import Bias
+from wavo.nn.sampler import LogitBias
 
 _RMS = 0.06
 
 
 class Prepared(NamedTuple):
-    """A piece of audio as the encoder should hear it."""
+    """A chunk of audio as the encoder should hear it."""
 
     samples: Floats
-    lead_in: int  # samples that were put before the piece
+    lead_in: int  # samples that were put before the chunk
 
 
 class Detector(NamedTuple):
@@ -27,7 +27,7 @@ class Detector(NamedTuple):
 
     prompt: tuple[int, ...]
     tokens: Mapping[str, int]
-    bias: Bias  # that puts them before all others
+    bias: LogitBias  # that puts them before all others
 
 
 class SpeechModel(Protocol):
@@ -35,25 +35,25 @@ class SpeechModel(Protocol):
     decoder: Decoder
     languages: tuple[str, ...]  # by their codes; none if its file states none
     detector: Detector | None  # if it has several
-    doubts_other_languages: bool  # whether its own surprise shows that another is spoken
+    is_unsure_of_other_languages: bool  # whether its own surprise shows that another is spoken
     can_translate: bool  # into English
-    most_earlier_tokens: int  # of text that it can be told came before; 0 if it takes none
+    max_prompt_tokens: int  # of text that it can be told came before; 0 if it takes none
     end_tokens: tuple[int, ...]
-    single_pass_bias: Bias | None  # that of the family's reference implementation
-    shortest_piece: int  # samples; in fewer it would only invent a word
-    longest_piece: float  # seconds that it reads well at once
-    longest_pause: float  # seconds that are better kept inside a piece than ended at
+    single_pass_bias: LogitBias | None  # that of the family's reference implementation
+    shortest_chunk: int  # samples; in fewer it would only invent a word
+    longest_chunk: float  # seconds that it reads well at once
+    longest_pause: float  # seconds that are better kept inside a chunk than ended at
     margin: float  # seconds of quiet that it likes before and after speech
-    retries: int  # how often a piece that fails is worth trying again
+    retries: int  # how often a chunk that fails is worth trying again
     attention_lead: float  # seconds by which a token looks at the audio before its sound begins
 
-    def prompt(self, language: str, translates: bool, earlier: Sequence[int]) -> tuple[int, ...]: ...
+    def prompt(self, language: str, translates: bool, prompt_tokens: Sequence[int]) -> tuple[int, ...]: ...
 
     def prepare(self, samples: Floats, retry: int, is_live: bool, is_cut: bool) -> Prepared:
-        """`retry` is 0 for a piece's first try. The speech in one that is cut goes on after it."""
+        """`retry` is 0 for a chunk's first try. The speech in one that is cut goes on after it."""
 
     def token_budget(self, samples: int) -> int:
-        """More tokens than this, for a piece of so many samples, mean that the model has run on."""
+        """More tokens than this, for a chunk of so many samples, mean that the model has run on."""
 
     def single_pass_budget(self, samples: int) -> int:
         """The limit of the family's reference implementation."""

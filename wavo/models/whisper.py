@@ -14,12 +14,12 @@ from wavo.graph.rows import Rows, Table, strided
 from wavo.graph.weights import Floats
 from wavo.languages import code_of
 from wavo.models import mel
-from wavo.models.loaders import Side
+from wavo.models.loaders import SpeechLoader
 from wavo.models.speech import Detector, Prepared, SpeechModel, levelled
 from wavo.nn.decoder import Decoder
 from wavo.nn.encoder import Encoder
 from wavo.nn.layers import sequence, with_positions
-from wavo.nn.sampler import Bias
+from wavo.nn.sampler import LogitBias
 
 TAPS, STRIDE = 3, 2  # of both convolutions; of the second
 _FRONT_END: dict[str, str | int] = {
@@ -32,18 +32,18 @@ _FRONT_END: dict[str, str | int] = {
 
 
 def load(file: ModelFile) -> SpeechModel:
-    side = Side(file, "decoder", has_biases=True)
+    loader = SpeechLoader(file, "decoder", has_biases=True)
     file.require("stt.whisper.decoder.activation", "gelu")
     file.require("stt.whisper.decoder.scale_embedding", False)
-    embedding, output = side.embedding_and_output()
-    positions = file.matrix("dec.pos_emb.weight", side.integer("max_target_positions"), side.width)
+    embedding, output = loader.embedding_and_output()
+    positions = file.matrix("dec.pos_emb.weight", loader.integer("max_target_positions"), loader.width)
     decoder = Decoder(
         embedding,
-        [side.decoder_layer(block, side.mlp(block), None) for block in side.blocks],
-        sequence(side.norm("dec.final_norm"), Linear((output,), output_bias(file))),
+        [loader.decoder_layer(block, loader.mlp(block), None) for block in loader.blocks],
+        sequence(loader.norm("dec.final_norm"), Linear((output,), output_bias(file))),
         positions.rows,
         positions=positions,
-        alignment_heads=alignment_heads(side),
+        alignment_heads=alignment_heads(loader),
     )
     return WhisperModel(file, WhisperEncoder(file), decoder)
 
@@ -53,8 +53,8 @@ class WhisperEncoder:
     is_incremental = False
 
     def __init__(self, file: ModelFile) -> None:
-        side = Side(file, "encoder", has_biases=True)
-        width, bands = side.width, side.integer("num_mel_bins")
+        loader = SpeechLoader(file, "encoder", has_biases=True)
+        width, bands = loader.width, loader.integer("num_mel_bins")
         file.require("stt.whisper.decoder.d_model", width)
         file.require("stt.whisper.encoder.activation", "gelu")
         for key, value in _FRONT_END.items():
@@ -64,13 +64,13 @@ class WhisperEncoder:
         window = file.floats("frontend.window", mel.WINDOW)
         self.mel = mel.LogMel(window, file.floats("frontend.mel_filterbank", bands, mel.WINDOW // 2 + 1))
         self.convs = [
-            side.conv(f"enc.conv.{index}", width, inputs, TAPS, Activation("gelu"))
+            loader.conv(f"enc.conv.{index}", width, inputs, TAPS, Activation("gelu"))
             for index, inputs in enumerate((bands, width))
         ]
-        self.positions = file.matrix("enc.pos_emb.weight", side.integer("max_source_positions"), width)
+        self.positions = file.matrix("enc.pos_emb.weight", loader.integer("max_source_positions"), width)
         self.max_samples = self.positions.rows * self.frame_samples
-        self.layers = [side.encoder_layer(block, side.heads(), None) for block in side.blocks]
-        self.final_norm = side.norm("enc.final_norm")
+        self.layers = [loader.encoder_layer(block, loader.heads(), None) for block in loader.blocks]
+        self.final_norm = loader.norm("enc.final_norm")
 
     def frames(self, samples: int) -> int:
         """It was trained on whole windows, and loops or stops short on less."""
@@ -99,11 +99,11 @@ class EncoderTape:
         self.stages = {"mel": self._mel.output, "stem": stem, "encoder": self.output}
 
     def feed(
-        self, backend: Backend, pieces: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
+        self, backend: Backend, chunks: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
     ) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
         encoder = self._encoder
-        frames, hops = ([stride * encoder.positions.rows] * len(pieces) for stride in (1, STRIDE))
-        tables, inputs = self._mel.feed(pieces, hops[0])
+        frames, hops = ([stride * encoder.positions.rows] * len(chunks) for stride in (1, STRIDE))
+        tables, inputs = self._mel.feed(chunks, hops[0])
         backend.reserve(self._cache, sum(frames))
         tables[self._conv_rows[0]] = strided(hops, hops, 1, padding=TAPS // 2)
         tables[self._conv_rows[1]] = strided(frames, hops, STRIDE, padding=TAPS // 2)
@@ -126,22 +126,22 @@ def output_bias(file: ModelFile) -> Floats:
 
 
 class WhisperModel:
-    shortest_piece = SAMPLE_RATE // 10
-    longest_pause = 6.0  # a short piece takes as long to encode as a full one
+    shortest_chunk = SAMPLE_RATE // 10
+    longest_pause = 6.0  # a short chunk takes as long to encode as a full one
     margin = 1.0
     retries = 3
     attention_lead = 0.0
 
     def __init__(self, file: ModelFile, encoder: Encoder, decoder: Decoder) -> None:
         self.encoder, self.decoder = encoder, decoder
-        self.longest_piece = encoder.max_samples / SAMPLE_RATE
-        self.most_earlier_tokens = decoder.max_positions // 2 - 1
-        if self.longest_piece < 2 or decoder.max_positions < 32:
+        self.longest_chunk = encoder.max_samples / SAMPLE_RATE
+        self.max_prompt_tokens = decoder.max_positions // 2 - 1
+        if self.longest_chunk < 2 or decoder.max_positions < 32:
             file.refuse("it has too few positions to transcribe")
         self.end_tokens: tuple[int, ...] = (_token(file, "tokenizer.ggml.eos"),)
         not_first = {(1, token): (-math.inf, 0) for token in _tokens(file, "begin_suppress_tokens")}
-        self.single_pass_bias: Bias | None = Bias(not_first, start=1)
-        self._start, self._earlier, self._no_times = (
+        self.single_pass_bias: LogitBias | None = LogitBias(not_first, start=1)
+        self._start, self._previous_text, self._no_times = (
             _token(file, f"stt.whisper.{name}") for name in ("decoder_start", "prev_sot", "no_timestamps")
         )
 
@@ -149,19 +149,19 @@ class WhisperModel:
         self._language_tokens = _language_tokens(file) if is_multilingual else {}
         self._tasks = [_token(file, f"stt.whisper.{task}") for task in ("transcribe", "translate") if is_multilingual]
         self.languages = tuple(self._language_tokens) or ("en",)
-        first = Bias({(0, token): (3 * _SUPPRESSION, 0) for token in self._language_tokens.values()})
+        first = LogitBias({(0, token): (3 * _SUPPRESSION, 0) for token in self._language_tokens.values()})
         self.detector = Detector((self._start,), self._language_tokens, first) if len(self.languages) > 1 else None
-        self.doubts_other_languages = not is_multilingual  # in most of its own, it is as unsure as that
+        self.is_unsure_of_other_languages = not is_multilingual  # in most of its own, it is as unsure as that
         # Turbo was not trained to, and answers in the language that it hears.
         self.can_translate = is_multilingual and "turbo" not in file.text("stt.variant", "")
 
-    def prompt(self, language: str, translates: bool, earlier: Sequence[int]) -> tuple[int, ...]:
-        before = (self._earlier, *earlier) if earlier else ()
+    def prompt(self, language: str, translates: bool, prompt_tokens: Sequence[int]) -> tuple[int, ...]:
+        before = (self._previous_text, *prompt_tokens) if prompt_tokens else ()
         task = (self._language_tokens[language], self._tasks[translates]) if self._tasks else ()
         return *before, self._start, *task, self._no_times
 
     def prepare(self, samples: Floats, retry: int, is_live: bool, is_cut: bool) -> Prepared:
-        """A piece that is too short to be halved would otherwise fail in the same way again."""
+        """A chunk that is too short to be halved would otherwise fail in the same way again."""
         samples = samples[: self.encoder.max_samples]
         lead_in = min(retry * _PADDING, self.encoder.max_samples - len(samples))
         return Prepared(np.pad(levelled(samples) if samples.std() < _FAINT else samples, (lead_in, 0)), lead_in)
@@ -176,8 +176,8 @@ class WhisperModel:
 def _language_tokens(file: ModelFile) -> dict[str, int]:
     """A fine-tune may state fewer languages than it has tokens for."""
     first, stop = _token(file, "stt.whisper.decoder_start") + 1, _token(file, "stt.whisper.translate")
-    pieces = file.texts("tokenizer.ggml.tokens")
-    tokens = {code_of(pieces[token].strip("<|>")): token for token in range(first, stop)}
+    spellings = file.texts("tokenizer.ggml.tokens")
+    tokens = {code_of(spellings[token].strip("<|>")): token for token in range(first, stop)}
     stated = set(map(code_of, file.texts("general.languages", []))) or tokens.keys()
     if not (tokens := {code: token for code, token in tokens.items() if code in stated and is_code(code)}):
         file.refuse("it has no token for any of its languages")
@@ -210,7 +210,7 @@ _PUBLISHED = {
 }
 
 
-def alignment_heads(decoder: Side) -> list[tuple[int, int]]:
+def alignment_heads(decoder: SpeechLoader) -> list[tuple[int, int]]:
     """None, which means all, if they are not known; or if they do not fit, as a distilled model's may not."""
     file, layers, heads = decoder.file, len(decoder.blocks), decoder.heads().count
     published = _PUBLISHED.get(file.text("stt.variant", "").removeprefix("whisper-"), "")

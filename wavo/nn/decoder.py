@@ -17,7 +17,7 @@ from wavo.graph.search import NODE
 from wavo.graph.weights import Floats, Ints, Weight
 from wavo.nn.aligner import Aligner
 from wavo.nn.layers import Layer, Module, with_positions
-from wavo.nn.sampler import Choice, Histories, Picker, Picks, Variant
+from wavo.nn.sampler import Histories, Sampled, Sampler, SamplingParams, Variant
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class DecoderState:
         self._aligner = Aligner(backend, crossings, self.audio_caches, decoder.alignment_heads)
         self._steps = Rows()
         self._runs = Rows(dense=True)
-        self._picker = Picker(backend, self._record(self._steps), end_tokens)
-        self._picker.program(Variant())  # now, so that a model too large for the device fails as it loads
+        self._sampler = Sampler(backend, self._record(self._steps), end_tokens)
+        self._sampler.program(Variant())  # now, so that a model too large for the device fails as it loads
 
     def reserve(self, tokens: int = 0, frames: int = 0, most: int = 0) -> None:
         """`most` is how many slots the caches may come to need."""
@@ -70,28 +70,33 @@ class DecoderState:
             assert layer.cross_attention
             layer.cross_attention.store(audio, cache)
 
-    def read(self, rows: Table) -> Pending[list[Floats]]:
+    def prefill(self, rows: Table) -> Pending[list[Floats]]:
         """Caches the rows, and computes nothing else."""
-        return self._read.submit({self._runs: rows})
+        return self._prefill.submit({self._runs: rows})
 
     def choose(
-        self, rows: Table, choices: Sequence[Choice], histories: Histories, steps: int, keeps_queries: bool = False
-    ) -> Pending[Picks]:
+        self,
+        rows: Table,
+        samplings: Sequence[SamplingParams],
+        histories: Histories,
+        steps: int,
+        keeps_queries: bool = False,
+    ) -> Pending[Sampled]:
         """Each row's next tokens and their log-probabilities, both [rows, steps]; none that count after an end token.
 
         Where a row's logits are not finite, its token is NOT_FINITE, and those after it mean nothing.
         """
-        return (self._aligned_picker if keeps_queries else self._picker).choose(rows, choices, histories, steps)
+        return (self._aligned_sampler if keeps_queries else self._sampler).choose(rows, samplings, histories, steps)
 
     def search(
-        self, rows: Table, searches: NDArray[np.void], choices: Sequence[Choice], steps: int
+        self, rows: Table, searches: NDArray[np.void], samplings: Sequence[SamplingParams], steps: int
     ) -> Pending[NDArray[np.void]]:
         """What became of each beam in each step."""
-        return self._searcher.search(rows, searches, choices, steps)
+        return self._searcher.search(rows, searches, samplings, steps)
 
-    def candidates(self, rows: Table, choices: Sequence[Choice]) -> Pending[Picks]:
+    def candidates(self, rows: Table, samplings: Sequence[SamplingParams]) -> Pending[Sampled]:
         """Each row's best next tokens after its bias, best first, and their log-probabilities."""
-        return self._picker.candidates(rows, choices)
+        return self._sampler.candidates(rows, samplings)
 
     def logits(self, rows: Table) -> Pending[Floats]:
         return self._logits.submit({self._steps: rows}).then(lambda outputs: outputs[0])
@@ -100,9 +105,9 @@ class DecoderState:
         """The [start, end) frames of tokens whose queries were kept; see `Aligner`."""
         return self._aligner.submit(rows, sequences, frame_rate)
 
-    def move(self, sources: Sequence[int], targets: Sequence[int], turn: int = 0) -> None:
+    def move(self, sources: Sequence[int], targets: Sequence[int], shift: int = 0) -> None:
         """Copies each token slot to its target, and turns its keys by so many positions."""
-        self._move.submit({self._runs: table(len(sources), source=sources, slot=targets, position=turn)})
+        self._move.submit({self._runs: table(len(sources), source=sources, slot=targets, position=shift)})
 
     def _record(self, rows: Rows, keeps_queries: bool = False) -> Tensor:
         decoder = self.decoder
@@ -115,19 +120,19 @@ class DecoderState:
         return decoder.head(x)
 
     @cached_property
-    def _aligned_picker(self) -> Picker:
-        return Picker(self.backend, self._record(self._steps, keeps_queries=True), self.end_tokens)
+    def _aligned_sampler(self) -> Sampler:
+        return Sampler(self.backend, self._record(self._steps, keeps_queries=True), self.end_tokens)
 
     @cached_property
-    def _searcher(self) -> Picker:
+    def _searcher(self) -> Sampler:
         logits = self._record(Rows(beams=True), keeps_queries=True)
         for index, op in enumerate(logits.tape):
             if isinstance(op, Attend) and not op.heads.cross:
                 logits.tape[index] = replace(op, lineage=self._lineage)
-        return Picker(self.backend, logits, self.end_tokens, self._lineage)
+        return Sampler(self.backend, logits, self.end_tokens, self._lineage)
 
     @cached_property
-    def _read(self) -> Program:
+    def _prefill(self) -> Program:
         return self.backend.compile(self._record(self._runs, keeps_queries=True).tape, [])
 
     @cached_property

@@ -15,18 +15,18 @@ class EncoderTape(Protocol):
     stages: dict[str, Tensor]  # named points on the way, to compare with other implementations
 
     def feed(
-        self, backend: Backend, pieces: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
+        self, backend: Backend, chunks: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
     ) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
         """The front end: from samples to the tables and inputs of a run, with room made in the tape's caches.
 
-        An incremental tape takes one piece, whose state lies in its caches from `first_slot` on, a slot to a frame.
+        An incremental tape takes one chunk, whose state lies in its caches from `first_slot` on, a slot to a frame.
         It leaves out the frames that it has already settled of the first `unchanged` samples.
         """
 
 
 class Encoder(Protocol):
     frame_samples: int
-    max_samples: int  # in one piece
+    max_samples: int  # in one chunk
     is_incremental: bool  # whether it can extend what it has computed
 
     def frames(self, samples: int) -> int: ...

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from wavo.errors import UsageError
 from wavo.graph import ops
 from wavo.graph.backend import Backend, Pending, Program
-from wavo.graph.ops import DRAW, EDGE, MAX_STEPS, NOT_PICKED, Cache, Tensor, width_of
+from wavo.graph.ops import DRAW, EDGE, MAX_STEPS, NOT_SAMPLED, Cache, Tensor, width_of
 from wavo.graph.rows import Rows, Table, table
 from wavo.graph.search import BEAM, CANDIDATE, FORBIDDEN, MAX_CANDIDATES, SEARCH
 from wavo.graph.weights import Floats, Ints
@@ -20,7 +20,7 @@ from wavo.graph.weights import Floats, Ints
 # How a row's tokens are to be chosen.
 
 
-class Bias:
+class LogitBias:
     """Adds to some tokens' logits, according to a state that follows the tokens chosen so far.
 
     `edges` maps (state, token) to (bias, next state). A token for which a state has no edge is treated as in state 0;
@@ -60,7 +60,7 @@ class Bias:
 
 
 @dataclass(frozen=True)
-class Choice:
+class SamplingParams:
     """The bias comes first, then the temperature, `top_k` (0 keeps all) and `top_p`.
 
     A sequence's nth token is drawn with the nth number of `np.random.default_rng(seed).random()`.
@@ -70,20 +70,20 @@ class Choice:
     top_k: int = 0
     top_p: float = 1.0
     seed: int | None = None
-    bias: Bias | None = None
+    bias: LogitBias | None = None
 
     @property
     def is_sampled(self) -> bool:
         return self.temperature > 0 and self.top_k != 1
 
 
-GREEDY = Choice()
-NO_BIAS = Bias({})
+GREEDY = SamplingParams()
+NO_BIAS = LogitBias({})
 
 
 # Ends a tape of logits with a way to choose tokens, and hands the device each row's choice as data.
 
-Picks = tuple[Ints, Floats]  # tokens, and their log-probabilities
+Sampled = tuple[Ints, Floats]  # tokens, and their log-probabilities
 Histories = Sequence[Sequence[int]]  # for each row, the tokens that it has generated
 
 _ROW_EDGES = 256  # in each row of the tensor that carries them
@@ -100,7 +100,7 @@ class Variant(NamedTuple):
     is_search: bool = False  # and goes on with the best of them
 
 
-class Picker:
+class Sampler:
     def __init__(
         self, backend: Backend, logits: Tensor, end_tokens: tuple[int, ...] = (), lineage: Cache | None = None
     ) -> None:
@@ -120,30 +120,32 @@ class Picker:
             self._programs[variant] = self._backend.compile([*self._logits.tape, *ending], [ending[-1].out])
         return self._programs[variant]
 
-    def choose(self, rows: Table, choices: Sequence[Choice], histories: Histories, steps: int) -> Pending[Picks]:
-        variant = Variant(is_sampled=any(choice.is_sampled for choice in choices))
-        inputs = {self._draws: _draws(choices, histories)} if variant.is_sampled else {}
+    def choose(
+        self, rows: Table, samplings: Sequence[SamplingParams], histories: Histories, steps: int
+    ) -> Pending[Sampled]:
+        variant = Variant(is_sampled=any(sampling.is_sampled for sampling in samplings))
+        inputs = {self._draws: _draws(samplings, histories)} if variant.is_sampled else {}
 
-        def picks(pairs: Floats) -> Picks:
+        def sampled(pairs: Floats) -> Sampled:
             tokens, logprobs = pairs[:, 0 : 2 * steps : 2], pairs[:, 1::2]
-            done = int(np.count_nonzero((tokens != NOT_PICKED).any(axis=0)))
+            done = int(np.count_nonzero((tokens != NOT_SAMPLED).any(axis=0)))
             return tokens[:, :done].astype(np.int32), logprobs[:, :done]
 
-        pairs, _ = self._submit(variant, _with_states(rows, choices, histories), choices, inputs, steps)
-        return pairs.then(picks)
+        pairs, _ = self._submit(variant, _with_states(rows, samplings, histories), samplings, inputs, steps)
+        return pairs.then(sampled)
 
-    def candidates(self, rows: Table, choices: Sequence[Choice]) -> Pending[Picks]:
+    def candidates(self, rows: Table, samplings: Sequence[SamplingParams]) -> Pending[Sampled]:
         variant = Variant(candidates=min(MAX_CANDIDATES, self._logits.width))
-        records, _ = self._submit(variant, _with_states(rows, choices, [()] * len(rows)), choices, {}, steps=1)
+        records, _ = self._submit(variant, _with_states(rows, samplings, [()] * len(rows)), samplings, {}, steps=1)
         return records.then(lambda floats: (floats.view(CANDIDATE)["token"], floats.view(CANDIDATE)["logprob"]))
 
     def search(
-        self, rows: Table, searches: NDArray[np.void], choices: Sequence[Choice], steps: int
+        self, rows: Table, searches: NDArray[np.void], samplings: Sequence[SamplingParams], steps: int
     ) -> Pending[NDArray[np.void]]:
         """[rows, steps] of BEAM. There and in `rows`, a state is counted within the row's own bias."""
         variant = Variant(candidates=int(searches["candidates"].max()), is_search=True)
         inputs = {self._searches: searches.view(np.float32).reshape(len(rows), -1)}
-        records, first_states = self._submit(variant, rows, choices, inputs, steps)
+        records, first_states = self._submit(variant, rows, samplings, inputs, steps)
 
         def beams(floats: Floats) -> NDArray[np.void]:
             own = floats.view(np.int32)[:, : width_of(BEAM, steps)].copy().view(BEAM)
@@ -153,13 +155,18 @@ class Picker:
         return records.then(beams)
 
     def _submit(
-        self, variant: Variant, rows: Table, choices: Sequence[Choice], inputs: dict[Tensor, Floats], steps: int
+        self,
+        variant: Variant,
+        rows: Table,
+        samplings: Sequence[SamplingParams],
+        inputs: dict[Tensor, Floats],
+        steps: int,
     ) -> tuple[Pending[Floats], Ints]:
         """With all the rows' biases in one table. Also returns where each row's begins there."""
         tables = {self._logits.rows: rows}
-        if any(choice.bias for choice in choices):
+        if any(sampling.bias for sampling in samplings):
             variant = variant._replace(is_biased=True)
-            biases = [choice.bias or NO_BIAS for choice in choices]
+            biases = [sampling.bias or NO_BIAS for sampling in samplings]
             inputs[self._edges], firsts = _joined(frozenset(biases), self._logits.width)
             rows = rows.copy()
             rows["fallback_state"] = [firsts[bias] for bias in biases]
@@ -172,7 +179,7 @@ class Picker:
         logits, edges = self._logits, self._edges if variant.is_biased else None
         if not variant.candidates:
             draws = self._draws if variant.is_sampled else None
-            return [ops.Pick(logits.like(2 * MAX_STEPS), logits, self._end_tokens, edges, draws)]
+            return [ops.Sample(logits.like(2 * MAX_STEPS), logits, self._end_tokens, edges, draws)]
         best = ops.Candidates(logits.like(width_of(CANDIDATE, variant.candidates)), logits, edges)
         if not variant.is_search:
             return [best]
@@ -181,32 +188,32 @@ class Picker:
         return [best, ops.BeamStep(out, best.out, self._searches, self._lineage, self._end_tokens, edges)]
 
 
-def _with_states(rows: Table, choices: Sequence[Choice], histories: Histories) -> Table:
-    if not any(choice.bias for choice in choices):
+def _with_states(rows: Table, samplings: Sequence[SamplingParams], histories: Histories) -> Table:
+    if not any(sampling.bias for sampling in samplings):
         return rows
     rows = rows.copy()
     rows["state"] = [
-        (choice.bias or NO_BIAS).place_after(past) for choice, past in zip(choices, histories, strict=True)
+        (sampling.bias or NO_BIAS).place_after(past) for sampling, past in zip(samplings, histories, strict=True)
     ]
     return rows
 
 
-def _draws(choices: Sequence[Choice], histories: Histories) -> Floats:
-    draws = np.zeros(len(choices), DRAW)
-    for row, (choice, history) in enumerate(zip(choices, histories, strict=True)):
-        if choice.is_sampled:
-            random = np.random.Generator(np.random.PCG64(choice.seed).advance(len(history)))
+def _draws(samplings: Sequence[SamplingParams], histories: Histories) -> Floats:
+    draws = np.zeros(len(samplings), DRAW)
+    for row, (sampling, history) in enumerate(zip(samplings, histories, strict=True)):
+        if sampling.is_sampled:
+            random = np.random.Generator(np.random.PCG64(sampling.seed).advance(len(history)))
             draws[row] = (
-                max(choice.temperature, _LEAST_TEMPERATURE),
-                min(choice.top_k, 1 << 30),
-                choice.top_p * _ALMOST_ONE if choice.top_p < 1 else 1,  # tokens that reach it exactly are enough
+                max(sampling.temperature, _LEAST_TEMPERATURE),
+                min(sampling.top_k, 1 << 30),
+                sampling.top_p * _ALMOST_ONE if sampling.top_p < 1 else 1,  # tokens that reach it exactly are enough
                 np.minimum(random.random(MAX_STEPS), _ALMOST_ONE),
             )
-    return draws.view(np.float32).reshape(len(choices), -1)
+    return draws.view(np.float32).reshape(len(samplings), -1)
 
 
 @functools.lru_cache(maxsize=2)
-def _joined(biases: frozenset[Bias], vocabulary_size: int) -> tuple[Floats, dict[Bias, int]]:
+def _joined(biases: frozenset[LogitBias], vocabulary_size: int) -> tuple[Floats, dict[LogitBias, int]]:
     """The tables end to end, and the place at which each begins."""
     edges = np.zeros(-(-sum(len(bias.table) for bias in biases) // _ROW_EDGES) * _ROW_EDGES, EDGE)
     firsts, first = {}, 0

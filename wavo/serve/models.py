@@ -142,7 +142,7 @@ def find(models: Sequence[Served], name: object, languages: Sequence[str] = (), 
 
 # Runs a model in each way that a client can, so that none has to wait for a compiler.
 
-_PIECES_AT_ONCE = 48  # a GPU has other kernels for so many beams
+_CHUNKS_AT_ONCE = 48  # a GPU has other kernels for so many beams
 
 
 def warm_up(model: wavo.Transcriber) -> None:
@@ -158,5 +158,5 @@ def warm_up(model: wavo.Transcriber) -> None:
         stream.finish()
     if model.device != "cpu":
         for beam_size in (1, None):
-            scraps = [speech[-rate // 10 :]] * _PIECES_AT_ONCE
+            scraps = [speech[-rate // 10 :]] * _CHUNKS_AT_ONCE
             model.transcribe_many(scraps, sample_rate=rate, vad=False, beam_size=beam_size)

@@ -1,6 +1,6 @@
-"""Keeps what the model made of a long recording's pieces, so that work which is killed need not be done again.
+"""Keeps what the model made of a long recording's chunks, so that work which is killed need not be done again.
 
-A later run cuts the recording as before, and takes each piece's hypotheses from here. So its transcript is the very
+A later run cuts the recording as before, and takes each chunk's hypotheses from here. So its transcript is the very
 one of an unbroken run.
 """
 
@@ -14,16 +14,16 @@ from pathlib import Path
 from typing import Any
 
 from wavo.errors import reason, warn
-from wavo.models.silero import CHUNK
-from wavo.speech.chunking.chunk import Piece
+from wavo.models.silero import VAD_FRAME
+from wavo.speech.chunking.chunk import Chunk
 from wavo.speech.recognize.hypothesis import Hypothesis
-from wavo.speech.words.timed import SpeltWord
+from wavo.speech.words.timed import TimedWord
 
 _SAVE_SECONDS = 60  # of audio; a shorter recording never has a file
 
 
 class Checkpoint:
-    """A line of JSON for each piece. One that is torn, or is for other audio or settings, is never matched."""
+    """A line of JSON for each chunk. One that is torn, or is for other audio or settings, is never matched."""
 
     def __init__(self, folder: Path, source: str, settings: int) -> None:
         self._path = folder / hashlib.sha256(os.fsencode(Path(source).absolute())).hexdigest()[:32]
@@ -33,17 +33,17 @@ class Checkpoint:
         with contextlib.suppress(OSError):
             self._saved = dict(line.partition(" ")[::2] for line in self._path.read_text("latin-1").split("\n"))
 
-    def recall(self, piece: Piece) -> list[Hypothesis] | None:
+    def recall(self, chunk: Chunk) -> list[Hypothesis] | None:
         if self._saved:
             with contextlib.suppress(KeyError, TypeError, ValueError):
-                return [_restored(piece, **fields) for fields in json.loads(self._saved[self._key(piece)])]
+                return [_restored(chunk, **fields) for fields in json.loads(self._saved[self._key(chunk)])]
         return None
 
-    def add(self, piece: Piece, hypotheses: list[Hypothesis]) -> None:
-        line = json.dumps([_fields(piece, hypothesis) for hypothesis in hypotheses])
-        if self._can_save and self._saved.get(key := self._key(piece)) != line:
+    def add(self, chunk: Chunk, hypotheses: list[Hypothesis]) -> None:
+        line = json.dumps([_fields(chunk, hypothesis) for hypothesis in hypotheses])
+        if self._can_save and self._saved.get(key := self._key(chunk)) != line:
             self._unsaved += f"\n{key} {line}"
-            self._unsaved_seconds += piece.seconds
+            self._unsaved_seconds += chunk.seconds
             if self._unsaved_seconds > _SAVE_SECONDS:
                 self._save()
 
@@ -53,8 +53,8 @@ class Checkpoint:
             self._path.unlink()
             self._path.parent.rmdir()
 
-    def _key(self, piece: Piece) -> str:
-        return f"{self._settings}:{piece.speaker}:{piece.offset}:{piece.overlap}:{zlib.crc32(piece.samples.data)}"
+    def _key(self, chunk: Chunk) -> str:
+        return f"{self._settings}:{chunk.speaker}:{chunk.offset}:{chunk.overlap}:{zlib.crc32(chunk.samples.data)}"
 
     def _save(self) -> None:
         try:
@@ -63,7 +63,7 @@ class Checkpoint:
                 file.write(self._unsaved)
                 file.flush()
                 os.fsync(file.fileno())
-        except FileNotFoundError:  # another job has just removed the folder; the next piece tries again
+        except FileNotFoundError:  # another job has just removed the folder; the next chunk tries again
             return
         except OSError as error:
             warn(f"{self._path.parent}: cannot keep a checkpoint, so a kill would lose this work: {reason(error)}")
@@ -71,13 +71,13 @@ class Checkpoint:
         self._unsaved, self._unsaved_seconds = "", 0.0
 
 
-def _fields(whole: Piece, hypothesis: Hypothesis) -> dict[str, Any]:
-    part = hypothesis.piece
-    place = (part.offset - whole.offset) // CHUNK, len(part.voice), part.overlap
-    return vars(hypothesis) | {"piece": place, "words": list(map(vars, hypothesis.words))}
+def _fields(whole: Chunk, hypothesis: Hypothesis) -> dict[str, Any]:
+    part = hypothesis.chunk
+    place = (part.offset - whole.offset) // VAD_FRAME, len(part.voice), part.overlap
+    return vars(hypothesis) | {"chunk": place, "words": list(map(vars, hypothesis.words))}
 
 
-def _restored(whole: Piece, piece: list[int], words: list[dict[str, Any]], **rest: Any) -> Hypothesis:
-    first, count, overlap = piece
+def _restored(whole: Chunk, chunk: list[int], words: list[dict[str, Any]], **rest: Any) -> Hypothesis:
+    first, count, overlap = chunk
     part = replace(whole.part(first, first + count), overlap=overlap)
-    return Hypothesis(part, words=[SpeltWord(**word) for word in words], **rest)
+    return Hypothesis(part, words=[TimedWord(**word) for word in words], **rest)

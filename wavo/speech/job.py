@@ -1,4 +1,4 @@
-"""Transcribes recordings: keeps the scheduler supplied with pieces, and gives out their segments in order."""
+"""Transcribes recordings: keeps the scheduler supplied with chunks, and gives out their segments in order."""
 
 from __future__ import annotations
 
@@ -18,19 +18,19 @@ from wavo.errors import AudioError
 from wavo.notices import Notice, warn_of
 from wavo.output.transcript import Segment
 from wavo.speech.checkpoint import Checkpoint
-from wavo.speech.chunking.chunk import Piece
-from wavo.speech.chunking.read_ahead import RUNS_AHEAD, Readers
-from wavo.speech.chunking.reader import NOT_YET, Cutter
+from wavo.speech.chunking.chunk import Chunk
+from wavo.speech.chunking.read_ahead import RUNS_AHEAD, ReadAhead
+from wavo.speech.chunking.reader import NOT_YET, ChunkReader
 from wavo.speech.options import Options
 from wavo.speech.recognize import plans
 from wavo.speech.recognize.hypothesis import Hypothesis
-from wavo.speech.recognize.language import Spoken
-from wavo.speech.recognize.recognizer import Attempt, Hearing, Plan, Recognition, Recognizer
+from wavo.speech.recognize.language import LanguageId
+from wavo.speech.recognize.recognizer import Attempt, EncoderCache, Plan, Recognition, Recognizer
 from wavo.speech.words.assembly import Assembly
 
 Progress = Callable[[float, float | None], object]  # seconds done, and seconds in all if known
 
-_BATCHES_PENDING = 2  # finished pieces pile up behind one that is slow
+_BATCHES_PENDING = 2  # finished chunks pile up behind one that is slow
 
 
 class RecordingEnd(NamedTuple):
@@ -48,8 +48,8 @@ class RecordingEnd(NamedTuple):
 class _Underway:
     """A recording whose transcript has not been given out yet."""
 
-    cutter: Cutter
-    spoken: Spoken
+    chunk_reader: ChunkReader
+    spoken: LanguageId
     assembly: Assembly
     checkpoint: Checkpoint | None
     pending: collections.deque[Recognition] = field(default_factory=collections.deque)
@@ -64,7 +64,7 @@ class Job:
     def __init__(
         self, recognizer: Recognizer, options: Options, weights_key: str, progress: Progress | None, is_watched: bool
     ) -> None:
-        """The first piece of a job that is watched runs by itself, which gives its text soonest."""
+        """The first chunk of a job that is watched runs by itself, which gives its text soonest."""
         self._recognizer = recognizer
         self._options = options
         self._weights_key = weights_key
@@ -78,7 +78,7 @@ class Job:
     def run(self, audios: Iterable[Audio], may_be_slow: bool = False) -> Generator[Segment | RecordingEnd, None, None]:
         """`audios` that may be slow to come are taken from on another thread."""
         try:
-            with contextlib.closing(Readers(audios, self._recognizer, self._options, may_be_slow)) as readers:
+            with contextlib.closing(ReadAhead(audios, self._recognizer, self._options, may_be_slow)) as readers:
                 while not self._is_cancelled and (self._recordings or not readers.are_done):
                     self._recognizer.scheduler.require_open()
                     if not self._supply(readers):
@@ -100,12 +100,12 @@ class Job:
         while not (self._recognizer.wait() or self._progress):
             pass
 
-    def _supply(self, readers: Readers) -> bool:
-        """Submits the pieces that are ready, as far as there is room. Returns whether to go on without waiting."""
+    def _supply(self, readers: ReadAhead) -> bool:
+        """Submits the chunks that are ready, as far as there is room. Returns whether to go on without waiting."""
         has_worked = False
         while self._has_room() and (reader := readers.first()):
             if not self._recordings or self._recordings[-1].is_cut:
-                self._recordings.append(self._begin(reader.cutter))
+                self._recordings.append(self._begin(reader.chunk_reader))
             recording = self._recordings[-1]
             if recording.spoken.is_awaited:
                 break
@@ -115,8 +115,8 @@ class Job:
                 readers.finish_first()
             elif cut is not NOT_YET:
                 recording.seconds_cut = cut.seconds
-                if cut.piece:
-                    self._submit(recording, cut.piece)
+                if cut.chunk:
+                    self._submit(recording, cut.chunk)
             if cut is None or not reader.is_on_thread:  # results come before the next block or recording is waited for
                 return True
             if cut is NOT_YET:
@@ -124,36 +124,36 @@ class Job:
             has_worked = True
         return has_worked or (readers.are_done and not self._recordings)
 
-    def _begin(self, cutter: Cutter) -> _Underway:
-        options, source, checkpoint = self._options, cutter.recording.source, None
+    def _begin(self, chunk_reader: ChunkReader) -> _Underway:
+        options, source, checkpoint = self._options, chunk_reader.recording.source, None
         if options.checkpoints and source and not options.single_pass:
             checkpoint = Checkpoint(options.checkpoints, source, self._settings)
-        return _Underway(cutter, Spoken(self._recognizer), Assembly(options), checkpoint)
+        return _Underway(chunk_reader, LanguageId(self._recognizer), Assembly(options), checkpoint)
 
     @functools.cached_property
     def _settings(self) -> int:
-        """A checksum of all that decides a piece's hypotheses, besides its audio. There may be many key terms."""
+        """A checksum of all that decides a chunk's hypotheses, besides its audio. There may be many key terms."""
         options = self._options
         return zlib.crc32(f"{wavo.__version__} {self._weights_key} {options.vad} {options.decoding}".encode())
 
-    def _submit(self, recording: _Underway, piece: Piece) -> None:
-        # Only a first piece may be all that there is, and deserve a short recording's haste.
+    def _submit(self, recording: _Underway, chunk: Chunk) -> None:
+        # Only a first chunk may be all that there is, and deserve a short recording's haste.
         encoder = self._recognizer.model.encoder
         backlog = max(self._backlog() * encoder.frame_samples, 1) if self._has_submitted else 0
-        recognition = Recognition(self._recognizer, piece, self._plan(recording, piece), backlog)
-        self._pending[recognition] = encoder.frames(len(piece.samples))
+        recognition = Recognition(self._recognizer, chunk, self._plan(recording, chunk), backlog)
+        self._pending[recognition] = encoder.frames(len(chunk.samples))
         recording.pending.append(recognition)
         self._has_submitted = True
 
-    def _plan(self, recording: _Underway, piece: Piece) -> Plan:
+    def _plan(self, recording: _Underway, chunk: Chunk) -> Plan:
         spoken = recording.spoken
         if self._options.single_pass:
-            attempt = Attempt(piece, is_single_pass=True, is_aligned=self._options.word_timestamps)
-            return spoken.plan(attempt, plans.once, is_checked=False)
-        attempt = Attempt(piece, hearing=None if self._has_submitted else Hearing())
-        if known := recording.checkpoint and recording.checkpoint.recall(piece):
-            return spoken.plan(attempt, lambda _: plans.recalled(known), is_checked=False)
-        return spoken.plan(attempt, functools.partial(plans.thoroughly, self._recognizer), is_checked=True)
+            attempt = Attempt(chunk, is_single_pass=True, is_aligned=self._options.word_timestamps)
+            return spoken.plan(attempt, plans.decode_once, is_checked=False)
+        attempt = Attempt(chunk, encoder_cache=None if self._has_submitted else EncoderCache())
+        if known := recording.checkpoint and recording.checkpoint.recall(chunk):
+            return spoken.plan(attempt, lambda _: plans.from_checkpoint(known), is_checked=False)
+        return spoken.plan(attempt, functools.partial(plans.decode_with_fallback, self._recognizer), is_checked=True)
 
     def _has_room(self) -> bool:
         if self._is_first_awaited:
@@ -190,37 +190,37 @@ class Job:
         recognition = recording.pending.popleft()
         del self._pending[recognition]
         if recording.checkpoint:
-            recording.checkpoint.add(recognition.piece, hypotheses)
+            recording.checkpoint.add(recognition.chunk, hypotheses)
         self._is_first_awaited = False
         self._report_progress(recording)
         for hypothesis in hypotheses:
-            recording.assembly.add(hypothesis, recording.cutter.recording.notices)
+            recording.assembly.add(hypothesis, recording.chunk_reader.recording.notices)
             if not self._options.single_pass:
                 recording.spoken.add(hypothesis)
 
     def _in_order(self, recording: _Underway) -> Iterator[Segment]:
-        starts = (recognition.piece.start for recognition in recording.pending)
+        starts = (recognition.chunk.start for recognition in recording.pending)
         uncut_from = math.inf if recording.is_cut else recording.seconds_cut
         return recording.assembly.take(unread_from=min([uncut_from, *starts]))
 
     def _ended(self, recording: _Underway) -> RecordingEnd:
-        cutter, spoken = recording.cutter, recording.spoken
-        if self._progress and not cutter.error:
+        chunk_reader, spoken = recording.chunk_reader, recording.spoken
+        if self._progress and not chunk_reader.error:
             seconds = max(recording.seconds_cut - self._options.start, 0.0)
             self._progress(seconds, seconds)
-        notices = cutter.notices(recording.assembly.speakers) + spoken.notices()
-        warn_of(notices, cutter.recording.name)
+        notices = chunk_reader.notices(recording.assembly.speakers) + spoken.notices()
+        warn_of(notices, chunk_reader.recording.name)
         original = spoken.language if self._options.decoding.translates else None
-        source = cutter.recording.source
-        return RecordingEnd(recording.seconds_cut, source, notices, cutter.error, spoken.written, original)
+        source = chunk_reader.recording.source
+        return RecordingEnd(recording.seconds_cut, source, notices, chunk_reader.error, spoken.written, original)
 
     def _report_progress(self, recording: _Underway) -> None:
-        """Pieces that are under way count in part, so that it moves while a batch fills."""
+        """Chunks that are under way count in part, so that it moves while a batch fills."""
         if not self._progress:
             return
-        unfinished = sum((1 - recognition.share_done) * recognition.piece.seconds for recognition in recording.pending)
+        unfinished = sum((1 - recognition.share_done) * recognition.chunk.seconds for recognition in recording.pending)
         done = recording.seconds_cut - unfinished - self._options.start
         if done > recording.seconds_reported:
             recording.seconds_reported = done
-            stated = recording.cutter.recording.seconds
+            stated = recording.chunk_reader.recording.seconds
             self._progress(done, max(stated - self._options.start, done) if stated else None)

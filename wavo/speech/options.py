@@ -211,14 +211,14 @@ def fitted(name: str, model: SpeechModel, decoding: Decoding, loaded_for: str | 
     """With the language that holds for it."""
     if decoding.translates and not model.can_translate:
         raise UsageError(f"{name} cannot translate; {DEFAULT_WHISPER} can, and whisper-small does it better")
-    if decoding.prompt and not model.most_earlier_tokens:
+    if decoding.prompt and not model.max_prompt_tokens:
         raise UsageError(f"{name} takes no prompt; give it key terms, or use a Whisper model")
     return replace(decoding, language=requested_language(name, model, decoding.language or loaded_for))
 
 
-def earlier_tokens(model: SpeechModel, tokenizer: Tokenizer, prompt: str) -> list[int]:
+def prompt_tokens_of(model: SpeechModel, tokenizer: Tokenizer, prompt: str) -> list[int]:
     """A prompt stands for what was said before, so it is its end that counts."""
-    most = model.most_earlier_tokens
+    most = model.max_prompt_tokens
     tokens = tokenizer.encode_word(prompt[-most * _LONGEST_TOKEN :]) if prompt else []
     if len(tokens) > most:
         warn(f"the prompt is too long, and only its last {most} tokens are used")

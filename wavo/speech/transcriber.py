@@ -35,8 +35,8 @@ from wavo.speech.options import (
     Options,
     checked_live_options,
     checked_options,
-    earlier_tokens,
     fitted,
+    prompt_tokens_of,
     requested_language,
 )
 from wavo.speech.recognize.keyterms import KeyTerms
@@ -162,7 +162,7 @@ class Transcriber(LoadedModel):
         on_segment: OnSegment | None = None,
         **keywords: Unpack[Keywords],
     ) -> Iterator[tuple[int, Transcript]]:
-        """Yields each recording's index and transcript as it finishes. Pieces of different ones share a batch.
+        """Yields each recording's index and transcript as it finishes. Chunks of different ones share a batch.
 
         `audios` is read on another thread, so that one that is slow holds back no result.
         `progress` tells of the recording that will finish next, and `on_segment` gets an index and each segment early.
@@ -262,8 +262,10 @@ class Transcriber(LoadedModel):
             terms = decoding.keyterms
             return self._key_terms(terms, decoding.keyterm_boost, follows_space) if terms else None
 
-        earlier = earlier_tokens(self._model, self._tokenizer, decoding.prompt)
-        recognizer = Recognizer(self._model, self._scheduler, self._tokenizer, decoding, earlier, key_terms, is_live)
+        prompt_tokens = prompt_tokens_of(self._model, self._tokenizer, decoding.prompt)
+        recognizer = Recognizer(
+            self._model, self._scheduler, self._tokenizer, decoding, prompt_tokens, key_terms, is_live
+        )
         recognizer.terms(decoding.language or UNDETERMINED)  # now, and not while somebody speaks
         return recognizer
 

@@ -11,14 +11,14 @@ from wavo.engine.request import Request, RequestState, Wakeups
 from wavo.engine.scheduler import Scheduler
 from wavo.errors import UsageError
 from wavo.graph.search import END_TOKEN
-from wavo.nn.sampler import Choice
+from wavo.nn.sampler import SamplingParams
 from wavo.text.detokenizer import Detokenizer
 
 # How the next token is chosen, and when to stop.
 
 
 @dataclass(frozen=True)
-class Sampling:
+class GenerationOptions:
     max_tokens: int | None = None
     temperature: float = 0.0
     top_k: int = 0
@@ -40,8 +40,8 @@ class Sampling:
         object.__setattr__(self, "stop", tuple(stop))
 
     @property
-    def choice(self) -> Choice:
-        return Choice(float(self.temperature), self.top_k or 0, float(self.top_p), self.seed)
+    def sampling(self) -> SamplingParams:
+        return SamplingParams(float(self.temperature), self.top_k or 0, float(self.top_p), self.seed)
 
 
 # One generation as it grows: its text, its tokens, its speed and why it ended.

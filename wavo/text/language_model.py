@@ -22,7 +22,7 @@ from wavo.graph.ops import UNLIMITED
 from wavo.graph.weights import Bytes, Floats
 from wavo.hub.resolve import open_text_model
 from wavo.models import load_text_model
-from wavo.text.completion import Completion, FinishReason, Sampling
+from wavo.text.completion import Completion, FinishReason, GenerationOptions
 from wavo.text.detokenizer import ChannelDetokenizer, Detokenizer
 from wavo.tokens.chat import ChatTemplate, Messages, PromptLimit
 from wavo.tokens.tokenizer import Tokenizer
@@ -98,10 +98,10 @@ class LanguageModel(LoadedModel):
         stop: str | Sequence[str] = (),
     ) -> Completion:
         """Continues a prompt, or replies to messages, in whole characters as they come."""
-        sampling = Sampling(max_tokens, temperature, top_k, top_p, seed, stop)
+        options = GenerationOptions(max_tokens, temperature, top_k, top_p, seed, stop)
         if isinstance(prompt_or_messages, str):
-            return self._continue(prompt_or_messages, sampling)
-        return self._reply(prompt_or_messages, sampling)
+            return self._continue(prompt_or_messages, options)
+        return self._reply(prompt_or_messages, options)
 
     def generate(
         self,
@@ -114,7 +114,7 @@ class LanguageModel(LoadedModel):
         stop: str | Sequence[str] = (),
     ) -> Generation:
         """Continues the prompt until the model ends its text. A temperature of 0 is greedy."""
-        return _whole(self._continue(prompt, Sampling(max_tokens, temperature, top_k, top_p, seed, stop)))
+        return _whole(self._continue(prompt, GenerationOptions(max_tokens, temperature, top_k, top_p, seed, stop)))
 
     def generate_stream(
         self,
@@ -127,7 +127,7 @@ class LanguageModel(LoadedModel):
         stop: str | Sequence[str] = (),
     ) -> Iterator[str]:
         """As `generate`, but yields the text as it comes, in whole characters."""
-        return self._continue(prompt, Sampling(max_tokens, temperature, top_k, top_p, seed, stop))
+        return self._continue(prompt, GenerationOptions(max_tokens, temperature, top_k, top_p, seed, stop))
 
     def chat(
         self,
@@ -140,7 +140,7 @@ class LanguageModel(LoadedModel):
         stop: str | Sequence[str] = (),
     ) -> Generation:
         """The assistant's reply to [{"role": ..., "content": ...}, ...]. Earlier turns are not read again."""
-        return _whole(self._reply(messages, Sampling(max_tokens, temperature, top_k, top_p, seed, stop)))
+        return _whole(self._reply(messages, GenerationOptions(max_tokens, temperature, top_k, top_p, seed, stop)))
 
     def tokenize(self, prompt: str) -> list[int]:
         """The ids that `generate` would read: BOS if the model wants it, and control tokens parsed."""
@@ -171,26 +171,26 @@ class LanguageModel(LoadedModel):
         self._template.close()
         super().close()
 
-    def _continue(self, prompt: str, sampling: Sampling) -> Completion:
+    def _continue(self, prompt: str, options: GenerationOptions) -> Completion:
         if isinstance(prompt, str):  # `tokenize` refuses anything else
             self._limit.check_text(prompt, self.tokenize)
         tokens = self.tokenize(prompt) or ([] if self._tokenizer.bos is None else [self._tokenizer.bos])
         begins_text = not any(map(self._tokenizer.bytes_of, tokens))
-        return self._completion(tokens, sampling, Detokenizer(self._tokenizer, sampling.stop, begins_text))
+        return self._completion(tokens, options, Detokenizer(self._tokenizer, options.stop, begins_text))
 
-    def _reply(self, messages: Messages, sampling: Sampling) -> Completion:
+    def _reply(self, messages: Messages, options: GenerationOptions) -> Completion:
         self._scheduler.require_open()
         tokenizer, prompt = self._tokenizer, self._template.tokens(messages, self._limit)
         if tokenizer.has_channels:
-            return self._completion(prompt, sampling, ChannelDetokenizer(tokenizer, sampling.stop))
-        return self._completion(prompt, sampling, Detokenizer(tokenizer, sampling.stop, begins_text=True))
+            return self._completion(prompt, options, ChannelDetokenizer(tokenizer, options.stop))
+        return self._completion(prompt, options, Detokenizer(tokenizer, options.stop, begins_text=True))
 
-    def _completion(self, prompt: list[int], sampling: Sampling, detokenizer: Detokenizer) -> Completion:
+    def _completion(self, prompt: list[int], options: GenerationOptions, detokenizer: Detokenizer) -> Completion:
         self._limit.check_count(len(prompt))
         request = Request(
             prompt=prompt,
-            choice=sampling.choice,
-            max_tokens=UNLIMITED if sampling.max_tokens is None else sampling.max_tokens,
+            sampling=options.sampling,
+            max_tokens=UNLIMITED if options.max_tokens is None else options.max_tokens,
             context=self._context_length,
             most_unread=_MOST_UNREAD,
             owner=self,

@@ -23,7 +23,7 @@ class NativeBackend:
         batch_frames=12_500,
         encoder_frames=850,
         encoder_layers=1,
-        read_rows=256,
+        prefill_rows=256,
         step_rows=256,
         readers=2,
     )
@@ -39,7 +39,7 @@ class NativeBackend:
 
     def compile(self, tape: Sequence[ops.Op], outputs: Sequence[ops.Tensor]) -> NativeProgram:
         fused = list(with_compact_stores_apart(fuse(tape, outputs)))
-        if any(isinstance(op, ops.Pick | ops.BeamStep) for op in fused):
+        if any(isinstance(op, ops.Sample | ops.BeamStep) for op in fused):
             self.steps_per_run = min(1 + _RUN_BYTES // (sum(map(_bytes_read, fused)) + 1), ops.MAX_STEPS)
         return NativeProgram(self, fused, outputs)
 
@@ -53,7 +53,7 @@ class NativeBackend:
         return self.buffers.memory()
 
     def copied_weights(self) -> list[Bytes]:
-        return list(self.buffers.panels.values())
+        return list(self.buffers.packed_weights.values())
 
     def close(self) -> None:
         self.pool.close()

@@ -53,7 +53,7 @@ def check_shapes(op: ops.Op) -> None:
         case ops.Mix():
             _require(op.source.rows is op.scores.rows is op.out.rows, "a mix's rows")
             _require(op.source.width == op.chosen * op.out.width and 0 < op.chosen <= op.scores.width, "a mix")
-        case ops.Pick():
+        case ops.Sample():
             _require(op.source.rows is op.out.rows and op.out.width == 2 * ops.MAX_STEPS, "the picks")
             if op.draws:
                 _require(op.draws.rows is op.out.rows and op.draws.width == ops.width_of(ops.DRAW), "the draws")
@@ -71,8 +71,8 @@ def check_shapes(op: ops.Op) -> None:
             )
             _require(op.peak.width == 1 and not op.peak.is_compact, "a peak")
         case ops.Spectrum():
-            size = len(op.taper)
-            _require_vectors(size, op.taper)
+            size = len(op.window)
+            _require_vectors(size, op.window)
             _require(size >= 8 and size.bit_count() == 1 and size % op.hop == op.source.width % op.hop == 0, "a frame")
             _require(op.out.width > size // 2 and op.out.width % 4 == 0, "a spectrum")
         case ops.Lstm():
@@ -123,11 +123,11 @@ class RunBounds:
     """What a tape asks of the tables and inputs of each run."""
 
     def __init__(self, fused: Sequence[ops.Op]) -> None:
-        advancing = [op for op in fused if isinstance(op, ops.Pick | ops.BeamStep)]
+        advancing = [op for op in fused if isinstance(op, ops.Sample | ops.BeamStep)]
         self._advancing = {op.out.rows: op for op in advancing}
         _require(len(self._advancing) == len(advancing), "the steps")
-        self._logits = {op.out: op.source.width for op in fused if isinstance(op, ops.Pick | ops.Candidates)}
-        self._biased = [op for op in fused if isinstance(op, ops.Pick | ops.Candidates | ops.BeamStep) and op.edges]
+        self._logits = {op.out: op.source.width for op in fused if isinstance(op, ops.Sample | ops.Candidates)}
+        self._biased = [op for op in fused if isinstance(op, ops.Sample | ops.Candidates | ops.BeamStep) and op.edges]
         self._limits = {limit for op in fused for limit in _limits(op)}
         self.reads_inputs = bool(advancing or self._biased)
 
@@ -146,7 +146,7 @@ class RunBounds:
         checked = dict(tables)
         for rows, op in self._advancing.items():
             last = joined([tables[rows]])
-            if isinstance(op, ops.Pick):
+            if isinstance(op, ops.Sample):
                 last["token"] = op.source.width - 1
                 advance(last, steps - 1)
             else:
@@ -167,7 +167,7 @@ class RunBounds:
 
 
 def _check_bias(
-    op: ops.Pick | ops.Candidates | ops.BeamStep,
+    op: ops.Sample | ops.Candidates | ops.BeamStep,
     tokens: int,
     tables: Mapping[Rows, Table],
     inputs: Mapping[ops.Tensor, Floats],
@@ -227,10 +227,10 @@ def _limits(op: ops.Op) -> Iterator[tuple[Any, ...]]:
                 yield from ((_check_lineage, rows, cache) for cache in (op.cache, op.lineage))
         case ops.AttentionMap():
             yield _check_keys, rows, op.heads, op.cache, op.out.width
-        case ops.Pick() | ops.BeamStep():
+        case ops.Sample() | ops.BeamStep():
             yield _check_column, rows, "step", 0, ops.MAX_STEPS
         case ops.Spectrum():
-            yield _check_frames, rows, len(op.taper) // op.hop, op.source.width // op.hop, op.source.rows
+            yield _check_frames, rows, len(op.window) // op.hop, op.source.width // op.hop, op.source.rows
         case ops.Level():
             yield _check_windows, rows, op.hop // op.source.width, op.source.rows, op.peak
         case ops.Lstm():

@@ -40,16 +40,16 @@ class Buffers:
         self.arena: dict[int, Bytes] = {}
         self.caches: weakref.WeakKeyDictionary[Cache, Bytes] = weakref.WeakKeyDictionary()  # [heads, slots, bytes]
         self._used: weakref.WeakKeyDictionary[Cache, int] = weakref.WeakKeyDictionary()  # slots of each
-        self.panels: dict[tuple[Weight, Layout], Bytes] = {}
+        self.packed_weights: dict[tuple[Weight, Layout], Bytes] = {}
 
     def load(self, weights: Iterable[tuple[Weight, Layout]]) -> None:
         """Into one allocation, which the system can then give huge pages."""
-        sizes = {key: panel_bytes(*key, self._target) for key in weights if key not in self.panels}
+        sizes = {key: packed_bytes(*key, self._target) for key in weights if key not in self.packed_weights}
         starts = [0, *itertools.accumulate(-(-size // _LINE) * _LINE for size in sizes.values())]
         slab = allocate(starts[-1])
         for ((weight, layout), size), start in zip(sizes.items(), starts, strict=False):
-            fill_panels(slab[start : start + size], weight, layout, self._target)
-            self.panels[weight, layout] = slab[start : start + size]
+            pack_weight(slab[start : start + size], weight, layout, self._target)
+            self.packed_weights[weight, layout] = slab[start : start + size]
 
     def slots(self, cache: Cache) -> int:
         return self.caches[cache].shape[1] - SPARE_SLOTS if cache in self.caches else 0
@@ -79,12 +79,12 @@ class Buffers:
 
     def memory(self) -> Memory:
         caches = [values[:, : self._used[cache]] for cache, values in self.caches.items()]
-        groups = (self.panels.values(), caches, self.arena.values())
+        groups = (self.packed_weights.values(), caches, self.arena.values())
         return Memory(*(sum(array.nbytes for array in arrays) for arrays in groups))
 
     def clear(self) -> None:
         self.generation += 1
-        self.panels.clear()
+        self.packed_weights.clear()
         self.caches.clear()
         self.arena.clear()
 
@@ -108,11 +108,11 @@ def weights_of(op: ops.Op, target: Target) -> list[tuple[Weight, Layout]]:
     return [(weight, Layout(weight.type, -(-weight.width // GROUP) * GROUP, in_pairs)) for weight in weights]
 
 
-def panel_bytes(weight: Weight, layout: Layout, target: Target) -> int:
+def packed_bytes(weight: Weight, layout: Layout, target: Target) -> int:
     return -(-weight.rows // target.panel) * target.panel * layout.row_bytes
 
 
-def fill_panels(zeros: Bytes, weight: Weight, layout: Layout, target: Target) -> None:
+def pack_weight(zeros: Bytes, weight: Weight, layout: Layout, target: Target) -> None:
     height, size = target.panel, weight.type.block_bytes
     panels = zeros.reshape(-1, height * layout.row_bytes)
     step = max((_ROUNDED_BYTES if layout.type == I16 else _CHUNK_BYTES) // panels.shape[1], 1)

@@ -82,12 +82,12 @@ class NativeProgram(Program):
         for op in fused:
             bounds.check_shapes(op)
         backend.buffers.load(weight for op in fused for weight in weights_of(op, target))
-        machine = Machine(target, backend.pool.threads, backend.buffers.panels)
+        machine = Machine(target, backend.pool.threads, backend.buffers.packed_weights)
         self._stages = [stage_of(op, machine) for op in fused]
         backend.pool.reserve_scratch(max((stage.kernel.scratch_bytes(target) for stage in self._stages), default=0))
         self._plan = BufferPlan(list(map(Use.of, fused)), outputs)
         # What the outputs of steps that are left out hold.
-        self._blanks = {op.out: ops.NOT_PICKED for op in fused if isinstance(op, ops.Pick)}
+        self._blanks = {op.out: ops.NOT_SAMPLED for op in fused if isinstance(op, ops.Sample)}
         self._blanks |= {op.out: NOT_RUN for op in fused if isinstance(op, ops.BeamStep)}
         self._bounds = bounds.RunBounds(fused)
         self._frozen: dict[Rows, Table] = {}  # the last run's tables, if they cannot have changed

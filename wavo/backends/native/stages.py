@@ -23,7 +23,7 @@ from wavo.backends.native.kernels.parts.blocks import GROUP, Layout
 from wavo.backends.native.kernels.parts.tensor_types import WITH_MINIMUM
 from wavo.backends.native.kernels.prepare import Inputs, Prepare
 from wavo.backends.native.kernels.product import Product
-from wavo.backends.native.kernels.sample import Candidates, Pick
+from wavo.backends.native.kernels.sample import Candidates, Sample
 from wavo.backends.native.kernels.vad import Level, Lstm, Spectrum
 from wavo.backends.native.kernels.warp import Warp
 from wavo.backends.native.language import Kernel
@@ -64,7 +64,7 @@ class Machine:
 
     target: Target
     threads: int
-    panels: Mapping[tuple[Weight, Layout], Bytes]
+    packed_weights: Mapping[tuple[Weight, Layout], Bytes]
 
 
 @functools.cache
@@ -97,7 +97,7 @@ def stage_of(op: ops.Op, machine: Machine) -> Stage:
             return chain_stage(op, machine)
         case ops.Embed():
             ((weight, layout),) = weights_of(op, machine.target)
-            arguments["panels"] = machine.panels[weight, layout]
+            arguments["panels"] = machine.packed_weights[weight, layout]
             return Stage(Embed(layout, op.out.width, op.scale, op.column), rows, arguments, by_rows(1))
         case ops.GroupNorm():
             arguments |= {"source": op.source, "weight": op.weight, "bias": op.bias}
@@ -116,9 +116,9 @@ def stage_of(op: ops.Op, machine: Machine) -> Stage:
         case ops.Mix():
             arguments |= {"source": op.source, "scores": op.scores}
             return Stage(Mix(op.scores.width, op.chosen, op.out.width), rows, arguments, by_rows(1))
-        case ops.Pick():
+        case ops.Sample():
             arguments |= {"source": op.source, "edges": op.edges, "draws": op.draws}
-            pick = Pick(op.source.width, op.end_tokens, bool(op.edges), bool(op.draws))
+            pick = Sample(op.source.width, op.end_tokens, bool(op.edges), bool(op.draws))
             return Stage(pick, rows, arguments, by_rows(1))
         case ops.Candidates():
             arguments |= {"source": op.source, "edges": op.edges}
@@ -138,7 +138,7 @@ def stage_of(op: ops.Op, machine: Machine) -> Stage:
                 Product(layout, Inputs(layout.width, is_integer=False, has_sums=False)), machine.target
             )
             arguments |= {"source": op.source, "initial": op.initial, "product": product}
-            arguments["panels"] = machine.panels[weight, layout]
+            arguments["panels"] = machine.packed_weights[weight, layout]
             return Stage(Lstm(weight.width), rows, arguments, by_rows(ops.UNLIMITED))
 
 
@@ -169,9 +169,9 @@ def _attention(op: ops.Attend | ops.AttentionMap, target: Target) -> Stage:
 
 
 def _spectrum(op: ops.Spectrum, target: Target) -> Stage:
-    size, bits = len(op.taper), len(op.taper).bit_length() - 1
+    size, bits = len(op.window), len(op.window).bit_length() - 1
     tables: dict[str, Argument] = {
-        "taper": op.taper,
+        "window": op.window,
         "order": np.array([int(f"{index:0{bits}b}"[::-1], 2) for index in range(size)], np.int64),
         "roots": np.exp(-2j * np.pi * np.arange(size // 2) / size).astype(np.complex64),
     }
@@ -205,7 +205,7 @@ def chain_stage(op: ops.Chain, machine: Machine) -> Stage:
         "panel_count": len(panels),
         "bias": bias,
         "residual": op.residual,
-        "turn_table": op.store.rotary.table if op.store and op.store.rotary else None,
+        "rope_table": op.store.rotary.table if op.store and op.store.rotary else None,
         "cache": op.store.cache if op.store else None,
         "cache_slots": Slots(op.store.cache) if op.store else None,
         "out": op.out,
@@ -262,7 +262,7 @@ def _panel_list(
     for weight, layout in weights:
         rows = np.arange(0, weight.rows, width)
         product = np.full(len(rows), address_of(Product(layout, inputs), machine.target))
-        addresses = machine.panels[weight, layout].ctypes.data + rows * layout.row_bytes
+        addresses = machine.packed_weights[weight, layout].ctypes.data + rows * layout.row_bytes
         lists.append(np.stack([product, addresses, first_column + rows, np.minimum(weight.rows - rows, width)], 1))
         first_column += weight.rows
     if not lists:

@@ -28,7 +28,7 @@ class ReferenceBackend:
         batch_frames=12_500,
         encoder_frames=850,
         encoder_layers=1,
-        read_rows=512,
+        prefill_rows=512,
         step_rows=128,
         readers=1,
     )

@@ -47,7 +47,7 @@ class Run:
                 return experts(op, values[op.source], values[op.scores])
             case ops.Mix():
                 return mix(op, values[op.source], values[op.scores])
-            case ops.Pick():
+            case ops.Sample():
                 edges, draws = (values[tensor] if tensor else None for tensor in (op.edges, op.draws))
                 pick(table, values[op.source], edges, draws, self._so_far(op.out))
                 return self._so_far(op.out)
@@ -132,8 +132,8 @@ def _level(op: ops.Level, samples: Floats, peak: Floats) -> Floats:
 
 
 def _spectrum(op: ops.Spectrum, table: Table, hops: Floats) -> Floats:
-    frames = hops.reshape(-1)[table["source"][:, None] * op.hop + np.arange(len(op.taper))]
-    magnitudes = np.abs(np.fft.rfft(frames * op.taper))
+    frames = hops.reshape(-1)[table["source"][:, None] * op.hop + np.arange(len(op.window))]
+    magnitudes = np.abs(np.fft.rfft(frames * op.window))
     return np.pad(magnitudes.astype(np.float32), ((0, 0), (0, op.out.width - magnitudes.shape[1])))
 
 

@@ -194,5 +194,5 @@ def _in_turns(extensions: list[_Extension], edges: Floats | None) -> list[_Exten
 
 def _end(rows: Table, results: Records, status: int) -> None:
     results["status"] = status
-    rows["token"] = ops.NOT_PICKED
+    rows["token"] = ops.NOT_SAMPLED
     rows["step"] += 1

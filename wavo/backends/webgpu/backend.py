@@ -25,11 +25,11 @@ _BUDGET = Budget(
     batch_frames=25_000,
     encoder_frames=2500,
     encoder_layers=UNLIMITED,
-    read_rows=1024,
+    prefill_rows=1024,
     step_rows=8192,
     readers=4,
 )
-LARGE_BUDGET = _BUDGET._replace(cache_bytes=1 << 30, batch_frames=70_000, encoder_frames=12_500, read_rows=4096)
+LARGE_BUDGET = _BUDGET._replace(cache_bytes=1 << 30, batch_frames=70_000, encoder_frames=12_500, prefill_rows=4096)
 # PCI ids of NVIDIA and AMD, whose subgroups never have fewer than 32 threads. WebGPU promises only 4.
 _WIDE_SUBGROUPS = (0x10DE, 0x1002)
 

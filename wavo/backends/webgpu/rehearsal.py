@@ -20,7 +20,7 @@ from wavo.graph.weights import Floats, Weight
 
 
 class Rehearsal:
-    """Every set of rows has `count` of them. Audio comes in pieces of `frames`, and has a third as many tokens."""
+    """Every set of rows has `count` of them. Audio comes in chunks of `frames`, and has a third as many tokens."""
 
     def __init__(self, backend: WebGpuBackend, stages: Sequence[Stage], count: int, frames: int) -> None:
         self._backend, self._buffers = backend, backend.buffers.apart()
@@ -168,11 +168,11 @@ def _special_inputs(op: ops.Op, count: int, random: np.random.Generator) -> dict
     if isinstance(op, ops.Warp):
         return {op.source: random.integers(0, 100, (count, op.source.width)).astype(np.float32)}
     records = {}
-    if isinstance(op, ops.Pick | ops.Candidates | ops.BeamStep) and op.edges:
+    if isinstance(op, ops.Sample | ops.Candidates | ops.BeamStep) and op.edges:
         records[op.edges] = np.zeros(count * op.edges.width // ops.width_of(ops.EDGE), ops.EDGE)
         used = min(len(records[op.edges]), op.source.width) // 2 + 1
         records[op.edges][:used] = made_up.edges(random, 1, used, op.source.width)
-    if isinstance(op, ops.Pick) and op.draws:
+    if isinstance(op, ops.Sample) and op.draws:
         records[op.draws] = np.array([(0.7, 40, 0.9, random.random(ops.MAX_STEPS))] * count, ops.DRAW)
     if isinstance(op, ops.BeamStep):
         records[op.source] = made_up.candidates(random, count, op.candidates, op.end_tokens)

@@ -17,7 +17,7 @@ _WARM_SECONDS = 0.1  # for the GPU's clocks to rise
 _SAMPLE_SECONDS = 0.01
 _ROUNDS = 5
 _LEAST_GAIN = 1.05
-_UNTIMED = ops.Pick | ops.Candidates | ops.BeamStep
+_UNTIMED = ops.Sample | ops.Candidates | ops.BeamStep
 
 Check = Callable[[Sequence[Stage], int], bool]  # whether stages compute correctly with up to so many rows
 

@@ -128,7 +128,7 @@ def _whole_words(weight: Weight) -> Bytes:
 
 # Every layer has a copy of the rotary table, so it has short levels and more of them.
 _TURN_LEVELS = 4
-_TURN_STEPS = round(ops.MAX_POSITIONS ** (1 / _TURN_LEVELS))
+_ROPE_STEPS = round(ops.MAX_POSITIONS ** (1 / _TURN_LEVELS))
 _NONE = np.zeros(0, np.float32)
 
 
@@ -158,7 +158,7 @@ class Vectors:
                 "FIRST_BIAS": weight.size // 4,
                 "FIRST_TURN": (weight.size + bias.size) // 4,
                 "ROTARY_QUADS": rotary.head_size // 4 if rotary else 0,
-                "TURN_STEPS": _TURN_STEPS,
+                "ROPE_STEPS": _ROPE_STEPS,
                 "TURN_LEVELS": _TURN_LEVELS,
             }
             self._packed[owners] = Vector(values), constants
@@ -176,4 +176,4 @@ def _bias(linear: ops.Linear) -> Floats:
 def _turns(rotary: ops.Rotary) -> Floats:
     """For all of a head's pairs, so that a kernel need not know which of them turn."""
     frequencies = np.pad(rotary.frequencies, (0, rotary.head_size // 2 - len(rotary.frequencies)))
-    return ops.Rotary(rotary.head_size, frequencies).turns(_TURN_STEPS, _TURN_LEVELS).ravel()
+    return ops.Rotary(rotary.head_size, frequencies).turns(_ROPE_STEPS, _TURN_LEVELS).ravel()

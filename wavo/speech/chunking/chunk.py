@@ -11,31 +11,31 @@ from numpy.typing import NDArray
 
 from wavo.audio.samples import SAMPLE_RATE
 from wavo.graph.weights import Floats
-from wavo.models.silero import CHUNK
+from wavo.models.silero import VAD_FRAME
 from wavo.speech.chunking.vad import CERTAIN, SURE
 
 
-def chunks(seconds: float) -> int:
-    return round(seconds * SAMPLE_RATE / CHUNK)
+def vad_frames(seconds: float) -> int:
+    return round(seconds * SAMPLE_RATE / VAD_FRAME)
 
 
-CLEAR_SPEECH = chunks(0.6)  # enough to be missed
-_PAUSE = chunks(0.3)
+CLEAR_SPEECH = vad_frames(0.6)  # enough to be missed
+_PAUSE = vad_frames(0.3)
 _PAUSE_WINDOW = np.hanning(2 * _PAUSE + 1)
-_SHORTEST_HALF = chunks(1.0)
+_SHORTEST_HALF = vad_frames(1.0)
 _TRIMMED_SECONDS = 1.0
 _DITHER = 3 / 32768
 _DITHER_DECIBELS = 20 * math.log10(_DITHER)
 
 
 @dataclass(frozen=True)
-class Piece:
+class Chunk:
     offset: int  # samples before it in the recording
     samples: Floats
-    voice: Floats  # the probability of speech in each chunk; zeros if nothing judged it
-    decibels: Floats  # of each whole chunk that was judged
+    voice: Floats  # the probability of speech in each VAD frame; zeros if nothing judged it
+    decibels: Floats  # of each whole VAD frame that was judged
     speaker: str | None = None
-    overlap: int = 0  # chunks at its end with which the next piece begins
+    overlap: int = 0  # VAD frames at its end with which the next chunk begins
 
     @property
     def start(self) -> float:
@@ -51,8 +51,8 @@ class Piece:
 
     @property
     def own_end(self) -> float:
-        """Where the next piece may begin."""
-        return self.start + (len(self.voice) - self.overlap) * CHUNK / SAMPLE_RATE if self.overlap else self.end
+        """Where the next chunk may begin."""
+        return self.start + (len(self.voice) - self.overlap) * VAD_FRAME / SAMPLE_RATE if self.overlap else self.end
 
     @property
     def is_silent(self) -> bool:
@@ -65,33 +65,33 @@ class Piece:
 
     @property
     def is_trimmed(self) -> bool:
-        """A piece has margins, so one that is this short, and ends in speech, was cut to its word by somebody else."""
+        """A chunk has margins, so one that is this short, and ends in speech, was cut to its word by somebody else."""
         return self.seconds < _TRIMMED_SECONDS and (not self.voice.any() or self.voice[-_PAUSE // 2 :].max() > SURE)
 
-    def part(self, first: int, stop: int | None = None) -> Piece:
-        """Chunks [first, stop)."""
-        samples = self.samples[first * CHUNK : None if stop is None else stop * CHUNK]
-        offset, voice = self.offset + min(first * CHUNK, len(self.samples)), self.voice[first:stop]
+    def part(self, first: int, stop: int | None = None) -> Chunk:
+        """VAD frames [first, stop)."""
+        samples = self.samples[first * VAD_FRAME : None if stop is None else stop * VAD_FRAME]
+        offset, voice = self.offset + min(first * VAD_FRAME, len(self.samples)), self.voice[first:stop]
         overlap = min(self.overlap, len(voice)) if stop is None else 0
-        return Piece(offset, samples, voice, self.decibels[first:stop], self.speaker, overlap)
+        return Chunk(offset, samples, voice, self.decibels[first:stop], self.speaker, overlap)
 
     def no_speech_probabilities(self, spans: Sequence[tuple[float, float]]) -> list[float]:
-        """Between each two times, in seconds of the piece; 0 if nothing judged it."""
+        """Between each two times, in seconds of the chunk; 0 if nothing judged it."""
         voice = self.voice.tolist()  # NumPy is slower for a word's few
-        highest = [max(voice[max(chunks(start) - 1, 0) : chunks(end) + 1], default=0.0) for start, end in spans]
+        highest = [max(voice[max(vad_frames(start) - 1, 0) : vad_frames(end) + 1], default=0.0) for start, end in spans]
         return [round(1 - each, 4) if each else 0.0 for each in highest]
 
     def level(self) -> float:
         return level_of(self.decibels)
 
     def quietest(self, first: int, stop: int) -> int:
-        """The chunk in [first, stop) that lies deepest in a pause."""
+        """The VAD frame in [first, stop) that lies deepest in a pause."""
         decibels = self.decibels[: stop + _PAUSE]
         cost = np.maximum(decibels, decibels.max() - 60) + 20 * self.voice[: len(decibels)]
         around = np.convolve(with_edges(cost, _PAUSE), _PAUSE_WINDOW, "valid")
         return first + int(around[first:stop].argmin())
 
-    def halves(self) -> list[Piece]:
+    def halves(self) -> list[Chunk]:
         """Cut at the best pause near the middle; or whole, if it is too short for that."""
         count = len(self.voice)
         edge = max(_SHORTEST_HALF, count // 4)
@@ -102,15 +102,17 @@ class Piece:
 
 
 def decibels_of(samples: Floats) -> Floats:
-    """Of each whole chunk."""
-    grid = samples[: len(samples) // CHUNK * CHUNK].reshape(-1, CHUNK)
-    variance = np.vecdot(grid, grid) / CHUNK - np.square(np.einsum("ij->i", grid) / CHUNK)  # `var` would copy it
+    """Of each whole VAD frame."""
+    grid = samples[: len(samples) // VAD_FRAME * VAD_FRAME].reshape(-1, VAD_FRAME)
+    variance = np.vecdot(grid, grid) / VAD_FRAME - np.square(
+        np.einsum("ij->i", grid) / VAD_FRAME
+    )  # `var` would copy it
     decibels: Floats = 10 * np.log10(np.maximum(variance, 0) + 1e-12)
     return decibels
 
 
 def level_of(decibels: Floats) -> float:
-    """That of the loud chunks, which are the vowels if it is speech."""
+    """That of the loud VAD frames, which are the vowels if it is speech."""
     return float(np.sort(decibels)[len(decibels) * 9 // 10]) if len(decibels) else -math.inf
 
 

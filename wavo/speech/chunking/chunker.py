@@ -1,4 +1,4 @@
-"""Cuts audio, as it comes, into pieces that the model reads well, and drops what is surely not speech."""
+"""Cuts audio, as it comes, into chunks that the model reads well, and drops what is surely not speech."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -7,57 +7,57 @@ import numpy as np
 
 from wavo.audio.samples import NO_SAMPLES
 from wavo.graph.weights import Floats
-from wavo.models.silero import CHUNK
+from wavo.models.silero import VAD_FRAME
 from wavo.models.speech import SpeechModel
-from wavo.speech.chunking.chunk import Piece, chunks, decibels_of, stretches
+from wavo.speech.chunking.chunk import Chunk, decibels_of, stretches, vad_frames
 from wavo.speech.chunking.vad import POSSIBLE, SURE, VoiceDetector
 
-_SHORT_PHRASE = chunks(1.0)
+_SHORT_PHRASE = vad_frames(1.0)
 _SPARE = 3  # the buffer is so many times as long as its samples, so that they are seldom moved
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
-    """Lengths are in the detector's chunks."""
+    """Lengths are in the detector's VAD frames."""
 
     block: int  # judged at once: a fixed number, so that the way the audio arrives cannot change a result
-    least_speech: int  # sure chunks; fewer are a click or a cough
-    gap: int  # a pause that ends a piece
+    least_speech: int  # sure VAD frames; fewer are a click or a cough
+    gap: int  # a pause that ends a chunk
     gap_after_short: int  # a word or two is read badly alone
     lead: int  # kept before speech, since the detector is late
     tail: int  # kept after speech, since the detector is deaf to soft endings
     rest: int  # a cut in unbroken speech leaves at least this much after it
     earliest_cut: float  # as a share of the latest
-    overlap: int  # the next piece begins again at the best pause between half of this and all of it before a cut
+    overlap: int  # the next chunk begins again at the best pause between half of this and all of it before a cut
 
 
-# Context helps the model, so a recording keeps short pauses inside its pieces. A listener wants each phrase soon.
+# Context helps the model, so a recording keeps short pauses inside its chunks. A listener wants each phrase soon.
 RECORDING = Rules(
     block=256,
     least_speech=2,
-    gap=chunks(2.0),
-    gap_after_short=chunks(2.0),
-    lead=chunks(0.5),
-    tail=chunks(0.5),
-    rest=chunks(3.0),
+    gap=vad_frames(2.0),
+    gap_after_short=vad_frames(2.0),
+    lead=vad_frames(0.5),
+    tail=vad_frames(0.5),
+    rest=vad_frames(3.0),
     earliest_cut=0.7,
-    overlap=chunks(3.0),
+    overlap=vad_frames(3.0),
 )
 LIVE = Rules(
     block=1,
     least_speech=3,
-    gap=chunks(0.32),
-    gap_after_short=chunks(0.6),
-    lead=chunks(0.55),
-    tail=chunks(0.16),
-    rest=chunks(1.25),
+    gap=vad_frames(0.32),
+    gap_after_short=vad_frames(0.6),
+    lead=vad_frames(0.55),
+    tail=vad_frames(0.16),
+    rest=vad_frames(1.25),
     earliest_cut=0.5,
     overlap=0,
 )
 
 
 def recording_rules(model: SpeechModel, overlaps: bool) -> Rules:
-    pause, margin = chunks(model.longest_pause), chunks(model.margin)
+    pause, margin = vad_frames(model.longest_pause), vad_frames(model.margin)
     overlap = RECORDING.overlap if overlaps else 0
     return replace(RECORDING, gap=pause, gap_after_short=pause, lead=margin, tail=margin, overlap=overlap)
 
@@ -65,11 +65,13 @@ def recording_rules(model: SpeechModel, overlaps: bool) -> Rules:
 def live_rules(pause: float | None) -> Rules:
     if pause is None:
         return LIVE
-    return replace(LIVE, gap=chunks(pause), gap_after_short=chunks(pause), tail=min(LIVE.tail, chunks(pause)))
+    return replace(
+        LIVE, gap=vad_frames(pause), gap_after_short=vad_frames(pause), tail=min(LIVE.tail, vad_frames(pause))
+    )
 
 
 class _Speech(NamedTuple):
-    """Chunks [first, stop) of the held audio, with their margins."""
+    """VAD frames [first, stop) of the held audio, with their margins."""
 
     first: int
     stop: int
@@ -77,16 +79,16 @@ class _Speech(NamedTuple):
     has_ended: bool
 
 
-class Segmenter:
-    """`add` audio, and take each `next_piece`. A piece is offered again until it is released, so none can be lost."""
+class Chunker:
+    """`add` audio, and take each `next_chunk`. A chunk is offered again until it is released, so none can be lost."""
 
     def __init__(self, rules: Rules, longest_seconds: float, vad: bool = True, offset: int = 0) -> None:
         """`offset` is how many samples of the recording come before the first that it gets."""
-        self._rules, self._longest = rules, chunks(longest_seconds)
+        self._rules, self._longest = rules, vad_frames(longest_seconds)
         self._detector = VoiceDetector() if vad else None
         self._buffer = NO_SAMPLES  # the samples that are held, then those not yet judged, then room for more
         self._judged = self._filled = 0  # places in it
-        self._held = Piece(offset, NO_SAMPLES, NO_SAMPLES, NO_SAMPLES)
+        self._held = Chunk(offset, NO_SAMPLES, NO_SAMPLES, NO_SAMPLES)
         self._found: tuple[Floats, _Speech | None] = NO_SAMPLES, None  # the first speech in these verdicts
         self._is_ended = False
 
@@ -100,19 +102,19 @@ class Segmenter:
         return self._held.end
 
     @property
-    def phrase(self) -> Piece | None:
+    def phrase(self) -> Chunk | None:
         """The speech in progress, as far as it has come."""
         speech = self._first_speech()
         return speech and self._held.part(speech.first, speech.stop)
 
     @property
     def is_pausing(self) -> bool:
-        """Whether `phrase` will be the next piece unless the speaker goes on."""
+        """Whether `phrase` will be the next chunk unless the speaker goes on."""
         speech = self._first_speech()
         return bool(speech and speech.is_pausing)
 
     def add(self, samples: Floats) -> None:
-        """What is in the buffer is never overwritten, since pieces are views of it."""
+        """What is in the buffer is never overwritten, since chunks are views of it."""
         if self._filled + len(samples) > len(self._buffer):
             kept = self._buffer[self._judged - len(self._held.samples) : self._filled]
             self._buffer = np.empty(_SPARE * (len(kept) + len(samples)), np.float32)
@@ -124,24 +126,24 @@ class Segmenter:
     def end(self) -> None:
         self._is_ended = True
 
-    def next_piece(self) -> Piece | None:
-        """The first piece that no later audio could change, if there is one yet."""
-        while not (piece := self._settled_piece()):
+    def next_chunk(self) -> Chunk | None:
+        """The first chunk that no later audio could change, if there is one yet."""
+        while not (chunk := self._settled_chunk()):
             if not self._judge_block():
                 return None
-        return piece
+        return chunk
 
-    def release(self, piece: Piece) -> None:
-        self._held = self._held.part((piece.offset - self._held.offset) // CHUNK + len(piece.voice) - piece.overlap)
+    def release(self, chunk: Chunk) -> None:
+        self._held = self._held.part((chunk.offset - self._held.offset) // VAD_FRAME + len(chunk.voice) - chunk.overlap)
 
     def _judge_block(self) -> bool:
-        size = self._rules.block * CHUNK
+        size = self._rules.block * VAD_FRAME
         samples, held = self._buffer[self._judged : self._filled][:size], self._held
         if len(samples) < (1 if self._is_ended else size):
             return False
-        no_verdict = np.zeros(-(-len(samples) // CHUNK), np.float32)
+        no_verdict = np.zeros(-(-len(samples) // VAD_FRAME), np.float32)
         voice = self._detector.probabilities(samples) if self._detector else no_verdict
-        self._held = Piece(
+        self._held = Chunk(
             held.offset,
             self._buffer[self._judged - len(held.samples) : self._judged + len(samples)],
             np.concatenate([held.voice, voice]),
@@ -150,7 +152,7 @@ class Segmenter:
         self._judged += len(samples)
         return True
 
-    def _settled_piece(self) -> Piece | None:
+    def _settled_chunk(self) -> Chunk | None:
         rules, speech = self._rules, self._first_speech()
         if not speech:
             lookback = max(rules.gap_after_short, rules.lead + rules.least_speech - 1)
@@ -164,8 +166,8 @@ class Segmenter:
         audio = self._held.part(speech.first)
         return audio.part(0, length) if length <= self._longest else self._cut(audio, length)
 
-    def _cut(self, audio: Piece, length: int) -> Piece:
-        """The first piece of speech that is too long for one."""
+    def _cut(self, audio: Chunk, length: int) -> Chunk:
+        """The first chunk of speech that is too long for one."""
         rules = self._rules
         latest = max(min(self._longest, length - rules.rest), self._longest // 2 + 1)
         cut = audio.quietest(int(latest * rules.earliest_cut), latest)
@@ -173,7 +175,7 @@ class Segmenter:
         return replace(audio.part(0, cut), overlap=most and cut - audio.quietest(cut - most, cut - most // 2))
 
     def _first_speech(self) -> _Speech | None:
-        """A stream asks several times for each chunk."""
+        """A stream asks several times for each VAD frame."""
         if self._found[0] is not self._held.voice:
             self._found = self._held.voice, self._find_speech()
         return self._found[1]

@@ -1,4 +1,4 @@
-"""Keeps a job supplied with pieces: decodes and cuts its next few recordings at once, each on a thread of its own."""
+"""Keeps a job supplied with chunks: decodes and cuts its next few recordings at once, each on a thread of its own."""
 
 import atexit
 import collections
@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from wavo.audio.recording import Audio
 from wavo.audio.samples import SAMPLE_RATE
-from wavo.speech.chunking.reader import NOT_YET, Cut, Cutter
+from wavo.speech.chunking.reader import NOT_YET, ChunkReader, Cut
 from wavo.speech.options import Options
 from wavo.speech.recognize.recognizer import Recognizer
 
@@ -84,7 +84,7 @@ def _before_exit() -> None:
         thread.join(_EXIT_SECONDS)
 
 
-RUNS_AHEAD = 2  # of the encoder, so that it never waits for a piece
+RUNS_AHEAD = 2  # of the encoder, so that it never waits for a chunk
 
 
 class Lasting:
@@ -100,8 +100,8 @@ class Lasting:
         return iter(self._audios)
 
 
-class Reader(NamedTuple):
-    cutter: Cutter
+class Reading(NamedTuple):
+    chunk_reader: ChunkReader
     cuts: Iterator[Cut]  # it gives NOT_YET where it would have to wait
     may_overlap: bool  # with the reading of the next recording
 
@@ -114,7 +114,7 @@ class Reader(NamedTuple):
             self.cuts.close()
 
 
-class Readers:
+class ReadAhead:
     def __init__(self, audios: Iterable[Audio], recognizer: Recognizer, options: Options, may_be_slow: bool) -> None:
         """`audios` that may be slow are taken from on a thread."""
         self._recognizer = recognizer
@@ -122,7 +122,7 @@ class Readers:
         self._are_lasting = isinstance(audios, Lasting | Sequence)
         self._wake: Callable[[], None] = lambda: recognizer.wakeups.put(None)
         self._audios = Prefetch(audios, 1, self._wake) if may_be_slow else iter(audios)
-        self._open: collections.deque[Reader] = collections.deque()
+        self._open: collections.deque[Reading] = collections.deque()
         self._is_listed = False
         self.failure: Exception | None = None  # of the list itself
 
@@ -130,7 +130,7 @@ class Readers:
     def are_done(self) -> bool:
         return self._is_listed and not self._open
 
-    def first(self) -> Reader | None:
+    def first(self) -> Reading | None:
         """That of the next recording, if it has come. Also opens as many after it as are worth reading at once."""
         while not self._is_listed and self._may_open_another():
             try:
@@ -158,14 +158,16 @@ class Readers:
             return True
         return self._open[-1].may_overlap and len(self._open) < self._recognizer.scheduler.placement.readers
 
-    def _reader_of(self, audio: Audio) -> Reader:
+    def _reader_of(self, audio: Audio) -> Reading:
         model = self._recognizer.model
-        cutter = Cutter(audio, model, self._options)
-        if isinstance(audio, Iterator) and not cutter.recording.is_file:  # the caller's own code stays on its thread
-            return Reader(cutter, cutter.cuts(), may_overlap=False)
+        chunk_reader = ChunkReader(audio, model, self._options)
+        if (
+            isinstance(audio, Iterator) and not chunk_reader.recording.is_file
+        ):  # the caller's own code stays on its thread
+            return Reading(chunk_reader, chunk_reader.cuts(), may_overlap=False)
         run_samples = self._recognizer.scheduler.budget.encoder_frames * model.encoder.frame_samples
-        ahead = math.ceil(RUNS_AHEAD * run_samples / (model.longest_piece * SAMPLE_RATE)) + 1
+        ahead = math.ceil(RUNS_AHEAD * run_samples / (model.longest_chunk * SAMPLE_RATE)) + 1
         # One open file, or one pipe, may be listed twice.
         is_pipe = isinstance(audio, str | os.PathLike) and not os.path.isfile(audio)  # noqa: PTH113
         may_overlap = self._are_lasting and not (hasattr(audio, "read") or is_pipe)
-        return Reader(cutter, Prefetch(cutter.cuts(), ahead, self._wake), may_overlap)
+        return Reading(chunk_reader, Prefetch(chunk_reader.cuts(), ahead, self._wake), may_overlap)

@@ -1,4 +1,4 @@
-"""Reads one recording, a little at a time, into pieces."""
+"""Reads one recording, a little at a time, into chunks."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,11 +11,11 @@ from wavo.audio.recording import Audio, Recording
 from wavo.audio.samples import NO_SAMPLES, SAMPLE_RATE, Block, room_for
 from wavo.errors import AudioError
 from wavo.graph.weights import Floats
-from wavo.models.silero import CHUNK
+from wavo.models.silero import VAD_FRAME
 from wavo.models.speech import SpeechModel
 from wavo.notices import Notice, no_speech
-from wavo.speech.chunking.chunk import Piece, chunks
-from wavo.speech.chunking.chunker import Segmenter, recording_rules
+from wavo.speech.chunking.chunk import Chunk, vad_frames
+from wavo.speech.chunking.chunker import Chunker, recording_rules
 from wavo.speech.chunking.vad import VoiceDetector
 from wavo.speech.options import Options
 
@@ -23,11 +23,11 @@ NOT_YET: Any = object()  # in place of an item that is slow to come
 
 
 class Cut(NamedTuple):
-    piece: Piece | None
-    seconds: float  # all before this time has now been given as pieces, or dropped
+    chunk: Chunk | None
+    seconds: float  # all before this time has now been given as chunks, or dropped
 
 
-class Cutter:
+class ChunkReader:
     """A fault in the recording only ends it, so that what came before is transcribed."""
 
     def __init__(self, audio: Audio, model: SpeechModel, options: Options) -> None:
@@ -65,36 +65,34 @@ class Cutter:
         return notices.take(*span) + ([] if speakers or self.error else [no_speech(*span)])
 
     def _at_pauses(self) -> Iterator[Cut]:
-        segmenters: list[Segmenter] = []
+        chunkers: list[Chunker] = []
         for gap, mixes in self._mixes():
             if mixes and (
-                len(mixes) != len(segmenters) or gap > self._rules.gap * CHUNK
-            ):  # it would end a piece anyway
-                yield from self._ended(segmenters)
+                len(mixes) != len(chunkers) or gap > self._rules.gap * VAD_FRAME
+            ):  # it would end a chunk anyway
+                yield from self._ended(chunkers)
                 offset, gap = self._position - len(mixes[0]), 0
-                segmenters = [
-                    Segmenter(self._rules, self._model.longest_piece, self._options.vad, offset) for _ in mixes
-                ]
-            for segmenter, samples in zip(segmenters, mixes, strict=False):
-                segmenter.add(np.pad(samples, (gap, 0)) if gap else samples)
-            yield from self._settled(segmenters)
+                chunkers = [Chunker(self._rules, self._model.longest_chunk, self._options.vad, offset) for _ in mixes]
+            for chunker, samples in zip(chunkers, mixes, strict=False):
+                chunker.add(np.pad(samples, (gap, 0)) if gap else samples)
+            yield from self._settled(chunkers)
             yield NOT_YET
-        yield from self._ended(segmenters)
+        yield from self._ended(chunkers)
 
-    def _ended(self, segmenters: list[Segmenter]) -> Iterator[Cut]:
-        for segmenter in segmenters:
-            segmenter.end()
-        return self._settled(segmenters)
+    def _ended(self, chunkers: list[Chunker]) -> Iterator[Cut]:
+        for chunker in chunkers:
+            chunker.end()
+        return self._settled(chunkers)
 
-    def _settled(self, segmenters: list[Segmenter]) -> Iterator[Cut]:
-        for index, segmenter in enumerate(segmenters):
-            while piece := segmenter.next_piece():
-                segmenter.release(piece)
-                self._seconds_cut = min(other.settled_seconds for other in segmenters)
-                samples = room_for(len(piece.samples))  # a view would keep alive all that it was cut from
-                samples[:] = piece.samples
-                yield Cut(replace(piece, samples=samples, speaker=self._speaker(index)), self._seconds_cut)
-        if (seconds := min((each.settled_seconds for each in segmenters), default=0.0)) > self._seconds_cut:
+    def _settled(self, chunkers: list[Chunker]) -> Iterator[Cut]:
+        for index, chunker in enumerate(chunkers):
+            while chunk := chunker.next_chunk():
+                chunker.release(chunk)
+                self._seconds_cut = min(other.settled_seconds for other in chunkers)
+                samples = room_for(len(chunk.samples))  # a view would keep alive all that it was cut from
+                samples[:] = chunk.samples
+                yield Cut(replace(chunk, samples=samples, speaker=self._speaker(index)), self._seconds_cut)
+        if (seconds := min((each.settled_seconds for each in chunkers), default=0.0)) > self._seconds_cut:
             self._seconds_cut = seconds
             yield Cut(None, seconds)
 
@@ -114,7 +112,7 @@ class Cutter:
             yield NOT_YET
         for index, whole in enumerate([] if self.error else wholes):
             samples = whole[: self._position - offset].copy()
-            yield Cut(Piece(offset, samples, NO_SAMPLES, NO_SAMPLES, self._speaker(index)), 0.0)
+            yield Cut(Chunk(offset, samples, NO_SAMPLES, NO_SAMPLES, self._speaker(index)), 0.0)
 
     def _speaker(self, index: int) -> str | None:
         return str(index + 1) if self._options.split_channels else None
@@ -140,10 +138,10 @@ class Cutter:
 _LEAD = 10 ** (9 / 10)  # in power: one voice at two microphones differs by less, or always in the same way
 _FAINTEST_POWER = 1e-7
 _CERTAIN = 0.9  # a probability of speech
-_LEAST_LEAD = chunks(0.1)  # in one block, to be worth the detector's time
-_LEAST_SPEECH = chunks(0.25)
+_LEAST_LEAD = vad_frames(0.1)  # in one block, to be worth the detector's time
+_LEAST_SPEECH = vad_frames(0.25)
 _SHARED = 0.9  # of the correlation that two equal channels have
-_PROBES = 64  # samples of a chunk that its power is taken from
+_PROBES = 64  # samples of a VAD frame that its power is taken from
 
 
 class Crosstalk:
@@ -151,7 +149,7 @@ class Crosstalk:
 
     def __init__(self) -> None:
         self._detectors: dict[int, VoiceDetector] = {}
-        self._own_speech: dict[int, int] = {}  # chunks, by channel
+        self._own_speech: dict[int, int] = {}  # VAD frames, by channel
         self.is_alike = True  # no channel has ever stood out
 
     @property
@@ -160,10 +158,10 @@ class Crosstalk:
         return sorted(channel + 1 for channel, count in self._own_speech.items() if count >= _LEAST_SPEECH)
 
     def add(self, block: Block) -> None:
-        count, channels = int(block.seconds * SAMPLE_RATE / CHUNK), block.samples.shape[1]
+        count, channels = int(block.seconds * SAMPLE_RATE / VAD_FRAME), block.samples.shape[1]
         if channels < 2 or not count or len(self.voices) > 1:
             return
-        frames = np.arange(count * _PROBES) * (block.rate * CHUNK) // (SAMPLE_RATE * _PROBES)
+        frames = np.arange(count * _PROBES) * (block.rate * VAD_FRAME) // (SAMPLE_RATE * _PROBES)
         probes = np.stack([channel[frames] for channel in block.samples.T]).reshape(channels, count, _PROBES)
         probes -= probes.mean(axis=2, keepdims=True)
         power = np.vecdot(probes, probes) / _PROBES

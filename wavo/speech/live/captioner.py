@@ -14,14 +14,14 @@ from wavo.graph.weights import Floats
 from wavo.models.speech import SpeechModel
 from wavo.notices import Notices
 from wavo.output.transcript import Event
-from wavo.speech.chunking.chunk import Piece
-from wavo.speech.chunking.chunker import Segmenter, live_rules
+from wavo.speech.chunking.chunk import Chunk
+from wavo.speech.chunking.chunker import Chunker, live_rules
 from wavo.speech.options import LiveOptions
 from wavo.speech.recognize import plans
 from wavo.speech.recognize.hypothesis import Hypothesis
-from wavo.speech.recognize.language import Spoken
+from wavo.speech.recognize.language import LanguageId
 from wavo.speech.recognize.plans import with_capitals
-from wavo.speech.recognize.recognizer import Attempt, Context, Hearing, Recognition, Recognizer
+from wavo.speech.recognize.recognizer import Attempt, Context, EncoderCache, Recognition, Recognizer
 from wavo.speech.words import segments
 
 STREAM_NAME = "the stream"
@@ -37,19 +37,19 @@ class Captioner:
         self._recognizer, self._like, self._gives_partials = recognizer, like, options.partials
         self.block_size = round(like.rate * _BLOCK_SECONDS)
         self._mono = Mono16k(STREAM_NAME, options.channel)
-        longest = recognizer.model.longest_piece
-        self._segmenter = Segmenter(live_rules(options.pause), longest, offset=round(start * SAMPLE_RATE))
+        longest = recognizer.model.longest_chunk
+        self._chunker = Chunker(live_rules(options.pause), longest, offset=round(start * SAMPLE_RATE))
         self._history = History(recognizer.model, is_growing=bool(recognizer.growing_to))
         self._unmixed = np.zeros((0, 1), np.float32)
         self._draft: Sequence[int] = ()  # the last guess at the phrase in progress
-        self._read_ahead: tuple[Piece, list[Hypothesis]] | None = None
+        self._read_ahead: tuple[Chunk, list[Hypothesis]] | None = None
         self._partial_at = start
         self._is_partial_shown = False
         self._events: list[Event] = []
         self._partial: list[Event] = []  # the newest, until it is taken or outdated
         self.phrase_start: float | None = None
         self.notices = Notices()
-        self.spoken = Spoken(recognizer)
+        self.spoken = LanguageId(recognizer)
 
     def add(self, blocks: Sequence[Floats]) -> None:
         """Each is [frames, channels], at the stream's own rate."""
@@ -59,14 +59,14 @@ class Captioner:
     def catch_up(self, is_last: bool) -> None:
         size = self.block_size
         while len(self._unmixed) >= (1 if is_last else size):
-            self._segmenter.add(self._mono.push(self._like._replace(samples=self._unmixed[:size])))
+            self._chunker.add(self._mono.push(self._like._replace(samples=self._unmixed[:size])))
             self._unmixed = self._unmixed[size:]
             self._settle()
         if is_last:
-            self._segmenter.add(self._mono.flush())
-            self._segmenter.end()
+            self._chunker.add(self._mono.flush())
+            self._chunker.end()
         self._settle()
-        phrase = self._segmenter.phrase
+        phrase = self._chunker.phrase
         self.phrase_start = phrase.start if phrase else None
         if phrase:
             self._follow(phrase)
@@ -76,31 +76,31 @@ class Captioner:
         return events
 
     def _settle(self) -> None:
-        while piece := self._segmenter.next_piece():
-            hypotheses = self._read(piece)
+        while chunk := self._chunker.next_chunk():
+            hypotheses = self._read(chunk)
             self._events += self._finals(hypotheses)
-            self._segmenter.release(piece)
+            self._chunker.release(chunk)
             self._read_ahead, self._draft, self._is_partial_shown, self._partial = None, (), False, []
             for hypothesis in hypotheses:
                 self._history.add(hypothesis)
                 self.spoken.add(hypothesis)
                 hypothesis.note_losses(self.notices)
 
-    def _follow(self, phrase: Piece) -> None:
+    def _follow(self, phrase: Chunk) -> None:
         """When the speaker pauses, the final is computed at once, to be sent if the pause holds.
 
         Half of all pauses do not, so that is only for time which no other stream needs.
         """
-        may_read_ahead = self._segmenter.is_pausing and not self._recognizer.scheduler.has_live_work
+        may_read_ahead = self._chunker.is_pausing and not self._recognizer.scheduler.has_live_work
         hypotheses = self._read(phrase) if may_read_ahead else []
-        now = self._segmenter.judged_seconds
+        now = self._chunker.judged_seconds
         if not self._gives_partials or now - self._partial_at < _PARTIAL_SECONDS:
             return
         if len(hypotheses) != 1:
             # An encoder that works bit by bit has the context already. For any other it is not worth the wait.
             context = self._history.context_for(phrase) if self._recognizer.growing_to else Context()
             attempt = Attempt(phrase, is_aligned=False, context=context, draft=self._draft)
-            plan = self.spoken.plan(attempt, plans.once, is_checked=False)
+            plan = self.spoken.plan(attempt, plans.decode_once, is_checked=False)
             hypotheses = Recognition(self._recognizer, phrase, plan).wait()
         (hypothesis,) = hypotheses
         self._draft, self._partial_at = hypothesis.tokens, now
@@ -109,14 +109,16 @@ class Captioner:
             self._partial = [Event(**vars(segment), final=False)]
         self._is_partial_shown = bool(segment.text)
 
-    def _read(self, piece: Piece) -> list[Hypothesis]:
+    def _read(self, chunk: Chunk) -> list[Hypothesis]:
         known = self._read_ahead
-        if not known or (known[0].start, known[0].end) != (piece.start, piece.end):
+        if not known or (known[0].start, known[0].end) != (chunk.start, chunk.end):
             # The words of a translation do not go with the sounds at their times.
-            context = Context() if self._recognizer.decoding.translates else self._history.context_for(piece)
-            attempt = Attempt(piece, context=context, draft=self._draft, hearing=Hearing())
-            plan = self.spoken.plan(attempt, functools.partial(plans.thoroughly, self._recognizer), is_checked=True)
-            known = self._read_ahead = piece, Recognition(self._recognizer, piece, plan).wait()
+            context = Context() if self._recognizer.decoding.translates else self._history.context_for(chunk)
+            attempt = Attempt(chunk, context=context, draft=self._draft, encoder_cache=EncoderCache())
+            plan = self.spoken.plan(
+                attempt, functools.partial(plans.decode_with_fallback, self._recognizer), is_checked=True
+            )
+            known = self._read_ahead = chunk, Recognition(self._recognizer, chunk, plan).wait()
             self._draft = known[1][0].tokens
         return known[1]
 
@@ -145,29 +147,29 @@ class History:
     def __init__(self, model: SpeechModel, is_growing: bool) -> None:
         """An encoder that works bit by bit needs a context that stays the same as the phrase grows."""
         self._least = _CONTEXT_SECONDS if is_growing else _LEAST_CONTEXT_SECONDS
-        self._longest = model.longest_piece  # seconds of a phrase and its context together
+        self._longest = model.longest_chunk  # seconds of a phrase and its context together
         self._most_tokens = model.decoder.max_positions // 4  # the phrase needs the rest
         self._words: collections.deque[Context] = collections.deque(maxlen=32)
         self._end = self._level = 0.0
         self.last_word: str | None = None
 
     def add(self, hypothesis: Hypothesis) -> None:
-        piece, words = hypothesis.piece, hypothesis.words
-        if not self._leads_to(piece) or hypothesis.truncated:
+        chunk, words = hypothesis.chunk, hypothesis.words
+        if not self._leads_to(chunk) or hypothesis.truncated:
             self._words.clear()
         self.last_word = words[-1].text if words else self.last_word
         if hypothesis.truncated or not words:
             return
-        joints = [(before.end + after.start) / 2 - piece.start for before, after in itertools.pairwise(words)]
-        sounds = np.split(piece.samples.copy(), [round(joint * SAMPLE_RATE) for joint in joints])
+        joints = [(before.end + after.start) / 2 - chunk.start for before, after in itertools.pairwise(words)]
+        sounds = np.split(chunk.samples.copy(), [round(joint * SAMPLE_RATE) for joint in joints])
         self._words += [Context(samples, word.tokens) for samples, word in zip(sounds, words, strict=True)]
-        self._end, self._level = piece.end, piece.level()
+        self._end, self._level = chunk.end, chunk.level()
 
-    def context_for(self, piece: Piece) -> Context:
-        wanted = max(_ENOUGH_SECONDS - piece.seconds, self._least)
-        samples_left = min(wanted, _CONTEXT_SECONDS, self._longest - piece.seconds) * SAMPLE_RATE
+    def context_for(self, chunk: Chunk) -> Context:
+        wanted = max(_ENOUGH_SECONDS - chunk.seconds, self._least)
+        samples_left = min(wanted, _CONTEXT_SECONDS, self._longest - chunk.seconds) * SAMPLE_RATE
         tokens_left, kept = self._most_tokens, list[Context]()
-        for word in reversed(self._words) if self._leads_to(piece) else ():
+        for word in reversed(self._words) if self._leads_to(chunk) else ():
             samples_left -= len(word.samples)
             tokens_left -= len(word.tokens)
             if samples_left < 0 or tokens_left < 0:
@@ -179,5 +181,5 @@ class History:
             np.concatenate([word.samples for word in kept]), [token for word in kept for token in word.tokens]
         )
 
-    def _leads_to(self, piece: Piece) -> bool:
-        return piece.start - self._end < _FORGOTTEN_AFTER and abs(piece.level() - self._level) < _OTHER_VOICE_DECIBELS
+    def _leads_to(self, chunk: Chunk) -> bool:
+        return chunk.start - self._end < _FORGOTTEN_AFTER and abs(chunk.level() - self._level) < _OTHER_VOICE_DECIBELS

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from wavo.nn.sampler import Bias
-from wavo.speech.words.timed import SpeltWord, letters_of
+from wavo.nn.sampler import LogitBias
+from wavo.speech.words.timed import TimedWord, letters_of
 from wavo.tokens.tokenizer import Tokenizer
 
 _SHORT_LIST = 100  # terms
@@ -42,7 +42,7 @@ def _spellings(tokenizer: Tokenizer, form: str, follows_space: bool) -> Iterator
         yield tokens[1:]
 
 
-def _trie(spellings: Iterable[Sequence[int]], first_boost: float, boost: float) -> Bias:
+def _trie(spellings: Iterable[Sequence[int]], first_boost: float, boost: float) -> LogitBias:
     """Each token of a term is favoured more than the last. A beam that leaves a term unfinished gives it all back."""
     edges: dict[tuple[int, int], tuple[float, int]] = {}
     complete = {0}
@@ -57,7 +57,7 @@ def _trie(spellings: Iterable[Sequence[int]], first_boost: float, boost: float) 
     for (parent, _), (bias, state) in edges.items():  # a parent comes before its children
         if state not in complete:
             refunds[state] = refunds.get(parent, 0.0) + bias
-    return Bias(edges, refunds=refunds)
+    return LogitBias(edges, refunds=refunds)
 
 
 # Gives a key term the capitals and punctuation that it was typed with, however the model wrote it.
@@ -78,8 +78,8 @@ class Respeller:
         self._tokenizer = tokenizer
         self._terms = {letters_of(term): term for term in reversed(terms) if _has_own_spelling(term)}
 
-    def respelt(self, words: Sequence[SpeltWord]) -> list[SpeltWord]:
-        texts, written, first = [word.text for word in words], list[SpeltWord](), 0
+    def respelt(self, words: Sequence[TimedWord]) -> list[TimedWord]:
+        texts, written, first = [word.text for word in words], list[TimedWord](), 0
         while first < len(words):
             text, stop = self._term_at(texts, first) or ("", first + 1)
             written += _rewritten(words[first:stop], text) if text else [words[first]]
@@ -109,7 +109,7 @@ class Respeller:
         return set(itertools.accumulate(len(letters_of(part)) for part in parts[:-1])) <= _joints(term)
 
 
-def _rewritten(words: Sequence[SpeltWord], text: str) -> list[SpeltWord]:
+def _rewritten(words: Sequence[TimedWord], text: str) -> list[TimedWord]:
     """Each of the term's words takes the times and the tokens of those that spell it. Some may have to share."""
     own_ends = list(itertools.accumulate(len(word.letters) for word in words))
     written, first, pending, letters = [], 0, "", 0
@@ -122,7 +122,7 @@ def _rewritten(words: Sequence[SpeltWord], text: str) -> list[SpeltWord]:
     return [*written, _joined(words[first:], pending)]
 
 
-def _joined(words: Sequence[SpeltWord], text: str) -> SpeltWord:
+def _joined(words: Sequence[TimedWord], text: str) -> TimedWord:
     return replace(
         words[0],
         text=text,

@@ -7,29 +7,29 @@ from dataclasses import replace
 
 from wavo.audio.samples import SAMPLE_RATE
 from wavo.languages import AUTO, NAMES, UNDETERMINED
-from wavo.models.silero import CHUNK
+from wavo.models.silero import VAD_FRAME
 from wavo.notices import Notice
-from wavo.speech.chunking.chunk import Piece, chunks
+from wavo.speech.chunking.chunk import Chunk, vad_frames
 from wavo.speech.chunking.vad import SURE
 from wavo.speech.recognize.hypothesis import Hypothesis
-from wavo.speech.recognize.recognizer import Attempt, Hearing, Plan, Recognizer
+from wavo.speech.recognize.recognizer import Attempt, EncoderCache, Plan, Recognizer
 from wavo.speech.words.timed import Span
 
 # The language of one recording or stream: given, or detected from its first speech; and speech in any other.
 
 _DECISIVE_SECONDS = 2.0  # of certain speech; a greeting or a jingle must not decide for all that follows
 _CERTAIN_LOGPROB = math.log(0.9)
-# Of a window with two languages, Whisper names either, or a third, and is sure. So a long piece's opening decides.
-_OPENING, _LONG_SPEECH = chunks(8.0), chunks(11.0)
+# Of a window with two languages, Whisper names either, or a third, and is sure. So a long chunk's opening decides.
+_OPENING, _LONG_SPEECH = vad_frames(8.0), vad_frames(11.0)
 
 
-class Spoken:
+class LanguageId:
     def __init__(self, recognizer: Recognizer) -> None:
         self._recognizer, self._given = recognizer, recognizer.decoding.language
-        self._guesses: dict[tuple[int, str | None], Hypothesis] = {}  # by piece: a phrase that grows counts once
+        self._guesses: dict[tuple[int, str | None], Hypothesis] = {}  # by chunk: a phrase that grows counts once
         self._others: dict[str, Span] = {}  # from each other language's first speech to its last
-        self._doubt = Doubt(self.language)
-        self.is_awaited = False  # until the latest piece's guess is in, the next cannot be planned
+        self._mismatch = LanguageMismatch(self.language)
+        self.is_awaited = False  # until the latest chunk's guess is in, the next cannot be planned
 
     @property
     def language(self) -> str:
@@ -40,14 +40,14 @@ class Spoken:
         return self._recognizer.speller(self.language).language
 
     def plan(self, attempt: Attempt, read: Callable[[Attempt], Plan], is_checked: bool) -> Plan:
-        """Asks for the piece's language first, to settle it or to check it. That shares the reading's encoder run."""
-        key, sounds_like = (attempt.piece.offset, attempt.piece.speaker), None
+        """Asks for the chunk's language first, to settle it or to check it. That shares the reading's encoder run."""
+        key, sounds_like = (attempt.chunk.offset, attempt.chunk.speaker), None
         _, lead = _leader(guess for other, guess in self._guesses.items() if other != key)
         is_open = not self._given and lead < _DECISIVE_SECONDS
         if self._recognizer.model.detector and (is_open or is_checked):
-            attempt, openings = attempt._replace(hearing=attempt.hearing or Hearing()), []
+            attempt, openings = attempt._replace(encoder_cache=attempt.encoder_cache or EncoderCache()), []
             if is_open:
-                self.is_awaited, openings = True, [Attempt(opening, AUTO) for opening in _opening(attempt.piece)]
+                self.is_awaited, openings = True, [Attempt(opening, AUTO) for opening in _opening(attempt.chunk)]
             guesses = yield [*openings, attempt._replace(language=AUTO)]
             if is_open:
                 self._guesses |= {key: guesses[0]} if guesses[0].logprobs else {}
@@ -60,13 +60,13 @@ class Spoken:
 
     def add(self, hypothesis: Hypothesis) -> None:
         if other := hypothesis.sounds_like:
-            start, end = self._others.get(other, (hypothesis.piece.start, 0.0))
-            self._others[other] = start, max(end, hypothesis.piece.end)
-        if self._recognizer.model.doubts_other_languages:
-            self._doubt.add(hypothesis)
+            start, end = self._others.get(other, (hypothesis.chunk.start, 0.0))
+            self._others[other] = start, max(end, hypothesis.chunk.end)
+        if self._recognizer.model.is_unsure_of_other_languages:
+            self._mismatch.add(hypothesis)
 
     def notices(self) -> list[Notice]:
-        return self._doubt.notices() + [self._notice(other, *span) for other, span in self._others.items()]
+        return self._mismatch.notices() + [self._notice(other, *span) for other, span in self._others.items()]
 
     def _notice(self, other: str, start: float, end: float) -> Notice:
         message = (
@@ -76,25 +76,25 @@ class Spoken:
         return Notice(kind="language", message=message, start=round(start, 3), end=round(end, 3))
 
 
-def _opening(piece: Piece) -> list[Piece]:
-    """None of a short piece."""
-    speech = (piece.voice > SURE).nonzero()[0]
-    return [piece.part(0, int(speech[_OPENING]))] if len(speech) > _LONG_SPEECH else []
+def _opening(chunk: Chunk) -> list[Chunk]:
+    """None of a short chunk."""
+    speech = (chunk.voice > SURE).nonzero()[0]
+    return [chunk.part(0, int(speech[_OPENING]))] if len(speech) > _LONG_SPEECH else []
 
 
-def _speech_seconds(piece: Piece) -> float:
-    return int((piece.voice > SURE).sum()) * CHUNK / SAMPLE_RATE or piece.seconds
+def _speech_seconds(chunk: Chunk) -> float:
+    return int((chunk.voice > SURE).sum()) * VAD_FRAME / SAMPLE_RATE or chunk.seconds
 
 
 def _is_certain(guess: Hypothesis) -> bool:
-    return _speech_seconds(guess.piece) >= _DECISIVE_SECONDS and max(guess.logprobs, default=-1) > _CERTAIN_LOGPROB
+    return _speech_seconds(guess.chunk) >= _DECISIVE_SECONDS and max(guess.logprobs, default=-1) > _CERTAIN_LOGPROB
 
 
 def _leader(guesses: Iterable[Hypothesis]) -> tuple[str, float]:
     """The language with the most evidence, and by how much it leads."""
     evidence = collections.defaultdict[str, float](float)
     for guess in guesses:
-        evidence[guess.language] += _speech_seconds(guess.piece) * math.exp(2 * guess.logprobs[0])
+        evidence[guess.language] += _speech_seconds(guess.chunk) * math.exp(2 * guess.logprobs[0])
     first, second, *_ = *sorted(evidence.values(), reverse=True), 0.0, 0.0
     return max(evidence, key=evidence.__getitem__, default=UNDETERMINED), first - second
 
@@ -106,10 +106,10 @@ _USUAL_SURPRISE = 1 / 3  # of a token, in nats: hard speech in the right languag
 _ALLOWANCE = 3.0  # for a name or two
 # Any long recording has hard stretches, so more is asked of a part.
 _USUAL_SURPRISE_IN_PART, _ALLOWANCE_IN_PART = 0.45, 12.0
-_CALM_SURPRISE, _CALM_SHARE = 0.2, 0.25  # with so many tokens in pieces that calm, not all of the speech is in doubt
+_CALM_SURPRISE, _CALM_SHARE = 0.2, 0.25  # with so many tokens in chunks that calm, not all of the speech is in doubt
 
 
-class Doubt:
+class LanguageMismatch:
     def __init__(self, language: str) -> None:
         self._language = language
         self._tokens, self._calm_tokens, self._surprise = 0, 0, 0.0
@@ -118,16 +118,16 @@ class Doubt:
         self._parts: dict[float, float] = {}  # the end of each doubtful part, by its start
 
     def add(self, hypothesis: Hypothesis) -> None:
-        piece, count, surprise = hypothesis.piece, len(hypothesis.logprobs), -sum(hypothesis.logprobs)
+        chunk, count, surprise = hypothesis.chunk, len(hypothesis.logprobs), -sum(hypothesis.logprobs)
         if not count:
             return
-        self._start, self._end = self._start if self._tokens else piece.start, max(self._end, piece.end)
+        self._start, self._end = self._start if self._tokens else chunk.start, max(self._end, chunk.end)
         self._tokens, self._surprise = self._tokens + count, self._surprise + surprise
         self._calm_tokens += count if surprise < _CALM_SURPRISE * count else 0
-        self._excess_since = self._excess_since if self._excess else piece.start
+        self._excess_since = self._excess_since if self._excess else chunk.start
         self._excess = min(max(self._excess + surprise - _USUAL_SURPRISE_IN_PART * count, 0.0), _ALLOWANCE_IN_PART)
         if self._excess == _ALLOWANCE_IN_PART:
-            self._parts[self._excess_since] = piece.end
+            self._parts[self._excess_since] = chunk.end
 
     def notices(self) -> list[Notice]:
         is_doubtful = self._tokens >= _LEAST_TOKENS and self._surprise > _USUAL_SURPRISE * self._tokens + _ALLOWANCE

@@ -1,4 +1,4 @@
-"""How a piece is read: once, or until all its speech has words and its words have punctuation."""
+"""How a chunk is read: once, or until all its speech has words and its words have punctuation."""
 
 import re
 from collections.abc import Sequence
@@ -9,29 +9,29 @@ from wavo.output.breaks import mark_strength, surely_ends_sentence
 from wavo.speech.recognize import skipped_speech
 from wavo.speech.recognize.hypothesis import Hypothesis
 from wavo.speech.recognize.recognizer import Attempt, Plan, Recognizer
-from wavo.speech.words.timed import Speller, SpeltWord
+from wavo.speech.words.timed import Speller, TimedWord
 
 _LOOKS = 3  # a stretch that is read by itself may be passed over in part again
 
 
-def once(attempt: Attempt) -> Plan:
+def decode_once(attempt: Attempt) -> Plan:
     (hypothesis,) = yield [attempt]
     return [hypothesis if attempt.is_single_pass else hypothesis.judged()]
 
 
-def recalled(hypotheses: list[Hypothesis]) -> Plan:
+def from_checkpoint(hypotheses: list[Hypothesis]) -> Plan:
     yield []
     return hypotheses
 
 
-def thoroughly(recognizer: Recognizer, attempt: Attempt, looks: int = _LOOKS) -> Plan:
+def decode_with_fallback(recognizer: Recognizer, attempt: Attempt, looks: int = _LOOKS) -> Plan:
     hypotheses, completed = (yield from _with_retries(recognizer, [attempt])), []
-    for hypothesis in map(skipped_speech.with_strays_returned, hypotheses):
+    for hypothesis in map(skipped_speech.with_word_starts_fixed, hypotheses):
         # The model passes over a voice that is quieter or thinner than the rest, but reads it well by itself.
-        for stretch in skipped_speech.passed_over(hypothesis, recognizer.decoding.translates):
+        for stretch in skipped_speech.find_skipped_speech(hypothesis, recognizer.decoding.translates):
             parts = [Hypothesis(stretch)]  # unread, if no look is left
             if looks > 1:
-                parts = yield from thoroughly(recognizer, Attempt(stretch, attempt.language), looks - 1)
+                parts = yield from decode_with_fallback(recognizer, Attempt(stretch, attempt.language), looks - 1)
             hypothesis = skipped_speech.merged(hypothesis, stretch, parts)
         completed.append(hypothesis)
     return completed
@@ -40,19 +40,19 @@ def thoroughly(recognizer: Recognizer, attempt: Attempt, looks: int = _LOOKS) ->
 def _with_retries(recognizer: Recognizer, attempts: Sequence[Attempt]) -> Plan:
     results = []
     for attempt, hypothesis in zip(attempts, (yield attempts), strict=True):
-        results += yield from _mended(recognizer, attempt, hypothesis)
+        results += yield from _with_fallback(recognizer, attempt, hypothesis)
     return results
 
 
-def _mended(recognizer: Recognizer, attempt: Attempt, first: Hypothesis) -> Plan:
-    piece, hypothesis = attempt.piece, first.judged()
+def _with_fallback(recognizer: Recognizer, attempt: Attempt, first: Hypothesis) -> Plan:
+    chunk, hypothesis = attempt.chunk, first.judged()
     if attempt.context.tokens and (first.truncated or not first.words):
-        return (yield from _with_retries(recognizer, [Attempt(piece, attempt.language)]))
-    if not first.tokens and piece.is_trimmed:
-        (guess,) = yield from once(attempt._replace(min_tokens=1))
+        return (yield from _with_retries(recognizer, [Attempt(chunk, attempt.language)]))
+    if not first.tokens and chunk.is_trimmed:
+        (guess,) = yield from decode_once(attempt._replace(min_tokens=1))
         return [guess if guess.words and not guess.truncated else hypothesis]
     if hypothesis.truncated and attempt.retry < recognizer.model.retries:
-        halves = [Attempt(half, attempt.language, attempt.retry + 1) for half in piece.halves()]
+        halves = [Attempt(half, attempt.language, attempt.retry + 1) for half in chunk.halves()]
         parts = yield from _with_retries(recognizer, halves)
         return parts if any(part.tokens for part in parts) else [hypothesis]
     if is_lacking(hypothesis, speller := recognizer.speller(attempt.language)):
@@ -92,7 +92,7 @@ def _has_mark(hypothesis: Hypothesis) -> bool:
     return any(mark_strength(word.text) for word in hypothesis.words)
 
 
-def with_capitals(words: Sequence[SpeltWord], before: str | None = None) -> list[SpeltWord]:
+def with_capitals(words: Sequence[TimedWord], before: str | None = None) -> list[TimedWord]:
     """`before` is the text of the word that came last, if any did."""
     written = []
     for word in words:
@@ -101,7 +101,7 @@ def with_capitals(words: Sequence[SpeltWord], before: str | None = None) -> list
     return written
 
 
-def capitalised(word: SpeltWord) -> SpeltWord:
+def capitalised(word: TimedWord) -> TimedWord:
     """A word with capitals of its own, such as "iPhone", stays as it is."""
     parts = _SMALL_WORD.fullmatch(word.text)
     if not parts or word.is_fixed or not word.text.islower():

@@ -7,55 +7,55 @@ from dataclasses import replace
 import numpy as np
 
 from wavo.audio.samples import SAMPLE_RATE
-from wavo.models.silero import CHUNK
+from wavo.models.silero import VAD_FRAME
 from wavo.output.breaks import mark_strength
-from wavo.speech.chunking.chunk import CLEAR_SPEECH, Piece, chunks, level_of
+from wavo.speech.chunking.chunk import CLEAR_SPEECH, Chunk, level_of, vad_frames
 from wavo.speech.chunking.vad import CERTAIN, POSSIBLE, SURE, voice_in
 from wavo.speech.recognize.hypothesis import Hypothesis
-from wavo.speech.words.timed import SpeltWord, in_sequence, mean_logprob
+from wavo.speech.words.timed import TimedWord, in_sequence, mean_logprob
 
-_EDGE = chunks(0.25)  # the words on either side may reach so far into a gap
-_MARGIN = chunks(0.4)
+_EDGE = vad_frames(0.25)  # the words on either side may reach so far into a gap
+_MARGIN = vad_frames(0.4)
 _QUIETER_DECIBELS = 10
 _FAINTEST_DECIBELS = 40  # below the words: an echo, or another room
-_LEAST_QUIET_SPEECH = chunks(0.25)
-_LEAST_LOUD_SPEECH = chunks(1.0)  # less is a hesitation, or a word whose time is wrong
-_LEAST_UNTRANSLATED = chunks(2.5)  # the words of a translation keep only loosely to the sounds
+_LEAST_QUIET_SPEECH = vad_frames(0.25)
+_LEAST_LOUD_SPEECH = vad_frames(1.0)  # less is a hesitation, or a word whose time is wrong
+_LEAST_UNTRANSLATED = vad_frames(2.5)  # the words of a translation keep only loosely to the sounds
 _LEAST_LOGPROB = -1.0
 _STRAY_LEAD, _STRAY_SECONDS = 1.0, 0.1  # by which it comes before the next word; and what it is given there
 
 
-def with_strays_returned(hypothesis: Hypothesis) -> Hypothesis:
+def with_word_starts_fixed(hypothesis: Hypothesis) -> Hypothesis:
     """The first word after a voice that the model passed over looks at that voice, and so takes its time."""
-    piece, words = hypothesis.piece, list(hypothesis.words)
-    quiet = piece.level() - _QUIETER_DECIBELS
+    chunk, words = hypothesis.chunk, list(hypothesis.words)
+    quiet = chunk.level() - _QUIETER_DECIBELS
 
     def is_quiet(index: int) -> bool:
         word = hypothesis.words[index]
-        return level_of(piece.decibels[_chunk(piece, word.start) : _chunk(piece, word.end) + 1]) < quiet
+        return level_of(chunk.decibels[_vad_frame(chunk, word.start) : _vad_frame(chunk, word.end) + 1]) < quiet
 
     for index, (word, following) in enumerate(itertools.pairwise(hypothesis.words)):
         is_early = following.start - word.start > _STRAY_LEAD and not mark_strength(word.text)
         if is_early and is_quiet(index) and not is_quiet(index + 1) and not (index and is_quiet(index - 1)):
-            between = piece.part(_chunk(piece, word.start), _chunk(piece, following.start))
+            between = chunk.part(_vad_frame(chunk, word.start), _vad_frame(chunk, following.start))
             if (voice_in(between.samples) > SURE).sum() >= CLEAR_SPEECH:
                 start, end = following.start - _STRAY_SECONDS, following.start
                 words[index] = replace(word, start=start, end=end, attended=(start, end))
     return replace(hypothesis, words=words)
 
 
-def passed_over(hypothesis: Hypothesis, is_translated: bool) -> Iterator[Piece]:
+def find_skipped_speech(hypothesis: Hypothesis, is_translated: bool) -> Iterator[Chunk]:
     """Each is judged by a detector that has heard nothing louder."""
-    piece, words = hypothesis.piece, hypothesis.words
+    chunk, words = hypothesis.chunk, hypothesis.words
     if not words:
         return
-    decibels = piece.decibels
+    decibels = chunk.decibels
     times = np.array([(word.start, word.end, *word.attended) for word in words])
-    bounds = np.maximum(np.round((times - piece.start) * SAMPLE_RATE / CHUNK), 0).astype(int).tolist()
-    is_attended, is_spoken = np.zeros((2, len(piece.voice)), bool)
+    bounds = np.maximum(np.round((times - chunk.start) * SAMPLE_RATE / VAD_FRAME), 0).astype(int).tolist()
+    is_attended, is_spoken = np.zeros((2, len(chunk.voice)), bool)
     for first, last, first_attended, stop_attended in bounds:
         is_attended[first_attended:stop_attended] = is_spoken[first : last + 1] = True
-    is_attended[len(piece.voice) - piece.overlap :] = True  # by the next piece
+    is_attended[len(chunk.voice) - chunk.overlap :] = True  # by the next chunk
     spoken = decibels[is_spoken[: len(decibels)]]
     edges = [0, *(edge for each in bounds for edge in each[:2]), len(decibels)]
     for first, stop in zip(edges[::2], edges[1::2], strict=True):
@@ -66,9 +66,9 @@ def passed_over(hypothesis: Hypothesis, is_translated: bool) -> Iterator[Piece]:
         stop -= int(decibels[first:stop][::-1][:_EDGE].argmin()) if stop < len(decibels) else 0
         quieter = level_of(spoken) - level_of(decibels[first:stop])
         is_quiet = quieter > _QUIETER_DECIBELS
-        if quieter > _FAINTEST_DECIBELS or (is_quiet and piece.speaker):  # in a channel, it is another's voice
+        if quieter > _FAINTEST_DECIBELS or (is_quiet and chunk.speaker):  # in a channel, it is another's voice
             continue
-        gap = piece.part(first, stop)
+        gap = chunk.part(first, stop)
         voice = voice_in(gap.samples)
         threshold, least = (SURE, _LEAST_QUIET_SPEECH) if is_quiet else (CERTAIN, _LEAST_LOUD_SPEECH)
         if ((voice > threshold) & ~is_attended[first:stop]).sum() >= (_LEAST_UNTRANSLATED if is_translated else least):
@@ -76,11 +76,11 @@ def passed_over(hypothesis: Hypothesis, is_translated: bool) -> Iterator[Piece]:
             yield replace(gap, voice=voice).part(max(voiced[0] - _MARGIN, 0), voiced[-1] + _MARGIN)
 
 
-def merged(hypothesis: Hypothesis, stretch: Piece, parts: Sequence[Hypothesis]) -> Hypothesis:
+def merged(hypothesis: Hypothesis, stretch: Chunk, parts: Sequence[Hypothesis]) -> Hypothesis:
     """With the credible words of a stretch that it had passed over, and with the rest as unread."""
     credible = [part for part in parts if part.words and mean_logprob(part.words) > _LEAST_LOGPROB]
-    failed = [part.piece for part in parts if part.truncated or not any(part is other for other in credible)]
-    unread = [(piece.start, piece.end) for piece in failed if piece.has_clear_speech]
+    failed = [part.chunk for part in parts if part.truncated or not any(part is other for other in credible)]
+    unread = [(chunk.start, chunk.end) for chunk in failed if chunk.has_clear_speech]
     before = [word for word in hypothesis.words if word.start + word.end < stretch.start + stretch.end]
     after = hypothesis.words[len(before) :]
     found = _without_echoes(before, [word for part in credible for word in part.words], after)
@@ -94,18 +94,18 @@ def merged(hypothesis: Hypothesis, stretch: Piece, parts: Sequence[Hypothesis]) 
     )
 
 
-def _without_echoes(before: list[SpeltWord], found: list[SpeltWord], after: list[SpeltWord]) -> list[SpeltWord]:
+def _without_echoes(before: list[TimedWord], found: list[TimedWord], after: list[TimedWord]) -> list[TimedWord]:
     """A word that was read, but given the wrong time, is found again."""
     found = found[_shared(before, found) :]
     return found[: len(found) - _shared(found, after)]
 
 
-def _shared(first: Sequence[SpeltWord], second: Sequence[SpeltWord]) -> int:
+def _shared(first: Sequence[TimedWord], second: Sequence[TimedWord]) -> int:
     """How many words end the one and begin the other."""
     ending, beginning = [word.letters for word in first], [word.letters for word in second]
     counts = range(min(len(first), len(second)), 0, -1)
     return next((count for count in counts if ending[-count:] == beginning[:count]), 0)
 
 
-def _chunk(piece: Piece, time: float) -> int:
-    return max(chunks(time - piece.start), 0)
+def _vad_frame(chunk: Chunk, time: float) -> int:
+    return max(vad_frames(time - chunk.start), 0)

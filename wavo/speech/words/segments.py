@@ -5,30 +5,30 @@ from collections.abc import Iterator, Sequence
 from wavo.output.breaks import break_strength, ends_sentence
 from wavo.output.transcript import Segment
 from wavo.speech.recognize.hypothesis import Hypothesis
-from wavo.speech.words.timed import SpeltWord, mean_logprob, text_of
+from wavo.speech.words.timed import TimedWord, mean_logprob, text_of
 
 _PAUSE_SECONDS = 1.0  # ends a segment, whatever the punctuation
 _LONGEST_SECONDS = 12.0
 
 
 def whole(hypothesis: Hypothesis) -> Segment:
-    """The piece as one segment."""
-    piece = hypothesis.piece
+    """The chunk as one segment."""
+    chunk = hypothesis.chunk
     return Segment(
-        start=piece.start,
-        end=piece.end,
+        start=chunk.start,
+        end=chunk.end,
         text=text_of(hypothesis.words),
         tokens=hypothesis.tokens,
         avg_logprob=sum(hypothesis.logprobs) / max(len(hypothesis.logprobs), 1),
         truncated=hypothesis.truncated,
         words=[spelt.word for spelt in hypothesis.words],
-        speaker=piece.speaker,
-        no_speech_prob=piece.no_speech_probabilities([(0.0, piece.seconds)])[0],
+        speaker=chunk.speaker,
+        no_speech_prob=chunk.no_speech_probabilities([(0.0, chunk.seconds)])[0],
         language=hypothesis.language,
     )
 
 
-def of_words(words: Sequence[SpeltWord], speaker: str | None, language: str) -> Segment:
+def of_words(words: Sequence[TimedWord], speaker: str | None, language: str) -> Segment:
     public = [spelt.word for spelt in words]
     return Segment(
         start=public[0].start,
@@ -44,7 +44,7 @@ def of_words(words: Sequence[SpeltWord], speaker: str | None, language: str) -> 
     )
 
 
-def sentences(words: Sequence[SpeltWord], language: str) -> Iterator[Sequence[SpeltWord]]:
+def sentences(words: Sequence[TimedWord], language: str) -> Iterator[Sequence[TimedWord]]:
     first = 0
     for stop, word in enumerate(words, 1):
         if stop == len(words) or _is_break(word, words[stop]):
@@ -52,14 +52,14 @@ def sentences(words: Sequence[SpeltWord], language: str) -> Iterator[Sequence[Sp
             first = stop
 
 
-def _is_break(word: SpeltWord, following: SpeltWord) -> bool:
+def _is_break(word: TimedWord, following: TimedWord) -> bool:
     """A small letter shows that the sentence goes on, as in '"Why?" he asked.'"""
     goes_on = following.text.strip()[0].islower() and not following.is_fixed
     is_pause = following.start - word.end >= _PAUSE_SECONDS
     return is_pause or word.precedes_loss or (ends_sentence(word.text) and not goes_on)
 
 
-def _phrases(words: Sequence[SpeltWord], language: str) -> Iterator[Sequence[SpeltWord]]:
+def _phrases(words: Sequence[TimedWord], language: str) -> Iterator[Sequence[TimedWord]]:
     """Halves a long sentence at its most natural break near the middle."""
     count = len(words)
     if count < 2 or words[-1].end - words[0].start <= _LONGEST_SECONDS:

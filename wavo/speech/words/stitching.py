@@ -1,6 +1,6 @@
-"""Joins one speaker's pieces into sentences.
+"""Joins one speaker's chunks into sentences.
 
-The model ends a sentence wherever its audio ends, and garbles a word that is cut. So pieces overlap, and the text
+The model ends a sentence wherever its audio ends, and garbles a word that is cut. So chunks overlap, and the text
 passes from one to the next at a word that both have read, well inside both.
 """
 
@@ -14,18 +14,18 @@ from wavo.output.transcript import Segment
 from wavo.speech.recognize.hypothesis import Hypothesis
 from wavo.speech.recognize.plans import with_capitals
 from wavo.speech.words import segments
-from wavo.speech.words.timed import SpeltWord, in_sequence
+from wavo.speech.words.timed import TimedWord, in_sequence
 
 _SAME_WORD_SECONDS = 0.35  # by which two readings may differ on its middle
 _CLOSING = re.compile(r"\W*$")
 
 
-class Joiner:
+class Stitcher:
     def __init__(self, speaker: str | None) -> None:
         self._speaker, self._language = speaker, UNDETERMINED
-        self._words: list[SpeltWord] = []  # of sentences that the next piece may change
+        self._words: list[TimedWord] = []  # of sentences that the next chunk may change
         self._heard_until = 0.0
-        self._last_word: SpeltWord | None = None  # that was given out
+        self._last_word: TimedWord | None = None  # that was given out
 
     @property
     def held_from(self) -> float:
@@ -33,15 +33,15 @@ class Joiner:
         return self._words[0].start if self._words else math.inf
 
     def add(self, hypothesis: Hypothesis) -> list[Segment]:
-        """Gives the segments that no later piece can change."""
-        piece, self._language = hypothesis.piece, hypothesis.language
-        self._words = _spliced(self._words, hypothesis.words, piece.start, self._heard_until)
-        self._heard_until = max(self._heard_until, piece.end)
+        """Gives the segments that no later chunk can change."""
+        chunk, self._language = hypothesis.chunk, hypothesis.language
+        self._words = _spliced(self._words, hypothesis.words, chunk.start, self._heard_until)
+        self._heard_until = max(self._heard_until, chunk.end)
         if hypothesis.truncated and not hypothesis.words:  # an empty segment marks the gap
             before = self.finish()
-            start = min(max(piece.start, self._last_word.end if self._last_word else 0.0), piece.own_end)
-            return [*before, replace(segments.whole(hypothesis), start=start, end=piece.own_end)]
-        return self._sentences(piece.own_end if piece.overlap or piece.end < self._heard_until else math.inf)
+            start = min(max(chunk.start, self._last_word.end if self._last_word else 0.0), chunk.own_end)
+            return [*before, replace(segments.whole(hypothesis), start=start, end=chunk.own_end)]
+        return self._sentences(chunk.own_end if chunk.overlap or chunk.end < self._heard_until else math.inf)
 
     def finish(self) -> list[Segment]:
         return self._sentences(math.inf)
@@ -58,7 +58,7 @@ class Joiner:
         return [segments.of_words(sentence, self._speaker, self._language) for sentence in sentences]
 
 
-def _spliced(old: Sequence[SpeltWord], new: Sequence[SpeltWord], start: float, end: float) -> list[SpeltWord]:
+def _spliced(old: Sequence[TimedWord], new: Sequence[TimedWord], start: float, end: float) -> list[TimedWord]:
     """Both have heard what lies between `start` and `end`."""
     if not (old and new and start < end):
         return [*old, *new]
@@ -82,11 +82,11 @@ def _spliced(old: Sequence[SpeltWord], new: Sequence[SpeltWord], start: float, e
     return [*kept, *(word for word in new if not kept or _middle(word) >= min(turn, kept[-1].end))]
 
 
-def _bridge(ours: SpeltWord, theirs: SpeltWord) -> SpeltWord:
+def _bridge(ours: TimedWord, theirs: TimedWord) -> TimedWord:
     """The first reading knows what came before the word, and so its case. The second knows which mark follows."""
     closing = theirs.text[len(_CLOSING.sub("", theirs.text, count=1)) :]
     return replace(theirs, text=_CLOSING.sub("", ours.text, count=1) + closing, start=min(ours.start, theirs.end))
 
 
-def _middle(word: SpeltWord) -> float:
+def _middle(word: TimedWord) -> float:
     return (word.start + word.end) / 2

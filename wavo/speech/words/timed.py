@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wavo.audio.samples import SAMPLE_RATE
-from wavo.models.silero import CHUNK
+from wavo.models.silero import VAD_FRAME
 from wavo.output.transcript import Word
-from wavo.speech.chunking.chunk import Piece, stretches, with_edges
+from wavo.speech.chunking.chunk import Chunk, stretches, with_edges
 from wavo.speech.chunking.vad import POSSIBLE, SURE
 from wavo.tokens.tokenizer import Tokenizer
 from wavo.tokens.words import split_words
@@ -22,7 +22,7 @@ Span = tuple[float, float]
 
 
 @dataclass(frozen=True, kw_only=True)
-class SpeltWord:
+class TimedWord:
     """A word, with what its segment will need to know. Times are the recording's."""
 
     text: str  # with the space before it
@@ -51,18 +51,18 @@ class Speller:
     language: str
 
     def words(
-        self, piece: Piece, tokens: list[int], logprobs: list[float], spans: Sequence[Span] | None
-    ) -> list[SpeltWord]:
-        """`spans` are the tokens', in seconds of the piece. Without them, each word has the times of the whole."""
+        self, chunk: Chunk, tokens: list[int], logprobs: list[float], spans: Sequence[Span] | None
+    ) -> list[TimedWord]:
+        """`spans` are the tokens', in seconds of the chunk. Without them, each word has the times of the whole."""
         spellings = split_words(self.tokenizer, tokens, self.language)
         if spans:
             attended = [(spans[spelling.first][0], spans[spelling.silent - 1][1]) for spelling in spellings]
-            sounding = trim_to_sound(attended, piece)
+            sounding = trim_to_sound(attended, chunk)
         else:
-            attended = sounding = [(0.0, piece.seconds)] * len(spellings)
-        origin, no_speech = piece.start, piece.no_speech_probabilities(sounding)
+            attended = sounding = [(0.0, chunk.seconds)] * len(spellings)
+        origin, no_speech = chunk.start, chunk.no_speech_probabilities(sounding)
         return [
-            SpeltWord(
+            TimedWord(
                 text=spelling.text,
                 start=origin + start,
                 end=origin + end,
@@ -82,16 +82,16 @@ def letters_of(text: str) -> str:
     return "".join(filter(str.isalnum, text)).lower()
 
 
-def text_of(words: Sequence[SpeltWord]) -> str:
+def text_of(words: Sequence[TimedWord]) -> str:
     return "".join(word.text for word in words).strip()
 
 
-def mean_logprob(words: Sequence[SpeltWord]) -> float:
+def mean_logprob(words: Sequence[TimedWord]) -> float:
     logprobs = [logprob for word in words for logprob in word.logprobs]
     return sum(logprobs) / max(len(logprobs), 1)
 
 
-def in_sequence(words: Sequence[SpeltWord]) -> list[SpeltWord]:
+def in_sequence(words: Sequence[TimedWord]) -> list[TimedWord]:
     """Words from different readings, with none beginning before the last has ended."""
     ordered = list(words[:1])
     for word in words[1:]:
@@ -109,9 +109,9 @@ _TICKS_AT_ONCE = 400  # so few stay in the processor's cache
 _DETECTOR_DELAY_TICKS = 25  # at its worst
 
 
-def trim_to_sound(spans: Sequence[tuple[float, float]], piece: Piece) -> list[tuple[float, float]]:
+def trim_to_sound(spans: Sequence[tuple[float, float]], chunk: Chunk) -> list[tuple[float, float]]:
     """Warping hands every pause to some word. Each keeps only its longest stretch between pauses."""
-    pauses = _pauses(piece)
+    pauses = _pauses(chunk)
     sounds, trimmed, earliest, length = stretches(~pauses), [], 0, len(pauses)
     sound_starts, sound_ends = [low for low, _ in sounds], [high for _, high in sounds]
     for index, (start, end) in enumerate(spans):
@@ -129,9 +129,9 @@ def _length(stretch: tuple[int, int]) -> int:
     return stretch[1] - stretch[0]
 
 
-def _pauses(piece: Piece) -> NDArray[np.bool_]:
+def _pauses(chunk: Chunk) -> NDArray[np.bool_]:
     """For each tick, whether it lies in a long stretch of quiet, or of breath."""
-    samples, size = piece.samples, round(_TICK * SAMPLE_RATE)
+    samples, size = chunk.samples, round(_TICK * SAMPLE_RATE)
     ticks = samples[: len(samples) // size * size].reshape(-1, size)
     power = np.empty(len(ticks), np.float32)
     for first in range(0, len(ticks), _TICKS_AT_ONCE):
@@ -147,8 +147,8 @@ def _pauses(piece: Piece) -> NDArray[np.bool_]:
         floor, loud = np.sort(decibels)[[len(ticks) // 20, len(ticks) * 9 // 10]]
         floor = max(floor, loud - 45)
         is_quiet = np.convolve(with_edges(decibels, 1), np.ones(3) / 3, "valid") < floor + 0.4 * (loud - floor)
-        if piece.voice.any():  # the detector knows a loud breath from a word, a chunk or so late
-            voice = np.interp(np.arange(len(ticks)) * size / CHUNK + 1, np.arange(len(piece.voice)), piece.voice)
+        if chunk.voice.any():  # the detector knows a loud breath from a word, a VAD frame or so late
+            voice = np.interp(np.arange(len(ticks)) * size / VAD_FRAME + 1, np.arange(len(chunk.voice)), chunk.voice)
             is_quiet |= (voice < SURE) & (decibels < loud - 10)
             is_quiet[: max(int((voice > POSSIBLE).argmax()) - _DETECTOR_DELAY_TICKS, 0)] = True
         for first, stop in stretches(is_quiet):

@@ -23,7 +23,7 @@ from wavo.backends.native.language import (
 )
 from wavo.backends.native.targets import Target
 from wavo.graph import search
-from wavo.graph.ops import MAX_STEPS, NOT_FINITE, NOT_PICKED
+from wavo.graph.ops import MAX_STEPS, NOT_FINITE, NOT_SAMPLED
 from wavo.graph.search import DEAD
 
 
@@ -142,7 +142,7 @@ class _Search:
 
     def stand_still(self) -> None:
         for beam in self.each_beam():
-            self._table.set(self._first + beam, "token", NOT_PICKED)
+            self._table.set(self._first + beam, "token", NOT_SAMPLED)
             self._table.set(self._first + beam, "step", self._record + 1)
 
     def _extend(self, source: CandidateList, edges: Edges | None) -> Value:

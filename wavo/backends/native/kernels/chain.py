@@ -27,7 +27,7 @@ from wavo.backends.native.language import (
     when,
 )
 from wavo.backends.native.targets import Target
-from wavo.graph.ops import TURN_STEPS, Activation, Function
+from wavo.graph.ops import ROPE_STEPS, Activation, Function
 
 # The last stages of a chain, on results that are still in the registers: activation, residual, rotation, store.
 
@@ -68,25 +68,25 @@ class Epilogue:
         return self.columns - self.cache_width
 
     @property
-    def turn_floats(self) -> int:
+    def rope_floats(self) -> int:
         """For one row: cosines for a head and for a vector that stays as it is, then their sines."""
         return 2 * (self.rotary_head + self.lanes) if self.rotary_head else 0
 
-    def prepare_turns(self, outputs: Outputs, rows: Value, turn_table: Floats) -> None:
+    def prepare_rope(self, outputs: Outputs, rows: Value, rope_table: Floats) -> None:
         if not self.rotary_head:
             return
         for row in loop(0, rows):
             position = outputs.table.get(outputs.first + row, "position")
-            cosines = outputs.turns + row * self.turn_floats
-            sines = cosines + self.turn_floats // 2
-            fine = turn_table + abs(position) % TURN_STEPS * self.turned
-            coarse = turn_table + (TURN_STEPS + abs(position) // TURN_STEPS) * self.turned
+            cosines = outputs.turns + row * self.rope_floats
+            sines = cosines + self.rope_floats // 2
+            fine = rope_table + abs(position) % ROPE_STEPS * self.turned
+            coarse = rope_table + (ROPE_STEPS + abs(position) // ROPE_STEPS) * self.turned
             for at, lanes in strips(self.turned):
                 (cos_a, sin_a), (cos_b, sin_b) = (_doubled(angles.vector(at, lanes)) for angles in (fine, coarse))
                 signs = constants([-1, 1] * (lanes // 2), "float") * select(position < 0, -1.0, 1.0)
                 cosines[at] = cos_a * cos_b - sin_a * sin_b
                 sines[at] = (sin_a * cos_b + cos_a * sin_b) * signs
-            for at, lanes in strips(self.turn_floats // 2 - self.turned):
+            for at, lanes in strips(self.rope_floats // 2 - self.turned):
                 cosines[self.turned + at] = constant(1, Type("float", lanes))
                 sines[self.turned + at] = constant(0, Type("float", lanes))
 
@@ -108,9 +108,9 @@ class Epilogue:
         if self.has_residual:
             y += outputs.residual.vector(index * self.columns + place.column, self.lanes)
         if self.rotary_head:
-            turns = outputs.turns + (row * self.turn_floats + place.turn)
+            turns = outputs.turns + (row * self.rope_floats + place.turn)
             partners = y.shuffled(lane ^ 1 for lane in range(self.lanes))
-            y = multiply_add(y, turns.vector(0, self.lanes), partners * turns.vector(self.turn_floats // 2, self.lanes))
+            y = multiply_add(y, turns.vector(0, self.lanes), partners * turns.vector(self.rope_floats // 2, self.lanes))
         self._destination(outputs, index, place)[0] = y
 
     def prefetch(self, outputs: Outputs, row: Value, place: Place) -> None:
@@ -171,7 +171,7 @@ class Chain(Kernel):
         panel_count: Value,
         bias: Floats,
         residual: Floats,
-        turn_table: Floats,
+        rope_table: Floats,
         cache: Floats,
         cache_slots: Value,
         out: Floats,
@@ -184,7 +184,7 @@ class Chain(Kernel):
         outputs = Outputs(table, first, residual, turns, cache, cache_slots, out)
         with when((task.previous < 0) | block.differs(task.previous // block_tasks)):
             call(prepare, table, source, source_slots, norm_weight, first, rows, prepared)
-            self.epilogue.prepare_turns(outputs, rows, turn_table)
+            self.epilogue.prepare_rope(outputs, rows, rope_table)
 
         if self.has_linear:
             for index in loop(panel_count * part // block_tasks, panel_count * (part + 1) // block_tasks):
@@ -228,7 +228,7 @@ class Chain(Kernel):
 
     def _rows_at(self, target: Target) -> int:
         """Scratch holds a tile's totals, the block's rotary factors, and its prepared rows."""
-        floats = self._total_floats(target) + self.inputs.block_rows(target) * self.epilogue.turn_floats
+        floats = self._total_floats(target) + self.inputs.block_rows(target) * self.epilogue.rope_floats
         return -(-4 * floats // 64) * 64
 
 

@@ -127,7 +127,7 @@ def _keep_through(weights: Floats, tokens: int, last: Value) -> None:
 
 
 @dataclass(frozen=True)
-class Pick(Kernel):
+class Sample(Kernel):
     tokens: int
     end_tokens: tuple[int, ...]
     is_biased: bool = False

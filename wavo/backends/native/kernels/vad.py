@@ -76,7 +76,7 @@ class Spectrum(Kernel):
         count: Value,
         table: Table,
         source: Floats,
-        taper: Floats,
+        window: Floats,
         order: Words,
         roots: Floats,
         out: Floats,
@@ -92,7 +92,7 @@ class Spectrum(Kernel):
             lambda sample: points + order[sample] * panel,
         )
         for sample in loop(0, self.size):
-            points[order[sample] * panel] = points.vector(order[sample] * panel, panel) * taper[sample]
+            points[order[sample] * panel] = points.vector(order[sample] * panel, panel) * window[sample]
 
         self._transform(points, roots)
         for frequency in loop(0, self.size // 2 + 1):

@@ -47,7 +47,7 @@ def _dispatches(op: ops.Op, chains: Chains) -> list[Alternatives]:
             return [(experts(op, shard, chains),) for shard in chains.shards_of(op.linear)]
         case ops.Mix():
             return [(mix(op),)]
-        case ops.Pick():
+        case ops.Sample():
             return [(tokens.pick(op),)]
         case ops.Candidates():
             return [(tokens.candidates(op),)]
@@ -62,7 +62,7 @@ def _joined(chain: ops.Chain, op: ops.Op, chains: Chains) -> Stage | None:
     shard = _only_shard(chain, chains)
     if shard and isinstance(op, ops.Attend) and not (chain.activation or op.out.rows.beams):
         return Stage([chain, op], [(attention.attend_with_query(chain, shard, op, chains),)])
-    if shard and isinstance(op, ops.Pick) and tokens.is_plain(op):
+    if shard and isinstance(op, ops.Sample) and tokens.is_plain(op):
         summaries = chain.out.like(4 * -(-shard.rows // SUMMARY_TOKENS))
         pick = tokens.from_summaries(tokens.pick(op), summaries)
         return Stage([chain, op], [chains.summarised(chain, shard, summaries), (pick,)])
@@ -81,7 +81,7 @@ def _with_next_input(stages: list[Stage], outputs: Sequence[ops.Tensor], chains:
     """A pick embeds its token for the step that follows, so only a run's first step begins with a lookup."""
     first, last = stages[0], stages[-1]
     embed, pick = first.ops[0], last.ops[-1]
-    if not (isinstance(embed, ops.Embed) and isinstance(pick, ops.Pick) and first.rows is last.rows):
+    if not (isinstance(embed, ops.Embed) and isinstance(pick, ops.Sample) and first.rows is last.rows):
         return stages
     shard, *others = chains.shards.split((embed.weight,))
     if others or embed.out in outputs or embed.out in last.ops[0].reads:

@@ -24,12 +24,12 @@ def embed(op: ops.Embed, shard: Shard, chains: Chains) -> Launch:
     return Launch("embed", constants, {"weights": shard, "out": op.out}, op.out.rows, groups=-(-op.out.width // 256))
 
 
-def is_plain(op: ops.Pick) -> bool:
+def is_plain(op: ops.Sample) -> bool:
     return not (op.edges or op.draws)
 
 
-def pick(op: ops.Pick) -> Launch:
-    launch = _ranking("pick", op, is_edited=bool(op.edges or op.draws))
+def pick(op: ops.Sample) -> Launch:
+    launch = _ranking("sample", op, is_edited=bool(op.edges or op.draws))
     constants = {**launch.constants, **_advancing(op), "SAMPLED": op.draws is not None}
     work = _SAMPLING_PASSES * launch.work if op.draws else launch.work
     return replace(launch, constants=constants, buffers={**launch.buffers, "draws": op.draws}, work=work)
@@ -51,7 +51,7 @@ def beam_step(op: ops.BeamStep) -> Launch:
     return Launch("beam_step", constants, buffers | {"lineage": op.lineage, "out": op.out}, op.out.rows)
 
 
-def _ranking(kernel: str, op: ops.Pick | ops.Candidates, is_edited: bool) -> Launch:
+def _ranking(kernel: str, op: ops.Sample | ops.Candidates, is_edited: bool) -> Launch:
     """What `shaders/parts/ranking.wgsl` needs."""
     constants: Constants = {
         "TOKENS": op.source.width,
@@ -67,11 +67,11 @@ def _ranking(kernel: str, op: ops.Pick | ops.Candidates, is_edited: bool) -> Lau
     return Launch(kernel, constants, buffers, op.out.rows, work=20.0 * (1 + is_edited) * op.source.width)
 
 
-def _advancing(op: ops.Pick | ops.BeamStep) -> Constants:
+def _advancing(op: ops.Sample | ops.BeamStep) -> Constants:
     return {
         "END_TOKENS": tuple(map(str, op.end_tokens)),
         "MAX_STEPS": ops.MAX_STEPS,
-        "NOT_PICKED": float(ops.NOT_PICKED),
+        "NOT_SAMPLED": float(ops.NOT_SAMPLED),
         "ADVANCED": ADVANCED,
     }
 

@@ -92,8 +92,8 @@ class AutoregressiveRunner:
         for state in undecoded:
             self.in_run = [state]
             self._pools.make_room(state)
-        self._submit(runs.prefill, [state for state in undecoded if self.running[state].unread])
-        ready = [state for state in undecoded if not self.running[state].unread]
+        self._submit(runs.prefill, [state for state in undecoded if self.running[state].uncached])
+        ready = [state for state in undecoded if not self.running[state].uncached]
         for output, submit in (("candidates", runs.candidates), ("logits", runs.logits)):
             self._submit(submit, [state for state in ready if state.request.output == output])
         ready = [state for state in ready if state.request.max_tokens]

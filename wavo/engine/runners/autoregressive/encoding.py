@@ -74,11 +74,11 @@ class Encoding:
         self.batch = batch
         self._parts = parts
         self._parts_done = 0
-        pieces = [state.request.audio for state in batch if state.request.audio is not None]
+        chunks = [state.request.audio for state in batch if state.request.audio is not None]
         sequence = next(iter(batch.values()))
-        unchanged = 0 if sequence.encoded is None else shared_length(sequence.encoded, pieces[0])
+        unchanged = 0 if sequence.encoded is None else shared_length(sequence.encoded, chunks[0])
         sequence.encoded = None  # a run that fails leaves nothing to build on
-        self._tables, self._inputs = parts.tape.feed(backend, pieces, unchanged, sequence.encoder_slots.start)
+        self._tables, self._inputs = parts.tape.feed(backend, chunks, unchanged, sequence.encoder_slots.start)
 
     @property
     def is_done(self) -> bool:

@@ -13,7 +13,7 @@ from wavo.graph.rows import spans, table
 from wavo.graph.search import END_TOKEN
 from wavo.graph.weights import Floats, Ints
 from wavo.nn.decoder import DecoderState
-from wavo.nn.sampler import Picks
+from wavo.nn.sampler import Sampled
 
 Batch = dict[RequestState, Sequence]
 Run = Pending[list[RequestState]]  # gives those whose logits were not finite
@@ -21,13 +21,13 @@ Run = Pending[list[RequestState]]  # gives those whose logits were not finite
 
 def prefill(decoder: DecoderState, batch: Batch) -> Run:
     """Reads prompts, shortest first, as far as one run goes."""
-    room, parts = decoder.backend.budget.read_rows, {}
-    for state, sequence in sorted(batch.items(), key=lambda item: len(item[1].unread)):
+    room, parts = decoder.backend.budget.prefill_rows, {}
+    for state, sequence in sorted(batch.items(), key=lambda item: len(item[1].uncached)):
         if room:
-            parts[state] = sequence.unread[:room]
+            parts[state] = sequence.uncached[:room]
             room -= len(parts[state])
     began = time.perf_counter()
-    reading = decoder.read(token_rows((batch[state], batch[state].cached, part) for state, part in parts.items()))
+    reading = decoder.prefill(token_rows((batch[state], batch[state].cached, part) for state, part in parts.items()))
     if any(state.request.is_streamed for state in parts):
         reading.result()  # so that a completion counts the time as its prompt's
     for state, part in parts.items():
@@ -40,18 +40,18 @@ def prefill(decoder: DecoderState, batch: Batch) -> Run:
 def choose(decoder: DecoderState, batch: Batch, most_steps: int) -> Run:
     """Each sequence has a row for its last token, and at first one for each token of its draft."""
     began = time.perf_counter()
-    rows, choices, histories, drafts = [], [], [], []
+    rows, samplings, histories, drafts = [], [], [], []
     for state, sequence in batch.items():
         draft = [] if state.tokens else list(state.request.draft[: len(sequence.slots) - len(sequence.tokens)])
         rows.append((sequence, len(sequence.tokens) - 1, [sequence.tokens[-1], *draft]))
-        choices += [state.request.choice] * (1 + len(draft))
+        samplings += [state.request.sampling] * (1 + len(draft))
         histories += [state.tokens, *(draft[: length + 1] for length in range(len(draft)))]
         drafts.append(draft)
     steps = 1 if any(drafts) else min(most_steps, _useful_steps(batch))
     keeps_queries = any(state.request.output == "tokens and frames" for state in batch)
 
-    def accept(picks: Picks) -> list[RequestState]:
-        tokens, logprobs = picks
+    def accept(sampled: Sampled) -> list[RequestState]:
+        tokens, logprobs = sampled
         row, failed = 0, []
         for (state, sequence), draft in zip(batch.items(), drafts, strict=True):
             own = slice(row, row + 1 + _confirmed(draft, tokens[row:, 0]))
@@ -61,7 +61,7 @@ def choose(decoder: DecoderState, batch: Batch, most_steps: int) -> Run:
             row += 1 + len(draft)
         return failed
 
-    return decoder.choose(token_rows(rows), choices, histories, steps, keeps_queries).then(accept)
+    return decoder.choose(token_rows(rows), samplings, histories, steps, keeps_queries).then(accept)
 
 
 def _useful_steps(batch: Batch) -> int:
@@ -107,12 +107,12 @@ def _accept(
 
 
 def candidates(decoder: DecoderState, batch: Batch) -> Run:
-    def accept(picks: Picks) -> list[RequestState]:
-        for sequence, tokens, logprobs in zip(batch.values(), *picks, strict=True):
+    def accept(sampled: Sampled) -> list[RequestState]:
+        for sequence, tokens, logprobs in zip(batch.values(), *sampled, strict=True):
             sequence.decoded = Decoded(tokens, logprobs)
-        return [state for state, tokens in zip(batch, picks[0], strict=True) if NOT_FINITE in tokens]
+        return [state for state, tokens in zip(batch, sampled[0], strict=True) if NOT_FINITE in tokens]
 
-    return decoder.candidates(last_rows(batch.values()), [state.request.choice for state in batch]).then(accept)
+    return decoder.candidates(last_rows(batch.values()), [state.request.sampling for state in batch]).then(accept)
 
 
 def logits(decoder: DecoderState, batch: Batch) -> Run:
@@ -126,7 +126,7 @@ def logits(decoder: DecoderState, batch: Batch) -> Run:
 
 def fitting_one_run(decoder: DecoderState, batch: Batch) -> list[RequestState]:
     """The first of those that are to be aligned."""
-    room, fitting = decoder.backend.budget.read_rows, []
+    room, fitting = decoder.backend.budget.prefill_rows, []
     for state, sequence in batch.items():
         if room > 0:
             fitting.append(state)

@@ -41,7 +41,7 @@ def submit(decoder: DecoderState, batch: Batch, steps: int) -> Run:
     )
     searches = np.zeros(len(rows), search.SEARCH)
     searches[firsts] = [_settings(state.request, decoder.decoder.vocabulary_size) for state in batch]
-    choices = [state.request.choice for state in batch for _ in range(state.request.beams)]
+    samplings = [state.request.sampling for state in batch for _ in range(state.request.beams)]
 
     def accept(records: NDArray[np.void]) -> list[RequestState]:
         failed = []
@@ -56,7 +56,7 @@ def submit(decoder: DecoderState, batch: Batch, steps: int) -> Run:
                 _trace_back(state.request, sequence)
         return failed
 
-    return decoder.search(rows, searches, choices, steps).then(accept)
+    return decoder.search(rows, searches, samplings, steps).then(accept)
 
 
 def _latest(request: Request, sequence: Sequence) -> NDArray[np.void]:
@@ -65,7 +65,7 @@ def _latest(request: Request, sequence: Sequence) -> NDArray[np.void]:
         return sequence.beam_steps[-1][:, -1]
     beams = np.zeros(request.beams, search.BEAM)
     beams["token"] = request.prompt[-1]
-    beams["state"] = (request.choice.bias or NO_BIAS).place_after(())
+    beams["state"] = (request.sampling.bias or NO_BIAS).place_after(())
     return beams
 
 

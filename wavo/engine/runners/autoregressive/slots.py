@@ -33,7 +33,7 @@ class Sequence:
     step_slots: list[int] = field(default_factory=list)  # then, the slot of each step that led to them
 
     @property
-    def unread(self) -> list[int]:
+    def uncached(self) -> list[int]:
         """The tokens that prefill must cache. The last one is left to the next decoder step."""
         return self.tokens[self.cached : -1]
 
@@ -173,7 +173,7 @@ class SlotPools:
         del sequence.tokens[anchors : anchors + dropped]
         sequence.cached = min(sequence.cached, anchors)
         if moved and not self._decoder.decoder.positions:  # learned ones cannot be turned back, and are read afresh
-            self._decoder.move(moved, sequence.slots[anchors : anchors + len(moved)], turn=-dropped)
+            self._decoder.move(moved, sequence.slots[anchors : anchors + len(moved)], shift=-dropped)
             sequence.cached += len(moved)
 
 

@@ -20,7 +20,7 @@ fn report(row: u32, token: u32, likeliest: Best) {
 #if !SUMMARIES
     logprob += logits[row * TOKENS + token] - likeliest.logit;
 #endif
-    let id = select(select(f32(token), NOT_FINITE, likeliest.faults > 0u), NOT_PICKED, has_ended(row));
+    let id = select(select(f32(token), NOT_FINITE, likeliest.faults > 0u), NOT_SAMPLED, has_ended(row));
     out[row * MAX_STEPS + u32(table.rows[row].step)] = vec2f(id, logprob);
 }
 
@@ -32,7 +32,7 @@ fn advance(row: u32, token: i32) {
     table.rows[row].token = token;
 #for end in END_TOKENS
     if token == $end {
-        table.rows[row].token = i32(NOT_PICKED);
+        table.rows[row].token = i32(NOT_SAMPLED);
     }
 #endfor
 #if BIASED
