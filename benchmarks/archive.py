@@ -27,6 +27,7 @@ from wavo.archive import cluster, listing
 from wavo.archive.job import ArchiveJob
 from wavo.archive.outputs import Outputs
 from wavo.archive.tasks import Task
+from wavo.saving import Style
 
 Figures = dict[str, object]
 
@@ -103,7 +104,9 @@ class _StandIn:
 
 
 def _drive(folder: Path) -> None:
-    outputs = Outputs(folder=folder / "out", skips_existing=False, overwrite=False, keeps_words=False, layout={})
+    outputs = Outputs(
+        folder=folder / "out", skips_existing=False, overwrite=False, style=Style(keeps_words=False, layout={})
+    )
     stand_in: Any = _StandIn
     with cluster.connected(cluster.LOCAL, "cpu", model_bytes=0):
         began, processor = time.perf_counter(), time.process_time()

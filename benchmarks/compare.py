@@ -1,4 +1,4 @@
-"""Times wavo beside transcribe.cpp, Moonshine Voice and its own first release, and writes results.json and chart.svg.
+"""Times wavo beside transcribe.cpp and Moonshine Voice, and writes results.json and chart.svg.
 
 It needs no attention. With no network, it leaves out the models that are not on the machine. A hardware GPU also gets
 tuned, and then runs the clip again.
@@ -26,10 +26,10 @@ import wavo
 from benchmarks import chart, front_end, gpu, host, peaks, process, scheduling
 from benchmarks.engines import Engine, MoonshineVoice, Table, TranscribeCpp, Wavo, in_turns, read
 from benchmarks.manifests import DATA, JFK, JFK_TEXT, TINY, error_rate, read_manifest
-from benchmarks.release import RELEASE, released_model
 from wavo.backends import list_adapters
 from wavo.backends.cpu import native_targets, thread_count
 from wavo.backends.native import NativeBackend
+from wavo.engine.loaded_model import scheduler_of
 from wavo.hub.resolve import locate
 
 Parts = Iterator[tuple[str, Callable[[], Table]]]
@@ -61,20 +61,14 @@ def one_pass(engines: Sequence[Engine], path: Path, seconds: int, reference: str
     return with_ratios(in_turns(works, rounds, calls, seconds=45), errors)
 
 
-def ten_minutes(ours: Wavo, engines: Sequence[Engine], model: Path) -> Table:
-    """The peers take minutes, so they run once; wavo takes turns with its greedy self and its release."""
+def ten_minutes(ours: Wavo, engines: Sequence[Engine]) -> Table:
+    """The peers take minutes, so they run once; wavo takes turns with its greedy self."""
     clips = read_manifest("chapters")
     paths = [clip.path for clip in clips]
     peers = {engine.name: engine.files(paths) for engine in engines if engine is not ours}
-    work = f"[result.text for result in model.transcribe_many({[str(path) for path in paths]})]"
-    with released_model("Moonshine", model) as evaluate:
-        works = {
-            ours.name: ours.files(paths),
-            "wavo, greedy": ours.files(paths, beam_size=1),
-            f"wavo {RELEASE}": lambda: evaluate(work),
-        }
-        timed = in_turns(works, rounds=5, seconds=300) | in_turns(peers, rounds=1)
-    return against_release(with_ratios(timed, lambda texts: error_rate([clip.text for clip in clips], texts)))
+    works = {ours.name: ours.files(paths), "wavo, greedy": ours.files(paths, beam_size=1)}
+    timed = in_turns(works, rounds=5, seconds=120) | in_turns(peers, rounds=1)
+    return with_ratios(timed, lambda texts: error_rate([clip.text for clip in clips], texts))
 
 
 def key_terms(ours: Wavo) -> Table:
@@ -91,25 +85,14 @@ def key_terms(ours: Wavo) -> Table:
 
 
 def generation() -> Table:
-    path = locate("smollm2-135m:q8_0")
-    with wavo.LanguageModel.load(path, "cpu") as model, released_model("LanguageModel", path) as evaluate:
-        works = {
-            "wavo, cpu": lambda: model.generate(_STORY, _STORY_TOKENS).tokens,
-            f"wavo {RELEASE}": lambda: evaluate(f"model.generate({_STORY!r}, {_STORY_TOKENS}).tokens"),
-        }
+    with wavo.LanguageModel.load("smollm2-135m:q8_0", "cpu") as model:
+        works = {"wavo, cpu": lambda: model.generate(_STORY, _STORY_TOKENS).tokens}
         in_turns(works, rounds=1)
         timed = in_turns(works, rounds=5).items()
-    return against_release(
-        {
-            name: figures | {"tokens_per_second": round(1000 * len(tokens) / figures["ms"], 1)}
-            for name, (figures, tokens) in timed
-        }
-    )
-
-
-def against_release(table: Table) -> Table:
-    release = table[f"wavo {RELEASE}"]["ms"]
-    return {name: figures | {"times_the_release": round(release / figures["ms"], 2)} for name, figures in table.items()}
+    return {
+        name: figures | {"tokens_per_second": round(1000 * len(tokens) / figures["ms"], 1)}
+        for name, (figures, tokens) in timed
+    }
 
 
 def word_times(engine: Wavo) -> Table:
@@ -124,7 +107,7 @@ def word_times(engine: Wavo) -> Table:
 
 
 def profile(engine: Wavo) -> Table:
-    backend, samples = engine.model._scheduler.placement.backend, read(JFK)
+    backend, samples = scheduler_of(engine.model).placement.backend, read(JFK)
     if isinstance(backend, NativeBackend):
         return peaks.shares(backend, lambda: engine.one_pass(samples))
     timings = backend.timings = dict[str, float]()
@@ -190,7 +173,7 @@ def base_parts(model: Path, has_gpu: bool) -> Parts:
     yield "base, Ctrl-C", lambda: process.ctrl_c(ours)
     yield "base, word times", lambda: word_times(ours)
     yield "base, key terms", lambda: key_terms(ours)
-    yield "base, 10 minutes", lambda: ten_minutes(ours, engines, model)
+    yield "base, 10 minutes", lambda: ten_minutes(ours, engines)
     yield "base, scheduler, first segment", lambda: scheduling.first_segment(ours.model)
     yield "base, scheduler, threads", lambda: scheduling.threads(ours.model)
     yield "base, scheduler, streams", lambda: scheduling.many_streams(ours.model)

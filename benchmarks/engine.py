@@ -1,4 +1,4 @@
-"""What the engine leaves to the host, and how soon it starts, beside commit 8f110bc. No GPU is needed or measured."""
+"""What the engine leaves to the host, and how soon it starts. No GPU is needed or measured."""
 
 import argparse
 import compileall
@@ -8,7 +8,6 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,10 +15,8 @@ import wavo
 from benchmarks import process, replay
 from benchmarks.engines import Table, in_turns
 from benchmarks.manifests import JFK, read_manifest
-from benchmarks.release import export_release
 from wavo.hub.resolve import locate
 
-BASELINE = "8f110bc"
 # The command, on a machine whose adapter passes for hardware, and whose driver's process takes 3 s to answer.
 _SLOW_DRIVER = """import dataclasses, sys
 from wavo import backends, cli
@@ -30,17 +27,17 @@ backends.list_adapters = lambda: [dataclasses.replace(each, kind="integrated") f
 sys.exit(cli.main(sys.argv[1:]))"""
 
 
-def beside_the_baseline(probe: str, rounds: int, *arguments: Path) -> Table:
-    """The medians of a probe's figures, which is run on each in turn."""
+def probed(other: Path | None, probe: str, rounds: int, *arguments: Path) -> Table:
+    """The medians of a probe's figures; with another checkout of wavo, its too, in turns."""
     command = [sys.executable, "-P", str(Path(__file__).with_name("probes.py")), probe, *map(str, arguments)]
-    with tempfile.TemporaryDirectory() as folder:
-        settings = {"today": {}, BASELINE: {"PYTHONPATH": str(export_release(Path(folder), BASELINE))}}
-        runs: dict[str, list[dict[str, float]]] = {name: [] for name in settings}
-        for _ in range(rounds):
-            for name, setting in settings.items():
-                runs[name].append(json.loads(subprocess.check_output(command, env=os.environ | setting)))
+    settings = {"wavo": dict[str, str]()} | ({"the other": {"PYTHONPATH": str(other)}} if other else {})
+    runs: dict[str, list[dict[str, float]]] = {name: [] for name in settings}
+    for _ in range(rounds):
+        for name, setting in settings.items():
+            runs[name].append(json.loads(subprocess.check_output(command, env=os.environ | setting)))
     table = {name: {key: statistics.median(run[key] for run in own) for key in own[0]} for name, own in runs.items()}
-    table[f"as a share of {BASELINE}'s"] = {key: value / table[BASELINE][key] for key, value in table["today"].items()}
+    if other:
+        table["as a share of the other's"] = {key: own / table["the other"][key] for key, own in table["wavo"].items()}
     return {name: {key: round(value, 3) for key, value in figures.items()} for name, figures in table.items()}
 
 
@@ -58,16 +55,17 @@ def main() -> None:
     parser.add_argument(
         "--only", default="", help="run only the parts with one of these in their names; use semicolons"
     )
+    parser.add_argument("--beside", type=Path, metavar="CHECKOUT", help="another version of wavo to compare with")
     arguments = parser.parse_args()
     model, chapters = locate(arguments.model), [clip.path for clip in read_manifest("chapters")]
     compileall.compile_dir(Path(wavo.__file__).parent, quiet=2)  # as in an installed copy, for the start-up times
     parts: dict[str, Callable[[], Table]] = {
-        "the host, 10 minutes": lambda: beside_the_baseline("host", 2, model, *chapters),
-        "the CPU, 10 minutes": lambda: beside_the_baseline("ten_minutes", 5, model, *chapters),
+        "the host, 10 minutes": lambda: probed(arguments.beside, "host", 2, model, *chapters),
+        "the CPU, 10 minutes": lambda: probed(arguments.beside, "ten_minutes", 5, model, *chapters),
         "workers, with answers replayed": lambda: replay.workers(model),
         "the whole process": lambda: process.whole_process(model),
         "a slow driver": lambda: slow_driver(model),
-        "feed beside a first long file": lambda: beside_the_baseline("feed", 3, model, JFK, *chapters),
+        "feed beside a first long file": lambda: probed(arguments.beside, "feed", 3, model, JFK, *chapters),
     }
     for name, measure in parts.items():
         if any(word in name for word in arguments.only.split(";")):

@@ -14,6 +14,7 @@ import wavo
 from benchmarks.manifests import JFK, JFK_TEXT, TINY
 from wavo.backends import list_adapters
 from wavo.backends.webgpu import checked
+from wavo.engine.loaded_model import scheduler_of
 from wavo.graph.weights import Floats
 
 _SECONDS, _MOST_CALLS = 5.0, 200  # for the clip's time
@@ -30,7 +31,7 @@ def main() -> None:
         wrong = [text for text in texts.values() if _letters(text) != _letters(JFK_TEXT)]
         report("wrong transcripts, greedy and with a beam of 4", wrong)
         report("tiny, 11 s clip, median ms", _median_ms(model, samples))
-        timings = model._scheduler.placement.backend.timings = dict[str, float]()
+        timings = scheduler_of(model).placement.backend.timings = dict[str, float]()
         model.transcribe(samples, single_pass=True)
         report("each kernel's ms", {name: round(1000 * spent, 3) for name, spent in timings.items()})
     for portable in (False, True):

@@ -16,6 +16,7 @@ from wavo.backends.known_answers import Case
 from wavo.backends.webgpu.adapters import Adapter
 from wavo.backends.webgpu.backend import WebGpuBackend
 from wavo.backends.webgpu.checked import CheckedGpu
+from wavo.engine.loaded_model import scheduler_of
 from wavo.engine.runners.autoregressive.slots import Sequence, token_rows
 from wavo.formats.model_file import ModelFile, StoredTensor
 from wavo.graph.weights import Q8_0, Floats
@@ -26,7 +27,7 @@ from wavo.nn.sampler import GREEDY
 
 def tuning(engine: Wavo, samples: Floats) -> Table:
     """Each candidate's time as a part of the default's. The engine then has the best."""
-    gpu = engine.model._scheduler.placement.backend
+    gpu = scheduler_of(engine.model).placement.backend
     assert isinstance(gpu, CheckedGpu)
     engine.one_pass(samples)
     return {

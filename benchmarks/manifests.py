@@ -1,6 +1,5 @@
 """Recordings with their transcripts, and the word error rate over them."""
 
-import codecs
 import collections
 import json
 import os
@@ -11,6 +10,7 @@ from pathlib import Path
 import soundfile
 import soxr
 
+from wavo.fs import open_text
 from wavo.graph.weights import Floats
 
 DATA = Path(os.environ.get("WAVO_TEST_DATA", Path(__file__).resolve().parents[2] / "shared"))
@@ -39,11 +39,10 @@ def read_manifest(name: str) -> list[Clip]:
     """A JSON Lines file of {"file", "text"}, its paths relative to itself; or the name of a set in the test data."""
     path = Path(name) if Path(name).is_file() else DATA / "speech" / f"{name}.jsonl"
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        with open_text(path.open("rb")) as file:
+            lines = list(file)
     except (OSError, UnicodeError) as error:
         raise SystemExit(f"{name}: not a readable manifest, nor a set in {DATA} (WAVO_TEST_DATA): {error}") from error
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     clips = [_clip(line, path, number) for number, line in enumerate(lines, 1) if line.strip()]
     if not clips:
         raise SystemExit(f"{path}: it lists no recordings")

@@ -1,4 +1,4 @@
-"""Measurements of the engine that are each made in a process of their own, on today's code or on commit 8f110bc's.
+"""Measurements of the engine that are each made in a process of their own, on this checkout or on another.
 
 `python probes.py NAME MODEL FILE...` prints JSON. It imports only wavo, so that it can run beside either.
 """

@@ -28,6 +28,7 @@ from wavo.backends.webgpu.backend import LARGE_BUDGET
 from wavo.engine.request import Decoded, Request, RequestState
 from wavo.engine.runners import Finished
 from wavo.graph.backend import Backend
+from wavo.saving import Style
 
 Answers = dict[object, Decoded]
 
@@ -93,7 +94,10 @@ def workers(model: Path) -> Table:
 def _time(folder: Path, model: Path, answers: Answers, run: _Run) -> float:
     os.sched_setaffinity(0, run.cores)
     outputs = Outputs(
-        folder=folder / "out" / run.subfolder, skips_existing=False, overwrite=True, keeps_words=False, layout={}
+        folder=folder / "out" / run.subfolder,
+        skips_existing=False,
+        overwrite=True,
+        style=Style(keeps_words=False, layout={}),
     )
     allotments = [Allotment("cpu", len(run.cores) // run.workers)] * run.workers
     began = time.perf_counter()

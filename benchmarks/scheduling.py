@@ -15,6 +15,7 @@ import soundfile
 from benchmarks.engines import Table, in_turns, read
 from benchmarks.manifests import JFK, read_manifest
 from wavo import Transcriber
+from wavo.engine.loaded_model import scheduler_of
 
 _THREADS, _STREAMS = 8, 1000
 
@@ -74,7 +75,7 @@ def threads(model: Transcriber) -> Table:
 
 def many_streams(model: Transcriber) -> Table:
     """Each hears the start of a phrase, which the model reads, and is dropped unfinished."""
-    samples, backend = read(JFK)[:16000], model._scheduler.placement.backend
+    samples, backend = read(JFK)[:16000], scheduler_of(model).placement.backend
 
     def open_and_drop(count: int) -> float:
         for _ in range(count):

@@ -23,8 +23,9 @@ def put(path, content):
 
 
 def files_in(folder):
-    """Hidden ones too."""
-    return sorted(os.path.relpath(f"{top}/{name}", folder) for top, _, names in os.walk(folder) for name in names)
+    """Hidden ones too, but for the report's lock."""
+    found = (os.path.relpath(f"{top}/{name}", folder) for top, _, names in os.walk(folder) for name in names)
+    return sorted(name for name in found if name != ".report.lock")
 
 
 def transcripts_in(folder):

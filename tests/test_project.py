@@ -75,15 +75,18 @@ def test_there_is_no_import_circle():
 
 
 def test_the_main_commands_use_only_the_public_api():
-    graph, waiting = (
-        module_graph(),
-        [f"wavo.cli.{name}" for name in ("transcribe", "listen", "render", "generate", "chat", "serve")],
-    )
+    graph = module_graph()
+    waiting = [f"wavo.cli.commands.{name}" for name in ("transcribe", "listen", "render", "text", "serve")]
+    shared = "wavo.fs", "wavo.saving"
+    graph["wavo.fs"] = set()  # it is plumbing
     graph["wavo.cli.commands.transcribe"].remove("wavo.cli.archive")  # archives have no public API
     for module in waiting:
-        assert all(name == "wavo" or name.startswith(("wavo.cli", "wavo.serve")) for name in graph[module]), module
+        assert all(name == "wavo" or name.startswith(("wavo.cli", "wavo.serve", *shared)) for name in graph[module]), (
+            module
+        )
         waiting += graph[module] - {"wavo", *waiting}
-        path = ROOT / (module.replace(".", "/") + ("/__init__.py" if module.count(".") == 1 else ".py"))
+        path = ROOT / module.replace(".", "/")
+        path = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.Attribute) and not node.attr.startswith("__"):
                 owner = ast.unparse(node.value)

@@ -7,13 +7,14 @@ TYPE_CHECKING = False  # nothing is imported, not even `typing`: the command lin
 
 if TYPE_CHECKING:
     from wavo.errors import AudioError, DeviceError, ModelError, OutputError, UsageError, WavoError, WavoWarning
-    from wavo.notices import Notice
+    from wavo.notices import Notice, NoticeKind
     from wavo.output.reader import read_transcript
-    from wavo.output.transcript import Event, Segment, Transcript, Word
+    from wavo.output.segment import Event, Segment, Word
+    from wavo.output.transcript import Transcript
     from wavo.output.writers import OUTPUT_FORMATS, format_transcript, write_transcript
     from wavo.speech.live.listener import Listener
     from wavo.speech.live.stream import Stream
-    from wavo.speech.transcriber import Moonshine, Transcriber, Whisper, load
+    from wavo.speech.transcriber import Moonshine, SegmentIterator, Transcriber, Whisper, load
     from wavo.text.completion import Completion
     from wavo.text.language_model import Generation, LanguageModel
 
@@ -30,8 +31,10 @@ __all__ = [
     "ModelError",
     "Moonshine",
     "Notice",
+    "NoticeKind",
     "OutputError",
     "Segment",
+    "SegmentIterator",
     "Stream",
     "Transcriber",
     "Transcript",
@@ -49,13 +52,14 @@ __all__ = [
 # Imported on first use, so that `wavo --help` does not wait for NumPy.
 _HOMES = {
     "errors": ("AudioError", "DeviceError", "ModelError", "OutputError", "UsageError", "WavoError", "WavoWarning"),
-    "notices": ("Notice",),
+    "notices": ("Notice", "NoticeKind"),
     "output.reader": ("read_transcript",),
-    "output.transcript": ("Event", "Segment", "Transcript", "Word"),
+    "output.segment": ("Event", "Segment", "Word"),
+    "output.transcript": ("Transcript",),
     "output.writers": ("OUTPUT_FORMATS", "format_transcript", "write_transcript"),
     "speech.live.listener": ("Listener",),
     "speech.live.stream": ("Stream",),
-    "speech.transcriber": ("Moonshine", "Transcriber", "Whisper", "load"),
+    "speech.transcriber": ("Moonshine", "SegmentIterator", "Transcriber", "Whisper", "load"),
     "text.completion": ("Completion",),
     "text.language_model": ("Generation", "LanguageModel"),
 }

@@ -1,7 +1,9 @@
-"""Checks of the numbers that callers pass."""
+"""Checks of the numbers, times and callbacks that callers pass."""
 
+import inspect
 import numbers
 import re
+from collections.abc import Callable
 
 from wavo.errors import UsageError
 
@@ -30,3 +32,27 @@ def seconds(name: str, value: object) -> float:
     if isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) >= 0:
         return float(value)
     raise UsageError(f"{name} must be a time from the beginning, in seconds or as MM:SS or H:MM:SS, not {value!r:.40}")
+
+
+def checked_callback(name: str, callback: Callable[..., object] | None) -> Callable[..., object] | None:
+    """The callback, unless calling it would run none of its code, or could not be done."""
+    is_generator = inspect.isgeneratorfunction(callback) or inspect.isasyncgenfunction(callback)
+    if callback is not None and (is_generator or not callable(callback)):
+        raise UsageError(f"{name} must be a function that does not yield, not {callback!r:.40}")
+    return callback
+
+
+def plain_callback(name: str, callback: Callable[..., object] | None) -> Callable[..., object] | None:
+    """The callback, for a method that cannot await it. One that gives a coroutine is refused, at once if that shows."""
+    refusal = f"{name} cannot be async here, since nothing would await it; transcribe_async takes such callbacks"
+    if inspect.iscoroutinefunction(checked_callback(name, callback)):
+        raise UsageError(refusal)
+    if callback is None:
+        return None
+
+    def call(*arguments: object) -> None:
+        if inspect.iscoroutine(result := callback(*arguments)):  # as from a lambda that calls an `async def`
+            result.close()
+            raise UsageError(refusal)
+
+    return call

@@ -1,8 +1,10 @@
-"""Files on disk: atomic writes, numbered backups, and the cache folder."""
+"""Files on disk: atomic writes, numbered backups, opening text, and the cache folder."""
 
 import contextlib
 import filecmp
+import io
 import itertools
+import json
 import os
 import re
 import shutil
@@ -12,7 +14,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from wavo.errors import OutputError, reason, warn
 
@@ -25,8 +27,17 @@ _SCRATCH_SECONDS = 2
 def cache_folder() -> Path:
     if chosen := os.environ.get("WAVO_CACHE"):
         return Path(chosen)
-    default = {"darwin": "Library/Caches", "win32": "AppData/Local"}.get(sys.platform, ".cache")
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path(os.path.expanduser("~"), default), "wavo")  # noqa: PTH111
+    if base := os.environ.get("XDG_CACHE_HOME"):  # on every system
+        return Path(base, "wavo")
+    import platformdirs  # slow to import
+
+    return platformdirs.user_cache_path("wavo", appauthor=False, opinion=False)
+
+
+def open_text(file: BinaryIO, errors: str = "strict", newline: str | None = None) -> io.TextIOWrapper:
+    """Reads a binary file as text: UTF-8 whatever the locale, or UTF-16, as Windows' programs write it."""
+    buffered = file if isinstance(file, io.BufferedReader) else io.BufferedReader(cast(io.RawIOBase, file))
+    return io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)), errors, newline)
 
 
 @contextlib.contextmanager

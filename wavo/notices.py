@@ -1,21 +1,36 @@
 """What a user should know about a recording, as data."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
 
 from wavo.errors import warn
 
-_WARNED_KINDS = ("damaged", "repaired", "unread")
+Remedy = Mapping[str, str | int | bool]
+
+
+class NoticeKind(StrEnum):
+    DAMAGED = "damaged"
+    REPAIRED = "repaired"
+    UNREAD = "unread"
+    NO_SPEECH = "no_speech"
+    TRACK = "track"
+    CHANNELS = "channels"
+    LANGUAGE = "language"
+
+
+_WARNED_KINDS = (NoticeKind.DAMAGED, NoticeKind.REPAIRED, NoticeKind.UNREAD)
 _MERGE_SECONDS = 2.0  # damage comes in bursts
 _MOST_WARNINGS = 10  # for one recording
 
 
 @dataclass(frozen=True, kw_only=True)
 class Notice:
-    kind: str  # one of the above, or "no_speech", "track", "channels" or "language"
-    message: str  # one line, without the recording's name
+    kind: NoticeKind
+    message: str  # one line, without the recording's name, and with no advice
     start: float
     end: float
+    remedy: Remedy = field(default_factory=dict, hash=False)  # keywords of `transcribe` that may help, if any
 
     @property
     def is_warning(self) -> bool:
@@ -24,15 +39,16 @@ class Notice:
 
 
 def no_speech(start: float, end: float) -> Notice:
-    return Notice(kind="no_speech", message="no speech was found", start=round(start, 3), end=round(end, 3))
+    return Notice(kind=NoticeKind.NO_SPEECH, message="no speech was found", start=round(start, 3), end=round(end, 3))
 
 
 @dataclass
 class _Entry:
-    kind: str
+    kind: NoticeKind
     message: str
     start: float | None
     end: float | None
+    remedy: Remedy
 
 
 class Notices:
@@ -42,12 +58,19 @@ class Notices:
         self._entries: list[_Entry] = []
         self._latest: dict[object, _Entry] = {}
 
-    def add(self, kind: str, message: str, start: float | None = None, end: float | None = None) -> None:
+    def add(
+        self,
+        kind: NoticeKind,
+        message: str,
+        start: float | None = None,
+        end: float | None = None,
+        remedy: Remedy | None = None,
+    ) -> None:
         """Without a start or an end, it has the recording's."""
-        key = kind if kind == "damaged" else (kind, message)  # damage shows itself in several ways at once
+        key = kind if kind == NoticeKind.DAMAGED else (kind, message)  # damage shows itself in several ways at once
         latest = self._latest.get(key)
         if not latest or (latest.end is not None and (start or 0) > latest.end + _MERGE_SECONDS):
-            self._latest[key] = _Entry(kind, message, start, end)
+            self._latest[key] = _Entry(kind, message, start, end, remedy or {})
             self._entries.append(self._latest[key])
         elif latest.end is not None:
             latest.end = None if end is None else max(latest.end, end)
@@ -61,7 +84,9 @@ class Notices:
             first = float(start if entry.start is None else entry.start)
             last = float(max(end if entry.end is None else entry.end, first))
             message = f"{entry.message} {_span(first, last)}" if entry.kind in _WARNED_KINDS else entry.message
-            notices.append(Notice(kind=entry.kind, message=message, start=round(first, 3), end=round(last, 3)))
+            notices.append(
+                Notice(kind=entry.kind, message=message, start=round(first, 3), end=round(last, 3), remedy=entry.remedy)
+            )
         return sorted(notices, key=lambda notice: notice.start)
 
 

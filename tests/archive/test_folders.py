@@ -18,6 +18,7 @@ from wavo.archive.listing import read_list
 from wavo.archive.outputs import Outputs
 from wavo.archive.tasks import Task
 from wavo.archive.worker import Worker
+from wavo.saving import Style
 from wavo.speech.recognize.recognizer import Recognizer
 
 
@@ -188,14 +189,14 @@ def test_text_that_cannot_be_written_goes_to_stdout(transcribe):
 
 
 def worker_for(model, folder):
-    outputs = Outputs(folder=folder, skips_existing=True, overwrite=False, keeps_words=False, layout={})
+    outputs = Outputs(folder=folder, skips_existing=True, overwrite=False, style=Style(keeps_words=False, layout={}))
     return Worker(model, {}, outputs)
 
 
 def test_a_fault_of_wavos_own_costs_only_its_file(tiny, speech, first_sentence, tmp_path, monkeypatch):
     answer = Recognizer.answer
     monkeypatch.setattr(
-        Recognizer, "answer", lambda self, asked: 1 / (asked.attempt.piece.seconds < 5) and answer(self, asked)
+        Recognizer, "answer", lambda self, asked: 1 / (asked.question.chunk.seconds < 5) and answer(self, asked)
     )
     sources = [put(tmp_path / f"{number}.wav", speech if number in (2, 9) else first_sentence) for number in range(30)]
     outcomes = list(worker_for(tiny, tmp_path).run(Task(str(path), path.name, ("txt",)) for path in sources))

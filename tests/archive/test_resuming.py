@@ -20,10 +20,10 @@ from wavo.speech.recognize.recognizer import Recognizer
 
 @pytest.fixture
 def heard(monkeypatch):
-    """The start of each piece that the model is asked about."""
+    """The start of each chunk that the model is asked about."""
     starts, ask = [], Recognizer.ask
     monkeypatch.setattr(
-        Recognizer, "ask", lambda *given, **more: starts.append(given[1].piece.start) or ask(*given, **more)
+        Recognizer, "ask", lambda *given, **more: starts.append(given[1].chunk.start) or ask(*given, **more)
     )
     return starts
 
@@ -124,13 +124,13 @@ def test_a_resumed_transcript_is_that_of_an_unbroken_run(tiny, reading, tmp_path
     long = np.tile(reading, 3)
     source, folder = put(tmp_path / "a.wav", np.stack([long, np.roll(long, 90000) / 9], 1)), tmp_path / "kept"
     keywords = keywords | {"word_timestamps": True}
-    unbroken, pieces = tiny.transcribe(source, **keywords), len(heard)
+    unbroken, chunks = tiny.transcribe(source, **keywords), len(heard)
     interrupt(tiny, source, folder, **keywords)
     (path,) = folder.iterdir()
     path.write_bytes(path.read_bytes()[:-9])
     heard.clear()
     assert tiny.transcribe(source, checkpoints=folder, **keywords) == unbroken
-    assert 0 < len(heard) < 0.7 * pieces and not folder.exists()
+    assert 0 < len(heard) < 0.7 * chunks and not folder.exists()
 
 
 @pytest.mark.slow

@@ -283,7 +283,7 @@ def test_the_command_line_says_each_notice_once_and_keeps_them_in_the_json(tiny_
     notices = {notice["kind"]: notice["message"] for notice in json.loads(done.stdout)["notices"]}
     assert done.stderr.splitlines() == [
         f"wavo: warning: a.mkv: {notices['damaged']}",
-        f"wavo: note: a.mkv: {notices['track']}",
+        f"wavo: note: a.mkv: {notices['track']}; --track N picks another",
         f"wavo: note: a.mkv: {notices['no_speech']}",
     ]
     done = wavo(*command, "--track", 2, "--start", "0:00.1", "--end", PAUSE, cwd=tmp_path)

@@ -14,13 +14,15 @@ from conftest import ROOT, wavo
 from gpus import miscompile
 
 from wavo import DeviceError, LanguageModel, Moonshine, UsageError, WavoWarning, backends
-from wavo.backends import known_answers, records
+from wavo.backends import known_answers
+from wavo.backends.records import Records
 from wavo.backends.webgpu import adapters, checked
 from wavo.backends.webgpu.device import LEAST_WORK, Device, Pace
 from wavo.backends.webgpu.kernels.tuning import SIZES, Tuning
 from wavo.backends.webgpu.process import DriverProcess
 from wavo.backends.webgpu.program import StagedProgram
 from wavo.cli import main
+from wavo.engine.loaded_model import scheduler_of
 from wavo.engine.request import Request
 from wavo.engine.runners import run_to_end
 from wavo.fs import cache_folder
@@ -37,8 +39,8 @@ def command(monkeypatch, capsys):
 @pytest.fixture
 def unseen(fresh_cache, monkeypatch):
     """An adapter with no records, which is spared the first checks: these tests are about the later ones."""
-    recall = records.recall_or_check
-    monkeypatch.setattr(records, "recall_or_check", lambda path, check: "adapters" in path.parts or recall(path, check))
+    passes = Records.passes
+    monkeypatch.setattr(Records, "passes", lambda own, *given: "gpus" in own._path.parts or passes(own, *given))
     monkeypatch.delenv("WAVO_PORTABLE", raising=False)
     return fresh_cache
 
@@ -62,7 +64,7 @@ def tokens(llama):
 
 
 def gpu_of(model):
-    return model._scheduler.placement.backend
+    return scheduler_of(model).placement.backend
 
 
 def test_auto_passes_over_a_software_adapter(hardware, tiny_path, monkeypatch):
@@ -208,7 +210,7 @@ def test_a_first_batch_on_a_known_fast_gpu_takes_no_more_submissions(unseen, tin
         return ([seconds / 3000 for seconds in reply] if request == ("wait",) else reply), data
 
     def submissions(model):
-        runner = model._scheduler._new_runner(gpu_of(model))  # no thread's timing decides what goes together
+        runner = scheduler_of(model)._new_runner(gpu_of(model))  # no thread's timing decides what goes together
         submitted.clear()
         run_to_end(runner, [Request(prompt=[1], audio=speech[:48000], max_tokens=16)] * 4)
         return len(submitted)

@@ -17,6 +17,7 @@ from wavo import LanguageModel, Moonshine, UsageError
 from wavo.backends.cpu import container_quotas, native_targets, open_cpu, thread_count
 from wavo.backends.native import compiler
 from wavo.backends.native.pool import Pool
+from wavo.engine.loaded_model import scheduler_of
 from wavo.graph import ops
 from wavo.graph.rows import Rows, plain
 
@@ -128,7 +129,7 @@ def test_numpy_takes_over_and_doctor_says_so(tiny_path, tmp_path, startup, cause
 def test_plainer_kernels_give_the_same_tokens(tiny, tiny_path, speech, monkeypatch, name):
     monkeypatch.setenv("WAVO_CPU", name)
     with Moonshine.load(tiny_path, "cpu") as plainer:
-        assert plainer._scheduler.placement.backend.target.name == name
+        assert scheduler_of(plainer).placement.backend.target.name == name
         ours, best = (model.transcribe(speech, single_pass=True).segments[0] for model in (plainer, tiny))
     assert ours.tokens == best.tokens and ours.avg_logprob == pytest.approx(best.avg_logprob, abs=1e-3)
 
@@ -210,7 +211,7 @@ def test_container_limits(tmp_path, memberships, files, expected):
 
 def test_steps_run_without_python_and_stop_at_the_end_token(tiny, speech, monkeypatch):
     tiny.transcribe(speech, single_pass=True)
-    backend, steps, run = tiny._scheduler.placement.backend, [], Pool.run
+    backend, steps, run = scheduler_of(tiny).placement.backend, [], Pool.run
 
     def counting(pool, stages, most):
         ticks = run(pool, stages, most)

@@ -179,7 +179,7 @@ def test_a_transcription_within_the_guaranteed_limits(tiny_path, api):
     script = """if True:
         import sys, soundfile, wavo
         model = wavo.Moonshine.load(sys.argv[1], "gpu")
-        device = model._scheduler.placement.backend.device
+        device = scheduler_of(model).placement.backend.device
         assert sys.argv[2] in model.device and not device.features and device.largest_buffer == 128 << 20
         print(model.transcribe(soundfile.read("assets/sample.wav")[0][:58000]).text)
     """

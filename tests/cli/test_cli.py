@@ -137,17 +137,14 @@ def test_quiet_shows_only_what_is_wrong(tiny_path, tmp_path):
     assert words_of((tmp_path / "cut.txt").read_text()) == WORDS[:12]
 
 
-def test_quiet_keeps_notes_and_the_news_of_a_backup():
-    lines = ["wavo: wrote a.txt", "wavo: kept the old a.txt", "wavo: note: a.wav: no speech", "wavo: removed a"]
-    script = """if True:
-        import sys
-        from wavo.cli.terminal import console
-        sys.stderr = sys.stdout
-        console.set_quiet(True)
-        for line in sys.argv[1:]:
-            console.say(line)
-    """
-    assert python(script, *lines).splitlines() == lines[1:3]
+def test_quiet_keeps_notes_and_the_news_of_a_backup(tiny_path, tmp_path):
+    soundfile.write(tmp_path / "a.wav", [0.0] * 16000, 16000)
+    (tmp_path / "a.txt").write_text("mine")
+    done = wavo("transcribe", "a.wav", "-m", tiny_path, "--output", "a.txt", "-q", cwd=tmp_path)
+    assert done.stderr.splitlines() == [
+        "wavo: warning: a.txt: what it held is kept as a.txt.~1~",
+        "wavo: note: a.wav: no speech was found",
+    ]
 
 
 def test_a_terminal_shows_progress_and_ctrl_c_keeps_what_is_finished(tiny_path, long_file, tmp_path):

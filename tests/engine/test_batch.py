@@ -27,7 +27,7 @@ def assert_alike(first, second):
 
 
 @pytest.mark.slow
-def test_a_batch_equals_its_pieces_alone(tiny_path, backend, reading):
+def test_a_batch_equals_its_chunks_alone(tiny_path, backend, reading):
     runner = speech_runner(tiny_path, backend)
     clips = [reading[start * 16000 : stop * 16000] for start, stop in ((0, 2), (4, 8), (9, 10))]
     requests = [hearing(clip, beams=beams, **ALIGNED) for clip, beams in zip(clips, (4, 0, 3), strict=True)]

@@ -16,6 +16,7 @@ from wavo import LanguageModel, ModelError, Moonshine, UsageError, WavoWarning
 from wavo.backends import known_answers
 from wavo.backends.native.program import NativeProgram
 from wavo.backends.webgpu.backend import WebGpuProgram
+from wavo.engine.loaded_model import scheduler_of
 from wavo.formats.gguf import read_gguf
 
 SPOILT_TOKEN = 4  # the byte 0x01
@@ -209,7 +210,7 @@ def test_stock_wgpu_and_a_damaged_declaration_cache(tmp_path):
 
 def test_the_profile_of_a_gpu(tiny_gpu, speech, monkeypatch):
     expected = tiny_gpu.transcribe(speech[:12000], single_pass=True)
-    monkeypatch.setattr(tiny_gpu._scheduler.placement.backend, "timings", timings := {})
+    monkeypatch.setattr(scheduler_of(tiny_gpu).placement.backend, "timings", timings := {})
     assert tiny_gpu.transcribe(speech[:12000], single_pass=True) == expected
     assert {"sample", "group norm", "cross-attention, steps"} < timings.keys() and min(timings.values()) > 0
 

@@ -17,6 +17,7 @@ from conftest import ROOT, WORDS, python, words_of
 
 from wavo import DeviceError, LanguageModel, Moonshine, WavoWarning
 from wavo.backends.webgpu.device import Device
+from wavo.engine.loaded_model import scheduler_of
 from wavo.engine.runners.autoregressive.encoding import Encoding
 from wavo.nn.decoder import DecoderState
 
@@ -53,7 +54,7 @@ def test_the_cpu_takes_over(
     expected = tiny.transcribe(clip, beam_size=beam_size, word_timestamps=True)
     with Moonshine.load(tiny_path) as model:
         assert model.device == str(hardware)
-        model._scheduler.placement.backend.steps_per_run = 3
+        scheduler_of(model).placement.backend.steps_per_run = 3
         before_call(monkeypatch, owner, name, number, lambda: fault(kind))
         with pytest.warns(WavoWarning, match=f"{cause}.*carrying on with the CPU"):
             result = model.transcribe(clip, beam_size=beam_size, word_timestamps=True)
@@ -73,7 +74,7 @@ def test_a_loss_in_the_first_checks_is_no_verdict(fault, fresh_cache, tiny_path)
     fault("lose")
     with pytest.raises(DeviceError, match="failed: the device is lost"):
         Moonshine.load(tiny_path, "gpu")
-    assert not (fresh_cache / "adapters").exists()
+    assert not (fresh_cache / "gpus").exists()
 
 
 def test_a_named_gpu_raises_and_can_be_opened_again(fault, tiny_path, speech):
@@ -201,10 +202,11 @@ def is_running(process):
 def test_the_gpus_process_outlasts_a_terminals_ctrl_c_but_not_its_parent(llama):
     script = """if True:
         import sys, time, wavo
+        from wavo.engine.loaded_model import scheduler_of
         model = wavo.LanguageModel.load(sys.argv[1], "gpu")
         expected = model.generate("the ant", 9)
         try:
-            print(model._scheduler.placement.backend.device.process._process.pid, flush=True)
+            print(scheduler_of(model).placement.backend.device.process._process.pid, flush=True)
             while True:
                 model.generate("the ant", 9)
         except KeyboardInterrupt:
@@ -222,6 +224,6 @@ def test_the_gpus_process_outlasts_a_terminals_ctrl_c_but_not_its_parent(llama):
 def test_kernels_are_timed_though_every_timestamp_is_zero(fault, tiny_path, speech):
     fault("zeros")
     with Moonshine.load(tiny_path, "gpu") as model:
-        timings = model._scheduler.placement.backend.timings = {}
+        timings = scheduler_of(model).placement.backend.timings = {}
         model.transcribe(speech[:8000], single_pass=True)
     assert len(timings) > 5 and all(seconds > 0 for seconds in timings.values())

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from wavo import LanguageModel, Moonshine
+from wavo.engine.loaded_model import scheduler_of
 from wavo.engine.request import Request, Wakeups
 from wavo.engine.runners.autoregressive.encoding import Encoding
 from wavo.nn.decoder import DecoderState
@@ -23,12 +24,12 @@ def rows_of_steps(monkeypatch):
 
 
 def submit(model, audio, **options):
-    return model._scheduler.submit(Request(prompt=[1], audio=audio, max_tokens=150, **options), Wakeups())
+    return scheduler_of(model).submit(Request(prompt=[1], audio=audio, max_tokens=150, **options), Wakeups())
 
 
 def wait(model, state):
     while not state.is_done:
-        model._scheduler.wait(state.wakeups)
+        scheduler_of(model).wait(state.wakeups)
     return state
 
 
@@ -71,7 +72,7 @@ def test_live_work_and_a_newcomer_go_before_a_backlog(tiny, reading):
         assert sum(state.encoded_share for state in backlog) - encoded <= most_overtaking
     assert not backlog[-1].encoded_share
     for state in backlog:
-        tiny._scheduler.cancel(state)
+        scheduler_of(tiny).cancel(state)
 
 
 @pytest.mark.slow
@@ -165,7 +166,7 @@ def test_one_call_after_another_takes_no_more_memory(tiny_path, first_sentence, 
         sizes = []
         for _ in range(30):
             model.transcribe(first_sentence, beam_size=beam_size)
-            sizes.append(model._scheduler.placement.backend.memory())
+            sizes.append(scheduler_of(model).placement.backend.memory())
     assert sizes[-1] == sizes[4]
 
 

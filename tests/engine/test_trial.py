@@ -11,6 +11,7 @@ from servers import eventually
 from wavo import LanguageModel, Moonshine, WavoWarning, backends
 from wavo.backends.native.program import NativeProgram
 from wavo.engine import placement, trial
+from wavo.engine.loaded_model import scheduler_of
 
 
 @pytest.fixture
@@ -70,7 +71,7 @@ def test_a_completion_moves_in_the_middle(opened, eager, slow_cpu, hardware, lla
 
     monkeypatch.setattr(NativeProgram, "submit", held_until_the_trial_is_over)
     with LanguageModel.load(llama) as model:
-        model._scheduler.placement.backend.steps_per_run = 2
+        scheduler_of(model).placement.backend.steps_per_run = 2
         assert model.generate("the ant", 20) == expected and len(expected.tokens) > 8
         assert model.device == str(hardware)
 

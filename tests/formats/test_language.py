@@ -11,7 +11,6 @@ import wavo
 from wavo.formats.convert import read_source
 from wavo.formats.convert.writer import write_gguf
 from wavo.formats.gguf import read_gguf
-from wavo.hub.checkpoints import download_source
 from wavo.hub.resolve import locate, open_model
 
 pytest_plugins = ["small_checkpoints", "stand_in_hub"]
@@ -87,15 +86,6 @@ def test_where_nothing_says_it_is_undetermined_until_the_user_does(speech_checkp
         wavo.load(speech_checkpoint, "cpu", language=5)
 
 
-def test_the_makers_english_weights_are_known_under_any_name(tmp_path):
-    voice = shutil.copytree(VOICE_ASSETS / "tiny-en", tmp_path / "voice")
-    (export := tmp_path / "export").mkdir()
-    for path in download_source("onnx-community/moonshine-base-ONNX").iterdir():
-        if path.name != "README.md":
-            (export / path.name).symlink_to(path)
-    assert [languages(read_source(folder, "copy")) for folder in (voice, export)] == ["en", "en"]
-
-
 def as_the_release_kept_it(path):
     file = read_gguf(path)
     metadata = {key: value for key, value in file.metadata.items() if not key.startswith("wavo.")}
@@ -105,9 +95,14 @@ def as_the_release_kept_it(path):
 @pytest.mark.parametrize(("name", "expected"), [("moonshine-streaming-small-ja", "ja"), ("tuned", "en")])
 def test_a_conversion_that_the_release_kept_is_corrected_where_it_can_be(speech_checkpoint, tmp_path, name, expected):
     folder = shutil.copytree(speech_checkpoint, tmp_path / name)
-    as_the_release_kept_it(locate(folder))
+    as_the_release_kept_it(path := locate(folder))
+    before = {name: tensor.data.tobytes() for name, tensor in read_gguf(path).tensors.items()}
     with wavo.load(folder, "cpu") as model:
         assert model.language == expected
+    migrated, written = read_gguf(path), path.stat()
+    assert languages(migrated) == expected
+    assert {name: tensor.data.tobytes() for name, tensor in migrated.tensors.items()} == before
+    assert languages(open_model(folder)) == expected and path.stat().st_ino == written.st_ino  # only once
 
 
 def test_so_is_one_of_a_repository_whose_download_is_gone(speech_checkpoint, tmp_path, monkeypatch):

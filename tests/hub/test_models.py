@@ -197,7 +197,11 @@ def test_a_model_from_an_older_revision_is_still_on_the_machine(hub, tiny_path):
 def test_the_order_of_defaults(hub, tiny_path):
     hub.publish("moonshine-tiny", tiny_path, "F16")
     hub.publish("moonshine-base", tiny_path)
-    script = "import wavo; print(wavo.Moonshine.load(device='cpu')._scheduler.name)"
+    script = """if True:
+        import wavo
+        from wavo.engine.loaded_model import scheduler_of
+        print(scheduler_of(wavo.Moonshine.load(device="cpu")).name)
+    """
     hub.wavo("pull", "moonshine-tiny:f16")
     assert python(script, env=hub.env).strip().endswith("moonshine-tiny-F16.gguf")
     hub.wavo("pull", "moonshine-base")

@@ -23,9 +23,9 @@ def test_a_language_sets_the_budget_and_the_longest_chunk(tiny_path):
     ("seconds", "retry", "is_cut", "silence"),
     [(8.5, 0, True, 0), (8.5, 1, True, 0.3), (8.5, 0, False, 0.3), (2, 1, False, 0.6), (2, 3, False, 0)],
 )
-def test_a_piece_is_levelled_and_padded(tiny_path, speech, seconds, retry, is_cut, silence):
-    piece, padding = speech[: int(seconds * 16000)] / 50 + 0.1, round(silence * 16000)
-    samples, lead_in = model_for(tiny_path, "en").prepare(piece, retry, is_live=False, is_cut=is_cut)
-    assert (lead_in, len(samples)) == (padding, len(piece) + 2 * padding)
-    heard = samples[padding : padding + len(piece)]
-    assert (heard.mean(), heard.std()) == pytest.approx((0, 0.06), abs=1e-4) and np.corrcoef(heard, piece)[0, 1] > 0.999
+def test_a_chunk_is_levelled_and_padded(tiny_path, speech, seconds, retry, is_cut, silence):
+    chunk, padding = speech[: int(seconds * 16000)] / 50 + 0.1, round(silence * 16000)
+    samples, lead_in = model_for(tiny_path, "en").prepare(chunk, retry, is_live=False, is_cut=is_cut)
+    assert (lead_in, len(samples)) == (padding, len(chunk) + 2 * padding)
+    heard = samples[padding : padding + len(chunk)]
+    assert (heard.mean(), heard.std()) == pytest.approx((0, 0.06), abs=1e-4) and np.corrcoef(heard, chunk)[0, 1] > 0.999

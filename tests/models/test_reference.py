@@ -14,6 +14,7 @@ from stages import ROUNDED_TOLERANCE, keep_audio_in_floats, stages_and_logits
 
 from wavo import Moonshine
 from wavo.backends.cpu import open_cpu
+from wavo.engine.loaded_model import scheduler_of
 from wavo.graph.ops import Sample
 from wavo.nn.decoder import DecoderState
 
@@ -94,7 +95,7 @@ def test_two_minutes_in_one_pass_match_between_back_ends(tiny, tiny_gpu, reading
 
 @pytest.mark.slow
 def test_dispatches_readbacks_and_reuse(tiny_gpu, speech, monkeypatch):
-    clip, device = speech[:104000], tiny_gpu._scheduler.placement.backend.device
+    clip, device = speech[:104000], scheduler_of(tiny_gpu).placement.backend.device
     monkeypatch.setattr(device, "pace", Mock(work_limit=1e11))  # as a hardware GPU's is
     tiny_gpu.transcribe(clip, single_pass=True)
     requests, runs, tell, choose = [], [], device.process.tell, DecoderState.choose
@@ -116,7 +117,7 @@ def test_dispatches_readbacks_and_reuse(tiny_gpu, speech, monkeypatch):
     # Later runs send a table, and find their commands recorded while the last were in flight.
     assert [request[0] for request in runs[1][1]] == ["write", "submit", "record"]
 
-    backend = tiny_gpu._scheduler.placement.backend
+    backend = scheduler_of(tiny_gpu).placement.backend
     programs = [program._staged for program in backend.programs if isinstance(program.fused[-1], Sample)]
     parts = [part for program in programs for plan in program._plans.values() for part, _ in plan.submissions]
     assert 1 + 44 * runs[0][0] in [len(part.dispatches) for part in parts]

@@ -16,6 +16,7 @@ from gguf_copies import rewrite
 
 from wavo import LanguageModel, ModelError, UsageError
 from wavo.backends import known_answers
+from wavo.engine.loaded_model import scheduler_of
 from wavo.engine.runners.autoregressive.slots import Sequence, token_rows
 from wavo.formats.convert.writer import write_gguf
 from wavo.formats.gguf import read_gguf
@@ -245,7 +246,7 @@ def test_numpy_runs_a_model_too_large_to_expand_from_its_blocks(tmp_path, monkey
     monkeypatch.setattr("wavo.backends.reference._EXPANDED_BYTES", 0)
     model = LanguageModel.load(path, "cpu")
     np.testing.assert_allclose(model.logits(TOKENS[:70]), expected, atol=1e-4)
-    assert model._scheduler.placement.backend.memory().weights < path.stat().st_size
+    assert scheduler_of(model).placement.backend.memory().weights < path.stat().st_size
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ def test_notices_and_a_fault_of_the_source_reach_the_json(tiny, first_sentence, 
     with pytest.raises(AudioError, match="unplugged"):
         list(listener)
     content = json.loads((tmp_path / "a.json").read_text())
-    assert listener.notices == [notice] and content["notices"] == [vars(notice)]
+    assert listener.notices == [notice] and [Notice(**each) for each in content["notices"]] == [notice]
     assert words_of(content["text"]) == WORDS[:12] and content["partial"] and (tmp_path / "a.json.partial").exists()
 
 

@@ -100,7 +100,8 @@ def test_a_word_with_punctuation_does_not_dangle():
 def test_a_phrase_in_the_middle_is_kept_whole(phrase):
     segment = said(f"Seven sailors quietly {phrase} yesterday evening, too", seconds_each=0.3)
     words = [replace(word, word=word.word.replace(" ,", ",")) for word in segment.words]  # as Whisper splits numbers
-    assert any(phrase.replace(" ,", ",") in line for line in lines_of(transcript_of(replace(segment, words=words))))
+    segment = replace(segment, text=segment.text.replace(" ,", ","), words=words)
+    assert any(phrase.replace(" ,", ",") in line for line in lines_of(transcript_of(segment)))
 
 
 def test_a_sentences_first_word_stays_with_it_despite_a_pause():

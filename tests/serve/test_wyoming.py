@@ -53,8 +53,8 @@ def test_several_utterances_in_other_formats(server, speech, first_sentence):
     [
         ([Transcribe(language="de"), *utterance(bytes(64000))], "only the language 'en'"),
         ([Transcribe(name="/etc/passwd"), *utterance(bytes(64000))], "there is no model"),
-        (utterance(bytes(100), width=5), "width must be from 1 to 4"),
-        (utterance(bytes(100), rate="fast"), "rate must be a whole number"),
+        (utterance(bytes(100), width=5), "width: Expected `int` <= 4"),
+        (utterance(bytes(100), rate="fast"), "rate: Expected `int"),
         ([AudioStart(16000, 2, 1), AudioChunk(8000, 2, 1, bytes(100))], "changed"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -46,7 +46,7 @@ def test_speech_that_is_not_in_the_centre_is_still_heard(base, reading, hiss):
 
 def test_two_voices_at_once_get_a_notice(tiny, two_at_once):
     result = tiny.transcribe(written(two_at_once, "FLAC", rate=48000))
-    assert "--split-channels" in next(notice.message for notice in result.notices if notice.kind == "channels")
+    assert "split_channels" in next(notice.remedy for notice in result.notices if notice.kind == "channels")
     assert {segment.speaker for segment in result.segments} == {None}
     assert kinds(tiny.transcribe(two_at_once, channel=1)) == []
 

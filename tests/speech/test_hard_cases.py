@@ -132,7 +132,7 @@ def test_other_languages_get_a_notice(base, reading):
     start, end = 2 * len(reading) / 16000, (2 * len(reading) + len(german)) / 16000
     mixed = base.transcribe(np.concatenate([reading, reading, german, reading, reading]))
     (notice,) = [notice for notice in mixed.notices if notice.kind == "language"]
-    assert start - 20 < notice.start < notice.end < end + 20 and "--language" in notice.message
+    assert start - 20 < notice.start < notice.end < end + 20 and notice.remedy == {"language": "auto"}
 
     (notice,) = [
         notice for notice in base.transcribe(np.concatenate([reading, german])).notices if notice.kind == "language"

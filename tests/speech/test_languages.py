@@ -102,7 +102,7 @@ def test_a_stream_notices_a_later_language(whisper, speech, spanish):
     stream.feed(joined(speech, spanish.samples()))
     stream.finish()
     (notice,) = [notice for notice in stream.notices if notice.kind == "language"]
-    assert stream.language == "en" and "--language es" in notice.message and notice.start > 6
+    assert stream.language == "en" and notice.remedy == {"language": "es"} and notice.start > 6
 
 
 def test_a_language_is_set_at_load_or_for_a_call(spanish):
@@ -111,7 +111,7 @@ def test_a_language_is_set_at_load_or_for_a_call(spanish):
         assert (model.language, forced.language, detected.language) == ("en", "en", "es")
         assert model.transcribe(spanish.path, language="es-MX") == detected and not detected.notices
         (notice,) = [notice for notice in forced.notices if notice.kind == "language"]
-        assert "sounds like Spanish" in notice.message and "--language es" in notice.message
+        assert "sounds like Spanish" in notice.message and notice.remedy == {"language": "es"}
 
 
 def test_translation(whisper, spanish, tmp_path):

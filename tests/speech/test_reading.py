@@ -7,13 +7,14 @@ import pytest
 from conftest import SAMPLE, WORDS, words_of
 
 from wavo import Moonshine
+from wavo.engine.loaded_model import scheduler_of
 from wavo.speech.chunking.reader import ChunkReader
 
 
 @pytest.fixture
 def reading_three(tiny_path):
     with Moonshine.load(tiny_path, "cpu", threads=3) as model:
-        backend = model._scheduler.placement.backend
+        backend = scheduler_of(model).placement.backend
         backend.budget = backend.budget._replace(readers=3)
         yield model
 

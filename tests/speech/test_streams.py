@@ -28,6 +28,7 @@ from benchmarks.manifests import error_rate, read_manifest
 from benchmarks.wer import live
 from wavo import AudioError, ModelError, UsageError
 from wavo.backends.native.program import NativeProgram
+from wavo.engine.loaded_model import scheduler_of
 from wavo.engine.scheduler import Scheduler
 
 
@@ -104,7 +105,7 @@ def test_without_partials_only_the_phrases_are_read(tiny, speech, requests):
 
 def test_a_new_stream_compiles_nothing_and_leaves_nothing(tiny, speech, monkeypatch):
     run(tiny.stream(), speech, 16000)
-    backend = tiny._scheduler.placement.backend
+    backend = scheduler_of(tiny).placement.backend
     monkeypatch.setattr(backend, "compile", lambda *tape: pytest.fail("it compiled"))
     memory, threads = backend.memory(), threading.active_count()
     assert all(tiny.stream().feed(speech[:16000]) for _ in range(50))

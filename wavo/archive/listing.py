@@ -1,7 +1,5 @@
 """Lists an archive's recordings, from a folder or from a list, in memory that does not grow with it."""
 
-import codecs
-import io
 import itertools
 import os
 import re
@@ -13,6 +11,7 @@ from urllib.request import url2pathname
 
 from wavo.archive.tasks import Found, Outcome, Task
 from wavo.errors import UsageError, reason
+from wavo.fs import open_text
 
 # Walks a folder for recordings, in memory that does not grow with it.
 
@@ -98,18 +97,20 @@ _QUOTED = re.compile(r"""^["“'](.*)["”']$""")
 def read_list(name: str, formats: tuple[str, ...]) -> Iterator[Task]:
     """From stdin if it is "-". It is read only as far as is asked for."""
     for line in _lines(name):
-        source = next(filter(os.path.exists, _readings(line, Path(name).parent)), None)
-        if source:
+        tidy = _tidied(line)
+        # Any character may be part of a name, so the line as written comes first, in both places.
+        spellings = filter(None, (line, tidy, unicodedata.normalize("NFC", tidy)))  # macOS lists accents decomposed
+        paths = (os.path.join(base, path) for path in spellings for base in ("", os.path.dirname(name)))
+        if source := next(filter(os.path.exists, paths), None):
             yield Task(source, _mirrored(source), formats)
-        elif (tidy := _tidied(line)) and not tidy.startswith("#"):
+        elif tidy and not tidy.startswith("#"):
             yield Task(tidy, _mirrored(tidy), formats)  # to be reported as missing
 
 
 def _lines(name: str) -> Iterator[str]:
     try:
         with open(0 if name == "-" else name, "rb", closefd=name != "-") as file:
-            is_utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            text = io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8-sig", "surrogateescape")
+            text = open_text(file, "surrogateescape")
             while line := text.readline(_LONGEST_LINE):
                 if "\0" in line or len(line) == _LONGEST_LINE:
                     raise UsageError(f"{name}: a list must be plain text, with one path on each line")
@@ -118,21 +119,13 @@ def _lines(name: str) -> Iterator[str]:
         raise UsageError(f"{name}: cannot read the list: {reason(error)}") from error
 
 
-def _readings(line: str, beside: Path) -> Iterator[str]:
-    """Any character may be part of a name, so the line as it stands comes first."""
-    yield line
-    if tidy := _tidied(line):
-        for path in (tidy, tidy.replace("\\", "/"), *(unicodedata.normalize(form, tidy) for form in ("NFC", "NFD"))):
-            yield path
-            yield str(beside / path)
-
-
 def _tidied(line: str) -> str:
+    """The path without what an editor, a spreadsheet or a file manager puts around it."""
     path = _BULLET.sub("", line.replace("\ufeff", "").strip()).rstrip(",;").rstrip()
     path = _QUOTED.sub(lambda found: found[1].replace('""', '"'), path)
     if path.startswith("file:///"):
         return url2pathname(urlsplit(path).path)
-    return os.path.expanduser(path)
+    return os.path.expanduser(path.replace("\\", "/"))
 
 
 def _mirrored(source: str) -> str:

@@ -2,8 +2,7 @@
 
 import errno
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from wavo.archive.tasks import Outcome, Task
@@ -11,7 +10,7 @@ from wavo.errors import OutputError
 from wavo.fs import with_suffix_added
 from wavo.output import markers
 from wavo.output.transcript import Transcript
-from wavo.output.writers import format_transcript, write_transcript
+from wavo.saving import Style
 
 _FOR_EVERY_FILE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
@@ -21,8 +20,7 @@ class Outputs:
     folder: Path
     skips_existing: bool
     overwrite: bool
-    keeps_words: bool  # in JSON
-    layout: Mapping[str, int]  # of subtitles
+    style: Style
 
     def paths(self, task: Task) -> list[str]:
         folder, _, name = task.name.rpartition("/")
@@ -32,16 +30,13 @@ class Outputs:
         """Raises only if no other file could be written either."""
         saved, unsaved = [], ""
         for output_format, path in zip(task.formats, self.paths(task), strict=True):
-            result = transcript
-            if output_format == "json" and not self.keeps_words:
-                result = replace(transcript, segments=[replace(segment, words=[]) for segment in transcript.segments])
             try:
                 if output_format not in task.kept:
                     overwrite = self.overwrite or (self.skips_existing and markers.is_as_marked(Path(path)))
-                    write_transcript(result, path, output_format, overwrite=overwrite, **self.layout)
+                    self.style.write(transcript, Path(path), output_format, overwrite)
                 saved.append(path)
             except OutputError as fault:
                 if getattr(fault.__cause__, "errno", None) in _FOR_EVERY_FILE:
                     raise
-                error, unsaved = str(fault), unsaved + format_transcript(result, output_format, **self.layout)
+                error, unsaved = str(fault), unsaved + self.style.text(transcript, output_format)
         return Outcome(task, saved, round(transcript.duration, 3), transcript.notices, error, unsaved)

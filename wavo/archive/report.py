@@ -4,12 +4,12 @@ import contextlib
 import json
 import os
 import sqlite3
-import sys
 import time
 import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
 from pathlib import Path
+
+from filelock import FileLock
 
 from wavo.archive.backlog import scratch_table
 from wavo.archive.outputs import Outputs
@@ -18,8 +18,10 @@ from wavo.errors import OutputError, WavoError, warn
 from wavo.fs import replacing, writing
 from wavo.output import markers
 from wavo.output.reader import read_transcript
+from wavo.output.transcript import notice_fields
 
 NAME = "report.jsonl"
+LOCK = ".report.lock"
 _OPENING = b'{"source": '
 _LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # to some readers, though not to JSON
 
@@ -87,19 +89,10 @@ class Report:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        """On the report itself, which leaves no other file behind. Windows could not replace one that is held."""
-        if sys.platform == "win32":
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):  # some shared file systems have no locks
+                stack.enter_context(FileLock(self.path.with_name(LOCK)))
             yield
-            return
-        import fcntl
-
-        while True:
-            with self.path.open("ab") as file:
-                with contextlib.suppress(OSError):  # some shared file systems have no locks
-                    fcntl.flock(file, fcntl.LOCK_EX)
-                if os.path.samestat(os.fstat(file.fileno()), self.path.stat()):  # or another run has replaced it
-                    yield
-                    return
 
 
 def _line(outcome: Outcome) -> bytes:
@@ -110,7 +103,7 @@ def _line(outcome: Outcome) -> bytes:
         "modified": outcome.task.modified,
         "outputs": list(map(as_text, outcome.outputs)),
         "duration": outcome.duration,
-        "notices": [asdict(notice) | {"message": as_text(notice.message)} for notice in outcome.notices],
+        "notices": [notice_fields(notice) | {"message": as_text(notice.message)} for notice in outcome.notices],
         "error": outcome.error and as_text(outcome.error),
     }
     return f"{json.dumps(fields, ensure_ascii=False).translate(_LINE_ENDS)}\n".encode()

@@ -4,17 +4,20 @@ import collections
 import contextlib
 import os
 import stat
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from wavo.archive.outputs import Outputs
 from wavo.archive.tasks import Outcome, Task
 from wavo.backends import Device
-from wavo.errors import AudioError, DeviceError, OutputError, UsageError, WavoWarning, reason
-from wavo.output.transcript import Segment, Transcript
+from wavo.errors import DeviceError, OutputError, UsageError, WavoWarning, reason
+from wavo.output.segment import Segment
+from wavo.output.transcript import Transcript
+from wavo.saving import transcribe_and_save, unfinished
 from wavo.speech.chunking.read_ahead import Lasting
 from wavo.speech.transcriber import Transcriber
 
@@ -42,12 +45,11 @@ class Watcher(NamedTuple):
     on_stop: Callable[[Outcome], object]  # after Ctrl-C, for the partial transcript that was saved
 
 
-@dataclass
-class _Flight:
+class _Flight(NamedTuple):
+    """A task that is under way."""
+
     task: Task
-    recorded_ns: int
-    segments: list[Segment] = field(default_factory=list)
-    error: str | None = None
+    recorded_ns: int  # its recording's date, as it was taken
 
 
 @dataclass(frozen=True)
@@ -90,47 +92,38 @@ class Worker:
                     return task.source
             return None
 
-        def on_error(index: int, error: AudioError) -> None:
-            flights[0].error = str(error)
+        def save(index: int, transcript: Transcript, error: str | None) -> Outcome:
+            return self._save(flights[0], transcript, error)
 
-        watching: dict[str, Any] = {}
-        if watcher := self.watcher:
-            watching["progress"] = lambda done, total: watcher.on_progress(flights[0].task, done, total)
-            watching["on_segment"] = lambda index, segment: flights[0].segments.append(segment)
+        def on_stop(index: int, segments: list[Segment]) -> None:
+            if watcher and isinstance(sys.exception(), KeyboardInterrupt):  # after a fault, it gets another try
+                task = flights[0].task
+                error = f"{task.source}: it was stopped, so its transcript is partial"
+                with contextlib.suppress(OutputError):
+                    watcher.on_stop(self.outputs.save(task, unfinished(segments, task.source), error))
+
+        watcher = self.watcher
+        keywords = dict(self.keywords)
+        if watcher:
+            keywords["progress"] = lambda done, total: watcher.on_progress(flights[0].task, done, total)
         try:
             sources = Lasting(iter(next_source, None))
-            for _, transcript in self.model.iter_transcripts(sources, on_error=on_error, **watching, **self.keywords):
-                try:
-                    outcome = self._save(flights[0], transcript)
-                except KeyboardInterrupt:  # the work is done, so it gets one more try
-                    self._save(flights.popleft(), transcript)
-                    raise
+            for outcome in transcribe_and_save(self.model, sources, keywords, save, on_stop if watcher else None):
                 flights.popleft()
                 yield outcome
-        except KeyboardInterrupt:
-            if self.watcher and flights and flights[0].segments:
-                with contextlib.suppress(OutputError):
-                    self.watcher.on_stop(self._save_unfinished(flights[0]))
-            raise
         except Exception as error:
             if not isinstance(error, _NOBODYS_FAULT):
                 with taking:  # so that no task is taken and then forgotten
                     is_over = True
             raise
 
-    def _save(self, flight: _Flight, transcript: Transcript) -> Outcome:
-        task, error = flight.task, flight.error
+    def _save(self, flight: _Flight, transcript: Transcript, error: str | None) -> Outcome:
+        task = flight.task
         if not error and _recorded_ns(task) != flight.recorded_ns:  # or its transcript would pass for newer than it
             transcript, error = replace(transcript, partial=True), f"{task.source}: it changed while it was read"
         if error and not transcript.segments:
             return Outcome(task, notices=transcript.notices, error=error)
         return self.outputs.save(task, transcript, error)
-
-    def _save_unfinished(self, flight: _Flight) -> Outcome:
-        segments, language, source = flight.segments, flight.segments[-1].language, flight.task.source
-        duration = max(segment.end for segment in segments)
-        unfinished = Transcript(segments=segments, duration=duration, language=language, source=source, partial=True)
-        return self.outputs.save(flight.task, unfinished, f"{source}: it was stopped, so its transcript is partial")
 
 
 def answers(

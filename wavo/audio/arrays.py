@@ -11,6 +11,7 @@ from wavo.audio.samples import BLOCK_FRAMES, MAX_CHANNELS, SAMPLE_RATE, Block, a
 from wavo.audio.timeline import Item, Remark
 from wavo.errors import AudioError, UsageError, reason
 from wavo.graph.weights import Floats
+from wavo.notices import NoticeKind
 
 _USUAL_CHANNELS = 8  # at most
 _FOR_CHUNKS = "for consecutive chunks, pass iter(chunks)"
@@ -29,7 +30,9 @@ def read_array(audio: object, rate: int, name: str) -> tuple[float, Iterator[Ite
         raise
     remarks = []
     if isinstance(audio, list | tuple) and _looks_like_chunks(frames, len(audio)):
-        remarks = [Remark("channels", f"the list was read as {frames.shape[1]} channels at once; {_FOR_CHUNKS}")]
+        remarks = [
+            Remark(NoticeKind.CHANNELS, f"the list was read as {frames.shape[1]} channels at once; {_FOR_CHUNKS}")
+        ]
     full_scale, starts = _full_scale(frames), range(0, len(frames), BLOCK_FRAMES)
     blocks = (Block(as_floats(frames[start : start + BLOCK_FRAMES], full_scale), rate) for start in starts)
     return len(frames) / rate, itertools.chain(remarks, blocks)

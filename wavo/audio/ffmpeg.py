@@ -14,6 +14,7 @@ from wavo.audio.samples import BLOCK_FRAMES, Block, as_floats, require_sane_form
 from wavo.audio.timeline import Gap, Item, Remark
 from wavo.errors import AudioError, reason
 from wavo.graph.weights import Floats
+from wavo.notices import NoticeKind
 
 _ROUNDING_SECONDS = 0.04  # a smaller step of the clock is no gap
 _DRIFT_SECONDS = 0.1  # a smaller gap, by itself, is one clock drifting from another
@@ -128,7 +129,7 @@ class Container:
             frames = None
         is_corrupt = packet.is_corrupt and not self._losses.is_open_ended
         if (frames is None or is_corrupt) and not bytes(packet).startswith(TAGS):  # they pass for frames
-            yield from self._after_frames([Remark("damaged", UNDECODABLE, seconds_of(packet))])
+            yield from self._after_frames([Remark(NoticeKind.DAMAGED, UNDECODABLE, seconds_of(packet))])
             if not has_clock and not frames:
                 yield Gap(seconds_of(packet))
         for frame in frames or ():
@@ -158,7 +159,7 @@ class Container:
         self._last_gap = time if self._has_sounded else self._last_gap
         if is_late_start or is_drift or self._losses.is_edit(gap):
             return [Gap(gap)]
-        return [Remark("damaged", "audio is missing, or its clock jumps", gap), Gap(gap)]
+        return [Remark(NoticeKind.DAMAGED, "audio is missing, or its clock jumps", gap), Gap(gap)]
 
 
 class _Frames:
@@ -193,7 +194,7 @@ class _Frames:
         for samples in np.split(block.samples, ends[:-1]):
             if _is_garbage(samples):
                 samples.fill(0)
-                items.append(Remark("damaged", UNDECODABLE, len(samples) / block.rate))
+                items.append(Remark(NoticeKind.DAMAGED, UNDECODABLE, len(samples) / block.rate))
             items.append(block._replace(samples=samples))
         return items
 

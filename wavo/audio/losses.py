@@ -10,6 +10,7 @@ import av
 
 from wavo.audio.parts import SLACK_BYTES, Part
 from wavo.audio.timeline import Gap, Item, Remark, cut_short
+from wavo.notices import NoticeKind
 
 # These have no container, so FFmpeg makes up their times and length, and wrongly if their rate varies.
 BARE_FRAMES = ("mp3", "aac", "loas", "ac3", "eac3", "amr")
@@ -82,9 +83,9 @@ class Losses:
             missing = seconds_read * missing_bytes / self._audio_bytes
         tolerance = _LENGTH_TOLERANCE.get(self._format, 0.2) if self._is_alone else 0.5
         if failure:
-            yield Remark("unread", f"the rest of the file cannot be read: {failure}", max(missing, 0))
+            yield Remark(NoticeKind.UNREAD, f"the rest of the file cannot be read: {failure}", max(missing, 0))
         elif self._last_packet is not None and self._restart_byte > self._last_packet.pos:
-            yield Remark("unread", "another recording follows, whose sound cannot be read", 0)
+            yield Remark(NoticeKind.UNREAD, "another recording follows, whose sound cannot be read", 0)
         elif missing > tolerance or self._has_broken_end():
             yield cut_short(max(missing, 0))
 
@@ -105,12 +106,12 @@ class Losses:
 
     def _audio_lost(self, packet: Any, position: int, time: float, seconds_read: float) -> list[Item]:
         if self._format == "ogg" and not self._pages.is_whole_up_to(position):
-            return [Remark("damaged", UNDECODABLE, 0)]
+            return [Remark(NoticeKind.DAMAGED, UNDECODABLE, 0)]
         least = 0 if self._format == "flac" else _LEAST_SECONDS
         if not self.last_byte and (seconds := self._lost_at_start(packet, position, time)) > least:
-            return [Remark("damaged", UNDECODABLE, seconds)]
+            return [Remark(NoticeKind.DAMAGED, UNDECODABLE, seconds)]
         if self._format in BARE_FRAMES and (seconds := self._lost_to_junk(packet, position, seconds_read)):
-            return [Remark("damaged", UNDECODABLE, seconds), Gap(seconds)]
+            return [Remark(NoticeKind.DAMAGED, UNDECODABLE, seconds), Gap(seconds)]
         return []
 
     def _lost_at_start(self, packet: Any, position: int, time: float) -> float:

@@ -25,7 +25,7 @@ from wavo.audio.timeline import Item, Remark, Timeline, gathered
 from wavo.audio.tracks import require_track
 from wavo.audio.wav import Pipe
 from wavo.errors import AudioError, reason
-from wavo.notices import Notices
+from wavo.notices import NoticeKind, Notices
 
 if TYPE_CHECKING:
     from wavo.audio.ffmpeg import Container
@@ -177,7 +177,7 @@ class Decoder:
                 if is_first:
                     raise
                 cause = str(error).removeprefix(f"{self._name}: ")
-                yield Remark("unread", f"more follows that cannot be read ({cause})", 0)
+                yield Remark(NoticeKind.UNREAD, f"more follows that cannot be read ({cause})", 0)
                 return
             is_first = False
 

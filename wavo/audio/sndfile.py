@@ -7,6 +7,7 @@ from typing import Any
 from wavo.audio.parts import Part
 from wavo.audio.samples import BLOCK_FRAMES, Block, require_sane_format
 from wavo.audio.timeline import Item, Remark, cut_short
+from wavo.notices import NoticeKind
 
 _MAGICS = (b"FORM", b"caff", b"RIFF", b"RIFX", b"RF64", b"riff", b".snd", b"NIST")
 _FFMPEGS = ("MPEG", "ALAC")  # libsndfile garbles MP3 that is read in blocks, and gives up at any damage
@@ -52,7 +53,7 @@ class SoundFile:
 
     def remarks_on_rest(self) -> Iterator[Item]:
         if self._part.has_data_at(self.bytes_used):
-            yield Remark("unread", "more data follows the end that its header states, and was not read", 0)
+            yield Remark(NoticeKind.UNREAD, "more data follows the end that its header states, and was not read", 0)
 
     def close(self) -> None:
         self._sound.close()

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from wavo.audio.samples import BLOCK_FRAMES, Block, joined
 from wavo.errors import AudioError
 from wavo.graph.weights import Floats
-from wavo.notices import Notices
+from wavo.notices import NoticeKind, Notices, Remedy
 
 
 class Gap(NamedTuple):
@@ -22,9 +22,10 @@ class Gap(NamedTuple):
 class Remark(NamedTuple):
     """A notice about the time that follows: by default, all of it."""
 
-    kind: str
+    kind: NoticeKind
     message: str
     seconds: float = math.inf
+    remedy: Remedy | None = None
 
 
 Item = Block | Gap | Remark
@@ -32,7 +33,7 @@ T = TypeVar("T")
 
 
 def cut_short(seconds_missing: float = 0.0) -> Remark:
-    return Remark("damaged", "the file is cut short", seconds_missing)
+    return Remark(NoticeKind.DAMAGED, "the file is cut short", seconds_missing)
 
 
 class Timeline:
@@ -68,14 +69,17 @@ class Timeline:
         self.has_sound_samples |= len(wild) < len(samples)
         if len(wild):
             message = "samples that are NaN, infinite or far too large were silenced"
-            self._note(Remark("repaired", message, (wild[-1] + 1 - wild[0]) / block.rate), began + wild[0] / block.rate)
+            self._note(
+                Remark(NoticeKind.REPAIRED, message, (wild[-1] + 1 - wild[0]) / block.rate),
+                began + wild[0] / block.rate,
+            )
         gap, self._given = began - self._given, self.now
         return Block(samples, block.rate, block.layout, gap)
 
     def _note(self, remark: Remark, time: float) -> None:
         if time + remark.seconds >= self._start:
             end = None if math.isinf(remark.seconds) else min(time + remark.seconds, self._end)
-            self._notices.add(remark.kind, remark.message, max(time, self._start), end)
+            self._notices.add(remark.kind, remark.message, max(time, self._start), end, remark.remedy)
 
 
 def gathered(items: Iterable[Block | T]) -> Iterator[Block | T]:

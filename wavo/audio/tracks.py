@@ -7,6 +7,7 @@ from wavo.arguments import whole_number
 from wavo.audio.timeline import Remark
 from wavo.errors import AudioError
 from wavo.languages import language_of_tag
+from wavo.notices import NoticeKind
 
 _NO_LANGUAGE = ("", "und", "unk", "mul", "mis", "zxx")
 _DEFAULT, _ASIDE = 0x1, 0x8 | 0x100  # FFmpeg's dispositions; the second is a commentary or a description for the blind
@@ -39,10 +40,11 @@ def remarks_on(tracks: Sequence[Any], number: int, was_asked_for: bool, language
     if len(tracks) > 1 and not was_asked_for:
         names = [f"{index} ({_tag(track)})" if _tag(track) else str(index) for index, track in enumerate(tracks, 1)]
         chosen = names.pop(number - 1)
-        yield Remark("track", f"audio track {chosen} was read, and not {' or '.join(names)}; --track N picks another")
+        message = f"audio track {chosen} was read, and not {' or '.join(names)}"
+        yield Remark(NoticeKind.TRACK, message, remedy={"track": 2 if number == 1 else 1})
     tag = _tag(tracks[number - 1])
     if language_of_tag(language or "") and language_of_tag(tag) not in (language, None):
-        yield Remark("language", f"the track is tagged {tag!r}, but the model's language is {language!r}")
+        yield Remark(NoticeKind.LANGUAGE, f"the track is tagged {tag!r}, but the model's language is {language!r}")
 
 
 def _tag(track: Any) -> str:

@@ -19,6 +19,7 @@ from wavo.audio.parts import HEAD_BYTES, has_signature
 from wavo.audio.samples import Block, as_floats, require_sane_format
 from wavo.audio.timeline import Item, Remark, cut_short
 from wavo.graph.weights import Floats
+from wavo.notices import NoticeKind
 
 # A binary file or a pipe, read forwards, that can take back what it gave.
 
@@ -154,7 +155,7 @@ class Samples:
             head = self._pipe.peek(HEAD_BYTES)
             if len(head) < HEAD_BYTES or has_signature(head):
                 return
-            yield Remark("repaired", "there is more audio than its header says, and all of it was read")
+            yield Remark(NoticeKind.REPAIRED, "there is more audio than its header says, and all of it was read")
             for left in range(zeros, 0, -_READ_BYTES):
                 yield from self._decoded(bytes(min(left, _READ_BYTES)))
             size = None

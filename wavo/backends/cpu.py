@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from wavo.backends import records
+from wavo.backends.records import Records
 from wavo.errors import DeviceError, UsageError, reason, warn
 from wavo.graph.backend import Backend
 from wavo.graph.weights import TENSOR_TYPES, TensorType
@@ -62,13 +62,13 @@ def check_thoroughly(target: Target) -> list[str]:
     """Runs every known-answer check, renews the verdicts, and returns what went wrong."""
     found = _check(target, None, thorough=True)
     for kind in () if found else TENSOR_TYPES:
-        records.remember(_record(target, kind), has_passed=True)
+        _records_of(target).set(_key(kind), True)
     return found
 
 
 def _passes(target: Target, kind: TensorType | None) -> bool:
     """For the kernels of one tensor type; or, with None, for all the others."""
-    return records.recall_or_check(_record(target, kind), lambda: _check(target, kind))
+    return _records_of(target).passes(_key(kind), lambda: _check(target, kind))
 
 
 def _check(target: Target, kind: TensorType | None, thorough: bool = False) -> list[str]:
@@ -81,14 +81,18 @@ def _check(target: Target, kind: TensorType | None, thorough: bool = False) -> l
             found = known_answers.failures(backend, checks)
     except (DeviceError, RuntimeError) as error:  # the second is LLVM's. Neither is remembered, as it may pass
         return [reason(error)]
-    records.remember(_record(target, kind), not found)
+    _records_of(target).set(_key(kind), not found)
     return found
 
 
-def _record(target: Target, kind: TensorType | None) -> Path:
+def _key(kind: TensorType | None) -> str:
+    return kind.name if kind else "known answers"
+
+
+def _records_of(target: Target) -> Records:
     from wavo.backends.native.compiler import folder_for
 
-    return folder_for(target) / (f"verdict-{kind.name}" if kind else "verdict")
+    return Records(folder_for(target) / "verdicts.json")
 
 
 # How many threads the CPU back end uses.

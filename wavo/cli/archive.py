@@ -24,7 +24,7 @@ from wavo.archive.tasks import Found, Outcome, Task
 from wavo.arguments import whole_number
 from wavo.backends import Device
 from wavo.cli import destination, options
-from wavo.cli.destination import checked_layout
+from wavo.cli.destination import checked_style
 from wavo.cli.terminal import console
 from wavo.engine.loaded_model import checked_threads
 from wavo.formats.gguf import read_gguf
@@ -54,8 +54,7 @@ def run(arguments: argparse.Namespace, keywords: Mapping[str, Any]) -> int:
         folder=arguments.output_dir,
         skips_existing=arguments.skip_existing,
         overwrite=arguments.overwrite,
-        keeps_words=arguments.word_timestamps,
-        layout=checked_layout(arguments),
+        style=checked_style(arguments, arguments.word_timestamps),
     )
     named = {name for name in arguments.files if not os.path.isdir(name)}  # noqa: PTH112
     found = _found(arguments, named)
@@ -84,7 +83,7 @@ def _run_on_workers(job: ArchiveJob, arguments: argparse.Namespace) -> None:
     load = functools.partial(_reopened, replace(file, tensors={}), checked_language(arguments.language))
     with console.showing_log(options.log_level(arguments)), shown(job):
         if len(allotments) > 1:
-            console.say(f"wavo: running on {len(allotments)} workers")
+            console.say_progress(f"wavo: running on {len(allotments)} workers")
         job.run_on_workers(load, allotments)
     if arguments.verbose:
         console.say(f"wavo: peak memory of the largest process {console.peak_memory(with_workers=True)}")
@@ -157,7 +156,7 @@ def _tell(named: set[str], stdout: TextIO, outcome: Outcome) -> None:
         with contextlib.redirect_stdout(stdout):
             console.output(outcome.unsaved)
     for path in outcome.outputs if outcome.task.source in named else ():
-        console.say(f"wavo: wrote {path} from {outcome.task.source}")
+        console.say_progress(f"wavo: wrote {path} from {outcome.task.source}")
 
 
 # How an archive is coming along: a bar on a terminal, or else a line now and then; and the summary.
@@ -176,7 +175,7 @@ def shown(job: ArchiveJob) -> Iterator[None]:
             stack.enter_context(_repeating(lambda: bar.show_share(*_standing(job)), _BAR_SECONDS, _BAR_SECONDS))
         else:
             line = _repeating(
-                lambda: console.say(f"wavo: so far {_standing(job)[1]}"), _FIRST_LINE_SECONDS, _LINE_SECONDS
+                lambda: console.say_progress(f"wavo: so far {_standing(job)[1]}"), _FIRST_LINE_SECONDS, _LINE_SECONDS
             )
             stack.enter_context(line)
         yield
@@ -224,7 +223,7 @@ def summarised(job: ArchiveJob) -> Iterator[None]:
             console.say(f"wavo: stopped: {_summary(job)}")
             console.say("wavo: hint: to go on from here, run it again with --skip-existing")
         raise
-    console.say(f"wavo: finished: {_summary(job)}")
+    console.say_progress(f"wavo: finished: {_summary(job)}")
 
 
 def _summary(job: ArchiveJob) -> str:

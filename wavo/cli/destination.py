@@ -5,11 +5,11 @@ import contextlib
 import inspect
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import wavo
 from wavo.cli.terminal import console
+from wavo.saving import Style
 
 
 def add_output_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,10 +35,11 @@ def _formats(text: str) -> list[str]:
     return names
 
 
-def checked_layout(arguments: argparse.Namespace) -> dict[str, int]:
+def checked_style(arguments: argparse.Namespace, keeps_words: bool) -> Style:
     layout = {"max_line_width": arguments.max_line_width, "max_line_count": arguments.max_line_count}
-    wavo.format_transcript(wavo.Transcript(segments=[], duration=0.0, language="en"), **layout)
-    return layout
+    style = Style(keeps_words=keeps_words, layout=layout)
+    style.text(wavo.Transcript(segments=[], duration=0.0, language="en"), "txt")  # refuses a bad layout
+    return style
 
 
 class Destination:
@@ -47,8 +48,8 @@ class Destination:
         self._files: list[str] = arguments.files
         if self._files.count("-") > 1:
             raise wavo.UsageError("stdin (-) can be read only once")
-        self._keeps_words, self._overwrite = keeps_words, arguments.overwrite
-        self._layout = checked_layout(arguments)
+        self._overwrite = arguments.overwrite
+        self._style = checked_style(arguments, keeps_words)
         self._inputs = [identity(name) for name in self._files]
         self._input_set = set(self._inputs) - {None}
         self._leaves_own_json = inputs_are_json and not arguments.output  # `-f all` is no wish to rewrite the input
@@ -87,13 +88,10 @@ class Destination:
         """Returns whether all was saved."""
         is_saved = True
         for name in self.formats:
-            result = transcript
-            if name == "json" and not self._keeps_words:
-                result = replace(transcript, segments=[replace(segment, words=[]) for segment in transcript.segments])
             if not self.is_stdout:
-                is_saved &= self._save(index, result, name)
+                is_saved &= self._save(index, transcript, name)
             elif name != "txt":
-                console.output(wavo.format_transcript(result, name, **self._layout))
+                console.output(self._style.text(transcript, name))
         return is_saved
 
     def _save(self, index: int, transcript: wavo.Transcript, output_format: str) -> bool:
@@ -104,13 +102,13 @@ class Destination:
             return True
         overwrite = self._overwrite and in_the_way not in self._input_set
         try:
-            wavo.write_transcript(transcript, path, output_format, overwrite=overwrite, **self._layout)
+            self._style.write(transcript, path, output_format, overwrite)
         except wavo.OutputError as error:
             console.say(f"wavo: error: {error}; its text follows on stdout")
-            console.output(wavo.format_transcript(transcript, output_format, **self._layout))
+            console.output(self._style.text(transcript, output_format))
             return False
         source = f" from {self._files[index]}" if len(self._files) > 1 else ""
-        console.say(f"wavo: wrote {path}{source}" + (", which is unfinished" if transcript.partial else ""))
+        console.say_progress(f"wavo: wrote {path}{source}" + (", which is unfinished" if transcript.partial else ""))
         return True
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 import contextlib
-import json
+import io
 import logging
 import re
 import time
@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import wavo
-from wavo.backends import is_automatic
 from wavo.cli.terminal import console
 from wavo.cli.terminal.streams import utf8
+from wavo.fs import open_text
 
 # The options that choose a model and a device, and the lines that report on them.
 
@@ -57,7 +57,7 @@ def wants_whisper(arguments: argparse.Namespace) -> bool:
 def log_level(arguments: argparse.Namespace) -> int:
     if arguments.verbose:
         return logging.DEBUG
-    return logging.INFO if is_automatic(arguments.device) else logging.WARNING
+    return logging.INFO if arguments.device in ("auto", "auto-gpu") else logging.WARNING
 
 
 @contextlib.contextmanager
@@ -124,7 +124,7 @@ def _lines_of(path: Path) -> list[str]:
             data = file.read(_LARGEST_FILE + 1)
         if len(data) > _LARGEST_FILE:
             raise wavo.UsageError(f"{path}: a file of key terms can be at most {_LARGEST_FILE >> 20} MiB")
-        return data.decode(json.detect_encoding(data)).splitlines()
+        return open_text(io.BytesIO(data)).read().splitlines()
     except OSError as error:
         raise wavo.UsageError(f"{path}: cannot read the key terms: {error.strerror}") from error
     except UnicodeError as error:

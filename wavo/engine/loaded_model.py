@@ -53,3 +53,8 @@ class LoadedModel:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def scheduler_of(model: LoadedModel) -> Scheduler:
+    """The scheduler behind a public model, for wavo's own tools and tests."""
+    return model._scheduler

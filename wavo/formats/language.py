@@ -1,6 +1,5 @@
 """Which language a speech checkpoint is in. Most do not say so in their config, and English is no safe guess."""
 
-import hashlib
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,7 @@ from wavo.formats.model_file import ModelFile
 
 CARD = "README.md"
 KEY = "general.languages"
-_IS_STATED = "wavo.language_is_stated"  # release 0.1.0 wrote English where it did not know
+_IS_STATED = "wavo.language_is_stated"
 _MAX_CARD_BYTES = 1 << 20
 
 _ISO_639_1 = """
@@ -23,8 +22,6 @@ _SHORTER = {"eng": "en", "jpn": "ja", "jp": "ja", "zho": "zh", "chi": "zh", "cmn
 _MAKERS = ("usefulsensors", "moonshine-ai", "onnx-community")
 _ENGLISH_NAME = re.compile("moonshine-(tiny|base|streaming-(tiny|small|medium))(-onnx)?")
 _FAMILY_WORD = "(?:moonshine|streaming|tiny|base|small|medium)"
-# The makers' English weights, known in a folder of any name: Moonshine Voice's tiny, and the ONNX export of base.
-_ENGLISH_DIGESTS = ("5fd593744e435b90", "682f0264ebec1922")
 
 
 def language_of(name: str, folder: Path | None, config: ModelFile | None = None) -> str | None:
@@ -35,13 +32,6 @@ def language_of(name: str, folder: Path | None, config: ModelFile | None = None)
     if len(stated) == 1:
         return stated[0]
     return named if not stated or named in stated else None
-
-
-def language_of_weights(model: ModelFile) -> str | None:
-    digest = hashlib.sha256()
-    for name in sorted(model.tensors):
-        digest.update(model.tensors[name].data.data)
-    return "en" if digest.hexdigest()[:16] in _ENGLISH_DIGESTS else None
 
 
 def labelled(model: ModelFile, language: str | None) -> ModelFile:
@@ -55,8 +45,10 @@ def is_code(language: object) -> bool:
     return isinstance(language, str) and bool(re.fullmatch("[a-z]{2,3}", language))
 
 
-def may_be_a_guess(conversion: ModelFile) -> bool:
-    return conversion.texts(KEY, []) == ["en"] and _IS_STATED not in conversion.metadata
+def is_unmigrated(conversion: ModelFile) -> bool:
+    """Whether it is a Moonshine of format version 1, which says English where its language was not known."""
+    is_english = conversion.texts(KEY, []) == ["en"]
+    return is_english and _IS_STATED not in conversion.metadata and conversion.architecture.startswith("moonshine")
 
 
 def _full_name(folder: Path) -> str:

@@ -3,6 +3,7 @@
 It is a config and two pairs of files. In each pair, the meta file lists the offset and length of each item of the data.
 """
 
+import io
 import math
 import re
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import numpy as np
 
 from wavo.formats import token_types
 from wavo.formats.model_file import MAX_LAYERS, MAX_TOKENS, Buffer, ModelFile, StoredTensor
+from wavo.fs import open_text
 from wavo.graph.weights import F32, Bytes
 
 _MAX_CONFIG_BYTES = 1 << 16
@@ -43,7 +45,7 @@ def _config(data: Buffer, name: str) -> ModelFile:
     """Lines of a key and its value, up to any #. Of two with one key, the first counts."""
     if len(data) > _MAX_CONFIG_BYTES:
         ModelFile(name, {}, {}).refuse("it is too large to be a snapshot's config")
-    pairs = re.findall(r"^(\w+)[ \t]+([^#\r\n]*)", data[:].decode("utf-8-sig", "replace"), re.MULTILINE)
+    pairs = re.findall(r"^(\w+)[ \t]+([^#\r\n]*)", open_text(io.BytesIO(data), "replace").read(), re.MULTILINE)
     texts = {key: text.strip() for key, text in reversed(pairs)}
     values = {key: int(text) if re.fullmatch("[0-9]{1,18}", text) else text for key, text in texts.items()}
     return ModelFile(name, values, {})

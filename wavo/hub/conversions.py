@@ -4,15 +4,21 @@ A repository's label is OWNER--NAME, and its variant a type. A folder's label is
 its variant a hash of what it held.
 """
 
+import contextlib
 import re
 import tempfile
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from wavo.errors import ModelError, OutputError, reason
+from wavo.formats.gguf import parse_gguf, read_gguf
+from wavo.formats.language import labelled, language_of
+from wavo.formats.model_file import ModelFile
 from wavo.fs import cache_folder, writing
+from wavo.hub import hf_cache
 from wavo.hub.catalog import TYPES
 
 DEFAULT_TYPE = "default"  # which type that is, only the source can tell
@@ -73,6 +79,23 @@ def from_folder(folder: Path) -> Path:
         if older != path:
             remove(older)
     return path
+
+
+def migrated(path: Path, name: str, folder: Path | None) -> ModelFile:
+    """Rewrites a conversion of format version 1 with the language that its source states, and returns it.
+
+    `folder` is the source, unless that is a repository. Any other program's file is left as it is.
+    """
+    source = next((conversion.source for conversion in conversions() if conversion.path == path), None)
+    if source is None:
+        return read_gguf(path, name)
+    from wavo.formats.convert.writer import write_gguf
+
+    language = language_of(source, folder or next(iter(hf_cache.snapshots(source)), None))
+    file = labelled(parse_gguf(path.read_bytes(), name), language or "en")
+    with contextlib.suppress(OutputError):  # a read-only cache is corrected at each load instead
+        write_gguf(file, path, file.main_type)
+    return replace(file, path=path)
 
 
 def remove(path: Path) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from wavo.errors import ModelError, UsageError, warn
 from wavo.formats import gguf
-from wavo.formats.language import KEY, is_code, labelled, language_of, may_be_a_guess
+from wavo.formats.language import KEY, is_code, is_unmigrated, labelled
 from wavo.formats.model_file import ModelFile, map_file
 from wavo.hub import catalog
 from wavo.hub.catalog import Kind
@@ -82,17 +82,15 @@ def looks_like_path(text: str) -> bool:
 
 
 def read_located(path: Path, name: str) -> ModelFile:
-    """The GGUF model that `name` led to. A conversion that an older release kept gets its source's language."""
-    file, typed = gguf.read_gguf(path, name), Path(os.path.expanduser(name))  # noqa: PTH111
-    if path == typed or not may_be_a_guess(file):
+    """Reads the GGUF model that `name` led to. A kept conversion of format version 1 is migrated first."""
+    file = gguf.read_gguf(path, name)
+    typed = Path(os.path.expanduser(name))  # noqa: PTH111
+    if path == typed or not is_unmigrated(file):
         return file
-    from wavo.hub import conversions, hf_cache
+    from wavo.hub import conversions
 
-    source = next((conversion.source for conversion in conversions.conversions() if conversion.path == path), None)
-    if source is None:
-        return file
-    folders = [typed] if os.path.isdir(typed) else hf_cache.snapshots(source)  # noqa: PTH112
-    return labelled(file, language_of(source, next(iter(folders), None)))
+    del file  # Windows cannot replace a file that is mapped
+    return conversions.migrated(path, name, typed if os.path.isdir(typed) else None)  # noqa: PTH112
 
 
 def catalog_entry(source: Source) -> catalog.Entry | None:

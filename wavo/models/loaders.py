@@ -9,12 +9,13 @@ import numpy as np
 
 from wavo.formats.model_file import MAX_LAYERS, ModelFile
 from wavo.graph.ops import MAX_POSITIONS, UNLIMITED, Activation, Function, Heads, Linear, Norm, Rotary
-from wavo.graph.weights import Floats, Roundable, Weight
+from wavo.graph.weights import Roundable, Weight
 from wavo.nn.layers import Conv, CrossAttention, Layer, Module, SelfAttention, rotary, sequence
 
 # The attention shapes that the kernels take, and the four matrices that every family has.
 
 MAX_HEAD_SIZE = 256
+_PARTS = "q", "k", "v", "out"
 
 
 def supported(file: ModelFile, heads: Heads) -> Heads:
@@ -100,34 +101,34 @@ class SpeechLoader:
         return Layer(self.norm(f"{block}.norm_attn"), attention, self.mlp(block))
 
     def decoder_layer(self, block: str, mlp: Module, rope: Rotary | None) -> Layer:
-        query, key_value, out = self._projections(f"{block}.cross_attn", "q", "k v", "out")
+        cross = f"{block}.cross_attn"
+        q_proj = self._projection(cross, "q")
+        kv_proj = self._projection(cross, "k", "v")
+        out_proj = self._projection(cross, "out")
         return Layer(
             self.norm(f"{block}.norm_self"),
             self._self_attention(f"{block}.self_attn", self.heads(ahead=0), rope),
             mlp,
-            CrossAttention(sequence(self.norm(f"{block}.norm_cross"), query), key_value, out, self.heads(cross=True)),
+            CrossAttention(
+                sequence(self.norm(f"{block}.norm_cross"), q_proj), kv_proj, out_proj, self.heads(cross=True)
+            ),
         )
 
     def _self_attention(self, name: str, heads: Heads, rope: Rotary | None) -> SelfAttention:
-        qkv, out = self._projections(name, "q k v", "out")
-        return SelfAttention(qkv, out, heads, rope)
+        return SelfAttention(self._projection(name, "q", "k", "v"), self._projection(name, "out"), heads, rope)
 
-    def _projections(self, name: str, *groups: str) -> list[Linear]:
-        """A linear layer for each group of an attention's matrices."""
-        parts = "q", "k", "v", "out"
-        matrices = projections(self.file, [f"{name}.{part}" for part in parts], self.heads(), self.width)
-        weights = dict(zip(parts, matrices, strict=True))
-
-        def bias(part: str) -> Floats:
-            rows = weights[part].rows  # one on the keys would change no softmax, so they have none
-            return np.zeros(rows, np.float32) if part == "k" else self.file.floats(f"{name}.{part}.bias", rows)
-
-        return [
-            Linear(
-                tuple(map(weights.__getitem__, group)), np.hstack(list(map(bias, group))) if self.has_biases else None
-            )
-            for group in map(str.split, groups)
+    def _projection(self, name: str, *parts: str) -> Linear:
+        """One linear layer for these of an attention's matrices, with their outputs side by side."""
+        matrices = projections(self.file, [f"{name}.{part}" for part in _PARTS], self.heads(), self.width)
+        weights = tuple(matrices[_PARTS.index(part)] for part in parts)
+        if not self.has_biases:
+            return Linear(weights)
+        biases = [
+            # A bias on the keys would change no softmax, so they have none.
+            np.zeros(weight.rows, np.float32) if part == "k" else self.file.floats(f"{name}.{part}.bias", weight.rows)
+            for part, weight in zip(parts, weights, strict=True)
         ]
+        return Linear(weights, np.hstack(biases))
 
 
 # What the text families share: reading llama.cpp's keys and tensor names.

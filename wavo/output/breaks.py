@@ -4,7 +4,7 @@ import functools
 import re
 
 from wavo.languages import UNDETERMINED, code_of
-from wavo.output.transcript import Word
+from wavo.output.segment import Word
 
 _SENTENCE_ENDS = tuple(".?!…。？！؟۔।॥։።။។")
 _CLAUSE_ENDS = tuple(",;:—、，；：،؛")

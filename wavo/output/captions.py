@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from wavo.languages import space_of
 from wavo.output.breaks import break_strength, mark_strength
-from wavo.output.corrections import split_text, spread
-from wavo.output.transcript import Segment, Word
+from wavo.output.segment import Segment, Word, reconciled, split_text, spread
 
 SHORTEST_MS, LONGEST_MS = 834, 7000
 CHARACTERS_PER_SECOND = 17
@@ -61,7 +60,9 @@ def captions(segments: Sequence[Segment], layout: Layout) -> Iterator[Caption]:
 
 
 def _words_of(segment: Segment, language: str) -> list[Word]:
-    words = segment.words or spread(split_text(space_of(language) + segment.text, language), segment.start, segment.end)
+    """Its timed words, or else its text's, spaced evenly."""
+    words = reconciled(segment, language).words
+    words = words or spread(split_text(space_of(language) + segment.text, language), segment.start, segment.end)
     return [replace(word, word=re.sub(r"\s+", " ", word.word)) for word in words if word.word.strip()]
 
 

@@ -16,7 +16,8 @@ from wavo.errors import OutputError, UsageError
 from wavo.fs import copy_permissions, create, is_among, target_of, write_all, writing
 from wavo.notices import Notice
 from wavo.output import markers
-from wavo.output.transcript import Segment, Transcript
+from wavo.output.segment import Segment
+from wavo.output.transcript import Transcript
 from wavo.output.writers import Formatter, format_of
 
 _UNKNOWN_SIZE = 0xFFFFFFFF

@@ -1,4 +1,4 @@
-"""Opens a JSON transcript of wavo's or openai-whisper's, which a person may have corrected."""
+"""Reads a JSON transcript of wavo's or openai-whisper's, which a person may have corrected."""
 
 import collections
 import itertools
@@ -6,127 +6,112 @@ import json
 import math
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, NoReturn, Self
+from typing import IO, Annotated, Any
 
-from wavo.errors import WavoError, reason, warn
+import msgspec
+
+from wavo.errors import UsageError, WavoError, reason, warn
 from wavo.languages import UNDETERMINED, code_of, marks_words
-from wavo.notices import Notice
-from wavo.output.corrections import is_reworded, reconciled
-from wavo.output.transcript import Segment, Transcript, Word, compression_ratio, valid_unicode
+from wavo.notices import Notice, NoticeKind
+from wavo.output.segment import Segment, Word, is_reworded, reconciled
+from wavo.output.transcript import Transcript, compression_ratio, valid_unicode
 
-# Takes values out of JSON that a person may have edited, and names the place of any that is wrong.
-
-_LATEST_SECONDS = 10**9
-_REQUIRED: Any = object()
-
-
-class JsonObject:
-    """A key that is null counts as absent."""
-
-    def __init__(self, value: object, file_name: str, place: str = "") -> None:
-        if not isinstance(value, dict):
-            raise WavoError(f"{file_name}: {place or 'a transcript'} must be an object, {{…}}, not {_shown(value)}")
-        self.fields: dict[str, Any] = value
-        self._file_name, self.place = file_name, place
-
-    def text(self, key: str, default: str = _REQUIRED) -> str:
-        return _printable(self._get(key, (str,), "text in quotes", default))
-
-    def name(self, key: str) -> str | None:
-        """Text or a whole number, if there is any."""
-        return _printable(str(self._get(key, (str, int), "text in quotes", ""))).strip() or None
-
-    def flag(self, key: str) -> bool:
-        return bool(self._get(key, (bool,), "true or false", False))
-
-    def score(self, key: str, default: float) -> float:
-        """Whisper can write NaN, which is not JSON and must not be passed on."""
-        value = float(str(self._get(key, (int, float), "a number", default)))  # by way of text, nothing overflows
-        return value if math.isfinite(value) else default
-
-    def seconds(self, key: str, default: float = _REQUIRED) -> float:
-        value = self._get(key, (int, float), "a number of seconds", default)
-        if not 0 <= value <= _LATEST_SECONDS:
-            self._refuse(key, f"must be from 0 to {_LATEST_SECONDS:,} seconds, not {_shown(value)}")
-        return float(value)
-
-    def span(self) -> tuple[float, float]:
-        start, end = self.seconds("start"), self.seconds("end")
-        if end < start:
-            self._refuse("end", f"is {end}, which is before its start, {start}")
-        return start, end
-
-    def whole_numbers(self, key: str) -> list[int]:
-        values = self._get(key, (list,), "a list", [])
-        if any(type(value) not in (int, float) or value % 1 for value in values):
-            self._refuse(key, f"must hold whole numbers, not {_shown(values)}")
-        return list(map(int, values))
-
-    def objects(self, key: str, *, is_required: bool = False) -> list[Self]:
-        values = self._get(key, (list,), "a list", _REQUIRED if is_required else [])
-        place = self._place_of(key)
-        return [type(self)(value, self._file_name, f"{place}[{index}]") for index, value in enumerate(values)]
-
-    def _get(self, key: str, types: tuple[type, ...], wanted: str, default: object) -> Any:
-        value = self.fields.get(key)
-        if value is None:
-            return self._refuse(key, "is missing") if default is _REQUIRED else default
-        if type(value) not in types:
-            self._refuse(key, f"must be {wanted}, not {_shown(value)}")
-        return value
-
-    def _place_of(self, key: str) -> str:
-        return f"{self.place}.{key}" if self.place else key
-
-    def _refuse(self, key: str, fault: str) -> NoReturn:
-        raise WavoError(f"{self._file_name}: {self._place_of(key)} {fault}")
-
-
-def _printable(text: str) -> str:
-    """A control character would break a subtitle or a row of a table."""
-    return re.sub("[\x00-\x1f\x7f-\x9f]", " ", valid_unicode(text))
-
-
-def _shown(value: object) -> str:
-    text = json.dumps(value, ensure_ascii=False)
-    return valid_unicode(text if len(text) <= 40 else text[:40] + "…")
-
+File = str | os.PathLike[str] | IO[bytes] | IO[str]
 
 _MOST_MEGABYTES = 100  # days of speech, with word times
 _HARMLESS_OVERLAP_SECONDS = 0.5
 
+# The JSON's shape. An optional key that is null counts as absent, and unknown keys are passed over.
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=10**9)]
 
-def read_transcript(path: str | os.PathLike[str] | BinaryIO, /) -> Transcript:
-    """Reads a JSON transcript from a path or a binary file. A segment's text and times win over its words'."""
-    name = _name_of(path)
-    document = JsonObject(_parsed(path, name), name)
-    language = document.text("language", UNDETERMINED)
-    language = language if marks_words(code_of(language)) else code_of(language)  # Whisper may write its name
-    entries = document.objects("segments", is_required=True)
-    segments = [_segment(entry, language) for entry in entries]
+
+class _Span(msgspec.Struct):
+    start: _Seconds
+    end: _Seconds
+
+    def __post_init__(self) -> None:
+        if self.end < self.start:
+            raise ValueError(f"The end is {self.end}, which is before the start, {self.start}")
+
+
+class _Word(_Span):
+    word: str
+    probability: float | None = None
+
+
+class _Segment(_Span):
+    text: str
+    tokens: list[Annotated[float, msgspec.Meta(multiple_of=1)]] | None = None  # some tools write 5.0 for 5
+    avg_logprob: float | None = None
+    no_speech_prob: float | None = None
+    truncated: bool | None = None
+    words: list[_Word] | None = None
+    speaker: str | int | None = None
+    id: Any = None
+    compression_ratio: Any = None
+
+
+class _Notice(msgspec.Struct):
+    kind: NoticeKind
+    message: str
+    start: _Seconds
+    end: _Seconds
+    remedy: dict[str, str | int | bool] | None = None
+
+
+class _Document(msgspec.Struct):
+    segments: list[_Segment]
+    text: str | None = None
+    language: str | None = None
+    duration: _Seconds | None = None
+    notices: list[_Notice] | None = None
+    source: str | None = None
+    partial: bool | None = None
+    translated_from: str | None = None
+
+
+def read_transcript(source: File | Mapping[str, Any], /) -> Transcript:
+    """Reads a transcript from JSON, as a path or an open file, or from the dict that `Transcript.to_dict` gives.
+
+    A segment's text and times win over its words'.
+    """
+    name = _name_of(source)
+    try:
+        document = msgspec.convert(source if isinstance(source, Mapping) else _parsed(source, name), _Document)
+    except (msgspec.ValidationError, OverflowError, UnicodeError) as error:
+        raise WavoError(f"{name}: {error}") from error
+    language = UNDETERMINED if document.language is None else _printable(document.language)
+    if not marks_words(code_of(language)):
+        language = code_of(language)  # Whisper may write its name
+    segments = [_segment(entry, language) for entry in document.segments]
+    last_end = max((segment.end for segment in segments), default=0.0)
     transcript = Transcript(
-        segments=[reconciled(segment) for segment in sorted(segments, key=lambda it: it.start)],
-        duration=document.seconds("duration", max((segment.end for segment in segments), default=0.0)),
+        segments=[reconciled(segment, language) for segment in sorted(segments, key=lambda each: each.start)],
+        duration=last_end if document.duration is None else document.duration,
         language=language,
-        notices=list(map(_notice, document.objects("notices"))),
-        source=document.text("source", "") or None,
-        partial=document.flag("partial"),
-        translated_from=document.text("translated_from", "") or None,
+        notices=list(map(_notice, document.notices or ())),
+        source=_printable(document.source) or None,
+        partial=bool(document.partial),
+        translated_from=_printable(document.translated_from) or None,
     )
-    whole_text = document.text("text", "")
-    if whole_text and not any(map(_shows_correction, entries, segments, range(len(entries)))):
-        _warn_of_unused_text(name, whole_text, segments)
+    if document.text and not any(map(_shows_correction, document.segments, segments, itertools.count())):
+        _warn_of_unused_text(name, _printable(document.text), segments)
     _warn_of_overlap(name, transcript.segments)
     return transcript
 
 
-def _name_of(file: str | os.PathLike[str] | BinaryIO) -> str:
-    name = os.fspath(file) if isinstance(file, str | os.PathLike) else getattr(file, "name", "transcript")
+def _name_of(source: File | Mapping[str, Any]) -> str:
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source)
+    if not (isinstance(source, Mapping) or hasattr(source, "read")):
+        raise UsageError(f"a transcript is read from a path, an open file or a dict, not {source!r:.40}")
+    name = getattr(source, "name", "transcript")
     return "stdin" if name == 0 else str(name)
 
 
-def _parsed(file: str | os.PathLike[str] | BinaryIO, name: str) -> object:
+def _parsed(file: File, name: str) -> object:
     try:
         data = _contents(file)
         if len(data) > _MOST_MEGABYTES * 10**6:
@@ -141,14 +126,14 @@ def _parsed(file: str | os.PathLike[str] | BinaryIO, name: str) -> object:
         raise WavoError(f"{name}: {reason(error)}") from error
 
 
-def _contents(file: str | os.PathLike[str] | BinaryIO) -> bytes:
-    """Stops once it is past the limit."""
+def _contents(file: File) -> bytes:
+    """The file's bytes, up to a little past the limit."""
     if isinstance(file, str | os.PathLike):
         with Path(file).open("rb") as opened:
             return _contents(opened)
     data = bytearray()
     while len(data) <= _MOST_MEGABYTES * 10**6 and (part := file.read(1 << 20)):
-        data += part
+        data += part.encode(errors="surrogatepass") if isinstance(part, str) else part
     return bytes(data)
 
 
@@ -161,36 +146,44 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return fields
 
 
-def _segment(entry: JsonObject, language: str) -> Segment:
-    start, end = entry.span()
+def _segment(entry: _Segment, language: str) -> Segment:
+    words = [
+        Word(_printable(word.word), word.start, word.end, _finite(word.probability, 1.0)) for word in entry.words or ()
+    ]
     return Segment(
-        start=start,
-        end=end,
-        text=entry.text("text").strip(),
-        tokens=entry.whole_numbers("tokens"),
-        avg_logprob=entry.score("avg_logprob", 0.0),
-        truncated=entry.flag("truncated"),
-        words=[
-            Word(word.text("word"), *word.span(), word.score("probability", 1.0)) for word in entry.objects("words")
-        ],
-        speaker=entry.name("speaker"),
-        no_speech_prob=entry.score("no_speech_prob", 0.0),
+        start=entry.start,
+        end=entry.end,
+        text=_printable(entry.text).strip(),
+        tokens=list(map(int, entry.tokens or ())),
+        avg_logprob=_finite(entry.avg_logprob, 0.0),
+        truncated=bool(entry.truncated),
+        words=words,
+        speaker=_printable(entry.speaker).strip() or None,
+        no_speech_prob=_finite(entry.no_speech_prob, 0.0),
         language=language,
     )
 
 
-def _notice(entry: JsonObject) -> Notice:
-    start, end = entry.seconds("start"), entry.seconds("end")
-    return Notice(kind=entry.text("kind"), message=entry.text("message"), start=start, end=end)
+def _notice(entry: _Notice) -> Notice:
+    message = _printable(entry.message)
+    return Notice(kind=entry.kind, message=message, start=entry.start, end=entry.end, remedy=entry.remedy or {})
 
 
-def _shows_correction(entry: JsonObject, segment: Segment, index: int) -> bool:
+def _printable(value: str | int | None) -> str:
+    """The value as text without control characters, which would break a subtitle or a row of a table."""
+    return "" if value is None else re.sub("[\x00-\x1f\x7f-\x9f]", " ", valid_unicode(str(value)))
+
+
+def _finite(score: float | None, default: float) -> float:
+    """The score, or else the default. Whisper can write NaN, which is not JSON and must not be passed on."""
+    return score if score is not None and math.isfinite(score) else default
+
+
+def _shows_correction(entry: _Segment, segment: Segment, index: int) -> bool:
     """Whether the segment was visibly edited or moved, which explains why the whole text differs."""
-    ratio = compression_ratio(segment.text)
-    is_ours = "truncated" in entry.fields  # Whisper's ratio is not of one segment
-    has_other_ratio = is_ours and entry.fields.get("compression_ratio", ratio) != ratio
-    is_numbered_otherwise = entry.fields.get("id", index) != index
-    return is_reworded(segment) or has_other_ratio or is_numbered_otherwise
+    is_ours = entry.truncated is not None  # Whisper's ratio is not of one segment
+    has_other_ratio = is_ours and entry.compression_ratio not in (None, compression_ratio(segment.text))
+    return is_reworded(segment) or has_other_ratio or entry.id not in (None, index)
 
 
 def _warn_of_unused_text(name: str, whole_text: str, segments: list[Segment]) -> None:

@@ -13,7 +13,7 @@ from wavo.output.captions import (
     captions,
     display_width,
 )
-from wavo.output.transcript import Segment
+from wavo.output.segment import Segment
 
 # A cue may run on until the next appears, which may appear early if the one after that cuts it short.
 _UNSETTLED_COUNT = 2

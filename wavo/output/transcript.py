@@ -5,39 +5,9 @@ import zlib
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from wavo.languages import UNDETERMINED, space_of
+from wavo.languages import space_of
 from wavo.notices import Notice
-
-
-@dataclass(frozen=True)
-class Word:
-    word: str  # with the space before it, if the language has one, so that words concatenate
-    start: float
-    end: float
-    probability: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class Segment:
-    """A sentence or a phrase."""
-
-    start: float
-    end: float
-    text: str
-    tokens: list[int]
-    avg_logprob: float
-    truncated: bool  # the model looped or gave up here, and words may be missing
-    words: list[Word]  # empty unless word times were asked for
-    speaker: str | None = None  # "1", "2" and so on, where channels were read apart
-    no_speech_prob: float = 0.0  # by the voice detector; 0 without it
-    language: str = field(default=UNDETERMINED, compare=False)  # of its text; known before its transcript is
-
-
-@dataclass(frozen=True, kw_only=True)
-class Event(Segment):
-    """A live phrase: as heard so far, or, if `final`, as it will stay."""
-
-    final: bool
+from wavo.output.segment import Segment, Word, reconciled
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,16 +26,17 @@ class Transcript:
 
     @property
     def words(self) -> list[Word]:
-        return [word for segment in self.segments for word in segment.words]
+        return [word for segment in self.segments for word in reconciled(segment, self.language).words]
 
     def to_dict(self) -> dict[str, Any]:
-        """What the JSON format holds."""
+        """What the JSON format holds. `read_transcript` turns it back."""
         segments = [segment_fields(segment, index, self.language) for index, segment in enumerate(self.segments)]
         return {"language": self.language, "segments": segments} | closing_fields(self)
 
 
 def segment_fields(segment: Segment, index: int, language: str) -> dict[str, Any]:
     """As in openai-whisper, a segment's text keeps its leading space, and so equals its words joined."""
+    segment = reconciled(segment, language)
     start = round(segment.start, 3)
     return {
         "id": index,
@@ -86,22 +57,23 @@ def segment_fields(segment: Segment, index: int, language: str) -> dict[str, Any
 
 def closing_fields(transcript: Transcript) -> dict[str, Any]:
     """Those that follow the segments, since a live transcript knows them last."""
-    notices = [
-        {
-            "kind": notice.kind,
-            "message": valid_unicode(notice.message),
-            "start": round(notice.start, 3),
-            "end": round(notice.end, 3),
-        }
-        for notice in transcript.notices
-    ]
     return {
         "duration": round(transcript.duration, 3),
         "source": transcript.source and valid_unicode(transcript.source),
         "partial": transcript.partial,
         **({"translated_from": transcript.translated_from} if transcript.translated_from else {}),
-        "notices": notices,
+        "notices": list(map(notice_fields, transcript.notices)),
         "text": transcript.text,
+    }
+
+
+def notice_fields(notice: Notice) -> dict[str, Any]:
+    return {
+        "kind": str(notice.kind),
+        "message": valid_unicode(notice.message),
+        "start": round(notice.start, 3),
+        "end": round(notice.end, 3),
+        **({"remedy": dict(notice.remedy)} if notice.remedy else {}),
     }
 
 

@@ -14,8 +14,9 @@ from wavo.errors import UsageError
 from wavo.fs import write_atomically
 from wavo.output import markers
 from wavo.output.captions import Layout
+from wavo.output.segment import Segment
 from wavo.output.subtitles import Cue, Subtitles
-from wavo.output.transcript import Segment, Transcript, closing_fields, segment_fields
+from wavo.output.transcript import Transcript, closing_fields, segment_fields
 
 OUTPUT_FORMATS = ("txt", "json", "srt", "vtt", "tsv")
 SUBTITLES = ("srt", "vtt")

@@ -3,7 +3,9 @@
 import asyncio
 from dataclasses import asdict
 from pathlib import Path
+from typing import Annotated
 
+from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.websockets import WebSocket
@@ -11,13 +13,19 @@ from starlette.websockets import WebSocket
 import wavo
 from wavo.serve import models
 from wavo.serve.live import Decoder, Encoding, LiveStream, Socket, converse, open_stream
-from wavo.serve.refusal import Fields, RefusalError
+from wavo.serve.refusal import RefusalError, checked, json_object
 from wavo.serve.service import Service
 from wavo.serve.uploads import Emit, EventStream, Form
 
 _POLICY = "default-src 'self'; media-src blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 _TYPES = {".html": "text/html; charset=utf-8", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _FILES = {path.name: path for path in Path(__file__).with_name("static").iterdir() if path.suffix in _TYPES}
+
+
+class _LiveSettings(Struct):
+    model: str | None = None
+    rate: Annotated[int, Meta(ge=8000, le=384_000)] = 16000
+    keywords: list[str] | None = None
 
 
 async def file(request: Request) -> Response:
@@ -65,10 +73,10 @@ async def _caption(socket: Socket) -> None:
     """After its settings, the page sends all the audio that it has whenever it is answered; then text, to stop."""
     live = None
     try:
-        wishes = Fields.parse(str(await socket.receive()))
-        served = models.find(socket.speaker.service.models, wishes.get("model", ""))
-        decoder = Decoder(Encoding("PCM_16", wishes.whole_number("rate", 16000, 8000, 384_000)))
-        keywords, rate = served.keywords(wishes.texts("keywords")), decoder.encoding.rate
+        settings = checked(json_object(str(await socket.receive())), _LiveSettings)
+        served = models.find(socket.speaker.service.models, settings.model)
+        decoder = Decoder(Encoding("PCM_16", settings.rate))
+        keywords, rate = served.keywords(settings.keywords or []), decoder.encoding.rate
         live = await open_stream(socket.speaker, served, rate, keywords, pause=None, partials=True)
         await socket.send({"events": []})
         while isinstance(message := await socket.receive(), bytes):

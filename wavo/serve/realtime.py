@@ -1,6 +1,7 @@
 """WebSocket /v1/realtime, for transcription: its events, and the items that they make of the audio."""
 
 import base64
+import contextlib
 import functools
 import secrets
 from collections.abc import Awaitable, Sequence
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+from msgspec import Struct
 from starlette.websockets import WebSocket
 
 import wavo
@@ -23,13 +25,19 @@ from wavo.serve.live import (
     converse,
     open_stream,
 )
-from wavo.serve.realtime_session import Session
-from wavo.serve.refusal import Fields, RefusalError
+from wavo.serve.realtime_session import Session, SessionChanges
+from wavo.serve.refusal import RefusalError, checked, json_object, quoted
 from wavo.serve.service import Service
 
 # WebSocket /v1/realtime, for transcription.
 
 _EVENTS = ("session.update", "input_audio_buffer.append", "input_audio_buffer.commit", "input_audio_buffer.clear")
+
+
+class _Event(Struct):
+    type: str | None = None
+    session: SessionChanges | None = None
+    audio: str | None = None
 
 
 async def answer(service: Service, websocket: WebSocket) -> None:
@@ -64,16 +72,16 @@ class _Conversation:
         """A mistake costs the client only that event."""
         event_id = None
         try:
-            event = Fields.parse(message if isinstance(message, str) else "")
-            event_id = event.get("event_id", "") or None
-            await self._obey(event)
+            values = json_object(message if isinstance(message, str) else "")
+            event_id = values["event_id"] if isinstance(values.get("event_id"), str) else None
+            await self._obey(checked(values, _Event))
         except RefusalError as refusal:
             if refusal.status not in (400, 404):
                 raise
             await self._tell("error", error=refusal.details | {"event_id": event_id})
 
-    async def _obey(self, event: Fields) -> None:
-        match event.get("type", ""):
+    async def _obey(self, event: _Event) -> None:
+        match event.type:
             case "input_audio_buffer.append":
                 await self._turns.append(_audio(event))
             case "input_audio_buffer.commit":
@@ -82,20 +90,21 @@ class _Conversation:
                 await self._turns.clear()
             case "session.update":
                 loaded = self._socket.speaker.service.models
-                await self._turns.update(self._turns.session.updated(event.within("session"), loaded))
+                await self._turns.update(self._turns.session.updated(event.session or SessionChanges(), loaded))
                 await self._describe("session.updated")
             case _:
-                raise event.refusal("type", f"must be one of {', '.join(_EVENTS)}")
+                message = f"type must be one of {', '.join(_EVENTS)}, not {quoted(event.type)}"
+                raise RefusalError(400, message, param="type")
 
     async def _describe(self, kind: str) -> None:
         await self._tell(kind, session={"id": self._id, **self._turns.session.described()})
 
 
-def _audio(event: Fields) -> bytes:
-    try:
-        return base64.b64decode(event.values["audio"], validate=True)
-    except (KeyError, TypeError, ValueError):
-        raise RefusalError(400, "audio must be text in base64", param="audio") from None
+def _audio(event: _Event) -> bytes:
+    with contextlib.suppress(ValueError):
+        if event.audio is not None:
+            return base64.b64decode(event.audio, validate=True)
+    raise RefusalError(400, "audio must be text in base64", param="audio")
 
 
 # Turns a Realtime client's audio into items: one for each turn of speech, or for each commit.

@@ -2,19 +2,57 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from wavo.serve import models
 from wavo.serve.live import Encoding
 from wavo.serve.models import Served
-from wavo.serve.refusal import Fields
 
 _FORMATS = {
     "audio/pcm": Encoding("PCM_16", 24000),
     "audio/pcmu": Encoding("ULAW", 8000),
     "audio/pcma": Encoding("ALAW", 8000),
 }
-_SILENCE_MS, _SHORTEST_SILENCE_MS, _LONGEST_SILENCE_MS = 500, 100, 10_000
+_SILENCE_MS = 500
+_SHORTEST_SILENCE_MS = 100
+
+
+# A client's changes. What is left out stays; null gives the default.
+
+
+class _Format(Struct):
+    type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] | None = None
+    rate: Annotated[int, Meta(ge=8000, le=96000)] | None = None
+
+
+class _Transcription(Struct):
+    model: str | UnsetType | None = UNSET
+    language: str | UnsetType | None = UNSET
+    languages: list[str] | UnsetType | None = UNSET
+    keywords: list[str] | UnsetType | None = UNSET
+    prompt: str | None = None
+
+
+class _TurnDetection(Struct):
+    type: Literal["server_vad", "semantic_vad"] | None = None
+    silence_duration_ms: Annotated[int, Meta(ge=0, le=10_000)] | None = None
+
+
+class _Input(Struct):
+    format: _Format | None = None
+    transcription: _Transcription | None = None
+    turn_detection: _TurnDetection | UnsetType | None = UNSET
+
+
+class _Audio(Struct):
+    input: _Input | None = None
+
+
+class SessionChanges(Struct):
+    type: Literal["transcription"] | None = None
+    audio: _Audio | None = None
 
 
 @dataclass(frozen=True)
@@ -30,17 +68,14 @@ class Session:
     def keywords(self) -> dict[str, Any]:
         return self.served.keywords(self.keyterms, self.languages, self.prompt)
 
-    def updated(self, changes: Fields, loaded: Sequence[Served]) -> "Session":
-        """What is not mentioned stays."""
-        if changes.get("type", "transcription") != "transcription":
-            raise changes.refusal("type", "must be 'transcription'")
-        audio = changes.within("audio").within("input")
-        session = self._with_transcription(audio.within("transcription"), loaded)
-        if audio.values.get("format") is not None:
-            session = replace(session, encoding=_encoding(audio.within("format")))
-        if "turn_detection" in audio.values:
-            is_off = audio.values["turn_detection"] is None
-            session = replace(session, silence_ms=None if is_off else _silence_ms(audio.within("turn_detection")))
+    def updated(self, changes: SessionChanges, loaded: Sequence[Served]) -> "Session":
+        audio = (changes.audio and changes.audio.input) or _Input()
+        session = self._with_transcription(audio.transcription or _Transcription(), loaded)
+        if audio.format:
+            encoding = _FORMATS[audio.format.type or "audio/pcm"]
+            session = replace(session, encoding=replace(encoding, rate=audio.format.rate or encoding.rate))
+        if audio.turn_detection is not UNSET:
+            session = replace(session, silence_ms=_silence_ms(audio.turn_detection) if audio.turn_detection else None)
         return session
 
     def described(self) -> dict[str, Any]:
@@ -55,27 +90,17 @@ class Session:
         }
         return {"object": "realtime.transcription_session", "type": "transcription", "audio": {"input": audio}}
 
-    def _with_transcription(self, wanted: Fields, loaded: Sequence[Served]) -> "Session":
+    def _with_transcription(self, wanted: _Transcription, loaded: Sequence[Served]) -> "Session":
         languages = self.languages
-        if wanted.values.keys() & {"language", "languages"}:
-            languages = tuple(filter(None, [wanted.get("language", ""), *wanted.texts("languages")]))
-        served = models.find(
-            loaded if "model" in wanted.values else [self.served, *loaded], wanted.get("model", ""), languages
-        )
-        keyterms = tuple(wanted.texts("keywords")) if "keywords" in wanted.values else self.keyterms
+        if wanted.language is not UNSET or wanted.languages is not UNSET:
+            languages = tuple(each for each in (wanted.language or "", *(wanted.languages or ())) if each)
+        candidates = [self.served, *loaded] if wanted.model is UNSET else loaded
+        served = models.find(candidates, wanted.model or "", languages)
+        keyterms = self.keyterms if wanted.keywords is UNSET else tuple(wanted.keywords or ())
         served.keywords(keyterms, languages)  # refuses a language that it lacks
-        return replace(
-            self, served=served, keyterms=keyterms, languages=languages, prompt=wanted.get("prompt", self.prompt)
-        )
+        prompt = self.prompt if wanted.prompt is None else wanted.prompt
+        return replace(self, served=served, keyterms=keyterms, languages=languages, prompt=prompt)
 
 
-def _encoding(wanted: Fields) -> Encoding:
-    if not (encoding := _FORMATS.get(wanted.get("type", "audio/pcm"))):
-        raise wanted.refusal("type", f"must be one of {', '.join(_FORMATS)}")
-    return replace(encoding, rate=wanted.whole_number("rate", encoding.rate, 8000, 96000))
-
-
-def _silence_ms(wanted: Fields) -> int:
-    if wanted.get("type", "server_vad") not in ("server_vad", "semantic_vad"):
-        raise wanted.refusal("type", "must be server_vad or semantic_vad")
-    return max(wanted.whole_number("silence_duration_ms", _SILENCE_MS, 0, _LONGEST_SILENCE_MS), _SHORTEST_SILENCE_MS)
+def _silence_ms(wanted: _TurnDetection) -> int:
+    return _SILENCE_MS if wanted.silence_duration_ms is None else max(wanted.silence_duration_ms, _SHORTEST_SILENCE_MS)

@@ -1,10 +1,12 @@
 """Why a client gets no transcript. Each protocol passes this on in its own way."""
 
 import json
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
+import msgspec
 from starlette.responses import JSONResponse
 
+T = TypeVar("T")
 _RETRY_SECONDS = 2
 
 
@@ -32,52 +34,21 @@ def quoted(value: object) -> str:
     return f"{value!a:.60}"
 
 
-# Takes values out of a client's JSON, and names any that is wrong.
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        values = json.loads(text)
+    except (ValueError, RecursionError):
+        values = None
+    if not isinstance(values, dict):
+        raise RefusalError(400, "each message must be a JSON object, sent as text", code="invalid_json")
+    return values
 
-T = TypeVar("T")
 
-_KINDS = {str: "text", int: "a whole number", list: "a list", dict: "an object"}
-
-
-class Fields:
-    """A key that is null gives the default."""
-
-    def __init__(self, values: dict[str, Any], place: str = "") -> None:
-        self.values, self._place = values, place
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        try:
-            values = json.loads(text)
-        except (ValueError, RecursionError):
-            values = None
-        if not isinstance(values, dict):
-            raise RefusalError(400, "each message must be a JSON object, sent as text", code="invalid_json")
-        return cls(values)
-
-    def get(self, key: str, default: T) -> T:
-        """Of the default's type."""
-        value, kind = self.values.get(key), type(default)
-        if value is None:
-            return default
-        if type(value) is not kind:
-            raise self.refusal(key, f"must be {_KINDS[kind]}")
-        return value
-
-    def within(self, key: str) -> Self:
-        return type(self)(self.get(key, dict[str, Any]()), f"{self._place}{key}.")
-
-    def texts(self, key: str) -> list[str]:
-        values = self.get(key, list[str]())
-        if not all(isinstance(value, str) for value in values):
-            raise self.refusal(key, "must be a list of texts")
-        return values
-
-    def whole_number(self, key: str, default: int, low: int, high: int) -> int:
-        if not low <= (value := self.get(key, default)) <= high:
-            raise self.refusal(key, f"must be from {low} to {high}")
-        return value
-
-    def refusal(self, key: str, rule: str) -> RefusalError:
-        place = self._place + key
-        return RefusalError(400, f"{place} {rule}, not {quoted(self.values.get(key))}", param=place)
+def checked(values: dict[str, Any], shape: type[T]) -> T:
+    """A client's JSON as a msgspec structure. A value that does not fit is refused, with its place."""
+    try:
+        return msgspec.convert(values, shape)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        fault, _, place = str(error).removesuffix("`").rpartition(" - at `$.")
+        message = f"{place}: {fault:.100}" if fault else f"{error!s:.100}"  # it may quote the value
+        raise RefusalError(400, message, param=place if fault else None) from None

@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 from collections.abc import Sequence
-from typing import cast
+from typing import Annotated, Any, cast
 
+from msgspec import Meta, Struct
 from wyoming.asr import Transcript, TranscriptChunk, TranscriptStart, TranscriptStop
 from wyoming.error import Error
 from wyoming.event import Event, Eventable, async_read_event, async_write_event
@@ -15,13 +16,31 @@ import wavo
 from wavo.serve import models
 from wavo.serve.live import UTTERANCE_PAUSE, Decoder, Deltas, Encoding, Speaker, open_stream
 from wavo.serve.models import Served
-from wavo.serve.refusal import Fields, RefusalError
+from wavo.serve.refusal import RefusalError, checked
 from wavo.serve.service import MOST_KEYTERMS, Service
 
 _LARGEST_PART = 16 << 20  # of an event
 _SUBTYPES = {1: "PCM_U8", 2: "PCM_16", 3: "PCM_24", 4: "PCM_32"}
 _LINGER_SECONDS = 2
 _LONGEST_TERM = 100
+
+
+class _Transcribe(Struct):
+    name: str | None = None
+    language: str | None = None
+    context: dict[str, Any] | None = None
+    transcript_names: list[str] | None = None
+    transcript_terms: list[str] | None = None
+
+
+class _AudioFormat(Struct):
+    width: Annotated[int, Meta(ge=1, le=4)] | None = None
+    rate: Annotated[int, Meta(ge=8000, le=96000)] | None = None
+    channels: Annotated[int, Meta(ge=1, le=8)] | None = None
+
+
+class _Ping(Struct):
+    text: str | None = None
 
 
 class _BoundedReader:
@@ -68,15 +87,15 @@ class _Client:
         writer.transport.set_write_buffer_limits(0)  # so that what was sent has left, when the connection ends
 
     async def run(self) -> None:
-        wishes = Fields({})
+        request = _Transcribe()
         while True:
             event = await self._receive()
             if event.type == "transcribe":
-                wishes = Fields(event.data)
+                request = checked(event.data, _Transcribe)
             elif event.type in ("audio-start", "audio-chunk", "audio-stop"):
                 with self._service.streams.admitted("wyoming"):
-                    await self._transcribe(wishes, event)
-                wishes, self._speaker = Fields({}), Speaker(self._service)
+                    await self._transcribe(request, event)
+                request, self._speaker = _Transcribe(), Speaker(self._service)
 
     async def send(self, message: Eventable) -> None:
         try:
@@ -97,18 +116,18 @@ class _Client:
             if event.type == "describe":
                 await self.send(_info(self._service.models))
             elif event.type == "ping":
-                await self.send(Pong(Fields(event.data).get("text", "") or None))
+                await self.send(Pong(checked(event.data, _Ping).text or None))
             else:
                 return event
 
-    async def _transcribe(self, wishes: Fields, event: Event) -> None:
+    async def _transcribe(self, request: _Transcribe, event: Event) -> None:
         """The audio is read as it comes, so that the text is ready when the speaker is."""
-        languages, context = [wishes.get("language", "")], wishes.get("context", dict[str, object]()) or None
-        served = models.find(self._service.models, wishes.get("name", ""), languages)
-        hints = wishes.texts("transcript_names") + wishes.texts("transcript_terms")
+        languages, context = [request.language or ""], request.context or None
+        served = models.find(self._service.models, request.name, languages)
+        hints = (request.transcript_names or []) + (request.transcript_terms or [])
         keyterms = [term for term in hints if len(term) <= _LONGEST_TERM][:MOST_KEYTERMS]  # no hint may cost a command
         keywords = served.keywords(keyterms, languages)
-        decoder, deltas = Decoder(_encoding(Fields(event.data))), Deltas(keywords["language"] or served.language)
+        decoder, deltas = Decoder(_encoding(event)), Deltas(keywords["language"] or served.language)
         live = await open_stream(self._speaker, served, decoder.encoding.rate, keywords, UTTERANCE_PAUSE)
 
         async def pass_on(phrases: Sequence[wavo.Event]) -> None:
@@ -119,7 +138,7 @@ class _Client:
         try:
             while event.type != "audio-stop":
                 if event.type == "audio-chunk":
-                    if _encoding(Fields(event.data)) != decoder.encoding:
+                    if _encoding(event) != decoder.encoding:
                         raise RefusalError(400, "the audio's rate, width or channels changed after it began")
                     await pass_on(await live.feed(decoder.decode(event.payload or b"")))
                 event = await self._receive()
@@ -132,9 +151,9 @@ class _Client:
         await self.send(TranscriptStop())
 
 
-def _encoding(audio: Fields) -> Encoding:
-    subtype = _SUBTYPES[audio.whole_number("width", 2, 1, 4)]
-    return Encoding(subtype, audio.whole_number("rate", 16000, 8000, 96000), audio.whole_number("channels", 1, 1, 8))
+def _encoding(event: Event) -> Encoding:
+    audio = checked(event.data, _AudioFormat)
+    return Encoding(_SUBTYPES[audio.width or 2], audio.rate or 16000, audio.channels or 1)
 
 
 def _credit(served: Served) -> Attribution:

@@ -1,47 +1,51 @@
-"""Lets asyncio wait for a job."""
+"""Lets asyncio wait for a job, and runs the caller's callbacks on the event loop."""
 
 import asyncio
-import functools
+import inspect
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import TypeVar
 
 from wavo.speech.job import Job
 
 T = TypeVar("T")
-OnLoop = Callable[..., None]  # calls a function with these arguments on the event loop, while the job is awaited
+OnLoop = Callable[..., None]  # has the awaiting task call a function with these arguments
 
 
 async def run_job(new_job: Callable[[OnLoop], Job], work: Callable[[Job, OnLoop], T]) -> T:
-    """The work has a thread of its own: long recordings would keep the loop's few from all their other users."""
+    """Returns what `work` does, once all its callbacks have run, in order. A coroutine among them is awaited.
+
+    The work has a thread of its own: long recordings would keep the loop's few threads from all their other users.
+    """
     loop = asyncio.get_running_loop()
-    outcome: asyncio.Future[T] = loop.create_future()
+    calls: asyncio.Queue[tuple[Callable[..., object], tuple[object, ...]] | None] = asyncio.Queue()  # None ends them
+    started: Future[Job] = Future()
+    outcome: Future[T] = Future()
 
-    def while_awaited(action: Callable[[], object]) -> None:
-        if not outcome.done():
-            try:
-                action()
-            except Exception as error:  # from the caller's function
-                outcome.set_exception(error)
-
-    def on_loop(action: Callable[..., object], *arguments: object) -> None:
+    def on_loop(callback: Callable[..., object] | None, *arguments: object) -> None:
         try:
-            loop.call_soon_threadsafe(while_awaited, functools.partial(action, *arguments))
+            loop.call_soon_threadsafe(calls.put_nowait, callback and (callback, arguments))
         except RuntimeError:  # the loop is closed
-            job.cancel()
+            cancel()
+
+    def cancel() -> None:
+        started.add_done_callback(lambda _: started.result().cancel())
 
     def run() -> None:
         try:
-            jobs.append(job := new_job(on_loop))  # here, since a long list of key terms takes a while to prepare
-            if not outcome.done():
-                on_loop(outcome.set_result, work(job, on_loop))
+            started.set_result(new_job(on_loop))  # here, since a long list of key terms takes a while to prepare
+            outcome.set_result(work(started.result(), on_loop))
         except BaseException as error:
-            on_loop(outcome.set_exception, error)
+            outcome.set_exception(error)
+        on_loop(None)
 
-    jobs: list[Job] = []
     threading.Thread(target=run, name="wavo-job", daemon=True).start()
     try:
-        return await outcome
+        while call := await calls.get():
+            callback, arguments = call
+            if inspect.iscoroutine(result := callback(*arguments)):
+                await result
+        return outcome.result()
     finally:
-        for job in jobs:
-            job.cancel()
+        cancel()

@@ -16,7 +16,7 @@ from wavo.audio.recording import Audio
 from wavo.engine.runners.autoregressive import MAX_SEQUENCES
 from wavo.errors import AudioError
 from wavo.notices import Notice, warn_of
-from wavo.output.transcript import Segment
+from wavo.output.segment import Segment
 from wavo.speech.checkpoint import Checkpoint
 from wavo.speech.chunking.chunk import Chunk
 from wavo.speech.chunking.read_ahead import RUNS_AHEAD, ReadAhead
@@ -49,7 +49,7 @@ class _Underway:
     """A recording whose transcript has not been given out yet."""
 
     chunk_reader: ChunkReader
-    spoken: LanguageId
+    language_id: LanguageId
     assembly: Assembly
     checkpoint: Checkpoint | None
     pending: collections.deque[Recognition] = field(default_factory=collections.deque)
@@ -107,7 +107,7 @@ class Job:
             if not self._recordings or self._recordings[-1].is_cut:
                 self._recordings.append(self._begin(reader.chunk_reader))
             recording = self._recordings[-1]
-            if recording.spoken.is_awaited:
+            if recording.language_id.is_awaited:
                 break
             cut = next(reader.cuts, None)
             if cut is None:
@@ -117,6 +117,8 @@ class Job:
                 recording.seconds_cut = cut.seconds
                 if cut.chunk:
                     self._submit(recording, cut.chunk)
+                else:  # silence, of which several stretches may be waiting
+                    self._report_progress(self._recordings[0])
             if cut is None or not reader.is_on_thread:  # results come before the next block or recording is waited for
                 return True
             if cut is NOT_YET:
@@ -146,14 +148,16 @@ class Job:
         self._has_submitted = True
 
     def _plan(self, recording: _Underway, chunk: Chunk) -> Plan:
-        spoken = recording.spoken
+        language_id = recording.language_id
         if self._options.single_pass:
             attempt = Attempt(chunk, is_single_pass=True, is_aligned=self._options.word_timestamps)
-            return spoken.plan(attempt, plans.decode_once, is_checked=False)
+            return language_id.plan(attempt, plans.decode_once, is_checked=False)
         attempt = Attempt(chunk, encoder_cache=None if self._has_submitted else EncoderCache())
         if known := recording.checkpoint and recording.checkpoint.recall(chunk):
-            return spoken.plan(attempt, lambda _: plans.from_checkpoint(known), is_checked=False)
-        return spoken.plan(attempt, functools.partial(plans.decode_with_fallback, self._recognizer), is_checked=True)
+            return language_id.plan(attempt, lambda _: plans.from_checkpoint(known), is_checked=False)
+        return language_id.plan(
+            attempt, functools.partial(plans.decode_with_fallback, self._recognizer), is_checked=True
+        )
 
     def _has_room(self) -> bool:
         if self._is_first_awaited:
@@ -196,7 +200,7 @@ class Job:
         for hypothesis in hypotheses:
             recording.assembly.add(hypothesis, recording.chunk_reader.recording.notices)
             if not self._options.single_pass:
-                recording.spoken.add(hypothesis)
+                recording.language_id.add(hypothesis)
 
     def _in_order(self, recording: _Underway) -> Iterator[Segment]:
         starts = (recognition.chunk.start for recognition in recording.pending)
@@ -204,15 +208,15 @@ class Job:
         return recording.assembly.take(unread_from=min([uncut_from, *starts]))
 
     def _ended(self, recording: _Underway) -> RecordingEnd:
-        chunk_reader, spoken = recording.chunk_reader, recording.spoken
+        chunk_reader, language_id = recording.chunk_reader, recording.language_id
         if self._progress and not chunk_reader.error:
             seconds = max(recording.seconds_cut - self._options.start, 0.0)
             self._progress(seconds, seconds)
-        notices = chunk_reader.notices(recording.assembly.speakers) + spoken.notices()
+        notices = chunk_reader.notices(recording.assembly.speakers) + language_id.notices()
         warn_of(notices, chunk_reader.recording.name)
-        original = spoken.language if self._options.decoding.translates else None
+        original = language_id.language if self._options.decoding.translates else None
         source = chunk_reader.recording.source
-        return RecordingEnd(recording.seconds_cut, source, notices, chunk_reader.error, spoken.written, original)
+        return RecordingEnd(recording.seconds_cut, source, notices, chunk_reader.error, language_id.written, original)
 
     def _report_progress(self, recording: _Underway) -> None:
         """Chunks that are under way count in part, so that it moves while a batch fills."""

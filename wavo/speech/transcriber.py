@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar, Self, Unpack
 
 import numpy as np
 
+from wavo.arguments import checked_callback, plain_callback
 from wavo.audio.recording import Audio, Recording, is_encoded_file
 from wavo.audio.samples import NO_SAMPLES, Block, checked_rate
 from wavo.audio.tracks import checked_track
@@ -23,8 +24,10 @@ from wavo.hub.catalog import Kind
 from wavo.hub.resolve import open_speech_model
 from wavo.languages import NAMES, UNDETERMINED, checked_language
 from wavo.models import load_speech_model
-from wavo.output.transcript import Segment, Transcript
-from wavo.speech.job import Job, Progress
+from wavo.notices import Notice
+from wavo.output.segment import Segment
+from wavo.output.transcript import Transcript
+from wavo.speech.job import Job, Progress, RecordingEnd
 from wavo.speech.live.captioner import Captioner
 from wavo.speech.live.stream import Stream
 from wavo.speech.options import (
@@ -110,7 +113,7 @@ class Transcriber(LoadedModel):
         task, prompt: for Whisper, "translate" gives English; a prompt is text whose style and spellings it follows.
         checkpoints: a folder that keeps the work on a long file until it is done, for a later call to go on from.
         """
-        job = self._job(self._options(keywords), progress)
+        job = self._job(self._options(keywords), plain_callback("progress", progress))
         ((_, transcript),) = self._transcripts(job, [audio])
         return transcript
 
@@ -125,7 +128,8 @@ class Transcriber(LoadedModel):
     ) -> Transcript:
         """As `transcribe`, without holding up the event loop. Cancelling the task stops the work.
 
-        `on_segment` gets each segment as soon as it is done. Like `progress`, it is called on the loop.
+        `on_segment` gets each segment as soon as it is done. Like `progress`, it is called on the loop, and is
+        awaited if it is an `async def`.
         """
         from wavo.speech.awaiting import OnLoop, run_job  # asyncio is slow to import
 
@@ -137,6 +141,8 @@ class Transcriber(LoadedModel):
             ((_, transcript),) = self._transcripts(job, [audio], on_segment=early)
             return transcript
 
+        progress = checked_callback("progress", progress)
+        on_segment = checked_callback("on_segment", on_segment)
         options = self._options(keywords)
         return await run_job(new_job, work)
 
@@ -147,10 +153,10 @@ class Transcriber(LoadedModel):
         *,
         progress: Progress | None = None,
         **keywords: Unpack[Keywords],
-    ) -> Iterator[Segment]:
+    ) -> SegmentIterator:
         """As `transcribe`, but lazily: each segment comes as soon as it is done."""
-        job = self._job(self._options(keywords), progress, is_watched=True)
-        return _segments(job, audio)
+        job = self._job(self._options(keywords), plain_callback("progress", progress), is_watched=True)
+        return SegmentIterator(job.run([audio]))
 
     def iter_transcripts(
         self,
@@ -171,7 +177,9 @@ class Transcriber(LoadedModel):
         """
         _require_many(audios)
         options = self._options(keywords)
-        job = self._job(options, progress, is_watched=on_segment is not None)
+        on_error = plain_callback("on_error", on_error)
+        on_segment = plain_callback("on_segment", on_segment)
+        job = self._job(options, plain_callback("progress", progress), is_watched=on_segment is not None)
         return self._transcripts(job, audios, on_error, on_segment, may_be_slow=not isinstance(audios, Sequence))
 
     def transcribe_many(
@@ -185,6 +193,8 @@ class Transcriber(LoadedModel):
     ) -> list[Transcript]:
         """As `iter_transcripts`, as a list. `progress` counts the seconds of all recordings together."""
         _require_many(audios)
+        progress = plain_callback("progress", progress)
+        on_error = plain_callback("on_error", on_error)
         transcripts: list[Transcript] = []
         seconds_before = 0.0
         options = self._options(keywords)
@@ -228,6 +238,7 @@ class Transcriber(LoadedModel):
         from wavo.speech.live.listener import Listener, outlets_for
 
         rate, options = checked_rate(sample_rate), self._live_options(keywords)
+        on_audio = plain_callback("on_audio", on_audio)
         self._scheduler.require_open()
         if mic is not None and audio is not None:
             raise UsageError("listen takes a microphone or audio, not both")
@@ -290,18 +301,16 @@ class Transcriber(LoadedModel):
                     if not on_error:
                         raise result.error
                     on_error(index, result.error)
-                yield (
-                    index,
-                    Transcript(
-                        segments=segments,
-                        duration=result.duration,
-                        language=result.language,
-                        notices=result.notices,
-                        source=result.source,
-                        partial=bool(result.error),
-                        translated_from=result.translated_from,
-                    ),
+                transcript = Transcript(
+                    segments=segments,
+                    duration=result.duration,
+                    language=result.language,
+                    notices=result.notices,
+                    source=result.source,
+                    partial=bool(result.error),
+                    translated_from=result.translated_from,
                 )
+                yield index, transcript
                 index, segments = index + 1, []
 
 
@@ -311,13 +320,29 @@ def _require_many(audios: object) -> None:
         raise UsageError("a list of recordings is needed; for one, use transcribe")
 
 
-def _segments(job: Job, audio: Audio) -> Iterator[Segment]:
-    with contextlib.closing(job.run([audio])) as results:
-        for result in results:
+class SegmentIterator:
+    """A recording's segments, as `Transcriber.iter_segments` gives them. Dropping it stops the work."""
+
+    def __init__(self, results: Generator[Segment | RecordingEnd, None, None]) -> None:
+        self.notices: list[Notice] = []  # all are here once the segments have ended
+        self._results = results
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Segment:
+        for result in self._results:
             if isinstance(result, Segment):
-                yield result
-            elif result.error:
+                return result
+            self.notices = result.notices
+            if result.error:
+                self.close()
                 raise result.error
+        raise StopIteration
+
+    def close(self) -> None:
+        """Stops the work."""
+        self._results.close()
 
 
 # The public class of each family of speech models, and the function that picks among them.

@@ -12,7 +12,6 @@ import numpy as np
 from wavo.errors import UsageError
 from wavo.formats import token_types
 from wavo.formats.model_file import ModelFile
-from wavo.tokens import bpe
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer as Merger
@@ -55,7 +54,7 @@ class Tokenizer:
         model = file.text(_KEY + "model")
         if model not in ("llama", "gpt2"):
             file.refuse(f"tokenizer model {model!r:.40} is not supported")
-        self._byte_level_rule = bpe.splitting_rule(file) if model == "gpt2" else None
+        self._byte_level_rule = _splitting_rule(file) if model == "gpt2" else None
         self.adds_space = model == "llama" and file.flag(_KEY + "add_space_prefix", True)
         self._adds_bos = file.flag(_KEY + "add_bos_token", model == "llama" or self._byte_level_rule == "llama-bpe")
 
@@ -109,7 +108,7 @@ class Tokenizer:
             return b""
         if self._byte_level_rule is None:
             return token_types.piece_bytes(piece)
-        return piece.encode() if kind == token_types.USER_DEFINED else bpe.piece_bytes(piece)
+        return piece.encode() if kind == token_types.USER_DEFINED else _byte_level_bytes(piece)
 
     def _stated_token(self, name: str) -> int | None:
         key = f"{_KEY}{name}_token_id"
@@ -201,3 +200,27 @@ def as_llama_vocabulary(file: ModelFile) -> ModelFile:
         "eos_token_id": 2,
     }
     return ModelFile(file.name, {f"tokenizer.ggml.{key}": value for key, value in keys.items()}, {})
+
+
+# Byte-level vocabularies, such as GPT-2's: how they spell bytes, and how they split text before merging.
+
+_RULES = ("smollm", "llama-bpe", "gpt-2", "gpt-4o")
+_ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "gpt2": "gpt-2"}
+
+_BYTE_OF = {token_types.STAND_INS.get(byte, chr(byte)): byte for byte in range(256)}
+
+
+def _splitting_rule(file: ModelFile) -> str:
+    is_gpt2 = file.text("general.architecture", "") == "gpt2"  # whose older files do not say
+    stated = file.text("tokenizer.ggml.pre", "gpt-2" if is_gpt2 else "(none)")
+    rule = _ALIASES.get(stated, stated)
+    if rule not in _RULES:
+        file.refuse(f"tokenizer rule {stated!r:.40} is not supported; wavo knows {', '.join(_RULES)}")
+    return rule
+
+
+def _byte_level_bytes(piece: str) -> bytes:
+    """A piece that is not spelt in this alphabet is plain text."""
+    if all(character in _BYTE_OF for character in piece):
+        return bytes(_BYTE_OF[character] for character in piece)
+    return piece.encode()

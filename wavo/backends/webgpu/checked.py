@@ -6,11 +6,10 @@ import logging
 import os
 import zlib
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import wavo
-from wavo.backends import records
 from wavo.backends.records import Records
+from wavo.backends.webgpu import shader
 from wavo.backends.webgpu.adapters import Adapter
 from wavo.backends.webgpu.backend import WebGpuBackend
 from wavo.backends.webgpu.device import Pace
@@ -25,6 +24,7 @@ from wavo.graph.rows import Rows
 # The WebGPU back end as a model gets it: it runs no variant unchecked, and goes by what earlier runs measured.
 
 VARIANT = "variant "  # how the keys of their verdicts begin
+_KNOWN_ANSWERS = {False: "known answers", True: "known answers, portable"}
 _PACE = "work limit"
 LONG_JOB_SECONDS = 30.0  # of the GPU's time, after which the seconds of tuning are likely to pay
 
@@ -35,7 +35,7 @@ class CheckedGpu(WebGpuBackend):
     def __init__(self, adapter: Adapter, portable: bool, model: str) -> None:
         """`model` stands for the shapes of the one that will run."""
         super().__init__(adapter, portable)
-        self.records, self._model, self._untuned = Records(adapter), model, self.tuning
+        self.records, self._model, self._untuned = _records_of(adapter), model, self.tuning
         self.device.pace = Pace(self.records.get(_PACE, float) or 0.0, functools.partial(self.records.set, _PACE))
         chosen = self.records.get(f"tuning {model}", dict)
         self._may_tune = chosen is None and not adapter.is_software
@@ -87,7 +87,7 @@ class CheckedGpu(WebGpuBackend):
 
 
 def is_slower_than_cpu(adapter: Adapter, model: str) -> bool:
-    return bool(Records(adapter).get(f"slower {model}", bool))
+    return bool(_records_of(adapter).get(f"slower {model}", bool))
 
 
 # Opens a GPU, whose adapter and driver are checked the first time that they are seen.
@@ -99,7 +99,7 @@ def open_checked(adapter: Adapter, model: str) -> CheckedGpu:
     for portable in [True] if os.environ.get("WAVO_PORTABLE") else [False, True]:
         quick_check = functools.partial(check, adapter, portable, thorough=False)
         try:
-            has_passed = records.recall_or_check(_record(adapter, portable), quick_check)
+            has_passed = _records_of(adapter).passes(_KNOWN_ANSWERS[portable], quick_check)
         except DeviceError as error:  # not remembered: another program may have held the memory, or reset the GPU
             if portable:
                 raise
@@ -119,12 +119,13 @@ def check(adapter: Adapter, portable: bool, thorough: bool) -> list[str]:
 
     with contextlib.closing(WebGpuBackend(adapter, portable)) as backend:
         found = known_answers.failures(backend, known_answers.gpu_checks(thorough))
-    records.remember(_record(adapter, portable), not found)
+    _records_of(adapter).set(_KNOWN_ANSWERS[portable], not found)
     if thorough:
-        Records(adapter).forget(VARIANT)  # each is checked again before it runs
+        _records_of(adapter).forget(VARIANT)  # each is checked again before it runs
     return found
 
 
-def _record(adapter: Adapter, portable: bool) -> Path:
-    identity = zlib.crc32(f"{adapter} {adapter.driver} {portable} {wavo.__version__}".encode())
-    return cache_folder() / "adapters" / f"{identity:08x}"
+def _records_of(adapter: Adapter) -> Records:
+    """A new driver, wgpu, wavo or shader starts a new file."""
+    identity = f"{adapter} {adapter.driver} {adapter.wgpu_version} {wavo.__version__} {shader.version()}"
+    return Records(cache_folder() / "gpus" / f"{zlib.crc32(identity.encode()):08x}.json")

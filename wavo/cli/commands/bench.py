@@ -23,6 +23,7 @@ from wavo.backends.webgpu.checked import CheckedGpu
 from wavo.cli import options
 from wavo.cli.options import SAMPLE
 from wavo.cli.terminal import console
+from wavo.engine.loaded_model import scheduler_of
 from wavo.errors import AudioError, DeviceError, warn
 from wavo.graph.backend import Backend
 from wavo.graph.weights import Floats
@@ -93,7 +94,7 @@ def _measure(arguments: argparse.Namespace, clip: Floats, timings: dict[str, flo
     """Given `timings`, it ends with a pass that adds each kernel's seconds to them."""
     seconds, began = len(clip) / SAMPLE_RATE, time.perf_counter()
     with options.load_speech(arguments) as model:
-        load, placement = time.perf_counter() - began, model._scheduler.placement
+        load, placement = time.perf_counter() - began, scheduler_of(model).placement
         one_pass = functools.partial(model.transcribe, clip, single_pass=True)
         first, warm = _time(one_pass), [_time(one_pass)]
         warm += [_time(one_pass) for _ in range(min(int(_SECONDS_EACH / warm[0]), 50))]
@@ -101,7 +102,7 @@ def _measure(arguments: argparse.Namespace, clip: Floats, timings: dict[str, flo
         copies = [clip] * min(max(int(_SECONDS_EACH / latency), 2), 256)
         throughput = len(copies) * seconds / min(_time(lambda: model.transcribe_many(copies)) for _ in range(2))
         rows = [
-            ("model", Path(model._scheduler.name).name),
+            ("model", Path(scheduler_of(model).name).name),
             ("load", f"{load:.2f} s"),
             ("first call", f"{1000 * first:.0f} ms for {seconds:.1f} s of audio"),
             ("warm latency", f"{1000 * latency:.1f} ms, one pass (median of {len(warm)})"),

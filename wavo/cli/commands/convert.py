@@ -40,4 +40,4 @@ def run_convert(arguments: argparse.Namespace) -> None:
     inputs = (path for path in folder.rglob("*") if path.suffix != ".gguf")
     overwrite = arguments.overwrite and not is_among(arguments.output, inputs)
     write_gguf(model, arguments.output, arguments.type, overwrite)
-    console.say(f"wavo: wrote {arguments.output} ({console.megabytes(arguments.output.stat().st_size)})")
+    console.say_progress(f"wavo: wrote {arguments.output} ({console.megabytes(arguments.output.stat().st_size)})")

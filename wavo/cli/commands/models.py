@@ -90,7 +90,7 @@ def add_rm_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_rm(arguments: argparse.Namespace) -> None:
     freed = remove(arguments.name)
-    console.say(f"wavo: removed {arguments.name}, which freed {console.megabytes(freed)}")
+    console.say_progress(f"wavo: removed {arguments.name}, which freed {console.megabytes(freed)}")
 
 
 # wavo info

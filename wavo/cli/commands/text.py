@@ -23,11 +23,11 @@ def add_generate_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_generate(arguments: argparse.Namespace) -> None:
-    is_piped = streams.is_present()
+    is_piped = streams.has_piped_text()
     if arguments.prompt is None and not is_piped:
         raise wavo.UsageError(_NO_PROMPT)
     with load(arguments) as model:
-        piped = streams.read(model.max_prompt_characters) if is_piped else ""
+        piped = streams.read_piped_text(model.max_prompt_characters) if is_piped else ""
         if arguments.prompt is None and not piped:  # it was only a line end
             raise wavo.UsageError(_NO_PROMPT)
         prompt = arguments.prompt or ""
@@ -56,7 +56,7 @@ def run_chat(arguments: argparse.Namespace) -> None:
     with load(arguments) as model:
         complete(model, "a", arguments)  # is never run, but refuses bad options before anything is typed
         limit = model.max_prompt_characters
-        for line in _typed_lines() if sys.stdin.isatty() else streams.lines(limit):
+        for line in _typed_lines() if sys.stdin.isatty() else streams.piped_lines(limit):
             # A line that was cut short must stay too long.
             content = line if len(line.rstrip("\r\n")) > limit else line.strip()
             if not content:
@@ -93,7 +93,7 @@ def _typed_lines() -> Iterator[str]:
     if is_shown:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (gives input() editing and history)
-        console.say("wavo: Ctrl-C stops a reply; Ctrl-D leaves")
+        console.say_progress("wavo: Ctrl-C stops a reply; Ctrl-D leaves")
     with contextlib.suppress(EOFError):
         while True:
             yield input("> " if is_shown else "")
@@ -158,7 +158,7 @@ def report_speed(completion: wavo.Completion) -> None:
     stats = completion.stats
     prompt = _count(stats.prompt_tokens) + _rate(stats.prompt_tokens_per_second)
     generated = _count(stats.generated_tokens) + _rate(stats.generated_tokens_per_second)
-    console.say(f"wavo: prompt: {prompt}; generated: {generated}")
+    console.say_progress(f"wavo: prompt: {prompt}; generated: {generated}")
 
 
 def _count(tokens: int) -> str:

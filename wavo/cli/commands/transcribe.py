@@ -14,6 +14,7 @@ from wavo.cli import options
 from wavo.cli.destination import Destination, add_output_arguments
 from wavo.cli.terminal import console
 from wavo.cli.terminal.console import say_notices
+from wavo.saving import transcribe_and_save, unfinished
 
 if TYPE_CHECKING:
     from wavo.cli.terminal.progress_bar import ProgressBar
@@ -76,61 +77,59 @@ def _run_files(arguments: argparse.Namespace) -> int:
     audios = [open(0, "rb", buffering=0, closefd=False) if name == "-" else name for name in arguments.files]  # noqa: SIM115
 
     with options.load_speech(arguments) as model, _progress_bar() as bar:
-        began, seconds, seconds_of_next = time.perf_counter(), 0.0, 0.0
-        failed: set[int] = set()
-        unsaved: dict[int, list[wavo.Segment]] = {}
-
-        def on_segment(index: int, segment: wavo.Segment) -> None:
-            unsaved.setdefault(index, []).append(segment)
-            destination.add(index, segment, is_first=len(unsaved[index]) == 1)
-
-        def on_error(index: int, error: wavo.AudioError) -> None:
-            hint = "; for all that is in it, add -o FOLDER" if os.path.isdir(arguments.files[index]) else ""  # noqa: PTH112
-            console.say(f"wavo: error: {error}{hint}")
-            failed.add(index)
-
-        def on_progress(done: float, total: float | None) -> None:
-            nonlocal seconds_of_next
-            seconds_of_next = done
-            if bar:
-                bar.show(done, total, has_text=bool(unsaved))
-
-        transcripts = model.iter_transcripts(
-            audios, progress=on_progress, on_error=on_error, on_segment=on_segment, **keywords
-        )
-        try:
-            for index, transcript in transcripts:
-                if bar:
-                    bar.reset()
-                unsaved.pop(index, None)
-                if (index not in failed or transcript.segments) and not _finish(destination, index, transcript):
-                    failed.add(index)
-                say_notices("stdin" if arguments.files[index] == "-" else arguments.files[index], transcript.notices)
-                seconds, seconds_of_next = seconds + seconds_of_next, 0.0
-        finally:  # after Ctrl-C or a fault too, what is finished is kept
-            for index, segments in unsaved.items():
-                _finish(destination, index, _unfinished(arguments.files[index], segments))
+        began = time.perf_counter()
+        results = _Results(arguments.files, destination, bar)
+        keywords["progress"] = results.on_progress
+        are_done = list(transcribe_and_save(model, audios, keywords, results.save, results.on_stop, results.on_segment))
         if arguments.verbose:
             elapsed = time.perf_counter() - began
-            console.say(
-                f"wavo: {seconds:.1f} s of audio in {elapsed:.2f} s, {console.times_real_time(seconds / elapsed)}"
-            )
-    return int(bool(failed))
+            speed = console.times_real_time(results.seconds / elapsed)
+            console.say(f"wavo: {results.seconds:.1f} s of audio in {elapsed:.2f} s, {speed}")
+    return int(not all(are_done))
 
 
-def _finish(destination: Destination, index: int, transcript: wavo.Transcript) -> bool:
-    try:
-        return destination.finish(index, transcript)
-    except KeyboardInterrupt:
-        if not destination.is_stdout:  # the work is done, so it gets one more try; a file may be written twice
-            destination.finish(index, transcript)
-        raise
+class _Results:
+    """Shows and saves what comes of the named files."""
 
+    def __init__(self, files: list[str], destination: Destination, bar: "ProgressBar | None") -> None:
+        self._files = files
+        self._destination = destination
+        self._bar = bar
+        self._has_text = False  # of the recording under way
+        self._seconds_done = 0.0  # likewise
+        self._last_saved = -1
+        self.seconds = 0.0  # of those that have finished
 
-def _unfinished(name: str, segments: list[wavo.Segment]) -> wavo.Transcript:
-    duration, source = max(segment.end for segment in segments), None if name == "-" else name
-    language = segments[-1].language
-    return wavo.Transcript(segments=segments, duration=duration, language=language, source=source, partial=True)
+    def on_progress(self, done: float, total: float | None) -> None:
+        self._seconds_done = done
+        if self._bar:
+            self._bar.show(done, total, self._has_text)
+
+    def on_segment(self, index: int, segment: wavo.Segment) -> None:
+        self._destination.add(index, segment, is_first=not self._has_text)
+        self._has_text = True
+
+    def save(self, index: int, transcript: wavo.Transcript, error: str | None) -> bool:
+        """Returns whether the recording was read whole, and saved."""
+        name = self._files[index]
+        if index == self._last_saved and self._destination.is_stdout:  # a second try would print it twice
+            return False
+        self._last_saved = index
+        self._has_text = False
+        self.seconds += self._seconds_done
+        self._seconds_done = 0.0
+        if self._bar:
+            self._bar.reset()
+        if error:
+            hint = "; for all that is in it, add -o FOLDER" if os.path.isdir(name) else ""  # noqa: PTH112
+            console.say(f"wavo: error: {error}{hint}")
+        is_saved = bool(transcript.segments or not error) and self._destination.finish(index, transcript)
+        say_notices("stdin" if name == "-" else name, transcript.notices)
+        return is_saved and not error
+
+    def on_stop(self, index: int, segments: list[wavo.Segment]) -> None:
+        name = self._files[index]
+        self._destination.finish(index, unfinished(segments, None if name == "-" else name))
 
 
 def _progress_bar() -> "contextlib.AbstractContextManager[ProgressBar | None]":

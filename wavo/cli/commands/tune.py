@@ -13,6 +13,7 @@ from wavo.backends.webgpu.tuner import Finding
 from wavo.cli import options
 from wavo.cli.options import SAMPLE
 from wavo.cli.terminal import console
+from wavo.engine.loaded_model import scheduler_of
 from wavo.errors import OutputError
 from wavo.hub.resolve import open_model
 
@@ -32,14 +33,14 @@ def run_tune(arguments: argparse.Namespace) -> None:
         console.output("`--device` names an adapter from `wavo devices`, a software one too.\n")
         return
     with _warmed(arguments, bool(is_text)) as model:
-        gpu, began = model._scheduler.placement.backend, time.perf_counter()
+        gpu, began = scheduler_of(model).placement.backend, time.perf_counter()
         assert isinstance(gpu, CheckedGpu)
-        console.say(f"wavo: tuning {gpu.name}")
+        console.say_progress(f"wavo: tuning {gpu.name}")
         rows = [_row(finding) for finding in gpu.tune()]
         console.table([("SIZE", "CHOSEN", "TIME, AGAINST THE DEFAULT"), *rows])
         if gpu.records.failure:
             raise OutputError(f"the tuning is not kept: {gpu.records.failure}")
-        console.say(f"wavo: tuned in {time.perf_counter() - began:.1f} s")
+        console.say_progress(f"wavo: tuned in {time.perf_counter() - began:.1f} s")
 
 
 @contextlib.contextmanager

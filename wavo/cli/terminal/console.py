@@ -16,22 +16,6 @@ _ESCAPES = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)
 # A progress bar or a live display puts its own here, to step aside while a line is printed.
 overlay: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
-# How the lines begin that only tell of progress, which -q hides.
-_PROGRESS = tuple(
-    f"wavo: {start} "
-    for start in (
-        "running on",
-        "wrote",
-        "removed",
-        "listening to",
-        "prompt:",
-        "Ctrl-C stops",
-        "tuning",
-        "tuned",
-        "so far",
-        "finished:",
-    )
-)
 _is_quiet = False
 
 stops_without_stdout = False
@@ -56,7 +40,10 @@ def set_quiet(is_quiet: bool) -> None:
 
 class _LogLines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(f"wavo: {record.getMessage()}")
+        is_progress = (
+            record.levelno == logging.INFO and record.name == "wavo"
+        )  # wavo.choice names a model, which is news
+        (say_progress if is_progress else say)(f"wavo: {record.getMessage()}")
 
 
 @contextlib.contextmanager
@@ -71,9 +58,14 @@ def showing_log(level: int) -> Iterator[None]:
 
 
 def say(line: str) -> None:
-    if not (_is_quiet and line.startswith(_PROGRESS)):
-        with overlay():
-            print(_one_line(line), file=sys.stderr, flush=True)
+    with overlay():
+        print(_one_line(line), file=sys.stderr, flush=True)
+
+
+def say_progress(line: str) -> None:
+    """Prints a line that -q hides."""
+    if not _is_quiet:
+        say(line)
 
 
 def output(text: str) -> None:
@@ -110,11 +102,9 @@ def megabytes(size: float) -> str:
 def peak_memory(with_workers: bool = False) -> str:
     """Of this process, or of the largest of it and its finished workers. Windows does not tell theirs."""
     if sys.platform == "win32":
-        import ctypes
+        import psutil
 
-        counters = (ctypes.c_size_t * 10)(10 * ctypes.sizeof(ctypes.c_size_t))
-        ctypes.windll.psapi.GetProcessMemoryInfo(ctypes.c_void_p(-1), counters, ctypes.sizeof(counters))
-        return megabytes(counters[1])
+        return megabytes(psutil.Process().memory_info().peak_wset)
     import resource
 
     whose = [resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN] if with_workers else [resource.RUSAGE_SELF]
@@ -126,6 +116,20 @@ def peak_memory(with_workers: bool = False) -> str:
 
 
 def say_notices(name: str, notices: Iterable[wavo.Notice]) -> None:
-    """The library has given the warnings among them already."""
-    for message in dict.fromkeys(notice.message for notice in notices if not notice.is_warning):
-        say(f"wavo: note: {name}: {message}")
+    """Prints each notice with its remedy, but for the warnings, which the library has issued already."""
+    for line in dict.fromkeys(notice.message + _advice(notice) for notice in notices if not notice.is_warning):
+        say(f"wavo: note: {name}: {line}")
+
+
+def _advice(notice: wavo.Notice) -> str:
+    """The notice's remedy, in the command line's words."""
+    match notice.remedy:
+        case {"track": _}:
+            return "; --track N picks another"
+        case {"split_channels": True}:
+            return "; --split-channels reads each by itself"
+        case {"language": "auto"}:
+            return "; with no -m, --language auto detects the language and reads it with Whisper"
+        case {"language": language}:
+            return f"; --language {language} reads it as it sounds"
+    return ""

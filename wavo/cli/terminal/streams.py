@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TextIO, cast
 
 import wavo
+from wavo.fs import open_text
 
 
 class _Guarded:
@@ -88,12 +89,12 @@ def utf8(argument: str) -> str:
 _SKIPPED_AT_ONCE = 1 << 20  # characters
 
 
-def is_present() -> bool:
+def has_piped_text() -> bool:
     """Waits for its first byte."""
-    return has_stdin() and not sys.stdin.isatty() and bool(_first_bytes())
+    return has_stdin() and not sys.stdin.isatty() and bool(cast(io.BufferedReader, sys.stdin.buffer).peek(1))
 
 
-def read(limit: int) -> str:
+def read_piped_text(limit: int) -> str:
     """All of it; or else only a start, which is longer than `limit` characters."""
     try:
         text = _decoded().read(2 * limit + 4)  # every character may be a line end of two
@@ -102,7 +103,7 @@ def read(limit: int) -> str:
     return text.replace("\r\n", "\n").removesuffix("\n")
 
 
-def lines(limit: int) -> Iterator[str]:
+def piped_lines(limit: int) -> Iterator[str]:
     """Of a line that is longer than `limit` characters, only a start that is longer too."""
     stream = _decoded(errors="surrogateescape")  # so that a bad line is refused alone
     try:
@@ -114,16 +115,9 @@ def lines(limit: int) -> Iterator[str]:
         raise _undecodable(error) from error
 
 
-def _first_bytes() -> bytes:
-    return cast(io.BufferedReader, sys.stdin.buffer).peek(2)[:2]
-
-
 def _decoded(errors: str = "strict") -> io.TextIOWrapper:
-    """As UTF-8 whatever the locale, unless it is marked as UTF-16, which Windows PowerShell writes."""
-    encoding = "utf-16" if _first_bytes() in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    stream = cast(io.TextIOWrapper, sys.stdin)
-    stream.reconfigure(encoding=encoding, errors=errors, newline="\n")
-    return stream
+    sys.stdin = open_text(cast(io.BufferedReader, cast(io.TextIOWrapper, sys.stdin).detach()), errors, newline="\n")
+    return sys.stdin
 
 
 def _undecodable(error: UnicodeError) -> wavo.UsageError:

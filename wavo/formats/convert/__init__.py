@@ -5,7 +5,7 @@ from pathlib import Path
 from wavo.errors import ModelError
 from wavo.formats.convert import gpt2, llama, moonshine, moonshine_onnx, moonshine_voice, whisper
 from wavo.formats.convert.checkpoint import SINGLE, has_safetensors, read_checkpoint, read_config
-from wavo.formats.language import labelled, language_of, language_of_weights
+from wavo.formats.language import labelled, language_of
 from wavo.formats.model_file import ModelFile
 from wavo.languages import AUTO, NAMES, language_refusal
 
@@ -29,7 +29,7 @@ def read_source(folder: Path, name: str, language: str | None = None) -> ModelFi
         return model
     if language == AUTO:
         raise language_refusal(name, (), AUTO)
-    return labelled(model, language or language_of(name, folder, config) or language_of_weights(model))
+    return labelled(model, language or language_of(name, folder, config))
 
 
 def _read(folder: Path, name: str) -> tuple[ModelFile, ModelFile | None]:

@@ -13,7 +13,7 @@ from wavo.errors import AudioError
 from wavo.graph.weights import Floats
 from wavo.models.silero import VAD_FRAME
 from wavo.models.speech import SpeechModel
-from wavo.notices import Notice, no_speech
+from wavo.notices import Notice, NoticeKind, no_speech
 from wavo.speech.chunking.chunk import Chunk, vad_frames
 from wavo.speech.chunking.chunker import Chunker, recording_rules
 from wavo.speech.chunking.vad import VoiceDetector
@@ -56,10 +56,12 @@ class ChunkReader:
         """Once it is done, given who was heard in it."""
         notices, voices = self.recording.notices, self._crosstalk.voices if self._crosstalk else []
         if len(voices) > 1 and not self._options.split_channels:
-            remedy = "--split-channels reads each by itself"
-            notices.add("channels", f"channels {voices[0]} and {voices[1]} hold different voices; {remedy}")
+            message = f"channels {voices[0]} and {voices[1]} hold different voices"
+            notices.add(NoticeKind.CHANNELS, message, remedy={"split_channels": True})
         if len(speakers) > 1 and self._crosstalk and self._crosstalk.is_alike:
-            notices.add("channels", "the channels hold the same sound, so every speaker may have the same words")
+            notices.add(
+                NoticeKind.CHANNELS, "the channels hold the same sound, so every speaker may have the same words"
+            )
         seconds = self._position / SAMPLE_RATE
         span = min(self._options.start, seconds), seconds
         return notices.take(*span) + ([] if speakers or self.error else [no_speech(*span)])

@@ -13,16 +13,16 @@ from wavo.audio.samples import SAMPLE_RATE, Block
 from wavo.graph.weights import Floats
 from wavo.models.speech import SpeechModel
 from wavo.notices import Notices
-from wavo.output.transcript import Event
+from wavo.output.segment import Event
 from wavo.speech.chunking.chunk import Chunk
 from wavo.speech.chunking.chunker import Chunker, live_rules
 from wavo.speech.options import LiveOptions
 from wavo.speech.recognize import plans
 from wavo.speech.recognize.hypothesis import Hypothesis
 from wavo.speech.recognize.language import LanguageId
-from wavo.speech.recognize.plans import with_capitals
 from wavo.speech.recognize.recognizer import Attempt, Context, EncoderCache, Recognition, Recognizer
 from wavo.speech.words import segments
+from wavo.speech.words.segments import with_capitals
 
 STREAM_NAME = "the stream"
 _BLOCK_SECONDS = 0.016  # mixing and resampling go by fixed blocks, so the caller's cannot change a result
@@ -49,7 +49,7 @@ class Captioner:
         self._partial: list[Event] = []  # the newest, until it is taken or outdated
         self.phrase_start: float | None = None
         self.notices = Notices()
-        self.spoken = LanguageId(recognizer)
+        self.language_id = LanguageId(recognizer)
 
     def add(self, blocks: Sequence[Floats]) -> None:
         """Each is [frames, channels], at the stream's own rate."""
@@ -83,7 +83,7 @@ class Captioner:
             self._read_ahead, self._draft, self._is_partial_shown, self._partial = None, (), False, []
             for hypothesis in hypotheses:
                 self._history.add(hypothesis)
-                self.spoken.add(hypothesis)
+                self.language_id.add(hypothesis)
                 hypothesis.note_losses(self.notices)
 
     def _follow(self, phrase: Chunk) -> None:
@@ -100,7 +100,7 @@ class Captioner:
             # An encoder that works bit by bit has the context already. For any other it is not worth the wait.
             context = self._history.context_for(phrase) if self._recognizer.growing_to else Context()
             attempt = Attempt(phrase, is_aligned=False, context=context, draft=self._draft)
-            plan = self.spoken.plan(attempt, plans.decode_once, is_checked=False)
+            plan = self.language_id.plan(attempt, plans.decode_once, is_checked=False)
             hypotheses = Recognition(self._recognizer, phrase, plan).wait()
         (hypothesis,) = hypotheses
         self._draft, self._partial_at = hypothesis.tokens, now
@@ -115,7 +115,7 @@ class Captioner:
             # The words of a translation do not go with the sounds at their times.
             context = Context() if self._recognizer.decoding.translates else self._history.context_for(chunk)
             attempt = Attempt(chunk, context=context, draft=self._draft, encoder_cache=EncoderCache())
-            plan = self.spoken.plan(
+            plan = self.language_id.plan(
                 attempt, functools.partial(plans.decode_with_fallback, self._recognizer), is_checked=True
             )
             known = self._read_ahead = chunk, Recognition(self._recognizer, chunk, plan).wait()

@@ -17,7 +17,7 @@ from wavo.graph.weights import Floats
 from wavo.languages import UNDETERMINED
 from wavo.notices import Notice, no_speech
 from wavo.output.live_files import AudioFile, TranscriptFile
-from wavo.output.transcript import Event
+from wavo.output.segment import Event
 from wavo.speech.live.stream import Stream
 from wavo.speech.options import Decoding
 

@@ -14,7 +14,7 @@ from wavo.engine.step_thread import StepThread
 from wavo.errors import AudioError, UsageError, WavoError
 from wavo.graph.weights import Floats
 from wavo.notices import Notice, warn_of
-from wavo.output.transcript import Event
+from wavo.output.segment import Event
 from wavo.speech.live.captioner import STREAM_NAME, Captioner
 
 _LOUDEST = 1e12  # beyond this, a sum of squares overflows
@@ -38,7 +38,7 @@ class Stream:
         self._reader = BlockReader(STREAM_NAME)
         self._samples_fed = 0
         self._losses: list[Notice] = []
-        self._doubts: list[Notice] = []
+        self._language_notices: list[Notice] = []
         self._calls: collections.deque[_Call] = collections.deque()
         self._is_behind = False  # whether there may be events to give
         self._is_ending = self._is_finished = False
@@ -48,12 +48,12 @@ class Stream:
     @property
     def notices(self) -> list[Notice]:
         """About the speech that has been settled so far."""
-        return sorted(self._losses + self._doubts, key=lambda notice: notice.start)
+        return sorted(self._losses + self._language_notices, key=lambda notice: notice.start)
 
     @property
     def language(self) -> str:
         """The code of the one that is spoken: as it was given, or has been detected so far."""
-        return self._captioner.spoken.language
+        return self._captioner.language_id.language
 
     @property
     def phrase_start(self) -> float | None:
@@ -109,7 +109,7 @@ class Stream:
             self._scheduler.wait(call.wakeups)
         if call.error:
             raise call.error
-        losses, self._doubts = self._captioner.notices.take(), self._captioner.spoken.notices()
+        losses, self._language_notices = self._captioner.notices.take(), self._captioner.language_id.notices()
         self._losses += losses
         warn_of(losses, STREAM_NAME)
         self._is_behind = False

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from wavo.languages import UNDETERMINED
-from wavo.notices import Notices
+from wavo.notices import NoticeKind, Notices
 from wavo.speech.chunking.chunk import Chunk
 from wavo.speech.chunking.vad import POSSIBLE, SURE
 from wavo.speech.words.timed import Span, TimedWord
@@ -26,7 +26,7 @@ class Hypothesis:
     language: str = UNDETERMINED  # of its words
     sounds_like: str | None = None  # the language of its chunk, if that is surely not the one that it was read as
 
-    def judged(self) -> "Hypothesis":
+    def checked_against_vad(self) -> "Hypothesis":
         """Sets the model against the voice detector: neither alone is right about music, or about a mumble."""
         voice, is_clear = self.chunk.voice, self.chunk.has_clear_speech
         is_shrug = len(self.tokens) == 1 and self.logprobs[0] < _SHRUGS_LOGPROB and not self.chunk.is_trimmed
@@ -40,6 +40,8 @@ class Hypothesis:
     def note_losses(self, notices: Notices) -> None:
         if self.truncated:
             message = "words may be missing from this part: the model looped, ran on or passed over speech"
-            notices.add("unread", message, self.chunk.start, self.chunk.end)
+            notices.add(NoticeKind.UNREAD, message, self.chunk.start, self.chunk.end)
         for start, end in self.unread:
-            notices.add("unread", "this seems to be speech, but it is too faint or unclear to read", start, end)
+            notices.add(
+                NoticeKind.UNREAD, "this seems to be speech, but it is too faint or unclear to read", start, end
+            )

@@ -1,64 +1,90 @@
 """Language identification for one recording or stream, and notices of speech in another language."""
 
 import collections
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 from wavo.audio.samples import SAMPLE_RATE
 from wavo.languages import AUTO, NAMES, UNDETERMINED
 from wavo.models.silero import VAD_FRAME
-from wavo.notices import Notice
+from wavo.notices import Notice, NoticeKind
 from wavo.speech.chunking.chunk import Chunk, vad_frames
 from wavo.speech.chunking.vad import SURE
 from wavo.speech.recognize.hypothesis import Hypothesis
-from wavo.speech.recognize.recognizer import Attempt, EncoderCache, Plan, Recognizer
+from wavo.speech.recognize.recognizer import (
+    Attempt,
+    EncoderCache,
+    LanguageQuery,
+    Plan,
+    Recognizer,
+    Steps,
+    detect_language,
+)
 from wavo.speech.words.timed import Span
 
-# The language of one recording or stream: given, or detected from its first speech; and speech in any other.
-
 _DECISIVE_SECONDS = 2.0  # of certain speech; a greeting or a jingle must not decide for all that follows
-_CERTAIN_LOGPROB = math.log(0.9)
+_CERTAIN = 0.9  # probability
 # Of a window with two languages, Whisper names either, or a third, and is sure. So a long chunk's opening decides.
-_OPENING, _LONG_SPEECH = vad_frames(8.0), vad_frames(11.0)
+_OPENING = vad_frames(8.0)
+_LONG_SPEECH = vad_frames(11.0)
+
+# Negative log-likelihoods (NLL), in nats. A drift is for each token, and a threshold for the sum above the drift.
+_LEAST_TOKENS = 12
+_WHOLE_DRIFT = 1 / 3  # hard speech in the right language stays under it
+_WHOLE_THRESHOLD = 3.0  # allows for a name or two
+_PART_DRIFT = 0.45  # any long recording has hard stretches, so more is asked of a part
+_PART_THRESHOLD = 12.0
+_CONFIDENT_NLL = 0.2  # for each token of a chunk
+_CONFIDENT_SHARE = 0.25  # with so many tokens in confident chunks, not all of the speech is in another language
+
+
+class _Vote(NamedTuple):
+    """The likeliest language of some speech."""
+
+    language: str
+    probability: float
+    seconds: float
 
 
 class LanguageId:
+    """Holds the spoken language: the one that was given, or else the one that the first chunks vote for."""
+
     def __init__(self, recognizer: Recognizer) -> None:
-        self._recognizer, self._given = recognizer, recognizer.decoding.language
-        self._guesses: dict[tuple[int, str | None], Hypothesis] = {}  # by chunk: a phrase that grows counts once
+        self._recognizer = recognizer
+        self._given = recognizer.decoding.language
+        self._votes: dict[tuple[int, str | None], _Vote] = {}  # by offset and speaker, so a growing phrase counts once
         self._others: dict[str, Span] = {}  # from each other language's first speech to its last
         self._mismatch = LanguageMismatch(self.language)
-        self.is_awaited = False  # until the latest chunk's guess is in, the next cannot be planned
+        self.is_awaited = False  # until the latest chunk's vote is in, the next chunk cannot be planned
 
     @property
     def language(self) -> str:
-        return self._given or _leader(self._guesses.values())[0]
+        return self._given or _leader(self._votes.values())[0]
 
     @property
     def written(self) -> str:
-        return self._recognizer.speller(self.language).language
+        """The language of the text, which differs in a translation."""
+        return self._recognizer.decoding.written(self.language)
 
-    def plan(self, attempt: Attempt, read: Callable[[Attempt], Plan], is_checked: bool) -> Plan:
-        """Asks for the chunk's language first, to settle it or to check it. That shares the reading's encoder run."""
-        key, sounds_like = (attempt.chunk.offset, attempt.chunk.speaker), None
-        _, lead = _leader(guess for other, guess in self._guesses.items() if other != key)
-        is_open = not self._given and lead < _DECISIVE_SECONDS
+    def plan(self, attempt: Attempt, decoding: Callable[[Attempt], Plan], is_checked: bool) -> Plan:
+        """Identifies the chunk's language if need be, and then runs the plan `decoding` in the spoken language.
+
+        If `is_checked`, a chunk that is surely in another language has that as its hypotheses' `sounds_like`.
+        """
+        sounds_like = None
+        is_open = self._is_open(attempt.chunk)
         if self._recognizer.model.detector and (is_open or is_checked):
-            attempt, openings = attempt._replace(encoder_cache=attempt.encoder_cache or EncoderCache()), []
-            if is_open:
-                self.is_awaited, openings = True, [Attempt(opening, AUTO) for opening in _opening(attempt.chunk)]
-            guesses = yield [*openings, attempt._replace(language=AUTO)]
-            if is_open:
-                self._guesses |= {key: guesses[0]} if guesses[0].logprobs else {}
-                self.is_awaited = False
-            if is_checked and _is_certain(guesses[-1]) and guesses[-1].language != self.language:
-                sounds_like = guesses[-1].language
+            attempt = attempt._replace(encoder_cache=attempt.encoder_cache or EncoderCache())
+            vote = yield from self._identify(attempt, is_open)
+            if is_checked and vote and _is_certain(vote) and vote.language != self.language:
+                sounds_like = vote.language
         written = self.written
-        hypotheses = yield from read(attempt._replace(language=self.language))
+        hypotheses = yield from decoding(attempt._replace(language=self.language))
         return [replace(each, language=written, sounds_like=sounds_like or each.sounds_like) for each in hypotheses]
 
     def add(self, hypothesis: Hypothesis) -> None:
+        """Takes a final hypothesis into account for the notices."""
         if other := hypothesis.sounds_like:
             start, end = self._others.get(other, (hypothesis.chunk.start, 0.0))
             self._others[other] = start, max(end, hypothesis.chunk.end)
@@ -68,70 +94,73 @@ class LanguageId:
     def notices(self) -> list[Notice]:
         return self._mismatch.notices() + [self._notice(other, *span) for other, span in self._others.items()]
 
+    def _is_open(self, chunk: Chunk) -> bool:
+        """Whether the language is still undecided, without this chunk's own vote."""
+        _, lead = _leader(vote for key, vote in self._votes.items() if key != (chunk.offset, chunk.speaker))
+        return not self._given and lead < _DECISIVE_SECONDS
+
+    def _identify(self, attempt: Attempt, is_open: bool) -> Steps[_Vote | None]:
+        """Returns the whole chunk's vote. While the language is open, that of its opening is counted."""
+        chunk = attempt.chunk
+        queries = [LanguageQuery(chunk, attempt.context, attempt.encoder_cache)]  # it shares the decoding's encoder run
+        if is_open:
+            self.is_awaited = True
+            queries[:0] = map(LanguageQuery, _opening(chunk))
+        answers = yield from detect_language(queries)
+        if is_open:
+            if vote := _vote_of(queries[0].chunk, answers[0]):
+                self._votes[chunk.offset, chunk.speaker] = vote
+            self.is_awaited = False
+        return _vote_of(chunk, answers[-1])
+
     def _notice(self, other: str, start: float, end: float) -> Notice:
         message = (
             f"speech between {start:.0f} and {end:.0f} s sounds like {NAMES.get(other, other).title()}, but was read "
-            f"as {self.language}, so its text may be translated or invented; --language {other} reads it as it sounds"
+            f"as {self.language}, so its text may be translated or invented"
         )
-        return Notice(kind="language", message=message, start=round(start, 3), end=round(end, 3))
-
-
-def _opening(chunk: Chunk) -> list[Chunk]:
-    """None of a short chunk."""
-    speech = (chunk.voice > SURE).nonzero()[0]
-    return [chunk.part(0, int(speech[_OPENING]))] if len(speech) > _LONG_SPEECH else []
-
-
-def _speech_seconds(chunk: Chunk) -> float:
-    return int((chunk.voice > SURE).sum()) * VAD_FRAME / SAMPLE_RATE or chunk.seconds
-
-
-def _is_certain(guess: Hypothesis) -> bool:
-    return _speech_seconds(guess.chunk) >= _DECISIVE_SECONDS and max(guess.logprobs, default=-1) > _CERTAIN_LOGPROB
-
-
-def _leader(guesses: Iterable[Hypothesis]) -> tuple[str, float]:
-    """The language with the most evidence, and by how much it leads."""
-    evidence = collections.defaultdict[str, float](float)
-    for guess in guesses:
-        evidence[guess.language] += _speech_seconds(guess.chunk) * math.exp(2 * guess.logprobs[0])
-    first, second, *_ = *sorted(evidence.values(), reverse=True), 0.0, 0.0
-    return max(evidence, key=evidence.__getitem__, default=UNDETERMINED), first - second
-
-
-# Given another language, the model writes fluent text that nobody said. Only its own doubt gives that away.
-
-_LEAST_TOKENS = 12
-_USUAL_SURPRISE = 1 / 3  # of a token, in nats: hard speech in the right language stays under it
-_ALLOWANCE = 3.0  # for a name or two
-# Any long recording has hard stretches, so more is asked of a part.
-_USUAL_SURPRISE_IN_PART, _ALLOWANCE_IN_PART = 0.45, 12.0
-_CALM_SURPRISE, _CALM_SHARE = 0.2, 0.25  # with so many tokens in chunks that calm, not all of the speech is in doubt
+        return _language_notice(message, start, end, remedy=other)
 
 
 class LanguageMismatch:
+    """Finds speech in another language than a monolingual model's, by its tokens' negative log-likelihood.
+
+    The model then writes fluent text that nobody said, and only its low confidence shows it. The whole recording is
+    judged by its mean, and its parts by a CUSUM that is clipped to the threshold.
+    """
+
     def __init__(self, language: str) -> None:
         self._language = language
-        self._tokens, self._calm_tokens, self._surprise = 0, 0, 0.0
+        self._tokens = 0
+        self._confident_tokens = 0
+        self._nll = 0.0
         self._start = self._end = 0.0
-        self._excess, self._excess_since = 0.0, 0.0  # of the latest stretch that was more surprising than usual
-        self._parts: dict[float, float] = {}  # the end of each doubtful part, by its start
+        self._cusum = 0.0
+        self._cusum_start = 0.0  # when it last left zero
+        self._parts: dict[float, float] = {}  # the end of each part that reached the threshold, by its start
 
     def add(self, hypothesis: Hypothesis) -> None:
-        chunk, count, surprise = hypothesis.chunk, len(hypothesis.logprobs), -sum(hypothesis.logprobs)
+        chunk = hypothesis.chunk
+        count = len(hypothesis.logprobs)
+        nll = -sum(hypothesis.logprobs)
         if not count:
             return
-        self._start, self._end = self._start if self._tokens else chunk.start, max(self._end, chunk.end)
-        self._tokens, self._surprise = self._tokens + count, self._surprise + surprise
-        self._calm_tokens += count if surprise < _CALM_SURPRISE * count else 0
-        self._excess_since = self._excess_since if self._excess else chunk.start
-        self._excess = min(max(self._excess + surprise - _USUAL_SURPRISE_IN_PART * count, 0.0), _ALLOWANCE_IN_PART)
-        if self._excess == _ALLOWANCE_IN_PART:
-            self._parts[self._excess_since] = chunk.end
+        if not self._tokens:
+            self._start = chunk.start
+        self._end = max(self._end, chunk.end)
+        self._tokens += count
+        self._nll += nll
+        if nll < _CONFIDENT_NLL * count:
+            self._confident_tokens += count
+        if not self._cusum:
+            self._cusum_start = chunk.start
+        self._cusum = min(max(self._cusum + nll - _PART_DRIFT * count, 0.0), _PART_THRESHOLD)
+        if self._cusum == _PART_THRESHOLD:
+            self._parts[self._cusum_start] = chunk.end
 
     def notices(self) -> list[Notice]:
-        is_doubtful = self._tokens >= _LEAST_TOKENS and self._surprise > _USUAL_SURPRISE * self._tokens + _ALLOWANCE
-        if is_doubtful and not (self._parts and self._calm_tokens > _CALM_SHARE * self._tokens):
+        is_unlikely = self._tokens >= _LEAST_TOKENS and self._nll > _WHOLE_DRIFT * self._tokens + _WHOLE_THRESHOLD
+        is_only_in_parts = self._parts and self._confident_tokens > _CONFIDENT_SHARE * self._tokens
+        if is_unlikely and not is_only_in_parts:
             return [self._notice("the speech", self._start, self._end)]
         return [
             self._notice(f"the speech from {start:.0f} to {end:.0f} s", start, end)
@@ -141,6 +170,39 @@ class LanguageMismatch:
     def _notice(self, subject: str, start: float, end: float) -> Notice:
         message = (
             f"{subject} is probably in another language than the model's ({self._language}), or too unclear, so its "
-            "text may be invented; with no -m, --language auto detects the language and reads it with Whisper"
+            "text may be invented"
         )
-        return Notice(kind="language", message=message, start=round(start, 3), end=round(end, 3))
+        return _language_notice(message, start, end, remedy=AUTO)
+
+
+def _language_notice(message: str, start: float, end: float, remedy: str) -> Notice:
+    return Notice(
+        kind=NoticeKind.LANGUAGE, message=message, start=round(start, 3), end=round(end, 3), remedy={"language": remedy}
+    )
+
+
+def _opening(chunk: Chunk) -> list[Chunk]:
+    """The first seconds of a long chunk's speech; nothing of a short chunk."""
+    speech = (chunk.voice > SURE).nonzero()[0]
+    return [chunk.part(0, int(speech[_OPENING]))] if len(speech) > _LONG_SPEECH else []
+
+
+def _vote_of(chunk: Chunk, probabilities: dict[str, float]) -> _Vote | None:
+    if not probabilities:
+        return None
+    language = max(probabilities, key=probabilities.__getitem__)
+    speech_seconds = int((chunk.voice > SURE).sum()) * VAD_FRAME / SAMPLE_RATE
+    return _Vote(language, probabilities[language], speech_seconds or chunk.seconds)
+
+
+def _is_certain(vote: _Vote) -> bool:
+    return vote.seconds >= _DECISIVE_SECONDS and vote.probability > _CERTAIN
+
+
+def _leader(votes: Iterable[_Vote]) -> tuple[str, float]:
+    """The language with the most evidence, and by how many seconds of certain speech it leads."""
+    evidence = collections.defaultdict[str, float](float)
+    for vote in votes:
+        evidence[vote.language] += vote.seconds * vote.probability**2
+    first, second, *_ = *sorted(evidence.values(), reverse=True), 0.0, 0.0
+    return max(evidence, key=evidence.__getitem__, default=UNDETERMINED), first - second

@@ -1,110 +1,91 @@
-"""How a chunk is read: once, or until all its speech has words and its words have punctuation."""
+"""Plans for decoding a chunk: once, or with fallbacks for loops, missing punctuation and skipped speech."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import replace
 
 from wavo.engine.request import Bonus
-from wavo.output.breaks import mark_strength, surely_ends_sentence
+from wavo.output.breaks import mark_strength
 from wavo.speech.recognize import skipped_speech
 from wavo.speech.recognize.hypothesis import Hypothesis
-from wavo.speech.recognize.recognizer import Attempt, Plan, Recognizer
-from wavo.speech.words.timed import Speller, TimedWord
+from wavo.speech.recognize.recognizer import Attempt, Plan, Recognizer, Steps, decode
 
-_LOOKS = 3  # a stretch that is read by itself may be passed over in part again
+_LEAST_WORDS = 8  # fewer may well need no punctuation
+_MARKS = ",.?"
+_MARK_BONUSES = 2.0, 4.0  # tried in turn
+_LEAST_KEPT = 0.9  # share of the words that must survive, lest an early full stop cost words
 
 
 def decode_once(attempt: Attempt) -> Plan:
-    (hypothesis,) = yield [attempt]
-    return [hypothesis if attempt.is_single_pass else hypothesis.judged()]
+    (hypothesis,) = yield from decode([attempt])
+    return [hypothesis if attempt.is_single_pass else hypothesis.checked_against_vad()]
 
 
 def from_checkpoint(hypotheses: list[Hypothesis]) -> Plan:
-    yield []
+    """Returns saved hypotheses, without asking the model anything."""
+    yield from decode([])
     return hypotheses
 
 
-def decode_with_fallback(recognizer: Recognizer, attempt: Attempt, looks: int = _LOOKS) -> Plan:
-    hypotheses, completed = (yield from _with_retries(recognizer, [attempt])), []
-    for hypothesis in map(skipped_speech.with_word_starts_fixed, hypotheses):
-        # The model passes over a voice that is quieter or thinner than the rest, but reads it well by itself.
-        for stretch in skipped_speech.find_skipped_speech(hypothesis, recognizer.decoding.translates):
-            parts = [Hypothesis(stretch)]  # unread, if no look is left
-            if looks > 1:
-                parts = yield from decode_with_fallback(recognizer, Attempt(stretch, attempt.language), looks - 1)
-            hypothesis = skipped_speech.merged(hypothesis, stretch, parts)
-        completed.append(hypothesis)
+def decode_with_fallback(recognizer: Recognizer, attempt: Attempt, max_depth: int = 3) -> Plan:
+    """Decodes a chunk, retries what failed, and then recovers any speech between its words.
+
+    Recovered speech is decoded in the same way, up to `max_depth` levels in all.
+    """
+    completed = []
+    for hypothesis in (yield from _decode_and_retry(recognizer, [attempt])):
+        completed.append((yield from _recover_skipped_speech(recognizer, hypothesis, attempt.language, max_depth - 1)))
     return completed
 
 
-def _with_retries(recognizer: Recognizer, attempts: Sequence[Attempt]) -> Plan:
+def _recover_skipped_speech(
+    recognizer: Recognizer, hypothesis: Hypothesis, language: str, max_depth: int
+) -> Steps[Hypothesis]:
+    """Adds the words of a voice that is quieter or thinner than the rest. The model skips it, but reads it alone."""
+    hypothesis = skipped_speech.with_word_starts_fixed(hypothesis)
+    for stretch in skipped_speech.find_skipped_speech(hypothesis, recognizer.decoding.translates):
+        parts = [Hypothesis(stretch)]  # it has no words, and so is reported as unread
+        if max_depth:
+            parts = yield from decode_with_fallback(recognizer, Attempt(stretch, language), max_depth)
+        hypothesis = skipped_speech.merged(hypothesis, stretch, parts)
+    return hypothesis
+
+
+def _decode_and_retry(recognizer: Recognizer, attempts: Sequence[Attempt]) -> Plan:
     results = []
-    for attempt, hypothesis in zip(attempts, (yield attempts), strict=True):
-        results += yield from _with_fallback(recognizer, attempt, hypothesis)
+    for attempt, hypothesis in zip(attempts, (yield from decode(attempts)), strict=True):
+        results += yield from _retry_if_failed(recognizer, attempt, hypothesis)
     return results
 
 
-def _with_fallback(recognizer: Recognizer, attempt: Attempt, first: Hypothesis) -> Plan:
-    chunk, hypothesis = attempt.chunk, first.judged()
-    if attempt.context.tokens and (first.truncated or not first.words):
-        return (yield from _with_retries(recognizer, [Attempt(chunk, attempt.language)]))
-    if not first.tokens and chunk.is_trimmed:
+def _retry_if_failed(recognizer: Recognizer, attempt: Attempt, first: Hypothesis) -> Plan:
+    """Returns the first hypothesis, or else what the fallback for its kind of failure gives."""
+    chunk = attempt.chunk
+    hypothesis = first.checked_against_vad()
+    if attempt.context.tokens and (first.truncated or not first.words):  # the context may have misled it
+        return (yield from _decode_and_retry(recognizer, [Attempt(chunk, attempt.language)]))
+    if not first.tokens and chunk.is_trimmed:  # a lone word: forbid the empty answer
         (guess,) = yield from decode_once(attempt._replace(min_tokens=1))
         return [guess if guess.words and not guess.truncated else hypothesis]
     if hypothesis.truncated and attempt.retry < recognizer.model.retries:
         halves = [Attempt(half, attempt.language, attempt.retry + 1) for half in chunk.halves()]
-        parts = yield from _with_retries(recognizer, halves)
+        parts = yield from _decode_and_retry(recognizer, halves)
         return parts if any(part.tokens for part in parts) else [hypothesis]
-    if is_lacking(hypothesis, speller := recognizer.speller(attempt.language)):
-        for bonus in first_mark_bonuses(speller):
-            (again,) = yield [attempt._replace(bonus=bonus)]
-            if is_better(again, hypothesis):
-                return [again]
-    return [hypothesis]
+    return [(yield from _with_punctuation(recognizer, attempt, hypothesis))]
 
 
-# Sentences have marks, and begin with capitals.
+def _with_punctuation(recognizer: Recognizer, attempt: Attempt, hypothesis: Hypothesis) -> Steps[Hypothesis]:
+    """Decodes English that has no punctuation again, with a bonus for a first mark. The model then writes the rest.
 
-_LEAST_WORDS = 8  # fewer may well need no mark
-_MARKS = ",.?"
-_BONUSES = 2.0, 4.0
-_LEAST_KEPT = 0.9  # of the words
-_SMALL_WORD = re.compile(r"(\W*)([^\W\d_])(.*)", re.DOTALL)
-
-
-def is_lacking(hypothesis: Hypothesis, speller: Speller) -> bool:
-    """Base writes one clip in 15 without any. Other languages have other marks, and are left as they are."""
-    is_bare = len(hypothesis.words) >= _LEAST_WORDS and not _has_mark(hypothesis)
-    return is_bare and speller.language == "en" and not hypothesis.truncated
-
-
-def first_mark_bonuses(speller: Speller) -> list[Bonus]:
-    """To try in turn. Once it has written one mark, the model writes the rest by itself."""
-    return [Bonus(speller.tokenizer.tokens_of(_MARKS), score) for score in _BONUSES]
-
-
-def is_better(nudged: Hypothesis, bare: Hypothesis) -> bool:
-    """An early full stop must not cost words."""
-    return _has_mark(nudged) and not nudged.truncated and len(nudged.words) >= _LEAST_KEPT * len(bare.words)
+    Base writes one clip in 15 without any. Other languages have other marks, and are left as they are.
+    """
+    is_english = recognizer.decoding.written(attempt.language) == "en"
+    if not is_english or hypothesis.truncated or len(hypothesis.words) < _LEAST_WORDS or _has_mark(hypothesis):
+        return hypothesis
+    for score in _MARK_BONUSES:
+        (again,) = yield from decode([attempt._replace(bonus=Bonus(recognizer.tokenizer.tokens_of(_MARKS), score))])
+        if _has_mark(again) and not again.truncated and len(again.words) >= _LEAST_KEPT * len(hypothesis.words):
+            return again
+    return hypothesis
 
 
 def _has_mark(hypothesis: Hypothesis) -> bool:
     return any(mark_strength(word.text) for word in hypothesis.words)
-
-
-def with_capitals(words: Sequence[TimedWord], before: str | None = None) -> list[TimedWord]:
-    """`before` is the text of the word that came last, if any did."""
-    written = []
-    for word in words:
-        written.append(capitalised(word) if before is None or surely_ends_sentence(before) else word)
-        before = word.text
-    return written
-
-
-def capitalised(word: TimedWord) -> TimedWord:
-    """A word with capitals of its own, such as "iPhone", stays as it is."""
-    parts = _SMALL_WORD.fullmatch(word.text)
-    if not parts or word.is_fixed or not word.text.islower():
-        return word
-    opening, first, rest = parts.groups()
-    return replace(word, text=opening + first.upper() + rest)

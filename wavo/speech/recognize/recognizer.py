@@ -1,10 +1,14 @@
-"""Turns attempts at a chunk into requests and their answers into hypotheses, and runs a plan of such attempts."""
+"""Asks the engine about chunks: for their words, or for their language.
+
+What to ask, and what to ask next, is a *plan*: a generator that yields a round of questions and is sent their answers.
+So a plan reads as plain code, and yet many run at once on one thread. A `Recognition` runs one.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,8 +17,8 @@ from wavo.engine.request import Bonus, Decoded, Request, RequestState, Wakeups
 from wavo.engine.scheduler import Scheduler
 from wavo.graph.search import END_TOKEN, LoopRule, StopRules
 from wavo.graph.weights import Floats
-from wavo.languages import AUTO, UNDETERMINED, marks_words
-from wavo.models.speech import Detector, Prepared, SpeechModel
+from wavo.languages import UNDETERMINED, marks_words
+from wavo.models.speech import Prepared, SpeechModel
 from wavo.nn.sampler import SamplingParams
 from wavo.speech.chunking.chunk import Chunk
 from wavo.speech.options import Decoding
@@ -23,9 +27,8 @@ from wavo.speech.recognize.keyterms import KeyTerms
 from wavo.speech.words.timed import Span, Speller
 from wavo.tokens.tokenizer import Tokenizer
 
-# Turns an attempt at a chunk into a request to the scheduler, and its answer into a hypothesis.
-
 _OVERRUN_SECONDS = 2.0  # by which a phrase, with its padding, may pass the longest chunk before it is cut
+_ENCODERS_SHARE = 0.6  # of the time that a chunk takes
 # People say "no, no, no" and "0 0 0 0", but seldom 24 tokens of it. When they do, the chunk is split and read again,
 # and the repeats survive in its parts.
 STOP_RULES = StopRules(
@@ -54,8 +57,10 @@ class EncoderCache:
 
 
 class Attempt(NamedTuple):
+    """Asks for a chunk's words."""
+
     chunk: Chunk
-    language: str = UNDETERMINED  # that is spoken; with AUTO, it asks only which that is
+    language: str = UNDETERMINED  # that is spoken
     retry: int = 0  # how many have failed before it
     is_single_pass: bool = False  # the bare model, on the samples as they are
     is_aligned: bool = True  # one that is not is also greedy: it is wanted at once
@@ -66,8 +71,32 @@ class Attempt(NamedTuple):
     encoder_cache: EncoderCache | None = None
 
 
+class LanguageQuery(NamedTuple):
+    """Asks which language a chunk is in."""
+
+    chunk: Chunk
+    context: Context = Context()
+    encoder_cache: EncoderCache | None = None
+
+
+T = TypeVar("T")
+Question = Attempt | LanguageQuery
+Steps = Generator[Sequence[Question], list[Any], T]  # a part of a plan, which returns a T
+Plan = Steps[list[Hypothesis]]  # returns the chunk's hypothesis, or those of its parts
+
+
+def decode(attempts: Sequence[Attempt]) -> Steps[list[Hypothesis]]:
+    """In a plan, returns each attempt's hypothesis."""
+    return (yield attempts)
+
+
+def detect_language(queries: Sequence[LanguageQuery]) -> Steps[list[dict[str, float]]]:
+    """In a plan, returns for each chunk the probabilities of its likeliest few languages; none if it is silent."""
+    return (yield queries)
+
+
 class Asked(NamedTuple):
-    attempt: Attempt
+    question: Question
     state: RequestState | None  # none if there is nothing to hear
     lead_in: int = 0  # samples that the encoder hears before the chunk
 
@@ -97,20 +126,18 @@ class Recognizer:
     def terms(self, spoken: str) -> KeyTerms | None:
         return self.key_terms(marks_words(self.speller(spoken).language))
 
-    def ask(self, attempt: Attempt, backlog: int) -> Asked:
-        model, chunk, length = self.model, attempt.chunk, len(attempt.chunk.samples)
-        is_nothing = not attempt.is_single_pass and (length < model.shortest_chunk or chunk.is_silent)
-        if is_nothing or not model.encoder.frames(length):
-            return Asked(attempt, None)
+    def ask(self, question: Question, backlog: int) -> Asked:
+        """Submits the question's request, unless its chunk is too short or silent."""
+        model = self.model
+        is_attempt = isinstance(question, Attempt)
+        attempt = question if isinstance(question, Attempt) else Attempt(**question._asdict())
+        chunk = attempt.chunk
+        is_nothing = not attempt.is_single_pass and (len(chunk.samples) < model.shortest_chunk or chunk.is_silent)
+        if is_nothing or not model.encoder.frames(len(chunk.samples)):
+            return Asked(question, None)
         prepared = Prepared(chunk.samples, 0) if attempt.is_single_pass else self._prepared(attempt)
-        if model.detector and attempt.language == AUTO:
-            question = Request(
-                prompt=model.detector.prompt, sampling=SamplingParams(bias=model.detector.bias), output="candidates"
-            )
-        else:
-            question = self._for_words(attempt)
         request = replace(
-            question,
+            self._for_words(attempt) if is_attempt else self._for_language(),
             audio=prepared.samples,
             is_live=self.is_live,
             backlog=backlog,
@@ -118,7 +145,24 @@ class Recognizer:
             growing_to=self.growing_to,
         )
         state = self.scheduler.submit(request, self.wakeups)
-        return Asked(attempt, state, prepared.lead_in + len(attempt.context.samples))
+        return Asked(question, state, prepared.lead_in + len(attempt.context.samples))
+
+    def answer(self, asked: Asked) -> Hypothesis | dict[str, float]:
+        """The answer to a question whose request is done."""
+        self.scheduler.issue_warnings()
+        decoded = asked.state.decoded if asked.state else None
+        if isinstance(asked.question, LanguageQuery):
+            return self._languages(decoded) if decoded else {}
+        return self._hypothesis(asked.question, decoded, asked.lead_in) if decoded else Hypothesis(asked.question.chunk)
+
+    def wait(self) -> bool:
+        """Sleeps for a moment, and returns whether any request has news."""
+        return self.scheduler.wait(self.wakeups)
+
+    def _for_language(self) -> Request:
+        detector = self.model.detector
+        assert detector
+        return Request(prompt=detector.prompt, sampling=SamplingParams(bias=detector.bias), output="candidates")
 
     def _for_words(self, attempt: Attempt) -> Request:
         model, length, known = self.model, len(attempt.chunk.samples), attempt.context.tokens
@@ -153,19 +197,18 @@ class Recognizer:
             encoder_cache.prepared = self.model.prepare(samples, attempt.retry, self.is_live, chunk.overlap > 0)
         return encoder_cache.prepared
 
-    def wait(self) -> bool:
-        return self.scheduler.wait(self.wakeups)
+    def _languages(self, candidates: Decoded) -> dict[str, float]:
+        assert self.model.detector
+        languages = {token: language for language, token in self.model.detector.tokens.items()}
+        tokens = candidates.tokens[: len(languages)].tolist()
+        scores = candidates.logprobs[: len(languages)]
+        probabilities = np.exp(scores - np.logaddexp.reduce(scores)).tolist()
+        return {languages[token]: probability for token, probability in zip(tokens, probabilities, strict=True)}
 
-    def answer(self, asked: Asked) -> Hypothesis:
-        """Once its request is done."""
-        attempt, chunk = asked.attempt, asked.attempt.chunk
-        if not (asked.state and (decoded := asked.state.decoded)):
-            return Hypothesis(chunk)
-        self.scheduler.issue_warnings()
-        if self.model.detector and attempt.language == AUTO:
-            return _detected(chunk, self.model.detector, decoded)
+    def _hypothesis(self, attempt: Attempt, decoded: Decoded, lead_in: int) -> Hypothesis:
+        chunk = attempt.chunk
         tokens, logprobs = decoded.tokens.tolist(), decoded.logprobs.tolist()
-        words = self.speller(attempt.language).words(chunk, tokens, logprobs, self._spans(decoded, asked.lead_in))
+        words = self.speller(attempt.language).words(chunk, tokens, logprobs, self._spans(decoded, lead_in))
         if attempt.context.tokens and words and not words[0].letters:
             del words[0]  # a mark that closes the context, which has been given out without it
         if terms := self.terms(attempt.language):
@@ -183,23 +226,9 @@ class Recognizer:
         return spans
 
 
-def _detected(chunk: Chunk, detector: Detector, candidates: Decoded) -> Hypothesis:
-    """With the likeliest language, and its log-probability among the likeliest few."""
-    languages = {token: language for language, token in detector.tokens.items()}
-    scores = candidates.logprobs[: len(languages)]
-    logprob = float(scores[0] - np.logaddexp.reduce(scores))
-    return Hypothesis(chunk, logprobs=[logprob], language=languages[int(candidates.tokens[0])])
-
-
-# Carries out a plan for a chunk, a round of attempts at a time, without waiting for any.
-
-# It yields attempts, and is sent what came of each. It returns the chunk's hypothesis, or those of its parts.
-Plan = Generator[Sequence[Attempt], list[Hypothesis], list[Hypothesis]]
-
-_ENCODERS_SHARE = 0.6  # of the time that a chunk takes
-
-
 class Recognition:
+    """Runs a chunk's plan, a round of questions at a time, without waiting for any."""
+
     def __init__(self, recognizer: Recognizer, chunk: Chunk, plan: Plan, backlog: int = 0) -> None:
         self.chunk = chunk
         self._recognizer, self._plan = recognizer, plan
@@ -228,10 +257,10 @@ class Recognition:
         if self._states and not self._states[-1].is_done:  # as for most of a batch, and quick to see
             return
         while self._result is None and all(state.decoded for state in self._states):
-            hypotheses = [self._recognizer.answer(asked) for asked in self._asked]
+            answers = [self._recognizer.answer(asked) for asked in self._asked]
             self._asked, self._states, self._is_first_round = [], [], False
             try:
-                self._ask(self._plan.send(hypotheses), backlog=0)
+                self._ask(self._plan.send(answers), backlog=0)
             except StopIteration as finished:
                 self._result = finished.value
 
@@ -255,7 +284,9 @@ class Recognition:
         for state in self._states:
             self._recognizer.scheduler.cancel(state)
 
-    def _ask(self, attempts: Sequence[Attempt], backlog: int) -> None:
-        for attempt in attempts:
-            self._asked.append(asked := self._recognizer.ask(attempt, backlog))
-            self._states += [asked.state] if asked.state else []
+    def _ask(self, questions: Sequence[Question], backlog: int) -> None:
+        for question in questions:
+            asked = self._recognizer.ask(question, backlog)
+            self._asked.append(asked)
+            if asked.state:
+                self._states.append(asked.state)

@@ -5,17 +5,62 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from wavo.notices import Notices
-from wavo.output.transcript import Segment
+from wavo.output.segment import Segment
 from wavo.speech.options import Options
 from wavo.speech.recognize.hypothesis import Hypothesis
 from wavo.speech.words import segments
-from wavo.speech.words.stitching import Stitcher
+from wavo.speech.words.annotation import annotate
+from wavo.speech.words.stitching import stitch
+from wavo.speech.words.timed import TimedWord, in_sequence
+
+
+class _Channel:
+    """Takes one channel's words through stitching and annotation, and into sentences."""
+
+    def __init__(self) -> None:
+        self._words: list[TimedWord] = []  # of sentences that the next chunk may change
+        self._heard_until = 0.0
+        self._last_word: TimedWord | None = None  # that was given out
+
+    @property
+    def held_from(self) -> float:
+        """The time before which no segment that it still holds begins."""
+        return self._words[0].start if self._words else math.inf
+
+    def add(self, hypothesis: Hypothesis) -> list[Segment]:
+        """Returns the segments that no later chunk can change."""
+        chunk = hypothesis.chunk
+        stitched = stitch(self._words, hypothesis.words, chunk.start, self._heard_until)
+        self._words = annotate(stitched, hypothesis)
+        self._heard_until = max(self._heard_until, chunk.end)
+        if hypothesis.truncated and not hypothesis.words:  # an empty segment marks the gap
+            before = self.finish()
+            start = min(max(chunk.start, self._last_word.end if self._last_word else 0.0), chunk.own_end)
+            return [*before, replace(segments.whole(hypothesis), start=start, end=chunk.own_end)]
+        is_continued = chunk.overlap or chunk.end < self._heard_until
+        return self._take_sentences(chunk.own_end if is_continued else math.inf)
+
+    def finish(self) -> list[Segment]:
+        return self._take_sentences(math.inf)
+
+    def _take_sentences(self, until: float) -> list[Segment]:
+        """Removes and returns the sentences before the last that begins by this time."""
+        last = self._last_word
+        words = in_sequence([last, *self._words])[1:] if last else self._words
+        words = segments.with_capitals(words, last.text if last else None)
+        sentences = list(segments.sentences(words))
+        if until < math.inf:
+            sentences = [sentence for sentence in sentences if sentence[0].start < until][:-1]
+        count = sum(map(len, sentences))
+        self._words = words[count:]
+        self._last_word = words[count - 1] if count else last
+        return list(map(segments.of_words, sentences))
 
 
 class Assembly:
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._stitchers: dict[str | None, Stitcher] = {}
+        self._channels: dict[str | None, _Channel] = {}
         self._held: list[Segment] = []  # until no other speaker can have begun before them
         self.speakers: set[str | None] = set()  # who has been heard
 
@@ -25,20 +70,20 @@ class Assembly:
             self._held += [segments.whole(hypothesis)] if hypothesis.tokens else []
             return
         speaker = hypothesis.chunk.speaker
-        self._held += self._stitchers.setdefault(speaker, Stitcher(speaker)).add(hypothesis)
+        self._held += self._channels.setdefault(speaker, _Channel()).add(hypothesis)
 
     def take(self, unread_from: float) -> Iterator[Segment]:
         """Those that nothing can come before, given the time at which the first chunk still to come may begin."""
         horizon = math.inf
         if self._options.split_channels:
             self._held.sort(key=lambda segment: (segment.start, int(segment.speaker or 0)))
-            horizon = min([unread_from, *(stitcher.held_from for stitcher in self._stitchers.values())])
+            horizon = min([unread_from, *(channel.held_from for channel in self._channels.values())])
         while self._held and self._held[0].start < horizon:
             segment = self._held.pop(0)
             self.speakers.add(segment.speaker)
             yield segment if self._options.word_timestamps else replace(segment, words=[])
 
     def finish(self) -> Iterator[Segment]:
-        for stitcher in self._stitchers.values():
-            self._held += stitcher.finish()
+        for channel in self._channels.values():
+            self._held += channel.finish()
         return self.take(math.inf)

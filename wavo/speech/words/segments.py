@@ -1,14 +1,17 @@
 """Groups words into segments that read well."""
 
+import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from wavo.output.breaks import break_strength, ends_sentence
-from wavo.output.transcript import Segment
+from wavo.output.breaks import break_strength, ends_sentence, surely_ends_sentence
+from wavo.output.segment import Segment
 from wavo.speech.recognize.hypothesis import Hypothesis
 from wavo.speech.words.timed import TimedWord, mean_logprob, text_of
 
 _PAUSE_SECONDS = 1.0  # ends a segment, whatever the punctuation
 _LONGEST_SECONDS = 12.0
+_SMALL_WORD = re.compile(r"(\W*)([^\W\d_])(.*)", re.DOTALL)
 
 
 def whole(hypothesis: Hypothesis) -> Segment:
@@ -28,7 +31,7 @@ def whole(hypothesis: Hypothesis) -> Segment:
     )
 
 
-def of_words(words: Sequence[TimedWord], speaker: str | None, language: str) -> Segment:
+def of_words(words: Sequence[TimedWord]) -> Segment:
     public = [spelt.word for spelt in words]
     return Segment(
         start=public[0].start,
@@ -38,17 +41,17 @@ def of_words(words: Sequence[TimedWord], speaker: str | None, language: str) -> 
         avg_logprob=mean_logprob(words),
         truncated=any(spelt.precedes_loss for spelt in words),
         words=public,
-        speaker=speaker,
+        speaker=words[0].speaker,
         no_speech_prob=min(spelt.no_speech_probability for spelt in words),
-        language=language,
+        language=words[0].language,
     )
 
 
-def sentences(words: Sequence[TimedWord], language: str) -> Iterator[Sequence[TimedWord]]:
+def sentences(words: Sequence[TimedWord]) -> Iterator[Sequence[TimedWord]]:
     first = 0
     for stop, word in enumerate(words, 1):
         if stop == len(words) or _is_break(word, words[stop]):
-            yield from _phrases(words[first:stop], language)
+            yield from _phrases(words[first:stop])
             first = stop
 
 
@@ -56,10 +59,11 @@ def _is_break(word: TimedWord, following: TimedWord) -> bool:
     """A small letter shows that the sentence goes on, as in '"Why?" he asked.'"""
     goes_on = following.text.strip()[0].islower() and not following.is_fixed
     is_pause = following.start - word.end >= _PAUSE_SECONDS
-    return is_pause or word.precedes_loss or (ends_sentence(word.text) and not goes_on)
+    is_relabelled = (word.language, word.speaker) != (following.language, following.speaker)
+    return is_pause or is_relabelled or word.precedes_loss or (ends_sentence(word.text) and not goes_on)
 
 
-def _phrases(words: Sequence[TimedWord], language: str) -> Iterator[Sequence[TimedWord]]:
+def _phrases(words: Sequence[TimedWord]) -> Iterator[Sequence[TimedWord]]:
     """Halves a long sentence at its most natural break near the middle."""
     count = len(words)
     if count < 2 or words[-1].end - words[0].start <= _LONGEST_SECONDS:
@@ -69,8 +73,26 @@ def _phrases(words: Sequence[TimedWord], language: str) -> Iterator[Sequence[Tim
     public = [spelt.word for spelt in words]
 
     def merit(at: int) -> float:
-        return break_strength(public[at - 1], public[at], language) - 4 * abs(at / count - 0.5)
+        return break_strength(public[at - 1], public[at], words[at].language) - 4 * abs(at / count - 0.5)
 
     cut = max(range(1, count), key=merit)
-    yield from _phrases(words[:cut], language)
-    yield from _phrases(words[cut:], language)
+    yield from _phrases(words[:cut])
+    yield from _phrases(words[cut:])
+
+
+def with_capitals(words: Sequence[TimedWord], before: str | None = None) -> list[TimedWord]:
+    """The words, with a capital at each sentence's start. `before` is the text of the word that precedes them."""
+    written = []
+    for word in words:
+        written.append(_capitalised(word) if before is None or surely_ends_sentence(before) else word)
+        before = word.text
+    return written
+
+
+def _capitalised(word: TimedWord) -> TimedWord:
+    """A word with capitals of its own, such as "iPhone", stays as it is."""
+    parts = _SMALL_WORD.fullmatch(word.text)
+    if not parts or word.is_fixed or not word.text.islower():
+        return word
+    opening, first, rest = parts.groups()
+    return replace(word, text=opening + first.upper() + rest)

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wavo.audio.samples import SAMPLE_RATE
+from wavo.languages import UNDETERMINED
 from wavo.models.silero import VAD_FRAME
-from wavo.output.transcript import Word
+from wavo.output.segment import Word
 from wavo.speech.chunking.chunk import Chunk, stretches, with_edges
 from wavo.speech.chunking.vad import POSSIBLE, SURE
 from wavo.tokens.tokenizer import Tokenizer
@@ -34,6 +35,9 @@ class TimedWord:
     no_speech_probability: float
     is_fixed: bool = False  # spelt as a key term was typed
     precedes_loss: bool = False  # the last of a hypothesis that was truncated
+    # `annotate` gives it these two.
+    language: str = UNDETERMINED
+    speaker: str | None = None
 
     @property
     def letters(self) -> str:

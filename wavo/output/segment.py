@@ -1,24 +1,58 @@
-"""Brings a segment's words into line with its text and its times, which a person may have corrected."""
+"""Words and segments, and keeping a segment's words in line with a text or times that somebody has changed."""
 
 import difflib
 import itertools
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 
-from wavo.languages import belong_together, marks_words, space_of
-from wavo.output.transcript import Segment, Word
+from wavo.languages import UNDETERMINED, belong_together, marks_words, space_of
 
 _SLACK_SECONDS = 0.05  # by which a word may stick out of a segment that nobody has retimed
 _LINE_LETTERS = 40
 _MOST_LETTERS_PER_SECOND = 50
 
 
+@dataclass(frozen=True)
+class Word:
+    word: str  # with the space before it, if the language has one, so that words concatenate
+    start: float
+    end: float
+    probability: float
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A sentence or a phrase."""
+
+    start: float
+    end: float
+    text: str
+    _: KW_ONLY
+    tokens: list[int] = field(default_factory=list)
+    avg_logprob: float = 0.0
+    truncated: bool = False  # the model looped or gave up here, and words may be missing
+    words: list[Word] = field(default_factory=list)  # empty unless word times were asked for
+    speaker: str | None = None  # "1", "2" and so on, where channels were read apart
+    no_speech_prob: float = 0.0  # by the voice detector; 0 without it
+    language: str = field(default=UNDETERMINED, compare=False)  # of its text; known before its transcript is
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event(Segment):
+    """A live phrase: as heard so far, or, if `final`, as it will stay."""
+
+    final: bool
+
+
 def is_reworded(segment: Segment) -> bool:
     return bool(segment.words) and "".join(word.word for word in segment.words).split() != segment.text.split()
 
 
-def reconciled(segment: Segment) -> Segment:
+def reconciled(segment: Segment, language: str) -> Segment:
+    """The segment, with words that spell its text and lie within its times. `language` is its transcript's."""
+    if segment.language == UNDETERMINED:
+        segment = replace(segment, language=language)
     if is_reworded(segment):
         # The tokens spell the old text.
         return replace(segment, tokens=[], words=_clamped(_new_words(segment), segment))

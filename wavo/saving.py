@@ -1,0 +1,80 @@
+"""Transcribes recordings and saves each as it finishes: the one loop of named files and of archives alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import wavo
+
+T = TypeVar("T")
+
+
+def transcribe_and_save(
+    model: wavo.Transcriber,
+    audios: Iterable[Any],
+    keywords: Mapping[str, Any],
+    save: Callable[[int, wavo.Transcript, str | None], T],
+    on_stop: Callable[[int, list[wavo.Segment]], object] | None,
+    on_segment: Callable[[int, wavo.Segment], object] | None = None,
+) -> Iterator[T]:
+    """Yields what `save` returns for each recording, given its index, its transcript and any error in reading it.
+
+    If Ctrl-C or a fault ends the work, `on_stop` gets the segments of the recording that was under way.
+    """
+    errors: dict[int, str] = {}
+    unsaved: dict[int, list[wavo.Segment]] = {}
+
+    def keep(index: int, segment: wavo.Segment) -> None:
+        unsaved.setdefault(index, []).append(segment)
+        if on_segment:
+            on_segment(index, segment)
+
+    def on_error(index: int, error: wavo.AudioError) -> None:
+        errors[index] = str(error)
+
+    transcripts = model.iter_transcripts(
+        audios, on_error=on_error, on_segment=keep if on_stop else on_segment, **keywords
+    )
+    try:
+        for index, transcript in transcripts:
+            unsaved.pop(index, None)
+            error = errors.pop(index, None)
+            try:
+                saved = save(index, transcript, error)
+            except KeyboardInterrupt:  # the work is done, so it gets one more try; a file may be written twice
+                save(index, transcript, error)
+                raise
+            yield saved
+    finally:
+        if on_stop and unsaved:
+            on_stop(*unsaved.popitem())
+
+
+def unfinished(segments: list[wavo.Segment], source: str | None) -> wavo.Transcript:
+    """The partial transcript of a recording that was stopped after these segments."""
+    duration = max(segment.end for segment in segments)
+    language = segments[-1].language
+    return wavo.Transcript(segments=segments, duration=duration, language=language, source=source, partial=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Style:
+    """What the command line says of every output's content."""
+
+    keeps_words: bool  # in JSON; subtitles always use them
+    layout: Mapping[str, int]  # of subtitles
+
+    def text(self, transcript: wavo.Transcript, output_format: str) -> str:
+        return wavo.format_transcript(self._shown(transcript, output_format), output_format, **self.layout)
+
+    def write(self, transcript: wavo.Transcript, path: Path, output_format: str, overwrite: bool) -> None:
+        shown = self._shown(transcript, output_format)
+        wavo.write_transcript(shown, path, output_format, overwrite=overwrite, **self.layout)
+
+    def _shown(self, transcript: wavo.Transcript, output_format: str) -> wavo.Transcript:
+        if output_format != "json" or self.keeps_words:
+            return transcript
+        return replace(transcript, segments=[replace(segment, words=[]) for segment in transcript.segments])
