@@ -15,7 +15,10 @@ from wavo.backends.native import NativeBackend, memory
 from wavo.backends.native.compiler import address_of
 from wavo.backends.native.kernels.parts.caches import slot_bytes
 from wavo.backends.native.kernels.parts.tiles import multiply_add_pairs, new_tile
-from wavo.backends.native.language import Floats, Kernel, Task, Value, Variable, loop, multiply_add, target, zeros
+from wavo.backends.native.language.arrays import Floats
+from wavo.backends.native.language.control import Kernel, Task, loop
+from wavo.backends.native.language.values import Value, Variable, multiply_add, zeros
+from wavo.backends.native.language.writer import target
 from wavo.backends.native.memory import weights_of
 from wavo.backends.native.program import NativeProgram
 from wavo.graph import ops

@@ -13,11 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from benchmarks.release import export_release
 from compatibility import hub, inputs
 from compatibility.__main__ import PARTS
 from conftest import ROOT
-
-from benchmarks.release import export_release
 
 pytestmark = pytest.mark.slow
 

@@ -78,7 +78,9 @@ class Notices:
 
     def take(self, start: float = 0.0, end: float = 0.0) -> list[Notice]:
         """Those so far, in order of time, given the span that was read."""
-        entries, self._entries, self._latest = self._entries, [], {}
+        entries = self._entries
+        self._entries = []
+        self._latest = {}
         notices = []
         for entry in entries:
             first = float(start if entry.start is None else entry.start)

@@ -86,7 +86,7 @@ def test_wrong_kernels_give_way_to_plainer_ones(tiny_path, tmp_path):
     if not plainer:
         pytest.skip("this processor has only the portable kernels")
     miscompile = f"""if True:
-        from wavo.backends.native.language import Routine
+        from wavo.backends.native.language.control import Routine
         module = Routine.module
         Routine.module = lambda self, name, target: module(self, name, target).replace(
             "fsub", "fadd" if target.name == {best.name!r} else "fsub")

@@ -116,7 +116,9 @@ class Backlog:
 
     def _add(self, task: Task) -> Outcome | None:
         """Unless its name is taken."""
-        source, name, is_due = os.fsencode(task.source), os.fsencode(task.name), task.kept != task.formats
+        source = os.fsencode(task.source)
+        name = os.fsencode(task.name)
+        is_due = task.kept != task.formats
         row = source, name, " ".join(task.formats), task.size, task.modified, " ".join(task.kept), is_due
         with self._changed:
             if self._is_stopped:

@@ -45,9 +45,12 @@ class ArchiveJob:
         on_outcome: Callable[[Outcome], None],
     ) -> None:
         """The listing begins at once. `keywords` are those of `transcribe`."""
-        self._outputs, self._keywords, self._on_outcome = outputs, keywords, on_outcome
+        self._outputs = outputs
+        self._keywords = keywords
+        self._on_outcome = on_outcome
         self._recording = threading.Lock()
-        self.tally, self.report = Tally(), Report(outputs)
+        self.tally = Tally()
+        self.report = Report(outputs)
         found = map(measured, found)
         if outputs.skips_existing:
             found = with_done_marked(found, outputs, self.report)
@@ -62,7 +65,8 @@ class ArchiveJob:
 
     def run_on_workers(self, load: Load, allotments: Sequence[Allotment]) -> None:
         def on_progress(under_way: list[Progress]) -> None:
-            self.tally.began, self.tally.under_way = began, under_way
+            self.tally.began = began
+            self.tally.under_way = under_way
 
         began = time.monotonic()
         pool = WorkerPool(load, Orders(keywords=self._keywords, outputs=self._outputs), allotments, on_progress)

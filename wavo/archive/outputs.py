@@ -38,5 +38,6 @@ class Outputs:
             except OutputError as fault:
                 if getattr(fault.__cause__, "errno", None) in _FOR_EVERY_FILE:
                     raise
-                error, unsaved = str(fault), unsaved + self.style.text(transcript, output_format)
+                error = str(fault)
+                unsaved = unsaved + self.style.text(transcript, output_format)
         return Outcome(task, saved, round(transcript.duration, 3), transcript.notices, error, unsaved)

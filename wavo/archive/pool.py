@@ -142,7 +142,8 @@ class WorkerPool:
                 self._after_a_death(process, on_outcome)
             case None:
                 assert process.batch
-                batch, process.batch = process.batch, None
+                batch = process.batch
+                process.batch = None
                 with contextlib.suppress(BrokenProcessPool):  # its work was done
                     batch.result()
 

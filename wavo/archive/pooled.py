@@ -74,7 +74,8 @@ class _Process(logging.Handler):
 
     def on_signal(self, number: int, frame: object) -> None:
         """Only the first counts: another would spoil the saving that it began."""
-        was_working, self._is_working = self._is_working, False
+        was_working = self._is_working
+        self._is_working = False
         if was_working:
             raise KeyboardInterrupt
 

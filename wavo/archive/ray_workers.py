@@ -99,7 +99,8 @@ class Dispatcher:
         # By default, Ray would end a GPU's worker after each batch.
         self._function = ray.remote(num_cpus=share.cores, num_gpus=share.gpus, max_calls=0)(transcribe_batch)
         self._batches: dict[Any, _Batch] = {}
-        self._workers, self._counted_at = -1, -_COUNT_SECONDS
+        self._workers = -1
+        self._counted_at = -_COUNT_SECONDS
 
     def run(self, backlog: Backlog) -> Iterator[Outcome]:
         while self._batches or backlog.wait():
@@ -118,7 +119,8 @@ class Dispatcher:
 
     def _count_workers(self) -> int:
         if time.monotonic() > self._counted_at + _COUNT_SECONDS:
-            count, self._counted_at = cluster.worker_count(self._share), time.monotonic()
+            count = cluster.worker_count(self._share)
+            self._counted_at = time.monotonic()
             if count != self._workers and count:
                 _log.info("running on Ray: %d %s of %s", count, "worker" if count == 1 else "workers", self._share)
             elif count != self._workers:

@@ -30,7 +30,8 @@ class Report:
     """Any number of threads, and of runs, may add to one."""
 
     def __init__(self, outputs: Outputs) -> None:
-        self._outputs, self.path = outputs, outputs.folder / NAME
+        self._outputs = outputs
+        self.path = outputs.folder / NAME
         if os.path.isfile(outputs.folder):
             raise OutputError(f"{outputs.folder}: cannot write there: it is a file, not a folder")
         with writing(self.path):
@@ -146,7 +147,8 @@ def with_done_marked(found: Iterable[Found], outputs: Outputs, report: Report) -
 
 def _marked(task: Task, outputs: Outputs, origins: sqlite3.Connection) -> Task | Outcome:
     """A recorder's clock may be wrong either way, so its dates count only where the report knows no better."""
-    paths, done_since = outputs.paths(task), task.modified
+    paths = outputs.paths(task)
+    done_since = task.modified
     query = "SELECT source, size, modified FROM t WHERE name = ?"
     for source, size, modified in origins.execute(query, [as_text(task.name)]).fetchall():
         if (size, modified) == (task.size, task.modified):

@@ -61,7 +61,8 @@ class Worker:
 
     def run(self, tasks: Iterable[Task]) -> Generator[Outcome, None, None]:
         """After a fault that no recording owns up to, those under way go again one at a time."""
-        remaining, flights = iter(tasks), collections.deque[_Flight]()
+        remaining = iter(tasks)
+        flights = collections.deque[_Flight]()
         while True:
             try:
                 return (yield from self._together(remaining, flights))
@@ -83,7 +84,8 @@ class Worker:
 
     def _together(self, tasks: Iterator[Task], flights: collections.deque[_Flight]) -> Iterator[Outcome]:
         """Recordings finish in order, so all that the model tells is about the first of `flights`."""
-        taking, is_over = threading.Lock(), False
+        taking = threading.Lock()
+        is_over = False
 
         def next_source() -> str | None:  # on another thread
             with taking:
@@ -120,7 +122,8 @@ class Worker:
     def _save(self, flight: _Flight, transcript: Transcript, error: str | None) -> Outcome:
         task = flight.task
         if not error and _recorded_ns(task) != flight.recorded_ns:  # or its transcript would pass for newer than it
-            transcript, error = replace(transcript, partial=True), f"{task.source}: it changed while it was read"
+            transcript = replace(transcript, partial=True)
+            error = f"{task.source}: it changed while it was read"
         if error and not transcript.segments:
             return Outcome(task, notices=transcript.notices, error=error)
         return self.outputs.save(task, transcript, error)

@@ -33,7 +33,8 @@ def read_array(audio: object, rate: int, name: str) -> tuple[float, Iterator[Ite
         remarks = [
             Remark(NoticeKind.CHANNELS, f"the list was read as {frames.shape[1]} channels at once; {_FOR_CHUNKS}")
         ]
-    full_scale, starts = _full_scale(frames), range(0, len(frames), BLOCK_FRAMES)
+    full_scale = _full_scale(frames)
+    starts = range(0, len(frames), BLOCK_FRAMES)
     blocks = (Block(as_floats(frames[start : start + BLOCK_FRAMES], full_scale), rate) for start in starts)
     return len(frames) / rate, itertools.chain(remarks, blocks)
 
@@ -61,7 +62,8 @@ class BlockReader:
     def _oriented(self, array: NDArray[Any]) -> NDArray[Any]:
         if not self._channels:
             frames = _frames_first(array, self._name)
-            self._channels, self._is_channels_first = frames.shape[1], array.ndim == 2 and frames.shape != array.shape
+            self._channels = frames.shape[1]
+            self._is_channels_first = array.ndim == 2 and frames.shape != array.shape
             return frames
         table = array.reshape(len(array), -1)
         for frames in (table.T, table) if self._is_channels_first else (table, table.T):

@@ -79,12 +79,14 @@ class Container:
         self._format = self._container.format.name.partition(",")[0]
         is_from_zero = is_first and self._format in _CLOCK_FROM_ZERO
         self._origin = 0.0 if is_from_zero else (self._container.start_time or 0) / av.time_base
-        self._clock, self._last_gap = self._origin, -1e9
+        self._clock = self._origin
+        self._last_gap = -1e9
         self._losses = Losses(self._container, self._stream, part)
         self._failure: str | None = None
         self._first_packet_time: float | None = None
         self._has_sounded = False
-        self._part, self._stated_seconds = part, (self._container.duration or 0) / av.time_base
+        self._part = part
+        self._stated_seconds = (self._container.duration or 0) / av.time_base
 
     @property
     def seconds(self) -> float | None:
@@ -183,8 +185,10 @@ class _Frames:
 
     def take(self) -> list[Item]:
         """All that it holds, with silence and a remark in place of each frame of garbage."""
-        whole, ends = self._fifo.read(), self._ends
-        self._fifo, self._ends = av.AudioFifo(), []
+        whole = self._fifo.read()
+        ends = self._ends
+        self._fifo = av.AudioFifo()
+        self._ends = []
         if whole is None:
             return []
         block = _block_of(whole)

@@ -124,9 +124,11 @@ class Playback(Source):
 
 def _slices(recording: Recording) -> Iterator[Block]:
     for block in recording.blocks():
-        samples, gap = block.samples, block.gap
+        samples = block.samples
+        gap = block.gap
         if 0 < gap <= _LONGEST_FILL_SECONDS:
-            samples, gap = np.pad(samples, ((round(gap * block.rate), 0), (0, 0))), 0.0
+            samples = np.pad(samples, ((round(gap * block.rate), 0), (0, 0)))
+            gap = 0.0
         frames = block.rate // _SLICES_PER_SECOND
         for start in range(0, len(samples), frames):
             yield block._replace(samples=samples[start : start + frames], gap=0.0 if start else gap)

@@ -27,7 +27,9 @@ _LENGTH_TOLERANCE = {"flac": 0.01, "mov": 0.1, "matroska": 0.1}  # in seconds, f
 
 class Losses:
     def __init__(self, container: Any, stream: Any, part: Part) -> None:
-        self._part, self._stream, self._format = part, stream, container.format.name.partition(",")[0]
+        self._part = part
+        self._stream = stream
+        self._format = container.format.name.partition(",")[0]
         self._is_alone = len(container.streams) == 1
         # FFmpeg calls the last packet of such a file corrupt, for being short.
         self.is_open_ended = self._format == "caf" and b"data" + b"\xff" * 8 in part.head
@@ -49,7 +51,8 @@ class Losses:
 
     def before(self, packet: Any, seconds_read: float) -> list[Item]:
         """Takes every stream's packets. Returns the audio that was lost just before this one."""
-        stream, position = packet.stream_index, packet.pos
+        stream = packet.stream_index
+        position = packet.pos
         numerator, denominator = self._time_bases[stream]
         time = (packet.pts or 0) * numerator / denominator
         self._last_time = max(self._last_time, time + (packet.duration or 0) * numerator / denominator)
@@ -132,7 +135,8 @@ class Losses:
         """About how much audio the bytes between two frames stand in place of. The decoder skips zeros."""
         frame_bytes = len(bytes(packet).lstrip(b"\0"))
         junk_bytes = position + packet.size - frame_bytes - self.last_byte
-        bytes_before, self._audio_bytes = self._audio_bytes, self._audio_bytes + frame_bytes
+        bytes_before = self._audio_bytes
+        self._audio_bytes = self._audio_bytes + frame_bytes
         self._last_frame_end = position + packet.size if frame_bytes else self._last_frame_end
         is_loss = junk_bytes > _TAG_BYTES and frame_bytes and bytes_before
         return float(seconds_read * junk_bytes / bytes_before) if is_loss else 0.0
@@ -178,7 +182,9 @@ def asf_seconds(part: Part) -> float:
 def has_broken_end(container_format: str, part: Part, last_byte: int, last_packet: Any) -> bool:
     """For a file that states no length: whether its last packet is partial, or is followed by one that is."""
     rest = part.bytes_at(last_byte, SLACK_BYTES)
-    data, seconds, codec = bytes(last_packet), seconds_of(last_packet), last_packet.stream.codec_context
+    data = bytes(last_packet)
+    seconds = seconds_of(last_packet)
+    codec = last_packet.stream.codec_context
     match container_format:
         case "mpegts":
             layouts = ((188, 188), (192, 188), (204, 204))  # a packet's size, and how far from its end it has its mark
@@ -212,7 +218,8 @@ class Pages:
 
     def is_whole_up_to(self, position: int) -> bool:
         """Whether no packet was lost before one that begins in the page at this position."""
-        before, self._position = self._position, position
+        before = self._position
+        self._position = position
         return position <= before or self._is_whole(before, position, stream_at=position)
 
     def is_whole_to_end(self) -> bool:
@@ -220,7 +227,9 @@ class Pages:
         return self._is_whole(self._position, self._part.size, stream_at=self._position)
 
     def _is_whole(self, start: int, stop: int, stream_at: int) -> bool:
-        wanted, expected, position = self._part.bytes_at(stream_at + 14, 4), None, start
+        wanted = self._part.bytes_at(stream_at + 14, 4)
+        expected = None
+        position = start
         while position <= stop and position < self._part.size:
             page = self._part.bytes_at(position, _HEADER.size + 255)
             magic, flags, time, stream, number, segments = _HEADER.unpack_from(page.ljust(_HEADER.size))

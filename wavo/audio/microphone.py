@@ -28,7 +28,8 @@ class Microphone(Source):
         self._opening_silence: float | None = 0.0  # in seconds; None once there has been sound, or a warning
 
         # An interface puts what the computer plays on its later channels.
-        self._index, all_channels = device["index"], min(device["max_input_channels"], MAX_CHANNELS)
+        self._index = device["index"]
+        all_channels = min(device["max_input_channels"], MAX_CHANNELS)
         channels = min(all_channels, max(2, channel or 0))
         may_widen = channels < all_channels and not channel and self.name not in _SOUND_SERVERS
         self._wider = all_channels if may_widen else None
@@ -44,15 +45,19 @@ class Microphone(Source):
                     remedy = "reconnect it, or pick another from `wavo devices`"
                     raise AudioError(f"microphone {self.name}: no audio is arriving; {remedy}")
                 continue
-            block, patience = joined(held + audio), _STALL_SECONDS
+            block = joined(held + audio)
+            patience = _STALL_SECONDS
             if not self._wider or block.samples.any():
-                held, self._wider = [], None
+                held = []
+                self._wider = None
                 yield self._checked(block)
             elif block.seconds < _UNUSED_SECONDS:
                 held = [block]
             else:
                 self._widen(self._wider)
-                held, self._wider, patience = [], None, _START_SECONDS
+                held = []
+                self._wider = None
+                patience = _START_SECONDS
             deadline = time.monotonic() + patience
         if audio := held + take_waiting(self._waiting):
             yield self._checked(joined(audio))

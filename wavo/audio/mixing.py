@@ -37,14 +37,16 @@ class Mono16k:
         if block.rate != self._rate:
             import soxr
 
-            rest, self._rate = self.flush(), block.rate
+            rest = self.flush()
+            self._rate = block.rate
             self._resampler = soxr.ResampleStream(block.rate, SAMPLE_RATE, 1) if block.rate != SAMPLE_RATE else None
         mono = np.ascontiguousarray(self._mix(block))
         resampled: Floats = self._resampler.resample_chunk(mono) if self._resampler else mono
         return np.concatenate([rest, resampled]) if len(rest) else resampled
 
     def flush(self) -> Floats:
-        resampler, self._resampler = self._resampler, None
+        resampler = self._resampler
+        self._resampler = None
         return resampler.resample_chunk(NO_SAMPLES, last=True) if resampler else NO_SAMPLES
 
     def _dialogue_first(self, block: Block) -> Floats:
@@ -56,7 +58,8 @@ class Mono16k:
 
     def _mix(self, block: Block) -> Floats:
         """The mean of the channels, with those that oppose the loudest turned over, lest they cancel it."""
-        samples, channels = block.samples, block.samples.shape[1]
+        samples = block.samples
+        channels = block.samples.shape[1]
         if self._channel and self._channel > channels:
             raise AudioError(f"{self._name}: channel {self._channel} was asked for, but it has only {channels}")
         if self._channel or channels == 1 or not len(samples):
@@ -64,7 +67,8 @@ class Mono16k:
         if _is_surround(block.layout):
             return self._dialogue_first(block)
         if len(self._signs) != channels:
-            self._covariance, self._signs = np.zeros((channels, channels)), np.ones(channels, np.float32)
+            self._covariance = np.zeros((channels, channels))
+            self._signs = np.ones(channels, np.float32)
         probe = samples[:: max(1, block.rate // 4000)].T.astype(np.float64, order="C")
         probe -= probe.mean(axis=1, keepdims=True)
         self._covariance = self._covariance * 0.5 ** (len(samples) / block.rate) + np.einsum("ik,jk->ij", probe, probe)

@@ -114,7 +114,8 @@ class Part:
         data = self._file_bytes(self._position, count + HEAD_BYTES) if count > 0 else b""
         found = self._signature and self._signature.search(data, max(self._scan_from - self._position, 0))
         if found and found.start() < count:
-            self._stop, count = self._position + found.start(), found.start()
+            self._stop = self._position + found.start()
+            count = found.start()
         self._position += min(len(data), max(count, 0))
         return data[:count]
 
@@ -136,9 +137,11 @@ class Part:
 
     def _flac_header_size(self) -> int:
         """Its blocks may keep the header of the file that it was made from."""
-        size, is_last = 4, False
+        size = 4
+        is_last = False
         while not is_last and len(block := self.bytes_at(size, 4)) == 4 and any(block):
-            size, is_last = size + 4 + int.from_bytes(block[1:], "big"), block[0] >= 0x80
+            size = size + 4 + int.from_bytes(block[1:], "big")
+            is_last = block[0] >= 0x80
         return size if is_last and size <= self.size else 4
 
     def _after_tags(self, position: int) -> int:

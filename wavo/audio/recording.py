@@ -53,7 +53,11 @@ class Recording:
         Of several tracks, one in `language` is read, unless `track` picks another.
         """
         self._audio = io.BytesIO(audio) if is_encoded_file(audio) else audio  # type: ignore[arg-type]
-        self._sample_rate, self._raw, self._track, self._start, self._end = sample_rate, raw, track, start, end
+        self._sample_rate = sample_rate
+        self._raw = raw
+        self._track = track
+        self._start = start
+        self._end = end
         self.is_file = isinstance(self._audio, str | os.PathLike) or hasattr(self._audio, "read")
         self.source = _source_of(audio) if self.is_file else None
         is_stdin = (
@@ -71,7 +75,8 @@ class Recording:
         return min(stated, self._end) if stated else None
 
     def blocks(self) -> Iterator[Block]:
-        timeline, is_empty = Timeline(self.notices, self._start, self._end), True
+        timeline = Timeline(self.notices, self._start, self._end)
+        is_empty = True
         with contextlib.closing(self._file_items() if self.is_file else self._sample_items()) as items:
             for block in timeline.blocks(items):
                 is_empty = False
@@ -137,12 +142,15 @@ _TURN_SECONDS = 0.1  # after which a thread decodes out of turn
 
 class Decoder:
     def __init__(self, name: str, track: int | None, language: str | None) -> None:
-        self._name, self._track, self._language = name, track, language
+        self._name = name
+        self._track = track
+        self._language = language
         self.seconds: float | None = None  # as the headers so far state it
 
     def items(self, file: BinaryIO, raw_rate: int | None) -> Iterator[Item]:
         """With `raw_rate`, the file is read as it arrives, and is 16-bit PCM unless it shows itself to be more."""
-        pipe, is_live = Pipe(file), raw_rate is not None
+        pipe = Pipe(file)
+        is_live = raw_rate is not None
         if not pipe.peek(1):
             raise AudioError(f"{self._name}: the file is empty")
         is_first = True

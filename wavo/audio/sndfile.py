@@ -16,7 +16,8 @@ _SHORT_CHUNK = re.compile(r"(?:SSND|data|riff|Data Size) *: (\d+) \(should be (\
 
 class SoundFile:
     def __init__(self, sound: Any, part: Part) -> None:
-        self._sound, self._part = sound, part
+        self._sound = sound
+        self._part = part
         self.seconds: float | None = sound.frames / sound.samplerate
         self.bytes_used = 0
 
@@ -39,7 +40,8 @@ class SoundFile:
         return None
 
     def items(self) -> Iterator[Item]:
-        sound, frames_left = self._sound, self._sound.frames
+        sound = self._sound
+        frames_left = self._sound.frames
         while frames_left > 0 and len(samples := self._read()):
             frames_left -= len(samples)
             self.bytes_used = self._part.tell()

@@ -40,7 +40,9 @@ class Timeline:
     """Keeps what lies between `start` and `end`, and mends its wild samples."""
 
     def __init__(self, notices: Notices, start: float, end: float) -> None:
-        self._notices, self._start, self._end = notices, start, end
+        self._notices = notices
+        self._start = start
+        self._end = end
         self._repair = Repair()
         self.now = 0.0  # how far the recording has been decoded
         self._given = 0.0  # where the last block that was kept ends
@@ -58,13 +60,15 @@ class Timeline:
                 return
 
     def _kept(self, block: Block) -> Block | None:
-        began, count = self.now, len(block.samples)
+        began = self.now
+        count = len(block.samples)
         self.now += block.seconds
         first = max(round((self._start - began) * block.rate), 0)
         stop = count if self.now <= self._end else round((self._end - began) * block.rate)
         if first >= stop:
             return None
-        samples, began = block.samples[first:stop], began + first / block.rate
+        samples = block.samples[first:stop]
+        began = began + first / block.rate
         wild = self._repair.silence_wild(samples)
         self.has_sound_samples |= len(wild) < len(samples)
         if len(wild):
@@ -73,7 +77,8 @@ class Timeline:
                 Remark(NoticeKind.REPAIRED, message, (wild[-1] + 1 - wild[0]) / block.rate),
                 began + wild[0] / block.rate,
             )
-        gap, self._given = began - self._given, self.now
+        gap = began - self._given
+        self._given = self.now
         return Block(samples, block.rate, block.layout, gap)
 
     def _note(self, remark: Remark, time: float) -> None:

@@ -41,7 +41,8 @@ class Pipe:
     def read_some(self, most: int) -> bytes:
         """Whatever has arrived."""
         if self._taken_back:
-            data, self._taken_back = self._taken_back[:most], self._taken_back[most:]
+            data = self._taken_back[:most]
+            self._taken_back = self._taken_back[most:]
             return data
         return getattr(self._file, "read1", self._file.read)(most) or b""
 
@@ -94,7 +95,9 @@ class Pcm:
 
 def read_header(pipe: Pipe, name: str) -> Pcm | None:
     """Reads on to the samples of a plain WAV. Any other file is left unread."""
-    header, chunks, pcm = bytearray(pipe.read(12)), dict[bytes, bytes](), None
+    header = bytearray(pipe.read(12))
+    chunks = dict[bytes, bytes]()
+    pcm = None
     is_wav = header.startswith((b"RIFF", b"RF64")) and header[8:] == b"WAVE"
     while is_wav and len(chunks) < 1000:
         header += (entry := pipe.read(8))
@@ -112,7 +115,8 @@ def read_header(pipe: Pipe, name: str) -> Pcm | None:
 
 
 def _format(chunks: dict[bytes, bytes], size: int, name: str) -> Pcm | None:
-    fields, mask = chunks.get(b"fmt ", b""), 0
+    fields = chunks.get(b"fmt ", b"")
+    mask = 0
     if len(fields) < 16:
         return None
     tag, channels, rate, _, frame_bytes, bits = struct.unpack_from("<HHIIHH", fields)
@@ -136,7 +140,8 @@ class Samples:
 
     def __init__(self, pipe: Pipe, pcm: Pcm, eager: bool) -> None:
         """With `eager`, it gives whatever has arrived and does not wait for a full block."""
-        self._pipe, self._pcm = pipe, pcm
+        self._pipe = pipe
+        self._pcm = pcm
         self._read = pipe.read_some if eager else pipe.read
         self._bytes_read = 0
         self._part_of_frame = b""
@@ -165,7 +170,8 @@ class Samples:
         while size and (data := self._read(min(size, _READ_BYTES))):
             if found := _NEXT_FILE.search(data):
                 self._pipe.take_back(data[found.start() :])
-                data, size = data[: found.start()], found.start()
+                data = data[: found.start()]
+                size = found.start()
             size -= len(data)
             yield from self._decoded(data)
 

@@ -91,7 +91,8 @@ def rounded_linear(case: Case, count: int, width: int, columns: int) -> None:
     """One group has a value far above its others, and one has only zeros."""
     weight = case.weight(F32, columns, width)
     values = weight.blocks.view(np.float32)
-    values[0, :32], values[1, :32] = 0, values[1, :32] / 1000
+    values[0, :32] = 0
+    values[1, :32] = values[1, :32] / 1000
     values[1, 7] = -0.25
     x = case.input(case.rows(packed([count]), dense=True), width)
     case.outputs.append(ops.Linear((Roundable(F32, weight.blocks),))(x))
@@ -122,9 +123,11 @@ def attention(
     case: Case, heads: ops.Heads, lengths: list[int], dense: bool, has_sinks: bool = False, beams: bool = False
 ) -> None:
     rows_table = packed(lengths)
-    rows_table["audio_start"], rows_table["audio_end"] = rows_table["start"], rows_table["end"]
+    rows_table["audio_start"] = rows_table["start"]
+    rows_table["audio_end"] = rows_table["end"]
     rows_table["position"] = rows_table["position"] * 37 - 5  # both levels of the rotary table, and turning back
-    rows, cache = case.rows(rows_table, dense, beams), heads.new_cache()
+    rows = case.rows(rows_table, dense, beams)
+    cache = heads.new_cache()
     case.slots[cache] = sum(lengths)
     if heads.cross:
         ops.Store(cache)(stored := case.input(rows, cache.width, scale=1.5))
@@ -167,7 +170,8 @@ def sample(case: Case, tokens: int) -> None:
     draws = np.array([(*each, case.random.random(ops.MAX_STEPS)) for each in settings], ops.DRAW)
     case.steps = 2
     rows = case.rows(table(len(draws), step=ops.MAX_STEPS - case.steps, state=_some_edges(tokens)), dense=False)
-    logits, edges = case.input(rows, tokens, scale=3), _edges(case, tokens)
+    logits = case.input(rows, tokens, scale=3)
+    edges = _edges(case, tokens)
     case.outputs.append(
         ops.record(ops.Sample(logits.like(2 * ops.MAX_STEPS), logits, (), edges, case.records(rows, draws)))
     )
@@ -175,23 +179,30 @@ def sample(case: Case, tokens: int) -> None:
 
 def candidates(case: Case, tokens: int, count: int) -> None:
     rows = case.rows(table(2, state=[0, _some_edges(tokens)]), dense=False)
-    logits, edges = case.input(rows, tokens, scale=3), _edges(case, tokens)
+    logits = case.input(rows, tokens, scale=3)
+    edges = _edges(case, tokens)
     case.outputs.append(ops.record(ops.Candidates(logits.like(ops.width_of(CANDIDATE, count)), logits, edges)))
 
 
 def beam_search(case: Case, count: int, each: int, is_biased: bool) -> None:
     """Two steps, with attention by the lineage that the first leaves. Logits depend on the last token and on that."""
-    case.steps, tokens, slots = 2, each + 30, made_up.beam_slots(count)
+    case.steps = 2
+    tokens = each + 30
+    slots = made_up.beam_slots(count)
     rows = case.rows(made_up.beam_rows(count, is_under_way=False), dense=False, beams=True)
-    heads, lineage = ops.Heads(2, 2, 36, 1 / 6), case.cache(ops.width_of(NODE), slots)
-    cache, prompts = case.cache(heads.cache_width, slots, heads.size), case.rows(packed([slots]), dense=True)
+    heads = ops.Heads(2, 2, 36, 1 / 6)
+    lineage = case.cache(ops.width_of(NODE), slots)
+    cache = case.cache(heads.cache_width, slots, heads.size)
+    prompts = case.rows(packed([slots]), dense=True)
     ops.Store(cache)(case.input(prompts, cache.width))
     x = ops.record(ops.Embed(ops.Tensor(rows, 216, case.tape), case.weight(F32, tokens, 216), 15.0))
     queries = ops.Store(cache)(x)
     x = ops.record(ops.Attend(queries.like(queries.width), queries, cache, heads, lineage=lineage))
-    logits, edges = ops.Linear((case.weight(F32, tokens, x.width),))(x), _edges(case, tokens) if is_biased else None
+    logits = ops.Linear((case.weight(F32, tokens, x.width),))(x)
+    edges = _edges(case, tokens) if is_biased else None
     best = ops.record(ops.Candidates(logits.like(ops.width_of(CANDIDATE, each)), logits, edges))
-    searches, out = case.records(rows, made_up.searches(count, each)), best.like(ops.width_of(BEAM, ops.MAX_STEPS))
+    searches = case.records(rows, made_up.searches(count, each))
+    out = best.like(ops.width_of(BEAM, ops.MAX_STEPS))
     case.outputs.append(ops.record(ops.BeamStep(out, best, searches, lineage, (), edges)))
 
 
@@ -222,7 +233,8 @@ def level(case: Case, windows: int) -> None:
     """On a sound that fades, so that the peak has to fall; twice, so that the second goes on from the first's."""
     samples = case.input(case.rows(packed([1 + 4 * windows]), dense=True), 20)
     case.inputs[samples] *= np.geomspace(1, 1e-5, 1 + 4 * windows, dtype=np.float32)[:, None]
-    peak, rows = case.cache(1, 1), case.rows(packed([windows]), dense=True)
+    peak = case.cache(1, 1)
+    rows = case.rows(packed([windows]), dense=True)
     ops.Store(peak)(case.input(case.rows(table(1), dense=False), 1))
     for _ in range(2):
         out = ops.Tensor(rows, 120, case.tape)

@@ -48,7 +48,8 @@ def searches(count: int, candidates: int) -> NDArray[np.void]:
     records = np.zeros(count, SEARCH)
     firsts = records[::BEAMS]
     firsts["beams"] = np.minimum(count - np.arange(0, count, BEAMS), BEAMS)
-    firsts["candidates"], firsts["max_tokens"] = candidates, _MAX_TOKENS
+    firsts["candidates"] = candidates
+    firsts["max_tokens"] = _MAX_TOKENS
     firsts["min_tokens"][2::3] = _MAX_TOKENS
     firsts["bonus_tokens"] = 1
     for field, value in _LOOP_RULE._asdict().items():
@@ -60,7 +61,8 @@ def lineage(random: Random, slots: int) -> NDArray[np.void]:
     records = np.zeros(slots, NODE)
     records["slot"] = random.integers(0, slots, slots)
     records["token"] = random.integers(0, _TOKENS, slots)
-    records["score"], records["bonus"] = -4 * random.random(slots), random.random(slots)
+    records["score"] = -4 * random.random(slots)
+    records["bonus"] = random.random(slots)
     records["best_mean"] = -3
     return records
 

@@ -75,7 +75,8 @@ def _run_here(job: ArchiveJob, arguments: argparse.Namespace) -> None:
 
 
 def _run_on_workers(job: ArchiveJob, arguments: argparse.Namespace) -> None:
-    threads, file = checked_threads(arguments.threads), _model_file(arguments)
+    threads = checked_threads(arguments.threads)
+    file = _model_file(arguments)
     job.backlog.wait_until_whole(_LISTING_SECONDS)
     allotments = sizing.allotments_for(
         arguments.workers, arguments.device, threads, file.tensor_bytes, job.backlog.counts
@@ -105,7 +106,8 @@ def _model_file(arguments: argparse.Namespace) -> ModelFile:
 
 
 def _run_on_ray(job: ArchiveJob, arguments: argparse.Namespace) -> None:
-    threads, file = checked_threads(arguments.threads), _model_file(arguments)
+    threads = checked_threads(arguments.threads)
+    file = _model_file(arguments)
     load = functools.partial(transcriber_of, file, checked_language(arguments.language))
     with (
         console.showing_log(logging.INFO),
@@ -202,7 +204,8 @@ def _repeating(action: Callable[[], None], first: float, longest: float) -> Iter
 
 def _standing(job: ArchiveJob) -> tuple[float | None, str]:
     """The share that is done, by bytes, once the listing has ended; and the figures."""
-    tally, counts = job.tally, job.backlog.counts
+    tally = job.tally
+    counts = job.backlog.counts
     seconds = tally.seconds + sum(progress.seconds for progress in tally.under_way)
     size = tally.bytes + sum(progress.bytes for progress in tally.under_way)
     share = min(size / max(counts.due_bytes, 1), 1.0) if counts.is_whole else None
@@ -227,7 +230,8 @@ def summarised(job: ArchiveJob) -> Iterator[None]:
 
 
 def _summary(job: ArchiveJob) -> str:
-    tally, counts = job.tally, job.backlog.counts
+    tally = job.tally
+    counts = job.backlog.counts
     done = f"{tally.done:,} transcribed"
     if tally.began and tally.seconds:
         elapsed = time.monotonic() - tally.began

@@ -117,7 +117,8 @@ def _extension(path: Path) -> str:
 
 
 def _format_of_one_file(arguments: argparse.Namespace) -> str:
-    path, extension = arguments.output, _extension(arguments.output)
+    path = arguments.output
+    extension = _extension(arguments.output)
     if len(arguments.files) > 1:
         raise wavo.UsageError(f"--output takes one input, not {len(arguments.files)}; for several, use -o FOLDER")
     if extension not in wavo.OUTPUT_FORMATS:

@@ -44,7 +44,9 @@ class Placement:
         return backends.open_gpu(self._device, self._model_key)
 
     def move_to(self, gpu: Backend) -> None:
-        cpu, self._cpu, self.backend = self.backend, None, gpu
+        cpu = self.backend
+        self._cpu = None
+        self.backend = gpu
         cpu.close()
         _log.info("running on %s from here on", gpu.name)
 
@@ -56,7 +58,8 @@ class Placement:
             return requests > 1 and self._shrink(error)
         if self.backend is self._cpu:
             return False
-        failed, self.backend = self.backend, self._open_cpu()
+        failed = self.backend
+        self.backend = self._open_cpu()
         failed.close()
         self.tell(f"{error}; carrying on with the CPU")
         return True

@@ -20,7 +20,8 @@ class Quarantine:
         self.states |= dict.fromkeys(states, backend)
 
     def clear(self) -> None:
-        self.states, self.runners = {}, {}
+        self.states = {}
+        self.runners = {}
 
     def step(self) -> bool:
         """Steps the first request that has work, if any does. One at a time, they need the least memory."""

@@ -240,7 +240,8 @@ class Scheduler:
         return [*self._waiting, *(self._runner.running if self._runner else ()), *self._quarantine.states]
 
     def _forget_requests(self) -> None:
-        self._waiting, self._runner = [], None
+        self._waiting = []
+        self._runner = None
         self._quarantine.clear()
 
 

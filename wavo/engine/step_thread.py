@@ -37,7 +37,8 @@ class StepThread:
                 self._step_until_idle()
 
     def _step_until_idle(self) -> None:
-        step, has_work = self._step(), True
+        step = self._step()
+        has_work = True
         while step and has_work and not self._is_stopped:
             while not self._wakeups.empty():  # the coming step answers them all
                 self._wakeups.get()

@@ -51,7 +51,8 @@ class Trial:
     def take(self) -> tuple[Backend, Runner] | None:
         """The GPU and its runner, if they are ready and faster."""
         with self._lock:
-            passed, self._passed = self._passed, None
+            passed = self._passed
+            self._passed = None
             return passed
 
     def cancel(self) -> None:
@@ -79,7 +80,8 @@ class Trial:
             with self._lock:
                 self._gpu = None
                 if gpu and runner and not self._is_cancelled:
-                    self._passed, gpu = (gpu, runner), None
+                    self._passed = (gpu, runner)
+                    gpu = None
             if gpu:
                 gpu.close()
 

@@ -109,7 +109,8 @@ class _Header:
         raise ModelError(f"{self.name}: {problem}")
 
     def advance(self, size: int) -> int:
-        start, self.offset = self.offset, self.offset + size
+        start = self.offset
+        self.offset = self.offset + size
         if self.offset > len(self.data):
             self.refuse("the file is truncated: it ends inside its header")
         if self.offset > self.allowance.header_bytes:
@@ -123,7 +124,9 @@ class _Header:
         self.allowance.strings -= count
         if self.allowance.strings < 0:
             self.refuse(f"the model's header has more than {MAX_STRINGS} strings")
-        data, offset, limit = self.data, self.offset, min(len(self.data), self.allowance.header_bytes)
+        data = self.data
+        offset = self.offset
+        limit = min(len(self.data), self.allowance.header_bytes)
         length_at = struct.Struct("<Q").unpack_from
         strings = []
         for _ in range(count):  # the hot loop of loading a model

@@ -50,16 +50,22 @@ def parse_weights(data: Buffer, name: str) -> tuple[_Config, dict[str, StoredTen
         if version not in (1, 2):
             raise ModelError(f"{name}: llama2.c checkpoint version {version} is not supported")
     else:  # only its length vouches for version 0
-        version, fields, group = 0, list(struct.unpack_from("<7i", header)), 0
-        is_shared, fields[5] = fields[5] > 0, abs(fields[5])
+        version = 0
+        fields = list(struct.unpack_from("<7i", header))
+        group = 0
+        is_shared = fields[5] > 0
+        fields[5] = abs(fields[5])
     config = _Config(*fields)
     is_sane = min(config) > 0 and config.layers <= MAX_LAYERS and config.vocabulary <= MAX_TOKENS
     if not is_sane or config.width % config.heads or config.heads % config.kv_heads or (version == 2 and group < 1):
         raise ModelError(f"{name}: not a GGUF file, nor a llama2.c checkpoint")
 
-    layout, places, offset = _layout(config, version, bool(is_shared)), [], 256 if version else 28
+    layout = _layout(config, version, bool(is_shared))
+    places = []
+    offset = 256 if version else 28
     for _, shape in layout:
-        count, is_quantised = math.prod(shape), version == 2 and len(shape) == 2
+        count = math.prod(shape)
+        is_quantised = version == 2 and len(shape) == 2
         if is_quantised and count % group:
             raise ModelError(f"{name}: its group size, {group}, does not divide its matrices")
         places.append((offset, count, is_quantised))
@@ -81,7 +87,9 @@ def parse_weights(data: Buffer, name: str) -> tuple[_Config, dict[str, StoredTen
 
 
 def _layout(config: _Config, version: int, is_shared: bool) -> list[tuple[str, tuple[int, ...]]]:
-    width, hidden, head_size = config.width, config.hidden, config.width // config.heads
+    width = config.width
+    hidden = config.hidden
+    head_size = config.width // config.heads
     keys = (config.kv_heads * head_size, width)
     shapes = {"attn_k": keys, "attn_v": keys, "attn_q": (width, width), "attn_output": (width, width)}
     shapes |= {"ffn_gate": (hidden, width), "ffn_up": (hidden, width), "ffn_down": (width, hidden)}

@@ -56,7 +56,8 @@ def _items(config: ModelFile, pair: str, beside: Callable[[str], Buffer]) -> lis
     meta_name, data_name = (re.split(r"[/\\]", config.text(f"{pair}_{part}"))[-1] for part in ("meta", "data"))
     if not all(name.strip(".") and name.isprintable() for name in (meta_name, data_name)):
         config.refuse(f"{pair}_meta and {pair}_data must name files")
-    meta, data = beside(meta_name), np.frombuffer(beside(data_name), np.uint8)
+    meta = beside(meta_name)
+    data = np.frombuffer(beside(data_name), np.uint8)
     if len(meta) % 16 or len(meta) > 16 * MAX_TOKENS:
         config.refuse(f"{meta_name} is not a list of at most {MAX_TOKENS} offsets and lengths")
     spans = np.frombuffer(meta, "<u8").reshape(-1, 2).tolist()

@@ -21,7 +21,8 @@ Source = str | os.PathLike[str]
 def open_model(source: Source, tokenizer: Source | None = None) -> ModelFile:
     """A GGUF file, a GPT-2 snapshot, or else a llama2.c checkpoint."""
     path = locate(source)
-    data, name = map_file(path), os.fspath(source)
+    data = map_file(path)
+    name = os.fspath(source)
     is_snapshot = path.suffix.lower() == ".llmc"
     if data[:4] != gguf.MAGIC and not is_snapshot:
         from wavo.formats.llama2c import parse_checkpoint

@@ -9,7 +9,9 @@ from wavo.nn.layers import Layer, SelfAttention, sequence
 
 def load(file: ModelFile) -> Decoder:
     loader = TextLoader(file, has_layer_norms=True)
-    width, hidden, heads = loader.width, file.integer("gpt2.feed_forward_length"), loader.heads()
+    width = loader.width
+    hidden = file.integer("gpt2.feed_forward_length")
+    heads = loader.heads()
     if heads.count * heads.size != width or heads.kv_count != heads.count:
         file.refuse(f"its width, {width}, does not divide into {heads.count} heads")
 

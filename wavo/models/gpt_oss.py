@@ -18,7 +18,8 @@ _MOST_EXPERTS = 1024
 
 def load(file: ModelFile) -> Decoder:
     loader = TextLoader(file)
-    heads, (rope, gain) = loader.heads(), _yarn(loader)
+    heads = loader.heads()
+    (rope, gain) = _yarn(loader)
     heads = replace(heads, scale=heads.scale * gain**2)  # queries and keys both have it
 
     def layer(index: int, block: str) -> Layer:
@@ -50,7 +51,8 @@ def _projections(loader: TextLoader, block: str) -> tuple[Linear, Linear]:
 
 
 def _experts(loader: TextLoader, block: str) -> MixtureOfExperts:
-    file, width = loader.file, loader.width
+    file = loader.file
+    width = loader.width
     count = file.integer("gpt-oss.expert_count", high=_MOST_EXPERTS)
     hidden = file.integer("gpt-oss.expert_feed_forward_length")
     if width % 32 or hidden % 32:
@@ -72,7 +74,8 @@ def _experts(loader: TextLoader, block: str) -> MixtureOfExperts:
 
 def _yarn(loader: TextLoader) -> tuple[Rotary, float]:
     """The rotary, and the gain of its sines and cosines. As in OpenAI's code, the ramp's ends are not rounded."""
-    file, size = loader.file, loader.heads().size
+    file = loader.file
+    size = loader.heads().size
     file.require("gpt-oss.rope.scaling.type", "yarn")
     file.require("gpt-oss.rope.dimension_count", size)
     base, factor = file.number("gpt-oss.rope.freq_base"), file.number("gpt-oss.rope.scaling.factor")

@@ -12,7 +12,8 @@ from wavo.nn.layers import Layer, SelfAttention
 def load(file: ModelFile) -> Decoder:
     loader = TextLoader(file)
     loader.refuse_extras()
-    heads, rotary = replace(loader.heads(), behind=loader.behind), loader.rotary()
+    heads = replace(loader.heads(), behind=loader.behind)
+    rotary = loader.rotary()
 
     def layer(block: str) -> Layer:
         query, key, value, out = loader.projections(block)

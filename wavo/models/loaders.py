@@ -26,7 +26,8 @@ def supported(file: ModelFile, heads: Heads) -> Heads:
 
 def projections(file: ModelFile, names: Sequence[str], heads: Heads, width: int) -> tuple[Weight, ...]:
     """Queries, keys, values and output, in that order."""
-    inner, kv_inner = heads.count * heads.size, heads.kv_count * heads.size
+    inner = heads.count * heads.size
+    kv_inner = heads.kv_count * heads.size
     shapes = (inner, width), (kv_inner, width), (kv_inner, width), (width, inner)
     return tuple(file.matrix(f"{name}.weight", *shape) for name, shape in zip(names, shapes, strict=True))
 
@@ -67,7 +68,8 @@ class SpeechLoader:
         return supported(self.file, Heads(count, kv_count, size, size**-0.5, cross, behind, ahead))
 
     def embedding_and_output(self) -> tuple[Weight, Weight]:
-        file, size = self.file, self.integer("vocab_size")
+        file = self.file
+        size = self.integer("vocab_size")
         if size != len(file.texts("tokenizer.ggml.tokens")):
             file.refuse(f"its vocabulary size, {size}, does not fit its tokens")
         embedding = file.matrix("dec.token_embd.weight", size, self.width)
@@ -168,7 +170,8 @@ class TextLoader:
         return supported(self.file, Heads(count, kv_count, size, size**-0.5, ahead=0))
 
     def rotary(self) -> Rotary:
-        file, size = self.file, self.heads().size
+        file = self.file
+        size = self.heads().size
         turned = file.integer(self.key("rope.dimension_count"), size, high=size)
         base = file.number(self.key("rope.freq_base"), 10000.0)
         scaling = file.text(self.key("rope.scaling.type"), "linear")
@@ -201,7 +204,8 @@ class TextLoader:
         return projections(self.file, names, self.heads(), self.width)
 
     def mlp(self, block: str, gate: Function) -> Module:
-        hidden, width = self.file.integer(self.key("feed_forward_length")), self.width
+        hidden = self.file.integer(self.key("feed_forward_length"))
+        width = self.width
         up_and_gate = tuple(self.file.matrix(f"{block}.ffn_{name}.weight", hidden, width) for name in ("up", "gate"))
         down = self.file.matrix(f"{block}.ffn_down.weight", width, hidden)
         return sequence(self.norm(f"{block}.ffn_norm"), Linear(up_and_gate, gate=gate), Linear((down,)))

@@ -119,7 +119,9 @@ START_TOKEN, END_TOKEN = 1, 2
 
 
 def load_rotary(loader: SpeechLoader) -> Rotary:
-    file, prefix, size = loader.file, f"stt.{loader.file.architecture}", loader.heads().size
+    file = loader.file
+    prefix = f"stt.{loader.file.architecture}"
+    size = loader.heads().size
     factor, base = file.number(f"{prefix}.partial_rotary_factor"), file.number(f"{prefix}.rope_theta")
     turned = int(size * factor + 1e-3) & ~1  # the factor was rounded to float32, perhaps downwards
     if not 2 <= turned <= size or base < 1:
@@ -178,7 +180,9 @@ class MoonshineModel:
     attention_lead = 0.05
 
     def __init__(self, file: ModelFile, encoder: Encoder, decoder: Decoder, pass_budget: Callable[[int], int]) -> None:
-        self.encoder, self.decoder, self._pass_budget = encoder, decoder, pass_budget
+        self.encoder = encoder
+        self.decoder = decoder
+        self._pass_budget = pass_budget
         self.languages = tuple(re.split("[-_]", tag)[0].lower() for tag in file.texts("general.languages", [])[:1])
         # The vocabulary is English: other languages take many short or single-byte tokens.
         self._tokens_per_second = 6.5 if self.languages == ("en",) else 13.0

@@ -89,7 +89,8 @@ class EncoderTape:
         self._layer_rows: list[tuple[Rows, int]] = []  # each with how far it looks ahead
         self._layer_caches: set[Cache] = set()
 
-        x, tape = encoder.frontend(self._windows), self._windows.tape
+        x = encoder.frontend(self._windows)
+        tape = self._windows.tape
         for conv, rows in zip(encoder.convs, self._conv_rows, strict=True):
             self._conv_caches.append(Cache(x.width))
             Store(self._conv_caches[-1])(x)
@@ -136,7 +137,8 @@ class EncoderTape:
         tables = {self._windows.rows: _moved(packed(lengths)[settled:], first, first)}
         for rows, cache in zip(self._conv_rows, self._conv_caches, strict=True):
             backend.reserve(cache, first + sum(lengths))
-            source_lengths, lengths = lengths, [-(-length // STRIDE) for length in lengths]
+            source_lengths = lengths
+            lengths = [-(-length // STRIDE) for length in lengths]
             settled = -(-settled // STRIDE)
             outputs = strided(lengths, source_lengths, STRIDE, padding=TAPS - 1)[settled:]
             tables[rows] = _moved(outputs, first // STRIDE, first)

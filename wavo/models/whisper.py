@@ -54,7 +54,8 @@ class WhisperEncoder:
 
     def __init__(self, file: ModelFile) -> None:
         loader = SpeechLoader(file, "encoder", has_biases=True)
-        width, bands = loader.width, loader.integer("num_mel_bins")
+        width = loader.width
+        bands = loader.integer("num_mel_bins")
         file.require("stt.whisper.decoder.d_model", width)
         file.require("stt.whisper.encoder.activation", "gelu")
         for key, value in _FRONT_END.items():
@@ -133,7 +134,8 @@ class WhisperModel:
     attention_lead = 0.0
 
     def __init__(self, file: ModelFile, encoder: Encoder, decoder: Decoder) -> None:
-        self.encoder, self.decoder = encoder, decoder
+        self.encoder = encoder
+        self.decoder = decoder
         self.longest_chunk = encoder.max_samples / SAMPLE_RATE
         self.max_prompt_tokens = decoder.max_positions // 2 - 1
         if self.longest_chunk < 2 or decoder.max_positions < 32:
@@ -212,7 +214,9 @@ _PUBLISHED = {
 
 def alignment_heads(decoder: SpeechLoader) -> list[tuple[int, int]]:
     """None, which means all, if they are not known; or if they do not fit, as a distilled model's may not."""
-    file, layers, heads = decoder.file, len(decoder.blocks), decoder.heads().count
+    file = decoder.file
+    layers = len(decoder.blocks)
+    heads = decoder.heads().count
     published = _PUBLISHED.get(file.text("stt.variant", "").removeprefix("whisper-"), "")
     numbers = file.integers("stt.whisper.alignment_heads", list(map(int, published.replace(".", " ").split())))
     pairs = sorted(set(zip(numbers[::2], numbers[1::2], strict=False)))

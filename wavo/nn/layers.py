@@ -86,7 +86,8 @@ class MixtureOfExperts:
     limit: float
 
     def __call__(self, x: Tensor) -> Tensor:
-        scores, hidden = self.router(x), self.down.weights[0].width
+        scores = self.router(x)
+        hidden = self.down.weights[0].width
         inner = record(Experts(x.like(self.chosen * hidden), x, scores, self.chosen, self.up, self.limit))
         results = record(Experts(x.like(self.chosen * x.width), inner, scores, self.chosen, self.down))
         return record(Mix(x.like(x.width), results, scores))

@@ -36,7 +36,8 @@ class LogitBias:
         keys = np.fromiter(itertools.chain.from_iterable(self._edges), np.int64).reshape(-1, 2)
         values = np.fromiter(itertools.chain.from_iterable(self._edges.values()), np.float64).reshape(-1, 2)
         order = np.lexsort((keys[:, 1], keys[:, 0]))
-        (self._states, tokens), (biases, next_states) = keys[order].T.copy(), values[order].T
+        (self._states, tokens) = keys[order].T.copy()
+        (biases, next_states) = values[order].T
         if keys.min() < 0 or np.isnan(biases).any():
             raise UsageError("a bias cannot be NaN, or have a negative state or token")
         self.table = np.empty(len(order), EDGE)
@@ -176,7 +177,8 @@ class Sampler:
         return outputs.then(lambda tensors: tensors[0]), rows["fallback_state"]
 
     def _ending(self, variant: Variant) -> list[ops.Op]:
-        logits, edges = self._logits, self._edges if variant.is_biased else None
+        logits = self._logits
+        edges = self._edges if variant.is_biased else None
         if not variant.candidates:
             draws = self._draws if variant.is_sampled else None
             return [ops.Sample(logits.like(2 * MAX_STEPS), logits, self._end_tokens, edges, draws)]
@@ -222,7 +224,8 @@ def _joined(biases: frozenset[LogitBias], vocabulary_size: int) -> tuple[Floats,
         own[:] = bias.table
         own["next_state"] += first
         own["stop"] += first
-        firsts[bias], first = first, first + len(own)
+        firsts[bias] = first
+        first = first + len(own)
     if edges["token"].max() >= vocabulary_size:
         raise UsageError(f"a bias names token {edges['token'].max()}, and the model has only {vocabulary_size}")
     return edges.view(np.float32).reshape(len(edges) // _ROW_EDGES, -1), firsts

@@ -101,7 +101,8 @@ def _divided(words: list[Word], next_start: float, layout: Layout, indent: int) 
             cost += _reading_cost(wrapper.ends[stop] - wrapper.starts[first], times[stop] - times[first])
             if cost < best[stop][0]:
                 best[stop] = cost, (first, *stops)
-    divisions, stop = [], len(words)
+    divisions = []
+    stop = len(words)
     while stop:
         divisions.append(best[stop][1])
         stop = divisions[-1][0]
@@ -109,7 +110,9 @@ def _divided(words: list[Word], next_start: float, layout: Layout, indent: int) 
 
 
 def _latest_stop(words: list[Word], first: int) -> int:
-    stop, limit, deadline = first + 1, min(first + _MOST_WORDS, len(words)), words[first].start + LONGEST_MS / 1000
+    stop = first + 1
+    limit = min(first + _MOST_WORDS, len(words))
+    deadline = words[first].start + LONGEST_MS / 1000
     while stop < limit and words[stop].end <= deadline:
         stop += 1
     return stop
@@ -145,11 +148,13 @@ def _strengths(words: list[Word], layout: Layout) -> list[float]:
 
 def _last_marks(widths: list[int], marks: list[float], line_width: int) -> list[tuple[float, float]]:
     """For each word, the last of the marks that stand before the words, and its nearness to the word's end, 0 to 1."""
-    reach, found = min(0.4 * line_width, _STRANDED_COLUMNS), []
+    reach = min(0.4 * line_width, _STRANDED_COLUMNS)
+    found = []
     last_mark, columns = 0.0, 0
     for width, mark in zip(widths, marks, strict=True):
         if mark:
-            last_mark, columns = mark, 0
+            last_mark = mark
+            columns = 0
         columns += width
         found.append((last_mark, max(1 - columns / reach, 0)))
     return found
@@ -177,14 +182,18 @@ class Wrapper:
     """Wraps any stretch of some words. `break_costs[index]` is that of ending a line before that word."""
 
     def __init__(self, texts: Sequence[str], break_costs: Sequence[float], width: int, line_count: int) -> None:
-        self._break_costs, self._width, self._line_count = break_costs, width, line_count
+        self._break_costs = break_costs
+        self._width = width
+        self._line_count = line_count
         # In columns, as if all stood on one line: where the words before an index end, and where its own begins.
         self.ends = list(itertools.accumulate(map(display_width, texts), initial=0))
         self.starts = [end + text.startswith(" ") for end, text in zip(self.ends, texts, strict=False)]
 
     def wrappings(self, first: int, limit: int, indent: int) -> dict[int, Wrapping]:
         """The best for the words from `first` to each stop up to `limit` that fits. What fits one line gets one."""
-        ends, width, left = self.ends, self._width, self.starts[first] - indent
+        ends = self.ends
+        width = self._width
+        left = self.starts[first] - indent
         one_line = self._line_stop(first, left, limit)
         best = {stop: Wrapping(0.0, (stop,)) for stop in range(first + 1, one_line + 1)}
         # Lines of a given total are the more even, the less the sum of their squares.
@@ -195,7 +204,8 @@ class Wrapper:
             for cut, (upper_cost, stops) in upper.items():
                 if cut == limit:
                     continue
-                start, cost_so_far = self.starts[cut], upper_cost + self._break_costs[cut]
+                start = self.starts[cut]
+                cost_so_far = upper_cost + self._break_costs[cut]
                 for stop in range(max(cut, one_line) + 1, self._line_stop(cut, start, limit) + 1):
                     cost = cost_so_far + weight * (ends[stop] - start) ** 2
                     if stop not in longer or cost < longer[stop][0]:
@@ -204,7 +214,8 @@ class Wrapper:
             for stop, (cost, stops) in longer.items():
                 net_cost = cost - weight * (ends[stop] - left) ** 2 / count
                 if stop not in best or net_cost < best[stop].cost:
-                    best[stop], upper[stop] = Wrapping(net_cost, stops), (cost, stops)
+                    best[stop] = Wrapping(net_cost, stops)
+                    upper[stop] = (cost, stops)
             if not upper:
                 break
         return best

@@ -30,7 +30,8 @@ class AudioFile:
         if path.suffix.lower() != ".wav":
             raise UsageError(f"{path}: audio is saved as WAV, which survives a crash; its name must end in .wav")
         self._file = GrowingFile(path, overwrite)
-        self._path, self._sample_bytes = path, 0
+        self._path = path
+        self._sample_bytes = 0
         self._format: tuple[int, int] | None = None
 
     def add(self, block: Block) -> None:
@@ -39,7 +40,8 @@ class AudioFile:
             raise OutputError(f"{self._path}: cannot write: the audio changes its rate or channels, and a WAV cannot")
         data = np.clip(np.rint(block.samples * 32768), -32768, 32767).astype("<i2").tobytes()
         self._sample_bytes += len(data)
-        channels, sizes = block.samples.shape[1], [min(self._sample_bytes + extra, _UNKNOWN_SIZE) for extra in (36, 0)]
+        channels = block.samples.shape[1]
+        sizes = [min(self._sample_bytes + extra, _UNKNOWN_SIZE) for extra in (36, 0)]
         layout = struct.pack("<IHHIIHH", 16, 1, channels, block.rate, 2 * channels * block.rate, 2 * channels, 16)
         header = struct.pack("<4sI8s20s4sI", b"RIFF", sizes[0], b"WAVEfmt ", layout, b"data", sizes[1])
         self._file.append(data, header=header)
@@ -53,10 +55,12 @@ class TranscriptFile:
 
     def __init__(self, path: Path, overwrite: bool, language: str, source: str | None, is_translation: bool) -> None:
         self._formatter = Formatter(format_of(path), language)
-        self._path, self._file = path.absolute(), GrowingFile(path, overwrite)
+        self._path = path.absolute()
+        self._file = GrowingFile(path, overwrite)
         self._transcript = Transcript(segments=[], duration=0.0, language=language, source=source, partial=True)
         self._opening = self._formatter.opening()
-        self._is_translation, self._has_failed = is_translation, False
+        self._is_translation = is_translation
+        self._has_failed = False
 
     def add(self, finals: Sequence[Segment], seconds: float, spoken: str) -> None:
         original = spoken if self._is_translation else None
@@ -102,9 +106,13 @@ class GrowingFile:
     """
 
     def __init__(self, path: Path, overwrite: bool) -> None:
-        self._path, self._target, self._overwrite = path, target_of(path), overwrite
+        self._path = path
+        self._target = target_of(path)
+        self._overwrite = overwrite
         self._file: BinaryIO | None = None
-        self._header, self._body_size, self._ending = b"", 0, b""
+        self._header = b""
+        self._body_size = 0
+        self._ending = b""
         self._doubtful_backup: Path | None = None  # for as long as the new file may yet turn out the same
 
     @property
@@ -124,14 +132,17 @@ class GrowingFile:
                 self._extend(self._file, data, header, ending)
             else:
                 self._begin(header + data + ending)
-        self._header, self._body_size, self._ending = header, self._body_size + len(data), ending
+        self._header = header
+        self._body_size = self._body_size + len(data)
+        self._ending = ending
         if (backup := self._doubtful_backup) and not _holds(backup, offset, data):
             self._doubtful_backup = None
             fs.announce(self._path, backup)
 
     def close(self) -> None:
         if self._file:
-            file, self._file = self._file, None
+            file = self._file
+            self._file = None
             with writing(self._path):
                 with file:
                     os.fsync(file.fileno())

@@ -43,7 +43,8 @@ class Subtitles:
             return []
         settled = self.unsettled(math.inf)[:-_UNSETTLED_COUNT]
         if settled:
-            self._waiting, self._settled_end = self._waiting[len(settled) :], settled[-1].end
+            self._waiting = self._waiting[len(settled) :]
+            self._settled_end = settled[-1].end
         return settled
 
     def unsettled(self, recording_end: float) -> list[Cue]:

@@ -86,7 +86,8 @@ class Formatter:
     ) -> None:
         if output_format not in OUTPUT_FORMATS:
             raise UsageError(f"output_format must be one of {', '.join(OUTPUT_FORMATS)}, not {output_format!r}")
-        self._format, self._has_speakers = output_format, has_speakers
+        self._format = output_format
+        self._has_speakers = has_speakers
         label = _label if output_format == "srt" else lambda speaker: ""  # a voice tag takes no room
         width, line_count = whole_number("max_line_width", width, 1), whole_number("max_line_count", line_count, 1)
         self._subtitles = Subtitles(Layout(language, width, line_count, label))
@@ -111,7 +112,8 @@ class Formatter:
         if self._format == "json":
             return "".join(map(self._entry, segments))
         if self._format in SUBTITLES:
-            settled, first_number = self._subtitles.add(segments), self._count + 1
+            settled = self._subtitles.add(segments)
+            first_number = self._count + 1
             self._count += len(settled)
             return self._blocks(settled, first_number)
         spoken = [segment for segment in segments if segment.text.strip()]
@@ -141,7 +143,8 @@ class Formatter:
     def _blocks(self, cues: Sequence[Cue], first_number: int) -> str:
         blocks = []
         for number, cue in enumerate(cues, first_number):
-            times, text = f"{_clock(cue.start)} --> {_clock(cue.end)}", "\n".join(cue.lines)
+            times = f"{_clock(cue.start)} --> {_clock(cue.end)}"
+            text = "\n".join(cue.lines)
             if self._format == "vtt":
                 voice = f"<v {html.escape(_name(cue.speaker), quote=False)}>" if cue.speaker else ""
                 blocks.append(f"{times}\n{voice}{html.escape(text, quote=False)}\n\n")

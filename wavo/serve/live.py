@@ -39,7 +39,8 @@ class Decoder:
         self._rest = b""
 
     def decode(self, data: bytes) -> Samples:
-        data, encoding = self._rest + data, self.encoding
+        data = self._rest + data
+        encoding = self.encoding
         whole = len(data) - len(data) % (WIDTHS[encoding.subtype] * encoding.channels)
         self._rest = data[whole:]
         layout = {"samplerate": encoding.rate, "channels": encoding.channels, "subtype": encoding.subtype}
@@ -80,7 +81,10 @@ class LiveStream:
     def __init__(
         self, speaker: Speaker, served: Served, model: wavo.Transcriber, stream: wavo.Stream, rate: int
     ) -> None:
-        self._speaker, self._served, self._model, self._rate = speaker, served, model, rate
+        self._speaker = speaker
+        self._served = served
+        self._model = model
+        self._rate = rate
         self.stream = stream
         self.offset = speaker.seconds  # of its times, on the connection's clock
 
@@ -121,7 +125,8 @@ _POLICY_VIOLATION, _SERVICE_RESTART = 1008, 1012
 
 class Socket:
     def __init__(self, websocket: WebSocket, speaker: Speaker) -> None:
-        self._websocket, self.speaker = websocket, speaker
+        self._websocket = websocket
+        self.speaker = speaker
 
     async def receive(self) -> str | bytes:
         message = await self.speaker.wait_for(self._websocket.receive())

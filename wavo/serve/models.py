@@ -30,8 +30,10 @@ class Served:
     def __init__(self, load: Callable[[], wavo.Transcriber]) -> None:
         self._load = load
         self._model = self._loaded()
-        self.id, self.language = self._model.name, self._model.language
-        self.languages, self.tasks = self._model.languages, self._model.tasks
+        self.id = self._model.name
+        self.language = self._model.language
+        self.languages = self._model.languages
+        self.tasks = self._model.tasks
         self.is_whisper = isinstance(self._model, wavo.Whisper)
         self._revival: asyncio.Task[None] | None = None
 

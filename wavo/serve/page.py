@@ -36,7 +36,8 @@ async def file(request: Request) -> Response:
 
 
 async def transcribe(service: Service, form: Form) -> Response:
-    file, served = form.file, models.find(service.models, form.text("model"))
+    file = form.file
+    served = models.find(service.models, form.text("model"))
     keywords = served.keywords(form.keyterms)
 
     async def stream(emit: Emit) -> None:
@@ -76,7 +77,8 @@ async def _caption(socket: Socket) -> None:
         settings = checked(json_object(str(await socket.receive())), _LiveSettings)
         served = models.find(socket.speaker.service.models, settings.model)
         decoder = Decoder(Encoding("PCM_16", settings.rate))
-        keywords, rate = served.keywords(settings.keywords or []), decoder.encoding.rate
+        keywords = served.keywords(settings.keywords or [])
+        rate = decoder.encoding.rate
         live = await open_stream(socket.speaker, served, rate, keywords, pause=None, partials=True)
         await socket.send({"events": []})
         while isinstance(message := await socket.receive(), bytes):

@@ -51,7 +51,8 @@ async def _tell(socket: Socket, kind: str, /, **fields: object) -> None:
 
 class _Conversation:
     def __init__(self, socket: Socket, session: Session) -> None:
-        self._socket, self._id = socket, new_id("sess")
+        self._socket = socket
+        self._id = new_id("sess")
         self._tell = functools.partial(_tell, socket)
         self._turns = Turns(socket.speaker, self._tell, session)
 
@@ -134,7 +135,9 @@ class Turns:
     """No event takes text back, so a delta is a whole phrase that has settled."""
 
     def __init__(self, speaker: Speaker, tell: Tell, session: Session) -> None:
-        self._speaker, self._tell, self.session = speaker, tell, session
+        self._speaker = speaker
+        self._tell = tell
+        self.session = session
         self._live: LiveStream | None = None
         self._opened_for = session
         self._decoder = Decoder(session.encoding)
@@ -168,8 +171,11 @@ class Turns:
 
     async def clear(self) -> None:
         self._speaker.count(len(self._unfed) / self.session.encoding.rate)
-        self._live, self._unfed, self._decoder = None, self._unfed[:0], Decoder(self.session.encoding)
-        self._item, self._emptied_at = None, self._speaker.seconds
+        self._live = None
+        self._unfed = self._unfed[:0]
+        self._decoder = Decoder(self.session.encoding)
+        self._item = None
+        self._emptied_at = self._speaker.seconds
         await self._tell("input_audio_buffer.cleared")
 
     async def settle(self) -> None:
@@ -190,15 +196,18 @@ class Turns:
         if self._live and self._opened_for != self.session and self._live.stream.phrase_start is None:
             self._live = None
         if not self._live:
-            self._live, self._opened_for = await self._open(self.session), self.session
-        block, self._unfed = self._unfed[:size], self._unfed[size:]
+            self._live = await self._open(self.session)
+            self._opened_for = self.session
+        block = self._unfed[:size]
+        self._unfed = self._unfed[size:]
         phrases = await self._live.feed(block)
         await self._notice_speech(self._live, phrases)
         return phrases
 
     async def _last_phrases(self) -> list[wavo.Event]:
         phrases = await self._feed(len(self._unfed)) if len(self._unfed) else []
-        live, self._live = self._live, None
+        live = self._live
+        self._live = None
         return phrases + await live.finish() if live else phrases
 
     async def _notice_speech(self, live: LiveStream, phrases: Sequence[wavo.Event]) -> None:
@@ -225,8 +234,11 @@ class Turns:
             await self._tell(f"{_TRANSCRIPTION}.delta", item_id=item.id, content_index=0, delta=item.deltas.add(phrase))
 
     async def _complete(self, item: _Item, phrases: Sequence[wavo.Event]) -> None:
-        now, previous = self._speaker.seconds, self._previous_id
-        self._item, self._previous_id, self._emptied_at = None, item.id, now
+        now = self._speaker.seconds
+        previous = self._previous_id
+        self._item = None
+        self._previous_id = item.id
+        self._emptied_at = now
         if item.is_detected:
             await self._tell("input_audio_buffer.speech_stopped", item_id=item.id, audio_end_ms=_ms(now))
         await self._tell("input_audio_buffer.committed", item_id=item.id, previous_item_id=previous)

@@ -13,7 +13,8 @@ _RETRY_SECONDS = 2
 class RefusalError(Exception):
     def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self._param = status, param
+        self.status = status
+        self._param = param
         self.code = code or ("invalid_value" if status == 400 else None)
 
     @property

@@ -143,7 +143,9 @@ class Server(uvicorn.Server):
             server_header=False,
         )
         super().__init__(config)
-        self._service, self._wyoming_socket, self._on_ready = service, wyoming_socket, on_ready
+        self._service = service
+        self._wyoming_socket = wyoming_socket
+        self._on_ready = on_ready
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         limits = self._service.limits  # each client may block a thread

@@ -44,7 +44,9 @@ class Gate:
     """Nobody waits here: the model's scheduler already has all who are inside take turns."""
 
     def __init__(self, capacity: int, of_what: str, metrics: Metrics) -> None:
-        self._capacity, self._of_what, self._metrics = capacity, of_what, metrics
+        self._capacity = capacity
+        self._of_what = of_what
+        self._metrics = metrics
         self._inside = 0
         self._is_empty = asyncio.Event()
         self._is_empty.set()
@@ -104,7 +106,8 @@ class Patience:
             self._left = min(self._left + seconds, self._most)
 
     def end_soon(self) -> None:
-        self._is_ending, self._left = True, min(self._left, _GRACE_SECONDS)
+        self._is_ending = True
+        self._left = min(self._left, _GRACE_SECONDS)
         if self._timeout and not self._timeout.expired():
             self._timeout.reschedule(asyncio.get_running_loop().time() + self._left)
 
@@ -117,7 +120,8 @@ class Patience:
             message = f"too little audio came for {self._most:g} s"
             raise stopping() if self._is_ending else RefusalError(408, message, code="timeout") from None
         finally:
-            self._timeout, self._left = None, self._left - (time.monotonic() - began)
+            self._timeout = None
+            self._left = self._left - (time.monotonic() - began)
 
 
 # What all the protocols share: the models, the limits and the counts.
@@ -127,7 +131,8 @@ MOST_KEYTERMS = 2000
 
 class Service:
     def __init__(self, models: Sequence[Served], limits: Limits) -> None:
-        self.models, self.limits = models, limits
+        self.models = models
+        self.limits = limits
         self.metrics = Metrics()
         self.uploads = Gate(limits.requests, "uploads", self.metrics)
         self.streams = Gate(limits.live, "live streams", self.metrics)

@@ -22,7 +22,8 @@ _SEGMENT_FIELDS = (
 
 
 async def answer(service: Service, form: Form, task: str = "transcribe") -> Response:
-    file, languages = form.file, form.texts("language") + form.texts("languages")
+    file = form.file
+    languages = form.texts("language") + form.texts("languages")
     # Other local servers have these two.
     task = _one_of(
         ("transcribe", "translate"), "task", "translate" if _flag(form, "translate") else form.text("task") or task
@@ -74,10 +75,8 @@ def _about(transcript: wavo.Transcript) -> dict[str, Any]:
 
 
 def _verbose(served: models.Served, transcript: wavo.Transcript, granularities: set[str]) -> dict[str, Any]:
-    whole, language = (
-        transcript.to_dict(),
-        {"en": "english", **served.languages}.get(transcript.language, transcript.language),
-    )
+    whole = transcript.to_dict()
+    language = {"en": "english", **served.languages}.get(transcript.language, transcript.language)
     fields = {
         "task": "translate" if transcript.translated_from else "transcribe",
         "language": language,

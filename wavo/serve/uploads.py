@@ -26,7 +26,8 @@ class _Named:
     """Telephone audio has no header, and is known only by its extension."""
 
     def __init__(self, file: BinaryIO, name: str) -> None:
-        self._file, self.name = file, name
+        self._file = file
+        self.name = name
 
     def __getattr__(self, attribute: str) -> object:
         return getattr(self._file, attribute)
@@ -67,7 +68,9 @@ class Form:
 
 class UploadEndpoint:
     def __init__(self, service: Service, protocol: str, answer: Callable[[Service, Form], Awaitable[Response]]) -> None:
-        self._service, self._protocol, self._answer = service, protocol, answer
+        self._service = service
+        self._protocol = protocol
+        self._answer = answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def respond(form: Form) -> None:
@@ -82,7 +85,8 @@ class UploadEndpoint:
                 await data.close()
 
     async def _read(self, scope: Scope, receive: Receive) -> FormData:
-        patience, received = Patience(self._service.limits.timeout), 0
+        patience = Patience(self._service.limits.timeout)
+        received = 0
 
         async def receive_within_limits() -> Message:
             nonlocal received
@@ -112,7 +116,8 @@ async def _while_connected(work: Awaitable[None], receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
 
-    working, watching = asyncio.ensure_future(work), asyncio.create_task(departure())
+    working = asyncio.ensure_future(work)
+    watching = asyncio.create_task(departure())
     try:
         await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
         if not working.done():

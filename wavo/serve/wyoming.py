@@ -81,7 +81,8 @@ async def _linger(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) ->
 
 class _Client:
     def __init__(self, service: Service, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._service, self._writer = service, writer
+        self._service = service
+        self._writer = writer
         self._reader = cast(asyncio.StreamReader, _BoundedReader(reader))
         self._speaker = Speaker(service)
         writer.transport.set_write_buffer_limits(0)  # so that what was sent has left, when the connection ends
@@ -95,7 +96,8 @@ class _Client:
             elif event.type in ("audio-start", "audio-chunk", "audio-stop"):
                 with self._service.streams.admitted("wyoming"):
                     await self._transcribe(request, event)
-                request, self._speaker = _Transcribe(), Speaker(self._service)
+                request = _Transcribe()
+                self._speaker = Speaker(self._service)
 
     async def send(self, message: Eventable) -> None:
         try:
@@ -122,12 +124,14 @@ class _Client:
 
     async def _transcribe(self, request: _Transcribe, event: Event) -> None:
         """The audio is read as it comes, so that the text is ready when the speaker is."""
-        languages, context = [request.language or ""], request.context or None
+        languages = [request.language or ""]
+        context = request.context or None
         served = models.find(self._service.models, request.name, languages)
         hints = (request.transcript_names or []) + (request.transcript_terms or [])
         keyterms = [term for term in hints if len(term) <= _LONGEST_TERM][:MOST_KEYTERMS]  # no hint may cost a command
         keywords = served.keywords(keyterms, languages)
-        decoder, deltas = Decoder(_encoding(event)), Deltas(keywords["language"] or served.language)
+        decoder = Decoder(_encoding(event))
+        deltas = Deltas(keywords["language"] or served.language)
         live = await open_stream(self._speaker, served, decoder.encoding.rate, keywords, UTTERANCE_PAUSE)
 
         async def pass_on(phrases: Sequence[wavo.Event]) -> None:

@@ -29,7 +29,9 @@ class Checkpoint:
         self._path = folder / hashlib.sha256(os.fsencode(Path(source).absolute())).hexdigest()[:32]
         self._settings = settings
         self._saved: dict[str, str] = {}
-        self._unsaved, self._unsaved_seconds, self._can_save = "", 0.0, True
+        self._unsaved = ""
+        self._unsaved_seconds = 0.0
+        self._can_save = True
         with contextlib.suppress(OSError):
             self._saved = dict(line.partition(" ")[::2] for line in self._path.read_text("latin-1").split("\n"))
 
@@ -68,7 +70,8 @@ class Checkpoint:
         except OSError as error:
             warn(f"{self._path.parent}: cannot keep a checkpoint, so a kill would lose this work: {reason(error)}")
             self._can_save = False
-        self._unsaved, self._unsaved_seconds = "", 0.0
+        self._unsaved = ""
+        self._unsaved_seconds = 0.0
 
 
 def _fields(whole: Chunk, hypothesis: Hypothesis) -> dict[str, Any]:

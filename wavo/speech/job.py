@@ -127,7 +127,9 @@ class Job:
         return has_worked or (readers.are_done and not self._recordings)
 
     def _begin(self, chunk_reader: ChunkReader) -> _Underway:
-        options, source, checkpoint = self._options, chunk_reader.recording.source, None
+        options = self._options
+        source = chunk_reader.recording.source
+        checkpoint = None
         if options.checkpoints and source and not options.single_pass:
             checkpoint = Checkpoint(options.checkpoints, source, self._settings)
         return _Underway(chunk_reader, LanguageId(self._recognizer), Assembly(options), checkpoint)
@@ -208,7 +210,8 @@ class Job:
         return recording.assembly.take(unread_from=min([uncut_from, *starts]))
 
     def _ended(self, recording: _Underway) -> RecordingEnd:
-        chunk_reader, language_id = recording.chunk_reader, recording.language_id
+        chunk_reader = recording.chunk_reader
+        language_id = recording.language_id
         if self._progress and not chunk_reader.error:
             seconds = max(recording.seconds_cut - self._options.start, 0.0)
             self._progress(seconds, seconds)

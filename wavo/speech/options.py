@@ -55,7 +55,9 @@ class Decoding:
 
 def checked_decoding(given: DecodingKeywords, prefers_greedy: bool) -> Decoding:
     """Key terms always want a beam, which can go back on a term that it began in error."""
-    terms, beam_size, boost = _checked_terms(given.get("keyterms")), given.get("beam_size"), given.get("keyterm_boost")
+    terms = _checked_terms(given.get("keyterms"))
+    beam_size = given.get("beam_size")
+    boost = given.get("keyterm_boost")
     default_beams = 1 if prefers_greedy and not terms else _DEFAULT_BEAMS
     task, prompt = given.get("task", "transcribe"), given.get("prompt")
     if task not in ("transcribe", "translate"):

@@ -64,7 +64,9 @@ class Transcriber(LoadedModel):
     def __init__(self, file: ModelFile, device: Device, language: str | None, threads: int | None = None) -> None:
         """Not public: use `load`."""
         self._model = model = load_speech_model(file)
-        self._name, self._weights_key, self._tokenizer = file.short_name, file.weights_key, Tokenizer(file)
+        self._name = file.short_name
+        self._weights_key = file.weights_key
+        self._tokenizer = Tokenizer(file)
         self._language = requested_language(file.name, model, language)
         self._key_terms = functools.lru_cache(_TERM_LISTS_KEPT)(functools.partial(KeyTerms, self._tokenizer))
         network = Network(model.decoder, model.end_tokens, model.encoder)
@@ -237,7 +239,8 @@ class Transcriber(LoadedModel):
         from wavo.audio.microphone import Microphone
         from wavo.speech.live.listener import Listener, outlets_for
 
-        rate, options = checked_rate(sample_rate), self._live_options(keywords)
+        rate = checked_rate(sample_rate)
+        options = self._live_options(keywords)
         on_audio = plain_callback("on_audio", on_audio)
         self._scheduler.require_open()
         if mic is not None and audio is not None:
@@ -311,7 +314,8 @@ class Transcriber(LoadedModel):
                     translated_from=result.translated_from,
                 )
                 yield index, transcript
-                index, segments = index + 1, []
+                index = index + 1
+                segments = []
 
 
 def _require_many(audios: object) -> None:
@@ -361,7 +365,8 @@ class _Family(Transcriber):
         threads: int | None = None,
     ) -> Self:
         """As `wavo.load`, for this family."""
-        threads, language = checked_threads(threads), checked_language(language)
+        threads = checked_threads(threads)
+        language = checked_language(language)
         return cls(open_speech_model(path_or_name, language, cls._kind), device, language, threads)
 
 
@@ -388,7 +393,8 @@ def load(
 
     `threads` is for the CPU; by default it is what the process may use.
     """
-    threads, language = checked_threads(threads), checked_language(language)
+    threads = checked_threads(threads)
+    language = checked_language(language)
     return transcriber_of(open_speech_model(model, language), language, device, threads)
 
 

@@ -67,7 +67,9 @@ class Completion:
         self.text = ""  # all that has been given out
         self.tokens: list[int] = []
         self.finish_reason: FinishReason | None = None  # until it has ended by itself
-        self._scheduler, self._request, self._detokenizer = scheduler, request, detokenizer
+        self._scheduler = scheduler
+        self._request = request
+        self._detokenizer = detokenizer
         self._state: RequestState | None = None
         self._is_closed = False
 

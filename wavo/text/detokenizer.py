@@ -10,7 +10,8 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], begins_text: bool) -> None:
         self.has_stopped = False
         self.reasoning = ""  # what a model keeps apart from its answer
-        self._tokenizer, self._stops = tokenizer, stops
+        self._tokenizer = tokenizer
+        self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
         # SentencePiece writes a space before a text's first word; it is no part of the text.
@@ -22,7 +23,8 @@ class Detokenizer:
         text = self._held + (new.removeprefix(" ") if self._drops_space else new)
         self._drops_space &= not new
         if found := [text.index(stop) for stop in self._stops if stop in text]:
-            self._held, self.has_stopped = "", True
+            self._held = ""
+            self.has_stopped = True
             return text[: min(found)]
         doubtful = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
         cut = next(doubtful, len(text))
@@ -30,7 +32,8 @@ class Detokenizer:
         return text[:cut]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         return held
 
 
@@ -49,7 +52,8 @@ class ChannelDetokenizer(Detokenizer):
     def add(self, token: int) -> str:
         piece = self._tokenizer.piece(token)
         if piece == "<|end|>":
-            self._header, self.has_stopped = b"", self._is_final
+            self._header = b""
+            self.has_stopped = self._is_final
             return self.flush()
         if self._header is None and self._is_final:
             return super().add(token)
@@ -57,7 +61,8 @@ class ChannelDetokenizer(Detokenizer):
             self.reasoning += self._thoughts.decode(self._tokenizer.bytes_of(token))
         elif piece == "<|message|>":
             _, named, channel = self._header.rpartition(b"<|channel|>")
-            self._header, self._is_final = None, not named or channel.lstrip().startswith(b"final")
+            self._header = None
+            self._is_final = not named or channel.lstrip().startswith(b"final")
             self.reasoning += "\n" if self.reasoning and not self._is_final else ""
         else:
             self._header += piece.encode() if piece == "<|channel|>" else self._tokenizer.bytes_of(token)

@@ -180,7 +180,8 @@ class LanguageModel(LoadedModel):
 
     def _reply(self, messages: Messages, options: GenerationOptions) -> Completion:
         self._scheduler.require_open()
-        tokenizer, prompt = self._tokenizer, self._template.tokens(messages, self._limit)
+        tokenizer = self._tokenizer
+        prompt = self._template.tokens(messages, self._limit)
         if tokenizer.has_channels:
             return self._completion(prompt, options, ChannelDetokenizer(tokenizer, options.stop))
         return self._completion(prompt, options, Detokenizer(tokenizer, options.stop, begins_text=True))
@@ -212,7 +213,8 @@ def _whole(completion: Completion) -> Generation:
 def pin(name: str, weights: Iterable[Bytes]) -> None:
     """The lock ends when their memory is freed."""
     for array in weights:
-        address, size = ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes)
+        address = ctypes.c_void_p(array.ctypes.data)
+        size = ctypes.c_size_t(array.nbytes)
         if sys.platform == "win32":
             problem = None if ctypes.windll.kernel32.VirtualLock(address, size) else ctypes.FormatError()
         else:

@@ -66,7 +66,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if isinstance(text, str) and arguments:
             sought, *rest = arguments
             if name in _SEARCHES:
-                function, sought = getattr(self._revealed(text), name), self._revealed(sought)
+                function = getattr(self._revealed(text), name)
+                sought = self._revealed(sought)
             elif name in _CUTS and isinstance(sought, str):
                 text, sought = self._spelt_alike(text, sought)
                 function = getattr(text, name)
@@ -114,7 +115,8 @@ _compile = functools.lru_cache(maxsize=1)(_sandbox.compiled)
 def _render(template: str, variables: dict[str, Any], stand_ins: dict[str, str]) -> str:
     _sandbox.stand_ins = stand_ins
     helpers = {"raise_exception": _refuse, "strftime_now": lambda layout: datetime.datetime.now().strftime(layout)}
-    room, parts = MAX_ADDED_CHARACTERS + 2 * len(json.dumps(variables)), []
+    room = MAX_ADDED_CHARACTERS + 2 * len(json.dumps(variables))
+    parts = []
     for part in _compile(template).generate(**variables, **helpers):
         room -= len(part)
         if room < 0:

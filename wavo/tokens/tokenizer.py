@@ -44,7 +44,8 @@ class Tokenizer:
             file.refuse("its token types do not fit its tokens")
         self.chat_template = file.text("tokenizer.chat_template", "")
 
-        self.bos, self.eos = self._stated_token("bos"), self._stated_token("eos")
+        self.bos = self._stated_token("bos")
+        self.eos = self._stated_token("eos")
         ends = (self.eos, self._stated_token("eot"), self._stated_token("eom"))
         self._stated_ends = {token for token in ends if token is not None}
         # gpt-oss's format, called harmony, in which a reply is several messages. Its marks are near the end.
@@ -102,7 +103,8 @@ class Tokenizer:
 
     def bytes_of(self, token: int) -> bytes:
         """What the token adds to UTF-8 text, which may be part of a character."""
-        piece, kind = self._pieces[token], self._types[token]
+        piece = self._pieces[token]
+        kind = self._types[token]
         # A marker that is an ordinary added token is spelt: a template looks for </think> in earlier replies.
         if kind in (token_types.UNUSED, token_types.CONTROL, token_types.UNKNOWN) or self._is_end(token):
             return b""
@@ -120,7 +122,8 @@ class Tokenizer:
         return token in self._stated_ends or self._pieces[token] in _END_OF_TURN
 
     def _is_control(self, token: int) -> bool:
-        piece, kind = self._pieces[token], self._types[token]
+        piece = self._pieces[token]
+        kind = self._types[token]
         # Some files give their turn markers the type of ordinary added tokens.
         is_marker = kind == token_types.USER_DEFINED and piece.startswith(("<", "[")) and piece in self.chat_template
         return kind in (token_types.CONTROL, token_types.UNKNOWN) or is_marker or self._is_end(token)

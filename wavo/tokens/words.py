@@ -52,7 +52,8 @@ def _fragments(tokenizer: Tokenizer, tokens: Sequence[int]) -> Iterator[_Fragmen
         text += characters if characters.isprintable() else _CONTROL_CHARACTERS.sub(" ", characters)
         if not unfinished_character and (visible := text.lstrip()):
             yield _Fragment(" " + visible if text[0].isspace() else visible, first, stop)
-            text, first = "", stop
+            text = ""
+            first = stop
 
 
 def _new_word(text: str, fragment: _Fragment) -> Spelling:

@@ -107,7 +107,8 @@ def _check_chain(op: ops.Chain) -> None:
 
 
 def _check_experts(op: ops.Experts) -> None:
-    linear, experts = op.linear, op.scores.width
+    linear = op.linear
+    experts = op.scores.width
     _require(op.source.rows is op.scores.rows is op.out.rows and 0 < op.chosen <= experts, "the experts' rows")
     _require(op.source.width in (op.in_width, op.chosen * op.in_width), "the experts' input")
     _require(

@@ -11,7 +11,7 @@ import llvmlite
 from llvmlite import binding as llvm
 
 from wavo.backends.native import targets
-from wavo.backends.native.language import Routine
+from wavo.backends.native.language.control import Routine
 from wavo.backends.native.targets import Target
 from wavo.errors import DeviceError, OutputError
 from wavo.fs import cache_folder, write_atomically

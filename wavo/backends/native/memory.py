@@ -62,7 +62,8 @@ class Buffers:
         self._used[cache] = max(used, slots)
 
     def _grow(self, cache: Cache, slots: int, most: int, used: int) -> None:
-        slots, size = max(slots, most, self.slots(cache) * 5 // 4) + SPARE_SLOTS, cache.head_size or cache.width
+        slots = max(slots, most, self.slots(cache) * 5 // 4) + SPARE_SLOTS
+        size = cache.head_size or cache.width
         heads = cache.width // size
         grown = allocate(heads * slots * slot_bytes(size, cache.is_compact), most > 0).reshape(heads, slots, -1)
         if cache in self.caches:
@@ -113,15 +114,18 @@ def packed_bytes(weight: Weight, layout: Layout, target: Target) -> int:
 
 
 def pack_weight(zeros: Bytes, weight: Weight, layout: Layout, target: Target) -> None:
-    height, size = target.panel, weight.type.block_bytes
+    height = target.panel
+    size = weight.type.block_bytes
     panels = zeros.reshape(-1, height * layout.row_bytes)
     step = max((_ROUNDED_BYTES if layout.type == I16 else _CHUNK_BYTES) // panels.shape[1], 1)
     for first in range(0, len(panels), step):
-        chunk, part = weight[first * height : (first + step) * height], panels[first : first + step]
+        chunk = weight[first * height : (first + step) * height]
+        part = panels[first : first + step]
         if layout.type == I16:
             _interleave(_as_i16(chunk.floats())[:, None], part[:, None], layout.unit, height)
         elif size % layout.unit:  # each block's first byte goes apart, so that the others lie in whole pairs
-            source, blocks = chunk.blocks.reshape(chunk.rows, -1, size), part.reshape(len(part), -1, size * height)
+            source = chunk.blocks.reshape(chunk.rows, -1, size)
+            blocks = part.reshape(len(part), -1, size * height)
             _interleave(source[..., :1], blocks[..., :height], 1, height)
             _interleave(source[..., 1:], blocks[..., height:], layout.unit, height)
         else:
@@ -137,9 +141,11 @@ def _as_i16(values: Floats) -> Bytes:
         spans /= scales[:, None]
         # In the rare span with one value as large as all the others together, that one would not fit.
         wide = np.flatnonzero(np.abs(spans.reshape(-1)) > 2**15 - 1) // I16_SPAN
-        spans[wide], scales[wide] = spans[wide] / 2, scales[wide] * 2
+        spans[wide] = spans[wide] / 2
+        scales[wide] = scales[wide] * 2
         blocks = np.empty(len(spans), [("scale", np.float32), ("codes", np.int16, I16_SPAN)])
-        blocks["scale"], blocks["codes"] = scales, np.rint(spans, out=spans)
+        blocks["scale"] = scales
+        blocks["codes"] = np.rint(spans, out=spans)
     return blocks.view(np.uint8).reshape(len(values), -1)
 
 

@@ -42,7 +42,8 @@ class Arguments:
             starts.append(len(words))
             given = {"table": stage.rows, **stage.arguments}
             for name in stage.kernel.arguments():
-                argument, word = given.get(name), 0
+                argument = given.get(name)
+                word = 0
                 if name not in given:
                     self._counted[cut, name].append(len(words))
                 elif isinstance(argument, Located):
@@ -78,7 +79,10 @@ class NativeProgram(Program):
     """The host and the kernels share their cores, so a run is over by the time that it is submitted."""
 
     def __init__(self, backend: Shared, fused: Sequence[ops.Op], outputs: Sequence[ops.Tensor]) -> None:
-        self._backend, self._ops, self._outputs, target = backend, fused, outputs, backend.target
+        self._backend = backend
+        self._ops = fused
+        self._outputs = outputs
+        target = backend.target
         for op in fused:
             bounds.check_shapes(op)
         backend.buffers.load(weight for op in fused for weight in weights_of(op, target))
@@ -136,7 +140,8 @@ class NativeProgram(Program):
             self._frozen = {rows: tables[rows] for rows in self._tables}
 
     def _values(self, tensor: ops.Tensor) -> Floats:
-        count, buffer = self._counts[tensor.rows], self._backend.buffers.arena[self._plan.places[tensor]]
+        count = self._counts[tensor.rows]
+        buffer = self._backend.buffers.arena[self._plan.places[tensor]]
         return buffer[: 4 * count * tensor.width].view(np.float32).reshape(count, tensor.width)
 
     def _bind(self, counts: dict[Rows, int]) -> None:
@@ -148,11 +153,13 @@ class NativeProgram(Program):
             count = counts[rows]
             if rows not in self._tables or count > len(self._tables[rows]):
                 room = max(count, 2 * len(self._tables.get(rows, ())))
-                self._tables[rows], generation = memory.allocate(room * ROW.itemsize).view(ROW), -1
+                self._tables[rows] = memory.allocate(room * ROW.itemsize).view(ROW)
+                generation = -1
         if generation != buffers.generation:
             self._arguments.locate(self._address_of)
         self._stage_list[:, STAGE_FIELDS.index("tasks")] = self._arguments.count(counts)
-        self._counts, self._generation = counts, buffers.generation
+        self._counts = counts
+        self._generation = buffers.generation
 
     def _address_of(self, argument: Located) -> int:
         buffers = self._backend.buffers

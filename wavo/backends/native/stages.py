@@ -26,7 +26,7 @@ from wavo.backends.native.kernels.product import Product
 from wavo.backends.native.kernels.sample import Candidates, Sample
 from wavo.backends.native.kernels.vad import Level, Lstm, Spectrum
 from wavo.backends.native.kernels.warp import Warp
-from wavo.backends.native.language import Kernel
+from wavo.backends.native.language.control import Kernel
 from wavo.backends.native.memory import weights_of
 from wavo.backends.native.targets import Target
 from wavo.graph import ops
@@ -87,7 +87,8 @@ def with_compact_stores_apart(fused: Sequence[ops.Op]) -> Iterator[ops.Op]:
 
 
 def stage_of(op: ops.Op, machine: Machine) -> Stage:
-    rows, arguments = op.out.rows, dict[str, Argument](out=op.out)
+    rows = op.out.rows
+    arguments = dict[str, Argument](out=op.out)
     match op:
         case ops.Chain(store=ops.Store(cache=ops.Cache(is_compact=True) as cache)):
             arguments |= {"source": op.source, "cache": cache, "slots": Slots(cache)}
@@ -150,20 +151,28 @@ def is_rounded(op: ops.Attend, target: Target) -> bool:
 
 
 def _attention(op: ops.Attend | ops.AttentionMap, target: Target) -> Stage:
-    heads, is_compact = op.heads, op.cache.is_compact
+    heads = op.heads
+    is_compact = op.cache.is_compact
     arguments: dict[str, Argument] = {"source": op.source, "out": op.out, "cache": op.cache, "slots": Slots(op.cache)}
     kernel: Kernel
     if isinstance(op, ops.AttentionMap):
-        kernel, task_rows, tasks = AttentionMap(heads, is_compact, op.out.width), target.panel, 1
+        kernel = AttentionMap(heads, is_compact, op.out.width)
+        task_rows = target.panel
+        tasks = 1
         arguments |= {"first_head": op.summed.start, "stop_head": op.summed.stop}
     elif is_rounded(op, target):
-        kernel, task_rows, tasks = AttentionRounded(heads), TILES * target.panel, heads.count
+        kernel = AttentionRounded(heads)
+        task_rows = TILES * target.panel
+        tasks = heads.count
     elif op.out.rows.dense:
-        kernel, task_rows, tasks = AttentionTile(heads, is_compact, op.sinks is not None), target.panel, heads.count
+        kernel = AttentionTile(heads, is_compact, op.sinks is not None)
+        task_rows = target.panel
+        tasks = heads.count
         arguments["sinks"] = op.sinks
     else:
         kernel = AttentionRow(heads, is_compact, op.sinks is not None, op.lineage is not None)
-        task_rows, tasks = 1, heads.count
+        task_rows = 1
+        tasks = heads.count
         arguments |= {"sinks": op.sinks, "lineage": op.lineage}
     return Stage(kernel, op.out.rows, arguments, by_rows(task_rows, tasks))
 
@@ -187,7 +196,9 @@ _MEMORY_BOUND = 4  # a weight that is read for one row takes as long as this man
 
 
 def chain_stage(op: ops.Chain, machine: Machine) -> Stage:
-    weights, linear, norm = weights_of(op, machine.target), op.linear, op.norm
+    weights = weights_of(op, machine.target)
+    linear = op.linear
+    norm = op.norm
     inputs = _inputs(op.in_width, weights)
     source_cache = op.source if isinstance(op.source, ops.Cache) else None
     head_size = (source_cache and source_cache.head_size) or op.source.width
@@ -219,7 +230,9 @@ def chain_stage(op: ops.Chain, machine: Machine) -> Stage:
 
 def experts_stage(op: ops.Experts, machine: Machine) -> Stage:
     """The tasks of an expert that no row chose end at once."""
-    weights, experts, gate = weights_of(op, machine.target), op.scores.width, op.linear.gate
+    weights = weights_of(op, machine.target)
+    experts = op.scores.width
+    gate = op.linear.gate
     inputs = _inputs(op.in_width, weights)
     kernel = Experts(inputs, experts, op.chosen, op.source.width == op.in_width, op.width, gate, op.limit)
     prepare = Prepare(inputs, op.in_width, op.in_width, None, None, centred=False, has_norm_bias=False)
@@ -250,7 +263,8 @@ def _epilogue(op: ops.Chain, target: Target) -> Epilogue:
     rotary_head, turned = (rotary.head_size, 2 * len(rotary.frequencies)) if rotary else (0, 0)
     edges = [weight.rows for weight in op.linear.weights] if op.linear else []
     lanes = math.gcd(target.lanes, op.out.width, cache_head, rotary_head, *edges)
-    columns, has_residual = op.out.width + cache_width, op.residual is not None
+    columns = op.out.width + cache_width
+    has_residual = op.residual is not None
     return Epilogue(columns, lanes, op.activation, has_residual, cache_width, cache_head, rotary_head, turned)
 
 
@@ -258,7 +272,9 @@ def _panel_list(
     machine: Machine, weights: list[tuple[Weight, Layout]], inputs: Inputs, is_gated: bool
 ) -> NDArray[np.int64]:
     """[panels, one or with a gate two, the fields of the chain kernel's Panel]"""
-    lists, first_column, width = [], 0, machine.target.panel
+    lists = []
+    first_column = 0
+    width = machine.target.panel
     for weight, layout in weights:
         rows = np.arange(0, weight.rows, width)
         product = np.full(len(rows), address_of(Product(layout, inputs), machine.target))
@@ -278,7 +294,8 @@ def _splitter(*sizes: int) -> Callable[[int], Split]:
 def _split(tile: int, threads: int, most_rows: int, panels: int, row_work: int, count: int) -> Split:
     blocks = -(-count // most_rows)
     block_rows = -(-count // (blocks * tile)) * tile
-    blocks, work = -(-count // block_rows), row_work * max(count, _MEMORY_BOUND)
+    blocks = -(-count // block_rows)
+    work = row_work * max(count, _MEMORY_BOUND)
     wanted = max(_TASKS_PER_THREAD * threads, work // _MOST_TASK_WORK)
     block_tasks = max(min(-(-wanted // blocks), panels), 1)
     return Split(blocks * block_tasks, {"block_rows": block_rows, "block_tasks": block_tasks})

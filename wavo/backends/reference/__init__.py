@@ -77,13 +77,16 @@ class ReferenceBackend:
 
 class ReferenceProgram(Program):
     def __init__(self, backend: ReferenceBackend, fused: Sequence[ops.Op], outputs: Sequence[ops.Tensor]) -> None:
-        self._backend, self._ops, self._outputs = backend, fused, outputs
+        self._backend = backend
+        self._ops = fused
+        self._outputs = outputs
         self._plan = BufferPlan(list(map(Use.of, fused)), outputs)
 
     def submit(
         self, tables: Mapping[Rows, Table], inputs: Mapping[ops.Tensor, Floats] = {}, steps: int = 1
     ) -> Pending[list[Floats]]:
-        backend, places = self._backend, self._plan.places
+        backend = self._backend
+        places = self._plan.places
         run = Run({rows: table.copy() for rows, table in tables.items()}, backend.caches, backend.floats)
         buffers = {places[tensor]: inputs[tensor] for tensor in self._plan.inputs}
         try:

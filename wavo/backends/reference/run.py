@@ -54,7 +54,8 @@ class Run:
             case ops.Candidates():
                 return candidates(op, table, values[op.source], values[op.edges] if op.edges else None)
             case ops.BeamStep():
-                edges, nodes = values[op.edges] if op.edges else None, self.caches[op.lineage]
+                edges = values[op.edges] if op.edges else None
+                nodes = self.caches[op.lineage]
                 beam_step(op, table, values[op.source], values[op.searches], edges, nodes, self._so_far(op.out))
                 return self._so_far(op.out)
             case ops.Level():
@@ -138,7 +139,8 @@ def _spectrum(op: ops.Spectrum, table: Table, hops: Floats) -> Floats:
 
 
 def _lstm(recurrent: Floats, inputs: Floats, initial: Floats) -> Floats:
-    states, (hidden, cell) = np.empty((len(inputs), initial.size), np.float32), initial.reshape(2, -1)
+    states = np.empty((len(inputs), initial.size), np.float32)
+    (hidden, cell) = initial.reshape(2, -1)
     for row, gates in enumerate(inputs):
         remember, forget, candidate, show = (gates + recurrent @ hidden).reshape(4, -1)
         cell = sigmoid(forget) * cell + sigmoid(remember) * np.tanh(candidate)
@@ -153,7 +155,8 @@ _ROWS = 128  # at a time, which bounds the memory of their scores
 
 
 def attend(op: Attend, queries: Floats, cache: Floats, table: Table) -> Floats:
-    out, heads = np.empty_like(queries), op.heads
+    out = np.empty_like(queries)
+    heads = op.heads
     for rows, slots, weights in _weights(queries, cache, table, heads, op.sinks):
         values = cache[slots].reshape(-1, 2, heads.kv_count, 1, heads.size)[:, 1].transpose(1, 2, 0, 3)
         out[rows] = (weights @ values).transpose(2, 0, 1, 3).reshape(-1, heads.count * heads.size)
@@ -231,7 +234,8 @@ FUNCTIONS: dict[Function, Callable[[Floats], Floats]] = {
 
 def experts(op: ops.Experts, x: Floats, scores: Floats) -> Floats:
     """Only the experts that are chosen are decoded, and none is kept."""
-    linear, routes = op.linear, _routes(scores, op.chosen)
+    linear = op.linear
+    routes = _routes(scores, op.chosen)
     inputs = np.broadcast_to(x.reshape(len(x), -1, op.in_width), (len(x), op.chosen, op.in_width))
     biases = np.zeros(linear.columns, np.float32) if linear.bias is None else linear.bias
     out = np.empty((len(x), op.chosen, op.width), np.float32)

@@ -146,7 +146,8 @@ def _step(
     best_mean = nodes["best_mean"][0, step - 1] if step else DEAD
     growing: list[_Extension] = []
     for each in _in_turns(list(_extensions(op, settings, rows, candidates, edges, nodes[:, :step])), edges):
-        ending, kept = search.END_TOKEN, step
+        ending = search.END_TOKEN
+        kept = step
         if each.token not in op.end_tokens:
             tokens = [*nodes["token"][each.parent, :step].tolist(), each.token]
             ending, kept = rules.ending(tokens, settings["max_tokens"])

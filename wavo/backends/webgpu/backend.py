@@ -40,7 +40,8 @@ class WebGpuBackend:
 
     def __init__(self, adapter: Adapter, portable: bool = False) -> None:
         """`portable` holds the device to WebGPU's guaranteed limits, with no optional feature."""
-        self.adapter, self.name = adapter, str(adapter)
+        self.adapter = adapter
+        self.name = str(adapter)
         self.device = Device(adapter, portable)
         self.largest_buffer = self.device.largest_buffer
         is_large = adapter.kind == "discrete" and self.largest_buffer >= 512 << 20
@@ -50,7 +51,8 @@ class WebGpuBackend:
         self.tuning = _tuning_for(adapter, self.device)  # if it is changed, programs follow
         self.buffers = Buffers(self.device)
         self.programs: weakref.WeakSet[WebGpuProgram] = weakref.WeakSet()
-        self._shards, self._vectors = Shards(self.largest_buffer), Vectors()
+        self._shards = Shards(self.largest_buffer)
+        self._vectors = Vectors()
 
     def compile(self, tape: Sequence[Op], outputs: Sequence[Tensor]) -> WebGpuProgram:
         self.programs.add(program := WebGpuProgram(self, fuse(tape, outputs), outputs))
@@ -83,7 +85,8 @@ class WebGpuProgram(Program):
     """A fused tape, staged for whatever tuning its back end has when it runs."""
 
     def __init__(self, backend: WebGpuBackend, fused: Sequence[Op], outputs: Sequence[Tensor]) -> None:
-        self.fused, self.outputs = fused, outputs
+        self.fused = fused
+        self.outputs = outputs
         self._backend = backend
         self._admitted: dict[Rows, int] = {}
         self._stage()
@@ -104,7 +107,8 @@ class WebGpuProgram(Program):
         backend = self._backend
         stages = backend.stages(self.fused, self.outputs, backend.tuning)
         self._staged = StagedProgram(backend, backend.buffers, stages, self.outputs)
-        self._tuning, self._admitted = backend.tuning, {}
+        self._tuning = backend.tuning
+        self._admitted = {}
 
 
 def _tuning_for(adapter: Adapter, device: Device) -> Tuning:

@@ -35,7 +35,9 @@ class CheckedGpu(WebGpuBackend):
     def __init__(self, adapter: Adapter, portable: bool, model: str) -> None:
         """`model` stands for the shapes of the one that will run."""
         super().__init__(adapter, portable)
-        self.records, self._model, self._untuned = _records_of(adapter), model, self.tuning
+        self.records = _records_of(adapter)
+        self._model = model
+        self._untuned = self.tuning
         self.device.pace = Pace(self.records.get(_PACE, float) or 0.0, functools.partial(self.records.set, _PACE))
         chosen = self.records.get(f"tuning {model}", dict)
         self._may_tune = chosen is None and not adapter.is_software
@@ -52,7 +54,8 @@ class CheckedGpu(WebGpuBackend):
         if self.tuning == Tuning():
             raise DeviceError(f"{fault}; update its driver, then run `wavo doctor`")
         _log.warning("%s; using plainer kernels", fault)
-        self.tuning, self._may_tune = Tuning(), False
+        self.tuning = Tuning()
+        self._may_tune = False
 
     def tune(self) -> list[Finding]:
         """Uses and remembers what it finds."""

@@ -100,7 +100,8 @@ class Device:
             self._unflushed += data.nbytes
 
     def upload(self, size: int, chunks: Iterable[NDArray[Any]]) -> Buffer:
-        buffer, offset = self.buffer(size), 0
+        buffer = self.buffer(size)
+        offset = 0
         for chunk in chunks:
             self.write(buffer, chunk, offset)
             offset += chunk.nbytes

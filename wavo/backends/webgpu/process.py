@@ -87,7 +87,8 @@ class DriverProcess:
         self._keeper.join(2 * _QUIT_SECONDS)
 
     def _send(self) -> None:
-        unsent, self._unsent = self._unsent, bytearray()
+        unsent = self._unsent
+        self._unsent = bytearray()
         write_all(self._requests, memoryview(unsent))
 
     @contextlib.contextmanager

@@ -67,7 +67,10 @@ class StagedProgram(Program):
         self, backend: Shared, buffers: Buffers, stages: Sequence[Stage], outputs: Sequence[ops.Tensor]
     ) -> None:
         self.stages = stages
-        self._backend, self._device, self._buffers, self._outputs = backend, backend.device, buffers, outputs
+        self._backend = backend
+        self._device = backend.device
+        self._buffers = buffers
+        self._outputs = outputs
         launches = [launch for stage in stages for launch in stage.launches(0)]
         carried = [stage.ops[-1].out for stage in stages if stage.is_first_step_only]  # from one step to the next
         self._buffer_plan = BufferPlan([launch.use for launch in launches], [*outputs, *carried])
@@ -101,7 +104,8 @@ class StagedProgram(Program):
             device.record_ahead(plan.submissions[0][1])
 
         def results() -> list[Floats]:
-            data, offsets = device.results_of(last), itertools.accumulate(plan.result_bytes, initial=0)
+            data = device.results_of(last)
+            offsets = itertools.accumulate(plan.result_bytes, initial=0)
             return [
                 np.frombuffer(data, np.float32, counts[out.rows] * out.width, offset).reshape(-1, out.width)
                 for out, offset in zip(self._outputs, offsets, strict=False)
@@ -119,7 +123,8 @@ class StagedProgram(Program):
 
     def _submit(self, part: _Part, commands: Commands, counts: Mapping[Rows, int]) -> Submission | None:
         """None if it was timed."""
-        device, timings = self._device, self._backend.timings
+        device = self._device
+        timings = self._backend.timings
         self._backend.interrupt.check()
         submitted = None
         if part.window:
@@ -134,13 +139,16 @@ class StagedProgram(Program):
         return submitted
 
     def _plan_for(self, shape: _Shape) -> _Plan:
-        device, is_profiled = self._device, self._backend.timings is not None
+        device = self._device
+        is_profiled = self._backend.timings is not None
         conditions = device.generation, device.pace.work_limit, is_profiled
         if self._planned_for != conditions or len(self._plans) > _PLANS_KEPT:
-            self._plans, self._planned_for = {}, conditions
+            self._plans = {}
+            self._planned_for = conditions
         if shape not in self._plans:
             *earlier, last = self._submissions(shape, is_profiled)
-            buffers, counts = list(map(self._buffer, self._outputs)), dict(shape.counts)
+            buffers = list(map(self._buffer, self._outputs))
+            counts = dict(shape.counts)
             sizes = [
                 min(4 * counts[out.rows] * out.width, buffer.size)
                 for out, buffer in zip(self._outputs, buffers, strict=True)
@@ -161,7 +169,9 @@ class StagedProgram(Program):
             if last.dispatches and (is_alone or last.work + part.work > self._device.pace.work_limit):
                 submissions.append(last := _Part())
             last.dispatches += part.dispatches
-            last.work, last.window, last.label = last.work + part.work, part.window, part.label
+            last.work = last.work + part.work
+            last.window = part.window
+            last.label = part.label
         return [*submissions, _Part()] if is_profiled else submissions  # one that is timed has no results
 
     def _parts(
@@ -184,7 +194,7 @@ class StagedProgram(Program):
                 dispatch = (bound, launch.groups, -(-(stop - first) // launch.group_rows))
                 window = (launch.rows, first, stop) if count > most else None
                 yield _Part(
-                    [dispatch], work * (stop - first), window, "pick" if launch.kernel == "pick" else stage.label
+                    [dispatch], work * (stop - first), window, "sample" if launch.kernel == "sample" else stage.label
                 )
 
     def _bind(self, launch: Launch) -> Handle:
@@ -192,7 +202,8 @@ class StagedProgram(Program):
         if known and known[0] == self._device.generation:
             return known[2]
         self._backend.interrupt.check()  # a driver may take seconds to compile all of a tape's pipelines
-        table, names = self._tables[launch.rows], [name for name, _ in launch.built.bindings]
+        table = self._tables[launch.rows]
+        names = [name for name, _ in launch.built.bindings]
         buffers = [table if name == "table" else self._buffer(launch.buffers[name]) for name in names]
         is_same = known and known[1] == buffers
         bound = known[2] if known and is_same else self._device.bind(self._device.pipeline(launch.built), buffers)

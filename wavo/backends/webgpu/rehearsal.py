@@ -23,11 +23,13 @@ class Rehearsal:
     """Every set of rows has `count` of them. Audio comes in chunks of `frames`, and has a third as many tokens."""
 
     def __init__(self, backend: WebGpuBackend, stages: Sequence[Stage], count: int, frames: int) -> None:
-        self._backend, self._buffers = backend, backend.buffers.apart()
+        self._backend = backend
+        self._buffers = backend.buffers.apart()
         self.tables: dict[Rows, Table] = {}
         self.slots: dict[ops.Cache, int] = {}
         lengths = [min(frames, count - first) for first in range(0, count, frames)]
-        dense, steps = _dense_rows(lengths), _step_rows(count, frames)
+        dense = _dense_rows(lengths)
+        steps = _step_rows(count, frames)
         for op in (op for stage in stages for op in stage.ops):
             for tensor in ops.tensors(op.reads + op.writes):
                 self.tables[tensor.rows] = dense if tensor.rows.dense else steps
@@ -56,7 +58,8 @@ class Rehearsal:
             self._backend.device.write(self._buffers.caches[cache], stored.astype(stored_type(cache)))
 
     def read(self, cache: ops.Cache) -> Floats:
-        device, buffer = self._backend.device, self._buffers.caches[cache]
+        device = self._backend.device
+        buffer = self._buffers.caches[cache]
         data = device.results_of(device.submit(device.commands([], results=[(buffer, buffer.size)])))
         stored = np.frombuffer(data, stored_type(cache))
         if cache.head_size:
@@ -73,7 +76,8 @@ def _dense_rows(lengths: Sequence[int]) -> Table:
 
 
 def _step_rows(count: int, frames: int) -> Table:
-    rows, history = _dense_rows([count]), frames // 3
+    rows = _dense_rows([count])
+    history = frames // 3
     rows["start"] = rows["slot"]
     rows["slot"] = rows["position"] = rows["start"] + history
     rows["end"] = rows["slot"] + 1

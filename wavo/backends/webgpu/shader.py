@@ -126,7 +126,8 @@ def _expand(lines: list[str], names: Constants, included: set[str]) -> Iterator[
                 holds = bool(names.get(name.removeprefix("!"))) != name.startswith("!")
                 yield from _expand(then if holds else otherwise, names, included)
             case ["#for", variable, "in", name]:
-                (body, _), items = _branches(remaining), name if name.isdecimal() else names[name]
+                (body, _) = _branches(remaining)
+                items = name if name.isdecimal() else names[name]
                 for item in items if isinstance(items, tuple) else range(int(items)):
                     yield from _expand(body, {**names, variable: item}, included)
             case words:
@@ -136,7 +137,8 @@ def _expand(lines: list[str], names: Constants, included: set[str]) -> Iterator[
 def _struct(name: str, layout: np.dtype[np.void]) -> Iterator[str]:
     yield f"struct {name} {{"
     for field in layout.names or ():
-        element, shape = f"{layout[field].base.kind}32", layout[field].shape
+        element = f"{layout[field].base.kind}32"
+        shape = layout[field].shape
         yield f"    {field}: {f'array<{element}, {shape[0]}>' if shape else element},"
     yield "}"
 
@@ -144,7 +146,8 @@ def _struct(name: str, layout: np.dtype[np.void]) -> Iterator[str]:
 def _branches(lines: Iterator[str]) -> tuple[list[str], list[str]]:
     """Takes the lines up to the matching `#end…`: those before its `#else`, and those after."""
     branches: tuple[list[str], list[str]] = ([], [])
-    depth, current = 0, branches[0]
+    depth = 0
+    current = branches[0]
     for line in lines:
         depth += line.startswith(("#if", "#for")) - line.startswith("#end")
         if depth < 0:

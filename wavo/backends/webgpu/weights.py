@@ -58,7 +58,8 @@ class Shard:
         if self.type not in _PLANAR:
             yield from (np.hstack([_whole_words(part) for part in together]) for together in self._slices())
             return
-        scales, scale_bytes = [], self.type.block_bytes % _LOAD_BYTES
+        scales = []
+        scale_bytes = self.type.block_bytes % _LOAD_BYTES
         for together in self._slices():
             blocks = np.hstack([part.blocks for part in together]).reshape(-1, self.type.block_bytes)
             scales.append(blocks[:, :scale_bytes].flatten())
@@ -120,7 +121,8 @@ def _whole_words(weight: Weight) -> Bytes:
     blocks = weight.blocks.reshape(-1, weight.type.block_bytes)
     cut = weight.type.block_bytes if weight.type.name == "Q6_K" else 2
     padded = np.zeros((len(blocks), weight.type.block_bytes + 2), np.uint8)
-    padded[:, :cut], padded[:, cut + 2 :] = blocks[:, :cut], blocks[:, cut:]
+    padded[:, :cut] = blocks[:, :cut]
+    padded[:, cut + 2 :] = blocks[:, cut:]
     return padded.reshape(weight.rows, -1)
 
 
@@ -150,7 +152,8 @@ class Vectors:
     ) -> tuple[Vector, Constants]:
         """The buffer, and the constants that tell `shaders/parts/vectors.wgsl` and its users what is in it."""
         if (owners := (norm, linear, rotary)) not in self._packed:
-            weight, bias = norm.weight_and_bias if norm else _NONE, _bias(linear) if linear else _NONE
+            weight = norm.weight_and_bias if norm else _NONE
+            bias = _bias(linear) if linear else _NONE
             values = np.concatenate([weight, bias, _turns(rotary) if rotary else _NONE])
             constants = {
                 "VECTORS": values.size > 0,

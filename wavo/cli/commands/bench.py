@@ -59,7 +59,8 @@ def run_bench(arguments: argparse.Namespace) -> None:
     rows = [("device", figures.device), *_machine(figures.backend), *figures.rows]
     if figures.device != "cpu":
         rows += _compare(figures, _measure(_on("cpu", arguments), clip), arguments)
-    total, slowest = sum(timings.values()), sorted(timings.items(), key=lambda item: -item[1])
+    total = sum(timings.values())
+    slowest = sorted(timings.items(), key=lambda item: -item[1])
     if not arguments.profile:
         shares = [(spent / total, name) for name, spent in slowest if spent >= _LEAST_SHARE * total]
         rows += [("" if index else "kernels", f"{share:4.0%} {name}") for index, (share, name) in enumerate(shares)]
@@ -92,11 +93,14 @@ def _on(device: str, arguments: argparse.Namespace) -> argparse.Namespace:
 
 def _measure(arguments: argparse.Namespace, clip: Floats, timings: dict[str, float] | None = None) -> _Figures:
     """Given `timings`, it ends with a pass that adds each kernel's seconds to them."""
-    seconds, began = len(clip) / SAMPLE_RATE, time.perf_counter()
+    seconds = len(clip) / SAMPLE_RATE
+    began = time.perf_counter()
     with options.load_speech(arguments) as model:
-        load, placement = time.perf_counter() - began, scheduler_of(model).placement
+        load = time.perf_counter() - began
+        placement = scheduler_of(model).placement
         one_pass = functools.partial(model.transcribe, clip, single_pass=True)
-        first, warm = _time(one_pass), [_time(one_pass)]
+        first = _time(one_pass)
+        warm = [_time(one_pass)]
         warm += [_time(one_pass) for _ in range(min(int(_SECONDS_EACH / warm[0]), 50))]
         latency = statistics.median(warm)
         copies = [clip] * min(max(int(_SECONDS_EACH / latency), 2), 256)
@@ -138,7 +142,8 @@ def _machine(backend: Backend) -> list[Row]:
 
 
 def _clip(path: str) -> Floats:
-    mono, blocks = Mono16k(path, None), [NO_SAMPLES]
+    mono = Mono16k(path, None)
+    blocks = [NO_SAMPLES]
     for block in Recording(path, SAMPLE_RATE).blocks():
         blocks.append(mono.push(block))
         if sum(map(len, blocks)) >= _CLIP_SECONDS * SAMPLE_RATE:

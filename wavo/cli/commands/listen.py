@@ -51,7 +51,9 @@ def run_listen(arguments: argparse.Namespace) -> None:
         audio = arguments.input
         is_raw = arguments.rate is not None and Path(arguments.input or "").suffix.lower() in ("", ".raw", ".pcm")
     is_displayed = sys.stdout.isatty() and not arguments.json
-    keywords, seconds, said = options.decoding_keywords(arguments), 0.0, set[tuple[str, float]]()
+    keywords = options.decoding_keywords(arguments)
+    seconds = 0.0
+    said = set[tuple[str, float]]()
 
     def on_audio(samples: NDArray[np.float32], rate: int) -> None:
         nonlocal seconds

@@ -34,7 +34,8 @@ def _row(entry: Entry) -> tuple[str, ...]:
     errors = "-" if entry.error_rate is None else f"{entry.error_rate:5.2f}% {measure}"
     present = ", ".join(name for name in entry.types if installed.find(entry, name))
     kind = "speech" if entry.is_speech else "text"
-    size, here = f"{entry.megabytes:4} MB", f"yes ({present})" if present else "no"
+    size = f"{entry.megabytes:4} MB"
+    here = f"yes ({present})" if present else "no"
     return entry.name, kind, _in_brief(entry.languages), size, errors, here
 
 

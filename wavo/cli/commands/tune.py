@@ -33,7 +33,8 @@ def run_tune(arguments: argparse.Namespace) -> None:
         console.output("`--device` names an adapter from `wavo devices`, a software one too.\n")
         return
     with _warmed(arguments, bool(is_text)) as model:
-        gpu, began = scheduler_of(model).placement.backend, time.perf_counter()
+        gpu = scheduler_of(model).placement.backend
+        began = time.perf_counter()
         assert isinstance(gpu, CheckedGpu)
         console.say_progress(f"wavo: tuning {gpu.name}")
         rows = [_row(finding) for finding in gpu.tune()]

@@ -48,7 +48,8 @@ class _LogLines(logging.Handler):
 
 @contextlib.contextmanager
 def showing_log(level: int) -> Iterator[None]:
-    logger, handler = logging.getLogger("wavo"), _LogLines()
+    logger = logging.getLogger("wavo")
+    handler = _LogLines()
     logger.setLevel(level)
     logger.addHandler(handler)
     try:

@@ -45,7 +45,8 @@ class LiveDisplay:
         if time.monotonic() - self._metered_at > _METER_SECONDS:
             fill = 1 + 20 * math.log10(max(self._peak, 1e-6)) / _METER_DECIBELS
             self._cells = min(max(int(fill * _METER_CELLS), 0), _METER_CELLS)  # full only when it clips
-            self._peak, self._metered_at = 0.0, time.monotonic()
+            self._peak = 0.0
+            self._metered_at = time.monotonic()
             self._draw()
 
     def show(self, event: wavo.Event) -> None:

@@ -23,8 +23,10 @@ class ProgressBar:
         self._bar.close()
 
     def show(self, done: float, total: float | None, has_text: bool) -> None:
-        bar, elapsed = self._bar, max(self._bar.format_dict["elapsed"], 1e-3)
-        bar.total, bar.n = total, done
+        bar = self._bar
+        elapsed = max(self._bar.format_dict["elapsed"], 1e-3)
+        bar.total = total
+        bar.n = done
         bar.bar_format = bar.format_interval(done)
         if total:
             bar.bar_format = "{percentage:3.0f}% |{bar}| " + f"{bar.bar_format} of {bar.format_interval(total)}"
@@ -33,7 +35,8 @@ class ProgressBar:
         bar.refresh()
 
     def show_share(self, share: float | None, figures: str) -> None:
-        self._bar.total, self._bar.n = 1, share or 0
+        self._bar.total = 1
+        self._bar.n = share or 0
         self._bar.bar_format = figures if share is None else "{percentage:3.0f}% |{bar}| " + figures
         self._bar.refresh()
 

@@ -28,7 +28,8 @@ def convert(checkpoint: ModelFile, folder: Path) -> ModelFile:
     checkpoint.require("scale_attn_weights", True)
     checkpoint.require("scale_attn_by_inverse_layer_idx", False)
     checkpoint.require("add_cross_attention", False)
-    width, is_tied = checkpoint.integer("n_embd"), checkpoint.flag("tie_word_embeddings", True)
+    width = checkpoint.integer("n_embd")
+    is_tied = checkpoint.flag("tie_word_embeddings", True)
     keys = {
         "block_count": checkpoint.integer("n_layer"),
         "context_length": checkpoint.integer("n_positions"),

@@ -84,7 +84,8 @@ def as_checkpoint(config: ModelFile, encoder: Graph, decoder: Graph) -> ModelFil
     # A tied head is computed from the embedding, and so is no initializer.
     for key in decoder.node_inputs.get("/proj_out/MatMul", [])[1:2]:
         if key in decoder.initializers:
-            weights[_HEAD], shapes[_HEAD] = _matrix(decoder, key, config.name).T, shapes[EMBEDDING]
+            weights[_HEAD] = _matrix(decoder, key, config.name).T
+            shapes[_HEAD] = shapes[EMBEDDING]
 
     for key, shape in shapes.items():
         if key not in weights:

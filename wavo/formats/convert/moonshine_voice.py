@@ -56,7 +56,8 @@ def parse_tokenizer(data: Buffer, name: str) -> Tokens:
     pieces: list[str] = []
     offset = 0
     while offset < len(data) and len(pieces) < MAX_TOKENS // 8:
-        length, offset = data[offset], offset + 1
+        length = data[offset]
+        offset = offset + 1
         if length >= 128:  # a second byte holds the bits above these seven
             length = length - 128 + 128 * int.from_bytes(data[offset : offset + 1])
             offset += 1

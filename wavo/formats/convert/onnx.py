@@ -52,7 +52,8 @@ _OTHER_TYPES = {2: "quantised", 3: "quantised", 10: "float16", 11: "float64", 16
 
 
 def parse_onnx(data: Buffer, name: str) -> Graph:
-    reader, graph = _Reader(data, name), Graph()
+    reader = _Reader(data, name)
+    graph = Graph()
     spans = reader.message(range(len(data)))[_MODEL_GRAPH]
     if not spans:
         reader.refuse(_DAMAGED)
@@ -125,7 +126,8 @@ class _Reader(GraphReader):
                     self.read_graph(branch, graph, depth + 1)
 
     def read_initializer(self, tensor: _Message, graph: Graph) -> None:
-        key, kind = self.text(tensor[_TENSOR_NAME]), [0, *self.integers(tensor[_TENSOR_TYPE])][-1]
+        key = self.text(tensor[_TENSOR_NAME])
+        kind = [0, *self.integers(tensor[_TENSOR_TYPE])][-1]
         if kind in _INDICES_AND_FLAGS:
             return
         if kind != _FLOAT32:

@@ -20,7 +20,8 @@ _TENSOR_DIMENSIONS, _TENSOR_TYPE, _TENSOR_DATA = 2, 3, 4
 
 
 def parse_ort(data: Buffer, name: str) -> Graph:
-    reader, graph = _Reader(data, name), Graph()
+    reader = _Reader(data, name)
+    graph = Graph()
     if data[4:8] != b"ORTM":
         reader.refuse("not an ONNX Runtime .ort file")
     model = reader.child(reader.follow(0), _SESSION_MODEL)

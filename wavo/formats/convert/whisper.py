@@ -47,10 +47,12 @@ _RATE, _WINDOW, _HOP = 16000, 400, 160
 
 def convert(checkpoint: ModelFile, folder: Path) -> ModelFile:
     checkpoint = replace(checkpoint, metadata={**checkpoint.metadata, **_generation_settings(folder)})
-    tokens, bands = tokens_in(folder, checkpoint.integer("vocab_size")), checkpoint.integer("num_mel_bins", high=512)
+    tokens = tokens_in(folder, checkpoint.integer("vocab_size"))
+    bands = checkpoint.integer("num_mel_bins", high=512)
     if missing := [piece for piece in (_END, *_MARKS.values()) if piece not in tokens.pieces]:
         checkpoint.refuse(f"its tokenizer has no {missing[0]}")
-    end, marks = tokens.pieces.index(_END), {name: tokens.pieces.index(piece) for name, piece in _MARKS.items()}
+    end = tokens.pieces.index(_END)
+    marks = {name: tokens.pieces.index(piece) for name, piece in _MARKS.items()}
     is_multilingual = checkpoint.flag("is_multilingual", len(tokens.pieces) != _ENGLISH_ONLY_TOKENS)
     languages = [piece.strip("<|>") for piece in tokens.pieces[marks["sot"] + 1 : marks["translate"]]]
     is_tied = checkpoint.flag("tie_word_embeddings", True)

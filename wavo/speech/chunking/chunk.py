@@ -71,7 +71,8 @@ class Chunk:
     def part(self, first: int, stop: int | None = None) -> Chunk:
         """VAD frames [first, stop)."""
         samples = self.samples[first * VAD_FRAME : None if stop is None else stop * VAD_FRAME]
-        offset, voice = self.offset + min(first * VAD_FRAME, len(self.samples)), self.voice[first:stop]
+        offset = self.offset + min(first * VAD_FRAME, len(self.samples))
+        voice = self.voice[first:stop]
         overlap = min(self.overlap, len(voice)) if stop is None else 0
         return Chunk(offset, samples, voice, self.decibels[first:stop], self.speaker, overlap)
 

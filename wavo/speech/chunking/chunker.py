@@ -84,7 +84,8 @@ class Chunker:
 
     def __init__(self, rules: Rules, longest_seconds: float, vad: bool = True, offset: int = 0) -> None:
         """`offset` is how many samples of the recording come before the first that it gets."""
-        self._rules, self._longest = rules, vad_frames(longest_seconds)
+        self._rules = rules
+        self._longest = vad_frames(longest_seconds)
         self._detector = VoiceDetector() if vad else None
         self._buffer = NO_SAMPLES  # the samples that are held, then those not yet judged, then room for more
         self._judged = self._filled = 0  # places in it
@@ -119,7 +120,8 @@ class Chunker:
             kept = self._buffer[self._judged - len(self._held.samples) : self._filled]
             self._buffer = np.empty(_SPARE * (len(kept) + len(samples)), np.float32)
             self._buffer[: len(kept)] = kept
-            self._judged, self._filled = len(self._held.samples), len(kept)
+            self._judged = len(self._held.samples)
+            self._filled = len(kept)
         self._buffer[self._filled : self._filled + len(samples)] = samples
         self._filled += len(samples)
 
@@ -138,7 +140,8 @@ class Chunker:
 
     def _judge_block(self) -> bool:
         size = self._rules.block * VAD_FRAME
-        samples, held = self._buffer[self._judged : self._filled][:size], self._held
+        samples = self._buffer[self._judged : self._filled][:size]
+        held = self._held
         if len(samples) < (1 if self._is_ended else size):
             return False
         no_verdict = np.zeros(-(-len(samples) // VAD_FRAME), np.float32)
@@ -153,7 +156,8 @@ class Chunker:
         return True
 
     def _settled_chunk(self) -> Chunk | None:
-        rules, speech = self._rules, self._first_speech()
+        rules = self._rules
+        speech = self._first_speech()
         if not speech:
             lookback = max(rules.gap_after_short, rules.lead + rules.least_speech - 1)
             if len(self._held.voice) > lookback:
@@ -181,7 +185,8 @@ class Chunker:
         return self._found[1]
 
     def _find_speech(self) -> _Speech | None:
-        rules, voice = self._rules, self._held.voice
+        rules = self._rules
+        voice = self._held.voice
         if not self._detector:
             return _Speech(0, len(voice), is_pausing=False, has_ended=False) if len(voice) else None
         sounds = stretches(voice > POSSIBLE)

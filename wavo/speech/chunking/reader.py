@@ -40,7 +40,8 @@ class ChunkReader:
             end=options.end,
         )
         self.error: AudioError | None = None
-        self._model, self._options = model, options
+        self._model = model
+        self._options = options
         self._crosstalk = Crosstalk() if options.vad and not options.single_pass and not options.channel else None
         # Two translations of an overlap have no word in common at which to be joined.
         self._rules = recording_rules(model, overlaps=not options.decoding.translates)
@@ -54,7 +55,8 @@ class ChunkReader:
 
     def notices(self, speakers: set[str | None]) -> list[Notice]:
         """Once it is done, given who was heard in it."""
-        notices, voices = self.recording.notices, self._crosstalk.voices if self._crosstalk else []
+        notices = self.recording.notices
+        voices = self._crosstalk.voices if self._crosstalk else []
         if len(voices) > 1 and not self._options.split_channels:
             message = f"channels {voices[0]} and {voices[1]} hold different voices"
             notices.add(NoticeKind.CHANNELS, message, remedy={"split_channels": True})
@@ -73,7 +75,8 @@ class ChunkReader:
                 len(mixes) != len(chunkers) or gap > self._rules.gap * VAD_FRAME
             ):  # it would end a chunk anyway
                 yield from self._ended(chunkers)
-                offset, gap = self._position - len(mixes[0]), 0
+                offset = self._position - len(mixes[0])
+                gap = 0
                 chunkers = [Chunker(self._rules, self._model.longest_chunk, self._options.vad, offset) for _ in mixes]
             for chunker, samples in zip(chunkers, mixes, strict=False):
                 chunker.add(np.pad(samples, (gap, 0)) if gap else samples)
@@ -99,7 +102,8 @@ class ChunkReader:
             yield Cut(None, seconds)
 
     def _whole(self) -> Iterator[Cut]:
-        limit, offset = self._model.encoder.max_samples, 0
+        limit = self._model.encoder.max_samples
+        offset = 0
         wholes: list[Floats] = []
         for gap, mixes in self._mixes():
             offset = offset if wholes else gap
@@ -160,7 +164,8 @@ class Crosstalk:
         return sorted(channel + 1 for channel, count in self._own_speech.items() if count >= _LEAST_SPEECH)
 
     def add(self, block: Block) -> None:
-        count, channels = int(block.seconds * SAMPLE_RATE / VAD_FRAME), block.samples.shape[1]
+        count = int(block.seconds * SAMPLE_RATE / VAD_FRAME)
+        channels = block.samples.shape[1]
         if channels < 2 or not count or len(self.voices) > 1:
             return
         frames = np.arange(count * _PROBES) * (block.rate * VAD_FRAME) // (SAMPLE_RATE * _PROBES)

@@ -56,7 +56,8 @@ class _Network:
 
     def __init__(self) -> None:
         self._samples = Tensor(Rows(dense=True), CONTEXT)
-        tape, self._peak_cache = self._samples.tape, Cache(1)
+        tape = self._samples.tape
+        self._peak_cache = Cache(1)
         self._peak = Tensor(Rows(), 1, tape)
         Store(self._peak_cache)(self._peak)
         windows = Tensor(Rows(dense=True), WINDOW, tape)

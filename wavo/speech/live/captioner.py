@@ -34,7 +34,9 @@ class Captioner:
 
     def __init__(self, recognizer: Recognizer, options: LiveOptions, like: Block, start: float) -> None:
         """The audio has the rate and the layout of `like`, and its clock begins at `start`."""
-        self._recognizer, self._like, self._gives_partials = recognizer, like, options.partials
+        self._recognizer = recognizer
+        self._like = like
+        self._gives_partials = options.partials
         self.block_size = round(like.rate * _BLOCK_SECONDS)
         self._mono = Mono16k(STREAM_NAME, options.channel)
         longest = recognizer.model.longest_chunk
@@ -72,7 +74,9 @@ class Captioner:
             self._follow(phrase)
 
     def take_events(self) -> list[Event]:
-        events, self._events, self._partial = self._events + self._partial, [], []
+        events = self._events + self._partial
+        self._events = []
+        self._partial = []
         return events
 
     def _settle(self) -> None:
@@ -80,7 +84,10 @@ class Captioner:
             hypotheses = self._read(chunk)
             self._events += self._finals(hypotheses)
             self._chunker.release(chunk)
-            self._read_ahead, self._draft, self._is_partial_shown, self._partial = None, (), False, []
+            self._read_ahead = None
+            self._draft = ()
+            self._is_partial_shown = False
+            self._partial = []
             for hypothesis in hypotheses:
                 self._history.add(hypothesis)
                 self.language_id.add(hypothesis)
@@ -103,7 +110,8 @@ class Captioner:
             plan = self.language_id.plan(attempt, plans.decode_once, is_checked=False)
             hypotheses = Recognition(self._recognizer, phrase, plan).wait()
         (hypothesis,) = hypotheses
-        self._draft, self._partial_at = hypothesis.tokens, now
+        self._draft = hypothesis.tokens
+        self._partial_at = now
         segment = replace(segments.whole(hypothesis), truncated=False, words=[])
         if segment.text or self._is_partial_shown:
             self._partial = [Event(**vars(segment), final=False)]
@@ -123,7 +131,8 @@ class Captioner:
         return known[1]
 
     def _finals(self, hypotheses: Sequence[Hypothesis]) -> list[Event]:
-        events, last_word = [], self._history.last_word
+        events = []
+        last_word = self._history.last_word
         for hypothesis in hypotheses:
             segment = segments.whole(replace(hypothesis, words=with_capitals(hypothesis.words, last_word)))
             if segment.words:
@@ -154,7 +163,8 @@ class History:
         self.last_word: str | None = None
 
     def add(self, hypothesis: Hypothesis) -> None:
-        chunk, words = hypothesis.chunk, hypothesis.words
+        chunk = hypothesis.chunk
+        words = hypothesis.words
         if not self._leads_to(chunk) or hypothesis.truncated:
             self._words.clear()
         self.last_word = words[-1].text if words else self.last_word
@@ -163,12 +173,14 @@ class History:
         joints = [(before.end + after.start) / 2 - chunk.start for before, after in itertools.pairwise(words)]
         sounds = np.split(chunk.samples.copy(), [round(joint * SAMPLE_RATE) for joint in joints])
         self._words += [Context(samples, word.tokens) for samples, word in zip(sounds, words, strict=True)]
-        self._end, self._level = chunk.end, chunk.level()
+        self._end = chunk.end
+        self._level = chunk.level()
 
     def context_for(self, chunk: Chunk) -> Context:
         wanted = max(_ENOUGH_SECONDS - chunk.seconds, self._least)
         samples_left = min(wanted, _CONTEXT_SECONDS, self._longest - chunk.seconds) * SAMPLE_RATE
-        tokens_left, kept = self._most_tokens, list[Context]()
+        tokens_left = self._most_tokens
+        kept = list[Context]()
         for word in reversed(self._words) if self._leads_to(chunk) else ():
             samples_left -= len(word.samples)
             tokens_left -= len(word.tokens)

@@ -73,7 +73,9 @@ class Listener:
     """An iterator of events, made by `Transcriber.listen`. Its source is opened when the first is asked for."""
 
     def __init__(self, open_source: Callable[[], Source], open_stream: OpenStream, outlets: Outlets) -> None:
-        self._open_source, self._open_stream, self._outlets = open_source, open_stream, outlets
+        self._open_source = open_source
+        self._open_stream = open_stream
+        self._outlets = outlets
         self._source: Source | None = None
         self._session: _Session | None = None
         self._events: Generator[Event, None, None] | None = None
@@ -126,7 +128,9 @@ class _Session:
     """One source, from its first block to its last."""
 
     def __init__(self, source: Source, open_stream: OpenStream, outlets: Outlets) -> None:
-        self._source, self._open_stream, self._outlets = source, open_stream, outlets
+        self._source = source
+        self._open_stream = open_stream
+        self._outlets = outlets
         self._stream: Stream | None = None
         self._earlier_notices: list[Notice] = []  # of streams that have ended
         self._last_block: Block | None = None

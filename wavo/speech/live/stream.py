@@ -33,7 +33,8 @@ class Stream:
     """Made by `Transcriber.stream`. One thread at a time may feed it."""
 
     def __init__(self, captioner: Captioner, scheduler: Scheduler) -> None:
-        self._captioner, self._scheduler = captioner, scheduler
+        self._captioner = captioner
+        self._scheduler = scheduler
         self._unheard: collections.deque[Floats] = collections.deque()
         self._reader = BlockReader(STREAM_NAME)
         self._samples_fed = 0
@@ -66,7 +67,8 @@ class Stream:
 
         Unless the block itself is refused, an exception loses nothing: the next call gives the events.
         """
-        was_behind, self._is_behind = self._is_behind, True
+        was_behind = self._is_behind
+        self._is_behind = True
         try:
             samples = self._checked(block)
         except WavoError:
@@ -109,7 +111,8 @@ class Stream:
             self._scheduler.wait(call.wakeups)
         if call.error:
             raise call.error
-        losses, self._language_notices = self._captioner.notices.take(), self._captioner.language_id.notices()
+        losses = self._captioner.notices.take()
+        self._language_notices = self._captioner.language_id.notices()
         self._losses += losses
         warn_of(losses, STREAM_NAME)
         self._is_behind = False
@@ -119,7 +122,8 @@ class Stream:
         """The thread's step."""
         if not self._calls:
             return False
-        call, is_last = self._calls.popleft(), self._is_ending
+        call = self._calls.popleft()
+        is_last = self._is_ending
         try:
             self._captioner.add([self._unheard.popleft() for _ in range(len(self._unheard))])
             self._captioner.catch_up(is_last)

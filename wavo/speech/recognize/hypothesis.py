@@ -28,7 +28,8 @@ class Hypothesis:
 
     def checked_against_vad(self) -> "Hypothesis":
         """Sets the model against the voice detector: neither alone is right about music, or about a mumble."""
-        voice, is_clear = self.chunk.voice, self.chunk.has_clear_speech
+        voice = self.chunk.voice
+        is_clear = self.chunk.has_clear_speech
         is_shrug = len(self.tokens) == 1 and self.logprobs[0] < _SHRUGS_LOGPROB and not self.chunk.is_trimmed
         if not self.tokens or (is_shrug and voice.any()):  # without the detector, the model has the last word
             return Hypothesis(self.chunk, truncated=is_clear)

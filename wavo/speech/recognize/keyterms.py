@@ -79,7 +79,9 @@ class Respeller:
         self._terms = {letters_of(term): term for term in reversed(terms) if _has_own_spelling(term)}
 
     def respelt(self, words: Sequence[TimedWord]) -> list[TimedWord]:
-        texts, written, first = [word.text for word in words], list[TimedWord](), 0
+        texts = [word.text for word in words]
+        written = list[TimedWord]()
+        first = 0
         while first < len(words):
             text, stop = self._term_at(texts, first) or ("", first + 1)
             written += _rewritten(words[first:stop], text) if text else [words[first]]
@@ -114,11 +116,13 @@ def _rewritten(words: Sequence[TimedWord], text: str) -> list[TimedWord]:
     own_ends = list(itertools.accumulate(len(word.letters) for word in words))
     written, first, pending, letters = [], 0, "", 0
     for part in _PARTS.findall(text):
-        pending, letters = pending + part, letters + len(letters_of(part))
+        pending = pending + part
+        letters = letters + len(letters_of(part))
         if letters in own_ends[first:-1] and letters < own_ends[-1]:
             stop = own_ends.index(letters, first) + 1
             written.append(_joined(words[first:stop], pending))
-            first, pending = stop, ""
+            first = stop
+            pending = ""
     return [*written, _joined(words[first:], pending)]
 
 

@@ -117,7 +117,8 @@ class Recognizer:
     @property
     def growing_to(self) -> int:
         """The frames that a stream's phrase may reach, if the model can encode it bit by bit; else 0."""
-        encoder, longest = self.model.encoder, self.model.longest_chunk + _OVERRUN_SECONDS
+        encoder = self.model.encoder
+        longest = self.model.longest_chunk + _OVERRUN_SECONDS
         return encoder.frames(int(longest * SAMPLE_RATE)) if self.is_live and encoder.is_incremental else 0
 
     def speller(self, spoken: str) -> Speller:
@@ -165,11 +166,14 @@ class Recognizer:
         return Request(prompt=detector.prompt, sampling=SamplingParams(bias=detector.bias), output="candidates")
 
     def _for_words(self, attempt: Attempt) -> Request:
-        model, length, known = self.model, len(attempt.chunk.samples), attempt.context.tokens
+        model = self.model
+        length = len(attempt.chunk.samples)
+        known = attempt.context.tokens
         prompt_tokens = () if attempt.retry else self.prompt_tokens  # it may be what led the model astray
         prompt = *model.prompt(attempt.language, self.decoding.translates, prompt_tokens), *known
         if attempt.is_single_pass:
-            budget, bias = model.single_pass_budget(length), model.single_pass_bias
+            budget = model.single_pass_budget(length)
+            bias = model.single_pass_bias
         else:
             budget = min(model.token_budget(length), model.decoder.max_positions - len(known))
             bias = terms.bias if (terms := self.terms(attempt.language)) else None
@@ -190,7 +194,8 @@ class Recognizer:
         )
 
     def _prepared(self, attempt: Attempt) -> Prepared:
-        chunk, encoder_cache = attempt.chunk, attempt.encoder_cache or EncoderCache()
+        chunk = attempt.chunk
+        encoder_cache = attempt.encoder_cache or EncoderCache()
         if not encoder_cache.prepared:
             before = attempt.context.samples
             samples = np.concatenate([before, chunk.samples]) if len(before) else chunk.samples
@@ -231,7 +236,8 @@ class Recognition:
 
     def __init__(self, recognizer: Recognizer, chunk: Chunk, plan: Plan, backlog: int = 0) -> None:
         self.chunk = chunk
-        self._recognizer, self._plan = recognizer, plan
+        self._recognizer = recognizer
+        self._plan = plan
         self._asked: list[Asked] = []
         self._states: list[RequestState] = []  # of those that have a request
         self._is_first_round = True
@@ -258,7 +264,9 @@ class Recognition:
             return
         while self._result is None and all(state.decoded for state in self._states):
             answers = [self._recognizer.answer(asked) for asked in self._asked]
-            self._asked, self._states, self._is_first_round = [], [], False
+            self._asked = []
+            self._states = []
+            self._is_first_round = False
             try:
                 self._ask(self._plan.send(answers), backlog=0)
             except StopIteration as finished:

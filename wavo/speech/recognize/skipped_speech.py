@@ -27,7 +27,8 @@ _STRAY_LEAD, _STRAY_SECONDS = 1.0, 0.1  # by which it comes before the next word
 
 def with_word_starts_fixed(hypothesis: Hypothesis) -> Hypothesis:
     """The first word after a voice that the model passed over looks at that voice, and so takes its time."""
-    chunk, words = hypothesis.chunk, list(hypothesis.words)
+    chunk = hypothesis.chunk
+    words = list(hypothesis.words)
     quiet = chunk.level() - _QUIETER_DECIBELS
 
     def is_quiet(index: int) -> bool:
@@ -46,7 +47,8 @@ def with_word_starts_fixed(hypothesis: Hypothesis) -> Hypothesis:
 
 def find_skipped_speech(hypothesis: Hypothesis, is_translated: bool) -> Iterator[Chunk]:
     """Each is judged by a detector that has heard nothing louder."""
-    chunk, words = hypothesis.chunk, hypothesis.words
+    chunk = hypothesis.chunk
+    words = hypothesis.words
     if not words:
         return
     decibels = chunk.decibels

@@ -21,7 +21,8 @@ def stitch(old: Sequence[TimedWord], new: Sequence[TimedWord], start: float, end
     centre = (start + end) / 2
     # Few words of either lie in the overlap.
     old_middles, new_middles = list(map(_middle, old)), list(map(_middle, new))
-    earliest, latest = min(new_middles) - _SAME_WORD_SECONDS, max(old_middles) + _SAME_WORD_SECONDS
+    earliest = min(new_middles) - _SAME_WORD_SECONDS
+    latest = max(old_middles) + _SAME_WORD_SECONDS
     theirs_near = [(other, theirs) for other, theirs in enumerate(new_middles) if theirs < latest]
     matches = [
         (abs(ours - centre) + abs(ours - theirs), index, other)

@@ -64,7 +64,8 @@ class Speller:
             sounding = trim_to_sound(attended, chunk)
         else:
             attended = sounding = [(0.0, chunk.seconds)] * len(spellings)
-        origin, no_speech = chunk.start, chunk.no_speech_probabilities(sounding)
+        origin = chunk.start
+        no_speech = chunk.no_speech_probabilities(sounding)
         return [
             TimedWord(
                 text=spelling.text,
@@ -116,7 +117,10 @@ _DETECTOR_DELAY_TICKS = 25  # at its worst
 def trim_to_sound(spans: Sequence[tuple[float, float]], chunk: Chunk) -> list[tuple[float, float]]:
     """Warping hands every pause to some word. Each keeps only its longest stretch between pauses."""
     pauses = _pauses(chunk)
-    sounds, trimmed, earliest, length = stretches(~pauses), [], 0, len(pauses)
+    sounds = stretches(~pauses)
+    trimmed = []
+    earliest = 0
+    length = len(pauses)
     sound_starts, sound_ends = [low for low, _ in sounds], [high for _, high in sounds]
     for index, (start, end) in enumerate(spans):
         latest = max(length - (len(spans) - index) * _LEAST_TICKS, 0)
@@ -135,7 +139,8 @@ def _length(stretch: tuple[int, int]) -> int:
 
 def _pauses(chunk: Chunk) -> NDArray[np.bool_]:
     """For each tick, whether it lies in a long stretch of quiet, or of breath."""
-    samples, size = chunk.samples, round(_TICK * SAMPLE_RATE)
+    samples = chunk.samples
+    size = round(_TICK * SAMPLE_RATE)
     ticks = samples[: len(samples) // size * size].reshape(-1, size)
     power = np.empty(len(ticks), np.float32)
     for first in range(0, len(ticks), _TICKS_AT_ONCE):

@@ -24,23 +24,10 @@ from wavo.backends.native.kernels.parts.tiles import (
     new_tile,
     rows_to_lines,
 )
-from wavo.backends.native.language import (
-    Bytes,
-    Floats,
-    Kernel,
-    Task,
-    Type,
-    Value,
-    Variable,
-    loop,
-    maximum,
-    minimum,
-    multiply_add,
-    repeat_while,
-    target,
-    vectors_of,
-    zeros,
-)
+from wavo.backends.native.language.arrays import Bytes, Floats
+from wavo.backends.native.language.control import Kernel, Task, loop, repeat_while, vectors_of
+from wavo.backends.native.language.values import Type, Value, Variable, maximum, minimum, multiply_add, zeros
+from wavo.backends.native.language.writer import target
 from wavo.backends.native.targets import Target
 from wavo.graph.ops import Heads
 
@@ -61,8 +48,10 @@ class AttentionRounded(Kernel):
     def write(
         self, task: Task, count: Value, table: Table, source: Floats, cache: Bytes, slots: Value, out: Floats
     ) -> None:
-        heads, panel = self.heads, target().panel
-        size, width = heads.size, heads.count * heads.size
+        heads = self.heads
+        panel = target().panel
+        size = heads.size
+        width = heads.count * heads.size
         scores = task.scratch.view(Lines)
         tiles = scores.after(CHUNK + 1)
         chunk = _Chunk(tiles.after(TILES * _Tile.lines(size)), size)
@@ -100,9 +89,11 @@ class _Chunk:
 
     def load(self, keys: Floats, values: Floats, length: Value) -> None:
         """The last key is repeated to the end of its tile."""
-        size, height = self._size, target().tile_rows
+        size = self._size
+        height = target().tile_rows
         self.length = length
-        self.key_scale, self.value_scale = self._scale_of(keys), self._scale_of(values)
+        self.key_scale = self._scale_of(keys)
+        self.value_scale = self._scale_of(values)
         for key in loop(0, (length + height - 1) // height * height):
             row = keys + minimum(key, length - 1) * size
             for at, lanes in vectors_of(size):

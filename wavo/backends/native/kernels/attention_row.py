@@ -10,26 +10,20 @@ from wavo.backends.native.kernels.parts.caches import SPARE_SLOTS, Slot, keys_an
 from wavo.backends.native.kernels.parts.functions import UNSEEN, capped, exp, nearest, sunk
 from wavo.backends.native.kernels.parts.records import Lineage, Table
 from wavo.backends.native.kernels.parts.tiles import joined, multiply_add_pairs
-from wavo.backends.native.language import (
-    Bytes,
-    Floats,
-    Kernel,
-    Task,
+from wavo.backends.native.language.arrays import Bytes, Floats, Words
+from wavo.backends.native.language.control import Kernel, Task, loop, vectors_of, when
+from wavo.backends.native.language.values import (
     Type,
     Value,
     Variable,
-    Words,
     constants,
-    loop,
     maximum,
     minimum,
     multiply_add,
     select,
-    target,
-    vectors_of,
-    when,
     zeros,
 )
+from wavo.backends.native.language.writer import target
 from wavo.backends.native.targets import Target
 from wavo.graph.ops import Heads
 
@@ -139,7 +133,9 @@ class AttentionRow(Kernel):
         lineage: Lineage,
         out: Floats,
     ) -> None:
-        heads, head, row = self.heads, task.number // count, task.number % count
+        heads = self.heads
+        head = task.number // count
+        row = task.number % count
         keys, values = keys_and_values(cache, slots, heads, self.is_compact, head)
 
         scratch = task.scratch.view(Floats)
@@ -184,13 +180,17 @@ class _Softmax:
     """One row's scores for a chunk of keys, and its sums over the chunks so far."""
 
     def __init__(self, heads: Heads, scores: Floats) -> None:
-        self.parts, self.scores, self._soft_cap = vectors_of(heads.size), scores, heads.soft_cap
+        self.parts = vectors_of(heads.size)
+        self.scores = scores
+        self._soft_cap = heads.soft_cap
         self.sums = [Variable(zeros()) for _ in self.parts]
-        self._highest, self._total = Variable(UNSEEN), Variable(zeros())
+        self._highest = Variable(UNSEEN)
+        self._total = Variable(zeros())
 
     def weigh(self, length: Value) -> None:
         """Turns the scores into weights, to a whole number of vectors."""
-        lanes, highest = target().lanes, Variable(zeros() + self._highest)
+        lanes = target().lanes
+        highest = Variable(zeros() + self._highest)
         for first in loop(0, length, lanes):
             is_key = constants(range(lanes), "i32") < (length - first).to("i32")
             self.scores[first] = seen = select(is_key, capped(self.scores.vector(first), self._soft_cap), UNSEEN)

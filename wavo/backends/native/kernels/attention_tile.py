@@ -7,24 +7,20 @@ from wavo.backends.native.kernels.parts.caches import Slot, keys_and_values
 from wavo.backends.native.kernels.parts.functions import UNSEEN, capped, exp, sunk
 from wavo.backends.native.kernels.parts.records import Table
 from wavo.backends.native.kernels.parts.tiles import add_outer_product, lines_to_rows, new_tile, rows_to_lines
-from wavo.backends.native.language import (
-    Bytes,
-    Floats,
+from wavo.backends.native.language.arrays import Bytes, Floats
+from wavo.backends.native.language.control import Kernel, Task, loop, repeat_while
+from wavo.backends.native.language.values import (
     Index,
-    Kernel,
-    Task,
     Type,
     Value,
     Variable,
     constant,
-    loop,
     maximum,
     minimum,
     multiply_add,
-    repeat_while,
     select,
-    target,
 )
+from wavo.backends.native.language.writer import target
 from wavo.backends.native.targets import Target
 from wavo.graph.ops import Heads
 
@@ -53,9 +49,11 @@ class Lines(Floats):
 
 def sequences(table: Table, heads: Heads, first: Value, stop: Value) -> Iterator[tuple[Value, Value]]:
     """Loops over the first row and the count of each sequence's rows. Apart, none can get a NaN from another."""
-    column, start = "audio_start" if heads.cross else "start", Variable(first)
+    column = "audio_start" if heads.cross else "start"
+    start = Variable(first)
     with repeat_while(lambda: start < stop):
-        sequence, end = table.get(start, column), Variable(start + 1)
+        sequence = table.get(start, column)
+        end = Variable(start + 1)
         with repeat_while(lambda: (end < stop) & table.get(minimum(end, stop - 1), column).equals(sequence)):
             end += 1
         yield start, end - start
@@ -77,21 +75,25 @@ class Queries:
 
     def load(self, table: Table, first: Value, count: Value, queries: Floats) -> tuple[Value, Value]:
         """Returns the slots that any of the rows sees. Spare lanes repeat the last row."""
-        heads, bounds = self.heads, self.scratch.after(self.heads.size)
+        heads = self.heads
+        bounds = self.scratch.after(self.heads.size)
         rows_to_lines(lambda row: queries + row * (heads.count * heads.size), count, heads.size, self.scratch.after)
         for dimension in loop(0, heads.size):
             self.scratch.set_line(dimension, self.scratch.line(dimension) * heads.scale)
         least, most = (Variable(bound) for bound in table.visible(first, heads))
         for lane in loop(0, target().panel):
             low, high = table.visible(first + minimum(lane, count - 1), heads)
-            bounds[lane], bounds.after(1)[lane] = low.to("i32"), high.to("i32")
+            bounds[lane] = low.to("i32")
+            bounds.after(1)[lane] = high.to("i32")
             least.set(minimum(least, low))
             most.set(maximum(most, high))
         return least, most
 
     def score(self, keys: Slot, first_key: Value, length: Value, scores: Lines, highest: Variable) -> None:
         """Writes a line for each key, up to a whole tile of them, and raises `highest` to each query's best."""
-        size, height, floats = self.heads.size, target().tile_rows, (keys + first_key).as_floats(length, self.room)
+        size = self.heads.size
+        height = target().tile_rows
+        floats = (keys + first_key).as_floats(length, self.room)
         for key in loop(0, length, height):
             tile = new_tile(height)
             for dimension in loop(0, size):
@@ -147,12 +149,15 @@ class AttentionTile(Kernel):
         sinks: Floats,
         out: Floats,
     ) -> None:
-        heads, panel, sums = self.heads, target().panel, task.scratch.view(Lines)
+        heads = self.heads
+        panel = target().panel
+        sums = task.scratch.view(Lines)
         scores = sums.after(heads.size)
         fade = scores.after(CHUNK)
         queries = Queries(heads, fade.after(1))
         tiles = (count + panel - 1) // panel
-        head, top = task.number // tiles, task.number % tiles * panel
+        head = task.number // tiles
+        top = task.number % tiles * panel
         keys, values = keys_and_values(cache, slots, heads, self.is_compact, head)
 
         for first, rows in sequences(table, heads, top, minimum(top + panel, count)):
@@ -162,7 +167,8 @@ class AttentionTile(Kernel):
             for dimension in loop(0, heads.size):
                 sums.set_line(dimension, total)
             for key in loop(low, high, CHUNK):
-                length, before = minimum(high - key, CHUNK), Variable(highest)
+                length = minimum(high - key, CHUNK)
+                before = Variable(highest)
                 queries.score(keys, key, length, scores, highest)
                 fade.set_line(0, exp(before - highest))
                 total.set(total * fade.line(0))
@@ -209,7 +215,9 @@ class AttentionMap(Kernel):
         stop_head: Value,
         out: Floats,
     ) -> None:
-        heads, top, sums = self.heads, task.number * target().panel, task.scratch.view(Lines)
+        heads = self.heads
+        top = task.number * target().panel
+        sums = task.scratch.view(Lines)
         scores = sums.after(self.width)
         queries = Queries(heads, scores.after(self.width + CHUNK))
         for first, rows in sequences(table, heads, top, minimum(top + target().panel, count)):

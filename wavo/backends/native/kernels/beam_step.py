@@ -7,20 +7,8 @@ import numpy as np
 
 from wavo.backends.native.kernels.parts.logits import is_among
 from wavo.backends.native.kernels.parts.records import Beams, CandidateList, Edges, Lineage, Records, Searches, Table
-from wavo.backends.native.language import (
-    Index,
-    Kernel,
-    Task,
-    Value,
-    Variable,
-    constant,
-    loop,
-    maximum,
-    minimum,
-    repeat_while,
-    select,
-    when,
-)
+from wavo.backends.native.language.control import Kernel, Task, loop, repeat_while, when
+from wavo.backends.native.language.values import Index, Value, Variable, constant, maximum, minimum, select
 from wavo.backends.native.targets import Target
 from wavo.graph import search
 from wavo.graph.ops import MAX_STEPS, NOT_FINITE, NOT_SAMPLED
@@ -122,13 +110,16 @@ class _Search:
         return status
 
     def advance(self) -> None:
-        extensions, table, lineage = self._extensions, self._table, self._lineage
+        extensions = self._extensions
+        table = self._table
+        lineage = self._lineage
         for beam in loop(self._grown, self._setting("beams")):
             extensions.set(beam, "growing", extensions.get(0, "growing"))
         for step in loop(0, self._step):
             self._inherit(step)
         for beam in self.each_beam():
-            chosen, node = extensions.get(beam, "growing"), self._node(beam, self._step)
+            chosen = extensions.get(beam, "growing")
+            node = self._node(beam, self._step)
             lineage.set(node, "slot", self._node(extensions.get(chosen, "parent"), self._step))
             lineage.set(node, "score", select(beam < self._grown, extensions.get(chosen, "score"), DEAD))
             lineage.set(node, "best_mean", self._best_mean)
@@ -156,7 +147,9 @@ class _Search:
                     variable.set(self._lineage.get(self._node(parent, self._step - 1), field))
             for rank in loop(0, select(score > DEAD, self._setting("candidates"), 0)):
                 token, logprob = (source.get(row * self._kernel.candidates + rank, f) for f in ("token", "logprob"))
-                gain, state, refund = constant(0.0), self._table.get(row, "fallback_state"), constant(0.0)
+                gain = constant(0.0)
+                state = self._table.get(row, "fallback_state")
+                refund = constant(0.0)
                 if edges:
                     gain, state = edges.follow(self._table.get(row, "state"), state, token)
                     refund = edges.get(state, "refund")
@@ -173,7 +166,8 @@ class _Search:
 
     def _rank(self, count: Value, field: str) -> None:
         """By insertion, which gives every rank an extension even if some scores are NaN."""
-        extensions, order = self._extensions, f"by_{field}"
+        extensions = self._extensions
+        order = f"by_{field}"
         for index in loop(0, count):
             rank = Variable(index)
             extensions.set(rank, order, index)
@@ -188,7 +182,8 @@ class _Search:
             extensions.set(rank, order, index)
 
     def _take_in_turns(self, count: Value) -> None:
-        extensions, turn = self._extensions, Variable(0)
+        extensions = self._extensions
+        turn = Variable(0)
         with repeat_while(lambda: (turn < 2 * count) & (self._grown < self._setting("beams"))):
             by_score, by_after_refund = (extensions.get(turn // 2, order) for order in ("by_score", "by_after_refund"))
             index = select((turn % 2).equals(0), by_score, by_after_refund)

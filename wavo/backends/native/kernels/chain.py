@@ -7,25 +7,10 @@ from wavo.backends.native.kernels.parts import caches
 from wavo.backends.native.kernels.parts.functions import FUNCTIONS
 from wavo.backends.native.kernels.parts.records import Table
 from wavo.backends.native.kernels.prepare import Inputs
-from wavo.backends.native.language import (
-    Bytes,
-    Floats,
-    Kernel,
-    Task,
-    Type,
-    Value,
-    Words,
-    call,
-    constant,
-    constants,
-    loop,
-    minimum,
-    multiply_add,
-    select,
-    strips,
-    target,
-    when,
-)
+from wavo.backends.native.language.arrays import Bytes, Floats, Words
+from wavo.backends.native.language.control import Kernel, Task, call, loop, strips, when
+from wavo.backends.native.language.values import Type, Value, constant, constants, minimum, multiply_add, select
+from wavo.backends.native.language.writer import target
 from wavo.backends.native.targets import Target
 from wavo.graph.ops import ROPE_STEPS, Activation, Function
 
@@ -91,7 +76,8 @@ class Epilogue:
                 sines[self.turned + at] = constant(0, Type("float", lanes))
 
     def place(self, outputs: Outputs, column: Value) -> Place:
-        start, turn = outputs.out + column, constant(0)
+        start = outputs.out + column
+        turn = constant(0)
         if self.cache_width:
             in_cache = caches.first_slot(outputs.cache, outputs.cache_slots, self.cache_head, column - self.width)
             start = Floats(select(column < self.width, start.pointer, in_cache.pointer))
@@ -176,10 +162,12 @@ class Chain(Kernel):
         cache_slots: Value,
         out: Floats,
     ) -> None:
-        block, part = task.number // block_tasks, task.number % block_tasks
+        block = task.number // block_tasks
+        part = task.number % block_tasks
         first = block * block_rows
         rows = minimum(count - first, block_rows)
-        totals, prepared = task.scratch.view(Floats), task.scratch + self._rows_at(target())
+        totals = task.scratch.view(Floats)
+        prepared = task.scratch + self._rows_at(target())
         turns = totals + self._total_floats(target())
         outputs = Outputs(table, first, residual, turns, cache, cache_slots, out)
         with when((task.previous < 0) | block.differs(task.previous // block_tasks)):
@@ -196,7 +184,9 @@ class Chain(Kernel):
         self, panels: list[Panel], prepared: Bytes, rows: Value, totals: Floats, bias: Floats, outputs: Outputs
     ) -> None:
         """By one panel; or by a panel of values and that of their gates."""
-        epilogue, width, tile_rows = self.epilogue, target().panel, target().tile_rows
+        epilogue = self.epilogue
+        width = target().panel
+        tile_rows = target().tile_rows
         tiles = [totals + side * tile_rows * width for side in range(len(panels))]
         for top in loop(0, rows, tile_rows):
             height = minimum(rows - top, tile_rows)

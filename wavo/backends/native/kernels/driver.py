@@ -6,21 +6,10 @@ process, holds up nothing but the task that it has in hand: the others take over
 
 from dataclasses import dataclass
 
-from wavo.backends.native.language import (
-    Bytes,
-    Routine,
-    Type,
-    Value,
-    Variable,
-    Words,
-    call,
-    constant,
-    intrinsic,
-    loop,
-    repeat_while,
-    target,
-    when,
-)
+from wavo.backends.native.language.arrays import Bytes, Words
+from wavo.backends.native.language.control import Routine, call, loop, repeat_while, when
+from wavo.backends.native.language.values import Type, Value, Variable, constant, intrinsic
+from wavo.backends.native.language.writer import target
 
 STAGE_FIELDS = ("kernel", "record", "tasks")
 INTERRUPTED = -1  # in place of a run's number of turns
@@ -59,7 +48,9 @@ class Driver(Routine):
             stage = stages + turn % stage_count * len(STAGE_FIELDS)
             kernel, record, tasks = (stage[field] for field in range(len(STAGE_FIELDS)))
             counters = progress + (1 + turn * (threads + 1)) * LINE
-            finished, previous, began = Variable(0), Variable(-1), _clock()
+            finished = Variable(0)
+            previous = Variable(-1)
+            began = _clock()
             for neighbour in loop(0, threads):
                 owner = (thread + neighbour) % threads
                 first, stop = ((tasks * share + threads - 1) // threads for share in (owner, owner + 1))

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from wavo.backends.native.kernels.parts.blocks import GROUP, Block, Layout
 from wavo.backends.native.kernels.parts.records import Table
 from wavo.backends.native.kernels.parts.tensor_types import DECODERS
-from wavo.backends.native.language import Bytes, Floats, Kernel, Task, loop, maximum, target, when
+from wavo.backends.native.language.arrays import Bytes, Floats
+from wavo.backends.native.language.control import Kernel, Task, loop, when
+from wavo.backends.native.language.values import maximum
+from wavo.backends.native.language.writer import target
 
 
 @dataclass(frozen=True)
@@ -16,15 +19,14 @@ class Embed(Kernel):
     column: str
 
     def write(self, task: Task, table: Table, panels: Bytes, out: Floats) -> None:
-        layout, panel_rows = self.layout, target().panel
+        layout = self.layout
+        panel_rows = target().panel
         token = maximum(table.get(task.number, self.column), 0)  # the rows of a search that is over have none
         row = out + task.number * self.width
         start = panels + token // panel_rows * panel_rows * layout.row_bytes
         for group in loop(0, layout.width // GROUP):
-            block, first = (
-                Block(layout, start, token % panel_rows, lanes=1).at(group // layout.block_groups),
-                group * GROUP,
-            )
+            block = Block(layout, start, token % panel_rows, lanes=1).at(group // layout.block_groups)
+            first = group * GROUP
             for span in DECODERS[layout.type.name](block, group % layout.block_groups):
                 step = 2 if layout.in_pairs else 1
                 for run in span.runs:

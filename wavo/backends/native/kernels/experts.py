@@ -5,28 +5,21 @@ from dataclasses import dataclass
 from wavo.backends.native.kernels.chain import Panel, read_panels
 from wavo.backends.native.kernels.parts.functions import FUNCTIONS, exp
 from wavo.backends.native.kernels.prepare import Inputs
-from wavo.backends.native.language import (
-    Floats,
-    Kernel,
-    Task,
+from wavo.backends.native.language.arrays import Floats, Words
+from wavo.backends.native.language.control import Kernel, Task, call, loop, repeat_while, strips, when
+from wavo.backends.native.language.values import (
     Type,
     Value,
     Variable,
-    Words,
-    call,
     constant,
     constants,
-    loop,
     maximum,
     minimum,
     multiply_add,
-    repeat_while,
     select,
-    strips,
-    target,
-    when,
     zeros,
 )
+from wavo.backends.native.language.writer import target
 from wavo.backends.native.targets import Target
 from wavo.graph.ops import Function
 
@@ -58,10 +51,15 @@ class Experts(Kernel):
         bias: Floats,
         out: Floats,
     ) -> None:
-        most, row_bytes = self.inputs.block_rows(target()), self.inputs.row_bytes
-        expert, part, each = task.number // parts, task.number % parts, self.width // target().panel
-        places, prepared = task.scratch.view(Words), task.scratch + self._rows_at(target())
-        totals, row = (places + most).view(Floats), Variable(0)
+        most = self.inputs.block_rows(target())
+        row_bytes = self.inputs.row_bytes
+        expert = task.number // parts
+        part = task.number % parts
+        each = self.width // target().panel
+        places = task.scratch.view(Words)
+        prepared = task.scratch + self._rows_at(target())
+        totals = (places + most).view(Floats)
+        row = Variable(0)
         with repeat_while(lambda: row < count):
             found = Variable(0)
             with repeat_while(lambda: (row < count) & (found < most)):
@@ -112,7 +110,8 @@ class Mix(Kernel):
     width: int
 
     def write(self, task: Task, source: Floats, scores: Floats, out: Floats) -> None:
-        scores, mixed = scores + task.number * self.experts, out + task.number * self.width
+        scores = scores + task.number * self.experts
+        mixed = out + task.number * self.width
         best, total = Variable(scores[0]), Variable(0.0)
         for expert in loop(1, self.experts):
             best.set(maximum(best, scores[expert]))
@@ -121,7 +120,8 @@ class Mix(Kernel):
         for expert in loop(0, self.experts):
             rank = rank_of(scores, self.experts, expert)
             with when(rank < self.chosen):
-                weight, result = exp(scores[expert] - best), source + (task.number * self.chosen + rank) * self.width
+                weight = exp(scores[expert] - best)
+                result = source + (task.number * self.chosen + rank) * self.width
                 total += weight
                 for at, lanes in strips(self.width):
                     mixed[at] = multiply_add(result.vector(at, lanes), weight, mixed.vector(at, lanes))
@@ -134,8 +134,10 @@ class Mix(Kernel):
 
 def rank_of(scores: Floats, count: int, expert: Value) -> Value:
     """How many come before it. If some are NaN, several may share a rank, but no rank is negative."""
-    own, before = scores[expert], Variable(zeros("i32"))
+    own = scores[expert]
+    before = Variable(zeros("i32"))
     for at, lanes in strips(count):
-        others, is_earlier = scores.vector(at, lanes), constants(range(lanes), "i32") < (expert - at).to("i32")
+        others = scores.vector(at, lanes)
+        is_earlier = constants(range(lanes), "i32") < (expert - at).to("i32")
         before += select(is_earlier, others >= own, others > own).to("i32", signed=False).padded()
     return before.sum().to("i64")

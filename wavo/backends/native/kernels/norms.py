@@ -5,19 +5,9 @@ from dataclasses import dataclass
 from wavo.backends.native.kernels.parts.functions import UNSEEN, mean_and_variance
 from wavo.backends.native.kernels.parts.logits import highest_of
 from wavo.backends.native.kernels.parts.records import Table
-from wavo.backends.native.language import (
-    Floats,
-    Kernel,
-    Task,
-    Type,
-    Variable,
-    constant,
-    loop,
-    maximum,
-    multiply_add,
-    sqrt,
-    strips,
-)
+from wavo.backends.native.language.arrays import Floats
+from wavo.backends.native.language.control import Kernel, Task, loop, strips
+from wavo.backends.native.language.values import Type, Variable, constant, maximum, multiply_add, sqrt
 
 # Normalises one sequence over all its rows and channels.
 

@@ -6,20 +6,9 @@ from wavo.backends.native.kernels.parts import caches
 from wavo.backends.native.kernels.parts.blocks import GROUP
 from wavo.backends.native.kernels.parts.functions import mean_and_variance, rounded
 from wavo.backends.native.kernels.parts.records import Table
-from wavo.backends.native.language import (
-    Bytes,
-    Floats,
-    Routine,
-    Type,
-    Value,
-    constant,
-    loop,
-    sqrt,
-    strips,
-    vectors_of,
-    when,
-    zeros,
-)
+from wavo.backends.native.language.arrays import Bytes, Floats
+from wavo.backends.native.language.control import Routine, loop, strips, vectors_of, when
+from wavo.backends.native.language.values import Type, Value, constant, sqrt, zeros
 from wavo.backends.native.targets import Target
 
 _BLOCK_BYTES = 192 << 10  # of prepared rows: they stay in a core's L2 cache while the panels pass
@@ -66,7 +55,8 @@ class Prepare(Routine):
         self, table: Table, source: Floats, slots: Value, norm_weight: Floats, first: Value, count: Value, out: Bytes
     ) -> None:
         """Rows from `first` on. After them, `out` has room for one row of floats."""
-        inputs, width = self.inputs, self.source_width * (self.taps or 1)
+        inputs = self.inputs
+        width = self.source_width * (self.taps or 1)
         for index in loop(0, count):
             row = out + index * inputs.row_bytes
             line = (out + count * inputs.row_bytes if inputs.is_integer else row).view(Floats)
@@ -86,7 +76,8 @@ class Prepare(Routine):
 
     def _gather(self, table: Table, row: Value, source: Floats, slots: Value, line: Floats) -> Floats:
         for tap in loop(0, self.taps or 1):
-            slot, part = table.get(row, "source") + tap, line + tap * self.source_width
+            slot = table.get(row, "source") + tap
+            part = line + tap * self.source_width
             is_inside = (table.get(row, "source_start") <= slot) & (slot < table.get(row, "source_end"))
             with when(is_inside):
                 for column in loop(0, self.source_width, self.head_size):
@@ -105,7 +96,8 @@ class Prepare(Routine):
             line[at] = scaled + weight.vector(width + at, lanes) if self.has_norm_bias else scaled
 
     def _finish_group(self, values: Floats, row: Bytes, group: Value) -> None:
-        vectors, scale = [values.vector(at) for at, _ in vectors_of(GROUP)], constant(1.0)
+        vectors = [values.vector(at) for at, _ in vectors_of(GROUP)]
+        scale = constant(1.0)
         if self.inputs.is_integer:
             vectors, scale = rounded(vectors)
             for (at, _), integers in zip(vectors_of(GROUP), vectors, strict=True):

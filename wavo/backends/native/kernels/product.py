@@ -7,19 +7,10 @@ from wavo.backends.native.kernels.parts.blocks import GROUP, Block, Layout
 from wavo.backends.native.kernels.parts.tensor_types import DECODERS, Span
 from wavo.backends.native.kernels.parts.tiles import Tile, add_outer_product, multiply_add_pairs, new_tile
 from wavo.backends.native.kernels.prepare import Inputs
-from wavo.backends.native.language import (
-    Bytes,
-    Floats,
-    Routine,
-    Type,
-    Value,
-    Variable,
-    loop,
-    multiply_add,
-    repeat_while,
-    target,
-    zeros,
-)
+from wavo.backends.native.language.arrays import Bytes, Floats
+from wavo.backends.native.language.control import Routine, loop, repeat_while
+from wavo.backends.native.language.values import Type, Value, Variable, multiply_add, zeros
+from wavo.backends.native.language.writer import target
 
 _AHEAD = 6144  # bytes of weights on their way from memory
 
@@ -31,14 +22,16 @@ class Product(Routine):
 
     def write(self, panel: Bytes, rows: Bytes, count: Value, totals: Floats) -> None:
         """`totals` is [count, panel]."""
-        done, tallest = Variable(0), target().tile_rows
+        done = Variable(0)
+        tallest = target().tile_rows
         for height in sorted({tallest, -(-tallest // 3), 1}, reverse=True):
             with repeat_while(lambda: done + height <= count):  # noqa: B023
                 self._tile(height, panel, rows + done * self.inputs.row_bytes, totals + done * target().panel)
                 done += height
 
     def _tile(self, height: int, panel: Bytes, rows: Bytes, totals: Floats) -> None:
-        layout, lanes = self.layout, target().lanes
+        layout = self.layout
+        lanes = target().lanes
         for at in range(0, height * target().panel, lanes):
             totals[at] = zeros()
         vectors = [Block(layout, panel, column, lanes) for column in (0, lanes)]
@@ -63,7 +56,8 @@ class Product(Routine):
         value_bytes = -(-layout.row_bytes * target().panel // layout.width)
         for at in loop(0, spans[0].length, step):
             upcoming.prefetch((first + at) * value_bytes)
-            codes, x = [span.runs[run](at) for span in spans], inputs + at * size
+            codes = [span.runs[run](at) for span in spans]
+            x = inputs + at * size
             if layout.in_pairs:
                 add_outer_product(sums, partial(self._input, x, "i32"), codes, multiply_add_pairs)
             else:
@@ -74,7 +68,8 @@ class Product(Routine):
         for row, row_sums in enumerate(sums):
             for vector, (span, part) in enumerate(zip(spans, row_sums, strict=True)):
                 at = row * target().panel + vector * target().lanes
-                products, total = part.to("float"), totals.vector(at)
+                products = part.to("float")
+                total = totals.vector(at)
                 if self.inputs.is_integer:
                     products *= self._input(scales, "float", row)
                 if span.minimum is not None:

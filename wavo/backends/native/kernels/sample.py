@@ -7,26 +7,20 @@ from dataclasses import dataclass
 from wavo.backends.native.kernels.parts.functions import EXP_LIMIT, exp
 from wavo.backends.native.kernels.parts.logits import filled, highest_of, is_among, softmax_of
 from wavo.backends.native.kernels.parts.records import CandidateList, Edges, Records, Table
-from wavo.backends.native.language import (
-    Floats,
-    Kernel,
-    Task,
+from wavo.backends.native.language.arrays import Floats, Words
+from wavo.backends.native.language.control import Kernel, Task, loop, repeat_while, strips, when
+from wavo.backends.native.language.values import (
     Type,
     Value,
     Variable,
-    Words,
     constant,
     constants,
-    loop,
     maximum,
     minimum,
-    repeat_while,
     select,
-    strips,
-    target,
-    when,
     zeros,
 )
+from wavo.backends.native.language.writer import target
 from wavo.backends.native.targets import Target
 from wavo.graph.ops import DRAW, MAX_STEPS, NOT_FINITE
 from wavo.graph.search import DEAD
@@ -54,7 +48,8 @@ class Draws(Records):
 
         by_count, by_weight = _Measure(scores, tokens, is_count=True), _Measure(scores, tokens, is_count=False)
         top_k, top_p = self.get(row, "top_k"), self.get(row, "top_p")
-        has_top_k, has_top_p = (top_k > 0) & (top_k < tokens), top_p < 1
+        has_top_k = (top_k > 0) & (top_k < tokens)
+        has_top_p = top_p < 1
         with when(has_top_k):
             _keep_through(scores, tokens, by_count.find(top_k - 1, by_rank=has_top_k))
         with when(has_top_p):
@@ -72,7 +67,8 @@ class _Measure:
 
     def total(self, low: Value | int = 0) -> Value:
         """Of the tokens whose weights' bits are at least `low`."""
-        lanes, sums = target().lanes, [Variable(zeros()) for _ in range(SPARE_VECTORS)]
+        lanes = target().lanes
+        sums = [Variable(zeros()) for _ in range(SPARE_VECTORS)]
         for at in loop(0, self.tokens, SPARE_VECTORS * lanes):
             for index, partial in enumerate(sums):
                 weights = self.weights.vector(at + index * lanes)
@@ -96,7 +92,8 @@ class _Measure:
             for variable, value in ((high, middle), (from_high, total)):
                 variable.set(select(is_past, variable, value))
 
-        lanes, left = target().lanes, (goal - from_high).to("double")
+        lanes = target().lanes
+        left = (goal - from_high).to("double")
         vector, left = self._walk(constant(0), constant(self.tokens), lanes, low, high, left)
         token, _ = self._walk(vector, minimum(vector + lanes, self.tokens), 1, low, high, left)
         return token
@@ -120,9 +117,11 @@ class _Measure:
 
 def _keep_through(weights: Floats, tokens: int, last: Value) -> None:
     """Takes the weight from every token that ranks after `last`."""
-    least, lanes = weights[last], target().lanes
+    least = weights[last]
+    lanes = target().lanes
     for at in loop(0, tokens, lanes):
-        x, is_no_later = weights.vector(at), constants(range(lanes), "i32") <= (last - at).to("i32")
+        x = weights.vector(at)
+        is_no_later = constants(range(lanes), "i32") <= (last - at).to("i32")
         weights[at] = select((x > least) | (x.equals(least) & is_no_later), x, 0.0)
 
 

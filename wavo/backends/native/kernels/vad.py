@@ -5,26 +5,10 @@ from dataclasses import dataclass
 from wavo.backends.native.kernels.parts.functions import exp, log, mean_and_variance, sigmoid, tanh
 from wavo.backends.native.kernels.parts.records import Table
 from wavo.backends.native.kernels.parts.tiles import lines_to_rows, rows_to_lines
-from wavo.backends.native.language import (
-    Bytes,
-    Floats,
-    Kernel,
-    Task,
-    Value,
-    Variable,
-    Words,
-    call,
-    loop,
-    maximum,
-    minimum,
-    multiply_add,
-    repeat_while,
-    select,
-    sqrt,
-    strips,
-    target,
-    zeros,
-)
+from wavo.backends.native.language.arrays import Bytes, Floats, Words
+from wavo.backends.native.language.control import Kernel, Task, call, loop, repeat_while, strips
+from wavo.backends.native.language.values import Value, Variable, maximum, minimum, multiply_add, select, sqrt, zeros
+from wavo.backends.native.language.writer import target
 from wavo.backends.native.targets import Target
 
 # Brings windows of samples to an even level, one after another, as a single task.
@@ -42,7 +26,8 @@ class Level(Kernel):
     def write(self, task: Task, count: Value, source: Floats, peak: Floats, out: Floats) -> None:
         heard = self.context + self.hop
         for row in loop(0, count):
-            samples, window = source + row * self.hop, out + row * (heard + self.context)
+            samples = source + row * self.hop
+            window = out + row * (heard + self.context)
             mean, _ = mean_and_variance(samples, heard, centred=True)
             for at, lanes in strips(heard):
                 centred = samples.vector(at, lanes) - mean
@@ -82,7 +67,9 @@ class Spectrum(Kernel):
         out: Floats,
     ) -> None:
         """`order` reverses the bits of an index, and `roots` has the real and imaginary parts of those of unity."""
-        panel, lanes, points = target().panel, target().lanes, task.scratch.view(Floats)
+        panel = target().panel
+        lanes = target().lanes
+        points = task.scratch.view(Floats)
         first = task.number * panel
         frames = minimum(count - first, panel)
         rows_to_lines(
@@ -114,7 +101,8 @@ class Spectrum(Kernel):
                 root = roots + place * self.size // span
                 cosine, sine = root[0], root[1]
                 for low in loop(place, self.size, 2 * span):
-                    (real, imaginary), (high_real, high_imaginary) = _complex(points, low), _complex(points, low + span)
+                    (real, imaginary) = _complex(points, low)
+                    (high_real, high_imaginary) = _complex(points, low + span)
                     turned_real = multiply_add(high_real, cosine, -high_imaginary * sine)
                     turned_imaginary = multiply_add(high_real, sine, high_imaginary * cosine)
                     _set_complex(points, low, real + turned_real, imaginary + turned_imaginary)
@@ -127,7 +115,8 @@ def _complex(points: Floats, index: Value) -> tuple[Value, Value]:
 
 
 def _set_complex(points: Floats, index: Value, real: Value, imaginary: Value) -> None:
-    points[index * target().panel], points[index * target().panel + target().lanes] = real, imaginary
+    points[index * target().panel] = real
+    points[index * target().panel + target().lanes] = imaginary
 
 
 def _size(real: Value, imaginary: Value) -> Value:
@@ -147,7 +136,9 @@ class Lstm(Kernel):
     def write(
         self, task: Task, count: Value, source: Floats, initial: Floats, product: Value, panels: Bytes, out: Floats
     ) -> None:
-        size, panel, recurrent = self.size, target().panel, task.scratch.view(Floats)
+        size = self.size
+        panel = target().panel
+        recurrent = task.scratch.view(Floats)
         for row in loop(0, count):
             state = out + row * (2 * size)
             before = Floats(select(row > 0, (state + -2 * size).pointer, initial.pointer))

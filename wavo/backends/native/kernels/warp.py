@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from wavo.backends.native.kernels.parts.records import Table
-from wavo.backends.native.language import Floats, Kernel, Task, Value, Variable, loop, maximum, minimum, select, when
+from wavo.backends.native.language.arrays import Floats
+from wavo.backends.native.language.control import Kernel, Task, loop, when
+from wavo.backends.native.language.values import Value, Variable, maximum, minimum, select
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,8 @@ class Warp(Kernel):
         """A row of `paths` has the best total up to each frame, and then the frame at which that path entered it."""
         start, end, frames = (table.get(task.number, column) for column in ("start", "end", "audio_end"))
         for row in loop(start, end):
-            weights, totals = source + row * self.width, paths + row * (2 * self.width)
+            weights = source + row * self.width
+            totals = paths + row * (2 * self.width)
             above = paths + maximum(row - 1, start) * (2 * self.width)
             total, entry = Variable(0.0), Variable(0)
             for frame in loop(0, frames):
@@ -36,7 +39,8 @@ class Warp(Kernel):
             stop.set(first)
 
     def _write_span(self, weights: Floats, first: Value, stop: Value, is_first: Value, out: Floats) -> None:
-        out[0], out[1] = first.to("float"), stop.to("float")
+        out[0] = first.to("float")
+        out[1] = stop.to("float")
         with when(stop - first > self.before_peak):
             peak, highest = Variable(first), Variable(-1.0)
             for frame in loop(first, stop):

@@ -35,7 +35,8 @@ class Value:
     """Integers compare as signed; `>>`, `//` and `%` are for those that are not negative."""
 
     def __init__(self, kind: Type, name: str) -> None:
-        self.type, self._name = kind, name
+        self.type = kind
+        self._name = name
 
     @classmethod
     def from_word(cls, word: Value) -> Value:
@@ -87,7 +88,8 @@ class Value:
     def __rshift__(self, other: Operand) -> Value:
         return _arithmetic("lshr", None, self, other)
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __neg__(self) -> Value:
         return Value(self.type, expression(f"fneg {self}")) if self.type.is_float else 0 - self
@@ -115,7 +117,8 @@ class Value:
 
     def to(self, element: str, *, signed: bool = True) -> Value:
         """The same numbers in another type. Floats do not become integers this way, as NaN would be undefined."""
-        result, is_wider = Type(element, self.type.lanes), BITS[element] > BITS[self.type.element]
+        result = Type(element, self.type.lanes)
+        is_wider = BITS[element] > BITS[self.type.element]
         if result == self.type:
             return self
         if self.type.is_float:

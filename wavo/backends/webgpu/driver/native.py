@@ -45,7 +45,8 @@ def binding() -> Any:
     header = zlib.crc32((Path(wgpu.__file__).parent / "resources" / "combined_header.h").read_bytes())
     path = cache_folder() / f"wgpu-{wgpu.__version__}-{header:08x}-cffi-{cffi.__version__}.py"
     if parsed := _load_declarations(path):
-        parser, cffi.FFI = cffi.FFI, lambda: parsed
+        parser = cffi.FFI
+        cffi.FFI = lambda: parsed
         try:
             return importlib.import_module(_BINDING)
         finally:
@@ -82,8 +83,11 @@ def _save_declarations(path: Path, ffi: Any) -> None:
 def run_pass(compute_pass: Any, dispatches: Iterable[Dispatch]) -> None:
     """Records the dispatches, and ends the pass."""
     if is_trusted():
-        lib, null, handle = binding().lib, binding().ffi.NULL, compute_pass._internal
-        set_pipeline, set_bind_group = lib.wgpuComputePassEncoderSetPipeline, lib.wgpuComputePassEncoderSetBindGroup
+        lib = binding().lib
+        null = binding().ffi.NULL
+        handle = compute_pass._internal
+        set_pipeline = lib.wgpuComputePassEncoderSetPipeline
+        set_bind_group = lib.wgpuComputePassEncoderSetBindGroup
         dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
         for pipeline, bind_group, across, down in dispatches:
             set_pipeline(handle, pipeline._internal)
@@ -124,7 +128,8 @@ def begin_reading(buffer: Any, size: int) -> Callable[[], bytes | None]:
 @functools.cache
 def _map_callback() -> tuple[list[int], Any, Any]:
     """Where a mapping's status arrives, the callback that must be kept alive, and the struct that names it."""
-    ffi, outcomes = binding().ffi, list[int]()
+    ffi = binding().ffi
+    outcomes = list[int]()
     callback = ffi.callback("WGPUBufferMapCallback", lambda status, *details: outcomes.append(status))
     fields = {"mode": binding().lib.WGPUCallbackMode_AllowProcessEvents, "callback": callback}
     return outcomes, callback, ffi.new("WGPUBufferMapCallbackInfo *", fields)

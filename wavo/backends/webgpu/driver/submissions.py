@@ -52,13 +52,16 @@ class Queue:
         commands.recorded_ahead = commands.recorded_ahead or self._record(commands)
 
     def submit(self, commands: Commands) -> None:
-        recording, commands.recorded_ahead = commands.recorded_ahead or self._record(commands), None
+        recording = commands.recorded_ahead or self._record(commands)
+        commands.recorded_ahead = None
         self._submit(recording)
 
     def wait(self) -> tuple[tuple[float, float], bytes]:
         """For the oldest submission. Returns the least and the most seconds that it can have taken, and its results."""
         recording, submitted = self._in_flight.popleft()
-        read, began, was_running = native.begin_reading(recording.staging, recording.size), time.perf_counter(), False
+        read = native.begin_reading(recording.staging, recording.size)
+        began = time.perf_counter()
+        was_running = False
         while (data := read()) is None:
             was_running = True
             time.sleep(min(_PAUSE_SHARE * (time.perf_counter() - began), _LONGEST_PAUSE))
@@ -66,7 +69,8 @@ class Queue:
             raise DeviceError("the driver cancelled its work")
         if recording.staging.size <= _LARGEST_SPARE:
             self._spare_stagings[recording.staging.size].append(recording.staging)
-        started, self._last_end = max(submitted, self._last_end), time.perf_counter()
+        started = max(submitted, self._last_end)
+        self._last_end = time.perf_counter()
         return (was_running * (self._last_end - started), self._last_end - submitted), data[_RECEIPT_BYTES:]
 
     def time(self, commands: Commands) -> float:
@@ -103,7 +107,8 @@ class Queue:
 
     def _finish(self, encoder: Any, results: Sequence[tuple[Any, int]]) -> _Recording:
         staging = self._staging_for(_RECEIPT_BYTES + sum(size for _, size in results))
-        offset, turn = _RECEIPT_BYTES, next(self._turns)
+        offset = _RECEIPT_BYTES
+        turn = next(self._turns)
         for buffer, size in results:
             if size:
                 encoder.copy_buffer_to_buffer(buffer, 0, staging, offset, size)

@@ -80,7 +80,8 @@ def _only_shard(chain: ops.Chain, chains: Chains) -> Shard | None:
 def _with_next_input(stages: list[Stage], outputs: Sequence[ops.Tensor], chains: Chains) -> list[Stage]:
     """A pick embeds its token for the step that follows, so only a run's first step begins with a lookup."""
     first, last = stages[0], stages[-1]
-    embed, pick = first.ops[0], last.ops[-1]
+    embed = first.ops[0]
+    pick = last.ops[-1]
     if not (isinstance(embed, ops.Embed) and isinstance(pick, ops.Sample) and first.rows is last.rows):
         return stages
     shard, *others = chains.shards.split((embed.weight,))

@@ -55,7 +55,8 @@ def _block_bytes(rows: int, quads: int) -> int:
 
 
 def attend_with_query(query: ops.Chain, shard: Shard, op: ops.Attend, chains: Chains) -> Launch:
-    product, launch = chains.with_matrix(query, shard), attend(op, chains.tuning)
+    product = chains.with_matrix(query, shard)
+    launch = attend(op, chains.tuning)
     sizes = chains.product_sizes(product, shard, 1, chains.tuning.attention_threads, FEW_LANES)
     return replace(
         launch,
@@ -66,7 +67,8 @@ def attend_with_query(query: ops.Chain, shard: Shard, op: ops.Attend, chains: Ch
 
 
 def attention_map(op: ops.AttentionMap) -> list[Launch]:
-    launch, totals = replace(_over_keys("attention_map", op), group_rows=4), op.out.like(len(op.summed))
+    launch = replace(_over_keys("attention_map", op), group_rows=4)
+    totals = op.out.like(len(op.summed))
     constants = {**launch.constants, "THREADS": _MAP_THREADS, "FIRST_HEAD": op.summed.start, "SUMMED": totals.width}
     return [
         replace(

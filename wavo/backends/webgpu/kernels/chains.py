@@ -146,7 +146,8 @@ def _epilogue(op: ops.Chain) -> Constants:
 
 def experts(op: ops.Experts, shard: Shard, chains: Chains) -> Launch:
     """A prompt's rows go one by one too: few of them share an expert."""
-    columns, (vectors, places) = op.linear.columns // op.scores.width, chains.vectors.pack(None, op.linear, None)
+    columns = op.linear.columns // op.scores.width
+    (vectors, places) = chains.vectors.pack(None, op.linear, None)
     constants = {
         **places,
         **chains.decoding(shard),
@@ -166,12 +167,14 @@ def experts(op: ops.Experts, shard: Shard, chains: Chains) -> Launch:
     }
     buffers: dict[str, Resource] = {"source": op.source, "router": op.scores, "out": op.out}
     buffers |= {"weights": shard, "vectors": vectors}
-    groups, work = -(-columns * FEW_LANES // (4 * THREADS)), 2.0 * MEMORY_BOUND * op.in_width * columns
+    groups = -(-columns * FEW_LANES // (4 * THREADS))
+    work = 2.0 * MEMORY_BOUND * op.in_width * columns
     return Launch("experts", constants, buffers, op.out.rows, groups=op.chosen * groups, work=op.chosen * work)
 
 
 def mix(op: ops.Mix) -> Launch:
     constants = {"THREADS": THREADS, "QUADS": op.out.width // 4, "EXPERTS": op.scores.width, "CHOSEN": op.chosen}
     buffers = {"source": op.source, "router": op.scores, "out": op.out}
-    groups, work = -(-op.out.width // (4 * THREADS)), float(op.source.width * op.scores.width)
+    groups = -(-op.out.width // (4 * THREADS))
+    work = float(op.source.width * op.scores.width)
     return Launch("mix", constants, buffers, op.out.rows, groups=groups, work=work)

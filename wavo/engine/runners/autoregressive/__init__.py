@@ -46,7 +46,8 @@ class AutoregressiveRunner:
 
     def has_room(self, state: RequestState) -> bool:
         """Audio is let in one encoder run at a time, so that a newcomer need not wait behind many."""
-        request, frames = state.request, self._frames(state)
+        request = state.request
+        frames = self._frames(state)
         peers = [peer for peer in self.running if peer.request.is_live == request.is_live and peer.has_work]
         if not peers:
             return True
@@ -109,7 +110,8 @@ class AutoregressiveRunner:
             return search.submit(decoder, batch, self._affordable_steps(sum(state.request.beams for state in batch)))
         except RunInterrupted:  # their lineage may be of any step, so they begin again
             for state, sequence in batch.items():
-                state.steps, sequence.beam_steps = 0, []
+                state.steps = 0
+                sequence.beam_steps = []
             raise
 
     def _align(self, decoder: DecoderState, batch: Batch) -> Run:
@@ -191,7 +193,8 @@ class AutoregressiveRunner:
         return {state: self.running[state] for state in states}
 
     def _frames(self, state: RequestState) -> int:
-        encoder, audio = self._network.encoder, state.request.audio
+        encoder = self._network.encoder
+        audio = state.request.audio
         return encoder.frames(len(audio)) if encoder and audio is not None else 0
 
     def _is_encoded(self, state: RequestState) -> bool:

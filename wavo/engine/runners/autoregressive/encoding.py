@@ -31,7 +31,8 @@ class EncoderState:
     """An encoder's programs on a back end."""
 
     def __init__(self, encoder: Encoder, decoder: DecoderState) -> None:
-        self._encoder, self._decoder = encoder, decoder
+        self._encoder = encoder
+        self._decoder = decoder
         self._at_once = self._compile(*self._record(incremental=False), handed=[])
 
     def begin(self, batch: Mapping[RequestState, Sequence], in_parts: bool) -> Encoding:
@@ -42,7 +43,8 @@ class EncoderState:
 
     @cached_property
     def _in_parts(self) -> _Parts:
-        tape, layers = self._at_once.tape, self._decoder.backend.budget.encoder_layers
+        tape = self._at_once.tape
+        layers = self._decoder.backend.budget.encoder_layers
         handed = tape.pauses[layers - 1 :: layers]
         return self._compile(tape, self._at_once.placed, handed) if handed else self._at_once
 
@@ -85,7 +87,8 @@ class Encoding:
         return self._parts_done == len(self._parts.programs)
 
     def run_part(self, running: Container[RequestState]) -> None:
-        parts, index = self._parts, self._parts_done
+        parts = self._parts
+        index = self._parts_done
         is_last = index == len(parts.programs) - 1
         tables = self._tables | {parts.placed: self._placement(running)} if is_last else self._tables
         run = parts.programs[index].submit(tables, self._inputs)

@@ -21,7 +21,8 @@ Run = Pending[list[RequestState]]  # gives those whose logits were not finite
 
 def prefill(decoder: DecoderState, batch: Batch) -> Run:
     """Reads prompts, shortest first, as far as one run goes."""
-    room, parts = decoder.backend.budget.prefill_rows, {}
+    room = decoder.backend.budget.prefill_rows
+    parts = {}
     for state, sequence in sorted(batch.items(), key=lambda item: len(item[1].uncached)):
         if room:
             parts[state] = sequence.uncached[:room]
@@ -91,7 +92,8 @@ def _accept(
         if token == NOT_FINITE:
             return False
         state.steps = len(state.tokens) + 1
-        ending, kept = END_TOKEN, len(state.tokens)
+        ending = END_TOKEN
+        kept = len(state.tokens)
         if token not in end_tokens:
             sequence.cached = len(sequence.tokens)
             sequence.tokens.append(token)
@@ -126,7 +128,8 @@ def logits(decoder: DecoderState, batch: Batch) -> Run:
 
 def fitting_one_run(decoder: DecoderState, batch: Batch) -> list[RequestState]:
     """The first of those that are to be aligned."""
-    room, fitting = decoder.backend.budget.prefill_rows, []
+    room = decoder.backend.budget.prefill_rows
+    fitting = []
     for state, sequence in batch.items():
         if room > 0:
             fitting.append(state)

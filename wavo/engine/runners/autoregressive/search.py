@@ -81,7 +81,8 @@ def _trace_back(request: Request, sequence: Sequence) -> None:
     records = joined(sequence.beam_steps, axis=1)
     last = int(records["ending"][0].nonzero()[0][-1])
     final = records[0, last]
-    parents, beams = records["parent"].tolist(), [int(final["final_parent"])]
+    parents = records["parent"].tolist()
+    beams = [int(final["final_parent"])]
     for step in reversed(range(last)):
         beams.append(parents[beams[-1]][step])
     path, steps = np.array(beams[::-1]), np.arange(last + 1)  # the beam that it was in each step

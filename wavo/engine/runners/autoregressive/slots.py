@@ -88,7 +88,8 @@ class SlotPools:
 
     def __init__(self, decoder: DecoderState) -> None:
         self._decoder = decoder
-        backend, layers = decoder.backend, decoder.decoder.layers
+        backend = decoder.backend
+        layers = decoder.decoder.layers
         layer_bytes = min(backend.budget.cache_bytes // len(layers), backend.largest_buffer)
         self._most = layer_bytes // (4 * layers[0].self_attention.heads.cache_width)  # slots of each cache
         self.running: dict[RequestState, Sequence] = {}
@@ -113,7 +114,8 @@ class SlotPools:
         # The keys and values of a token depend on the audio too.
         reusable = 0 if frames else min(sequence.cached, len(tokens) - 1)
         sequence.tokens, sequence.cached = tokens, shared_length(sequence.tokens[:reusable], tokens)
-        sequence.frames, state.reused = frames, sequence.cached
+        sequence.frames = frames
+        state.reused = sequence.cached
         if frames > len(sequence.audio_slots):
             self._take_audio_slots(sequence, request.growing_to)
         self.make_room(state)
@@ -132,7 +134,8 @@ class SlotPools:
 
     def make_room(self, state: RequestState) -> None:
         """Sees that the sequence's tokens fit its context, and that its slots last for a run."""
-        sequence, request = self.running[state], state.request
+        sequence = self.running[state]
+        request = state.request
         if request.beams:
             if len(sequence.slots) < slots_for_search(request):
                 self._take_token_slots(sequence, slots_for_search(request))
@@ -157,7 +160,8 @@ class SlotPools:
         self._decoder.reserve(frames=sequence.audio_slots.stop, most=self._most)
 
     def _take_token_slots(self, sequence: Sequence, count: int) -> None:
-        before, cached = sequence.slots, sequence.cached
+        before = sequence.slots
+        cached = sequence.cached
         sequence.cached = 0  # should the move fail
         sequence.slots = _first_gap((other.slots for other in self._sequences(but=sequence)), count)
         self._decoder.reserve(tokens=sequence.slots.stop, most=self._most)

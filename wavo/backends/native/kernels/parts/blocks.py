@@ -5,7 +5,9 @@ The lanes of a vector are different rows, so a tensor type's formula is written 
 
 from dataclasses import dataclass, replace
 
-from wavo.backends.native.language import Bytes, Index, Type, Value, select, target
+from wavo.backends.native.language.arrays import Bytes
+from wavo.backends.native.language.values import Index, Type, Value, select
+from wavo.backends.native.language.writer import target
 from wavo.graph.weights import TensorType
 
 GROUP = 32  # values that are multiplied between two applications of a scale

@@ -7,19 +7,9 @@ from dataclasses import dataclass, replace
 
 from wavo.backends.native.kernels.parts.functions import rounded
 from wavo.backends.native.kernels.parts.records import Table
-from wavo.backends.native.language import (
-    Bytes,
-    Floats,
-    Index,
-    Kernel,
-    Task,
-    Type,
-    Value,
-    loop,
-    minimum,
-    strips,
-    vectors_of,
-)
+from wavo.backends.native.language.arrays import Bytes, Floats
+from wavo.backends.native.language.control import Kernel, Task, loop, strips, vectors_of
+from wavo.backends.native.language.values import Index, Type, Value, minimum
 from wavo.graph.ops import Heads
 
 SPARE_SLOTS = 16  # follow each head's last, as a register tile reads whole groups of keys
@@ -84,7 +74,8 @@ class StoreCompact(Kernel):
     head_size: int
 
     def write(self, task: Task, count: Value, table: Table, source: Floats, cache: Bytes, slots: Value) -> None:
-        parts, first = vectors_of(self.head_size), task.number * TASK_ROWS
+        parts = vectors_of(self.head_size)
+        first = task.number * TASK_ROWS
         for row in loop(first, minimum(first + TASK_ROWS, count)):
             for head in loop(0, self.width // self.head_size):
                 values = source + (row * self.width + head * self.head_size)

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-from wavo.backends.native.language import (
-    Floats,
+from wavo.backends.native.language.arrays import Floats
+from wavo.backends.native.language.control import strips
+from wavo.backends.native.language.values import (
     Value,
     Variable,
     constant,
@@ -14,7 +15,6 @@ from wavo.backends.native.language import (
     multiply_add,
     select,
     sqrt,
-    strips,
     zeros,
 )
 from wavo.graph.ops import LEAST_POWER, Function

@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from wavo.backends.native.kernels.parts.functions import exp, log
-from wavo.backends.native.language import Floats, Type, Value, Variable, constant, maximum, strips, target, when, zeros
+from wavo.backends.native.language.arrays import Floats
+from wavo.backends.native.language.control import strips, when
+from wavo.backends.native.language.values import Type, Value, Variable, constant, maximum, zeros
+from wavo.backends.native.language.writer import target
 
 _NEGLIGIBLE = 25.0  # below the highest logit: a million such tokens would add a hundred-thousandth
 
@@ -19,7 +22,9 @@ class Softmax(NamedTuple):
 
 
 def softmax_of(logits: Floats, tokens: int) -> Softmax:
-    highest, total, doubt = highest_of(logits, tokens), Variable(zeros()), Variable(zeros())
+    highest = highest_of(logits, tokens)
+    total = Variable(zeros())
+    doubt = Variable(zeros())
     for at, count in strips(tokens):
         x = logits.vector(at, count)
         with when((x > highest - _NEGLIGIBLE).any()):

@@ -4,21 +4,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from wavo.backends.native.language import (
-    Array,
-    Floats,
-    Index,
-    Operand,
-    Value,
-    Variable,
-    constant,
-    loop,
-    maximum,
-    minimum,
-    repeat_while,
-    select,
-    when,
-)
+from wavo.backends.native.language.arrays import Array, Floats
+from wavo.backends.native.language.control import loop, repeat_while, when
+from wavo.backends.native.language.values import Index, Operand, Value, Variable, constant, maximum, minimum, select
 from wavo.graph.ops import EDGE, Heads
 from wavo.graph.rows import ADVANCED, ROW
 from wavo.graph.search import BEAM, CANDIDATE, NODE, SEARCH

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from wavo.backends.native.kernels.parts.blocks import I16, I16_SPAN, Block, from_half
-from wavo.backends.native.language import Value, maximum, select
+from wavo.backends.native.language.values import Value, maximum, select
 
 Codes = Callable[[Value], Value]  # from a value's place in its run
 

@@ -2,19 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from wavo.backends.native.language import (
-    Floats,
-    Index,
-    Type,
-    Value,
-    Variable,
-    intrinsic,
-    loop,
-    minimum,
-    multiply_add,
-    target,
-    zeros,
-)
+from wavo.backends.native.language.arrays import Floats
+from wavo.backends.native.language.control import loop
+from wavo.backends.native.language.values import Index, Type, Value, Variable, intrinsic, minimum, multiply_add, zeros
+from wavo.backends.native.language.writer import target
 
 Tile = list[list[Variable]]  # [rows][2 vectors]
 Product = Callable[[Value, Value, Value], Value]
@@ -37,7 +28,8 @@ def add_outer_product(
 def multiply_add_pairs(left: Value, right: Value, total: Value) -> Value:
     """Each 32-bit lane of `left` and `right` is two 16-bit integers. Both their products are added to the total."""
     lanes = target().lanes
-    result, pairs = Type("i32", lanes), (left.bits_as("i16"), right.bits_as("i16"))
+    result = Type("i32", lanes)
+    pairs = (left.bits_as("i16"), right.bits_as("i16"))
     if target().has_vnni:
         return intrinsic(f"x86.avx512.vpdpwssd.{32 * lanes}", result, total, *pairs)
     return total + intrinsic("x86.avx512.pmaddw.d.512" if lanes == 16 else "x86.avx2.pmadd.wd", result, *pairs)
