@@ -50,7 +50,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `wavo --help` does not wait for NumPy.
-_HOMES = {
+_NAMES_BY_MODULE = {
     "errors": ("AudioError", "DeviceError", "ModelError", "OutputError", "UsageError", "WavoError", "WavoWarning"),
     "notices": ("Notice", "NoticeKind"),
     "output.reader": ("read_transcript",),
@@ -69,7 +69,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         import importlib
 
-        for module, names in _HOMES.items():
+        for module, names in _NAMES_BY_MODULE.items():
             if name in names:
                 return getattr(importlib.import_module(f"wavo.{module}"), name)
         raise AttributeError(f"module 'wavo' has no attribute {name!r}")

@@ -11,12 +11,12 @@ _TIME = re.compile(r"\d+(:[0-5]?\d){0,2}(\.\d*)?|\.\d+")
 
 
 def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    number = value if isinstance(value, int) else float(value) if is_number else 0.5  # type: ignore[arg-type]
-    if not is_number or number % 1 or number < low or (high is not None and number > high):
-        span = f"of {low} or more" if high is None else f"from {low} to {high}"
-        raise UsageError(f"{name} must be a whole number {span}, not {value!r:.40}")
-    return int(number)
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        number = value if isinstance(value, int) else float(value)
+        if number % 1 == 0 and number >= low and (high is None or number <= high):
+            return int(number)
+    span = f"of {low} or more" if high is None else f"from {low} to {high}"
+    raise UsageError(f"{name} must be a whole number {span}, not {value!r:.40}")
 
 
 def real_number(name: str, value: object, low: float, high: float) -> float:
@@ -26,7 +26,7 @@ def real_number(name: str, value: object, low: float, high: float) -> float:
 
 
 def seconds(name: str, value: object) -> float:
-    """From a number, or text such as "90", "1:30" or "1:01:30.5"."""
+    """Returns a time in seconds, from a number or from text such as "90", "1:30" or "1:01:30.5"."""
     if isinstance(value, str) and _TIME.fullmatch(value.strip()):
         return sum(float(field) * 60.0**place for place, field in enumerate(reversed(value.split(":"))))
     if isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) >= 0:
@@ -35,7 +35,7 @@ def seconds(name: str, value: object) -> float:
 
 
 def checked_callback(name: str, callback: Callable[..., object] | None) -> Callable[..., object] | None:
-    """The callback, unless calling it would run none of its code, or could not be done."""
+    """Returns the callback, unless it is not callable or is a generator function, whose code a call would not run."""
     is_generator = inspect.isgeneratorfunction(callback) or inspect.isasyncgenfunction(callback)
     if callback is not None and (is_generator or not callable(callback)):
         raise UsageError(f"{name} must be a function that does not yield, not {callback!r:.40}")
@@ -43,7 +43,7 @@ def checked_callback(name: str, callback: Callable[..., object] | None) -> Calla
 
 
 def plain_callback(name: str, callback: Callable[..., object] | None) -> Callable[..., object] | None:
-    """The callback, for a method that cannot await it. One that gives a coroutine is refused, at once if that shows."""
+    """Wraps a callback for a caller that cannot await. An async one is refused now, or when it gives a coroutine."""
     refusal = f"{name} cannot be async here, since nothing would await it; transcribe_async takes such callbacks"
     if inspect.iscoroutinefunction(checked_callback(name, callback)):
         raise UsageError(refusal)

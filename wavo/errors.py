@@ -43,7 +43,7 @@ class NonFiniteError(ModelError):
 
 
 class WavoWarning(UserWarning):
-    """The work went on, but the user should know how."""
+    """The work went on, but something happened that the user should know."""
 
 
 def warn(message: str) -> None:
@@ -51,11 +51,11 @@ def warn(message: str) -> None:
 
 
 def reason(error: BaseException) -> str:
-    """Another library's error as a phrase that fits inside one of ours."""
+    """Returns another library's error as a phrase that fits inside one of wavo's messages."""
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
     return " ".join(str(text).split())[:300]
 
 
 def _one_line(text: str) -> str:
-    """Line ends and other control characters become visible escapes."""
+    """Replaces line ends and other control characters with visible escapes."""
     return re.sub("[\x00-\x08\x0a-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)

@@ -1,4 +1,7 @@
-"""Files on disk: atomic writes, numbered backups, opening text, and the cache folder."""
+"""Files on disk: atomic writes, numbered backups, opening text, and the cache folder.
+
+Every new name is taken by a call that fails if the name exists, so runs that write at once need no lock.
+"""
 
 import contextlib
 import filecmp
@@ -18,10 +21,10 @@ from typing import BinaryIO, cast
 
 from wavo.errors import OutputError, reason, warn
 
-# Writing files so that each is either whole or absent, and the folder for those that wavo keeps.
-
 _SCRATCH = re.compile(r"\.[0-9a-f]{16}\.partial")
 _SCRATCH_SECONDS = 2
+_LONGEST_NAME_BYTES = 255
+_BACKUP_SUFFIX = re.compile(r"\.~([0-9]{1,9})~\Z")
 
 
 def cache_folder() -> Path:
@@ -42,7 +45,7 @@ def open_text(file: BinaryIO, errors: str = "strict", newline: str | None = None
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Names the file when the system refuses a write."""
+    """Turns an OSError in the block into an OutputError that names the file."""
     try:
         yield
     except OSError as error:
@@ -70,7 +73,7 @@ def is_among(path: Path, files: Iterable[str | os.PathLike[str] | int]) -> bool:
 def replacing(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
     """Yields a scratch path that becomes `path`, with its permissions, only if the block succeeds.
 
-    Without `overwrite`, different content that is in the way is kept as a backup.
+    Without `overwrite`, an existing file with different content is kept as a backup.
     """
     with writing(path):
         target = target_of(path)
@@ -94,7 +97,7 @@ def replacing(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
 
 
 def remove_abandoned_scratch(folders: Iterable[Path]) -> None:
-    """A kill in the middle of `replacing` leaves its scratch file. One that is in use soon changes, or goes."""
+    """Deletes the scratch files that a killed `replacing` left. A file that changes during a short wait is in use."""
     found = {}
     for folder in folders:
         with contextlib.suppress(OSError), os.scandir(folder) as entries:
@@ -114,7 +117,7 @@ def write_atomically(path: Path, data: bytes, *, overwrite: bool = True) -> None
 def create(path: Path, parts: Iterable[bytes], *, is_private: bool) -> BinaryIO:
     """Makes a file that must not exist yet, with all of these parts or not at all, and leaves it open, unbuffered.
 
-    One that is to get another's permissions should be private until then.
+    Set `is_private` for a file that will get another file's permissions later.
     """
     mode = 0o600 if is_private else 0o666
     file = open(path, "xb", buffering=0, opener=lambda name, flags: os.open(name, flags, mode))  # noqa: SIM115
@@ -129,14 +132,14 @@ def create(path: Path, parts: Iterable[bytes], *, is_private: bool) -> BinaryIO:
 
 
 def write_all(file: BinaryIO, data: bytes | memoryview) -> None:
-    """A file without a buffer may take only a part at a time."""
+    """Writes all the data, although an unbuffered file may take only a part at a time."""
     rest = memoryview(data)
     while rest:
         rest = rest[file.write(rest) :]
 
 
 def copy_permissions(old: Path, new: Path) -> None:
-    """Owner, group, mode and access lists, as far as the user and the file system allow."""
+    """Copies the owner, group, mode and access lists, as far as the user and the file system allow."""
     if sys.platform != "win32":
         with contextlib.suppress(OSError):
             status = old.stat()
@@ -148,7 +151,7 @@ def copy_permissions(old: Path, new: Path) -> None:
 
 
 def _link(scratch: Path, target: Path) -> None:
-    """Unlike a rename, this fails if the name is taken."""
+    """Hard-links or copies `scratch` to `target`. Unlike a rename, this fails if the name is taken."""
     try:
         target.hardlink_to(scratch)
     except FileExistsError:
@@ -161,22 +164,15 @@ def _link(scratch: Path, target: Path) -> None:
         copy_permissions(scratch, target)
 
 
-# The rule for a file that is in the way of a new one: it is kept, under a numbered name.
-# Every name is taken by a call that fails if the name exists, so runs that write at once need no lock.
-
-_LONGEST_NAME_BYTES = 255
-_BACKUP_SUFFIX = re.compile(r"\.~([0-9]{1,9})~\Z")
-
-
 def with_suffix_added(name: str, suffix: str) -> str:
-    """A name that has no room for the suffix is cut, and kept apart from others by a checksum."""
+    """Returns `name + suffix`. A name too long for that is cut, and gets a checksum to keep it distinct."""
     if len(os.fsencode(name + suffix)) > _LONGEST_NAME_BYTES:
         return f"{name[:50]}-{zlib.crc32(os.fsencode(name)):08x}{suffix}"
     return name + suffix
 
 
 def take_name(target: Path, create: Callable[[], object]) -> Path | None:
-    """Makes way for `create`, and returns the backup of what was in the way. If `create` fails, that is put back.
+    """Calls `create`, renaming any file at `target` to a backup, which it returns, or restores if `create` fails.
 
     `create` makes `target` or leaves nothing, and raises FileExistsError if the name is taken.
     """
@@ -212,7 +208,7 @@ def set_aside(target: Path) -> Path | None:
 
 
 def _last_number(target: Path) -> int:
-    """Gaps are not filled, so that a higher number is always a later backup."""
+    """The highest backup number in use, or 0. Gaps are not filled, so a higher number is always a later backup."""
     try:
         names = os.listdir(target.parent)  # noqa: PTH208
     except PermissionError:
@@ -233,7 +229,7 @@ def keep_if_different(path: Path, backup: Path, new: Path) -> None:
 
 
 def is_same_content(first: Path, second: Path) -> bool:
-    """What is absent or unreadable is different."""
+    """Whether two files hold the same bytes. An absent or unreadable file counts as different."""
     filecmp.clear_cache()  # it would trust a file's size and time
     try:
         return filecmp.cmp(first, second, shallow=False)

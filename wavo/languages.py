@@ -48,13 +48,13 @@ _LONG_CODES = {  # ISO 639-2, in both its forms, as containers tag their tracks
 
 
 def code_of(language: str) -> str:
-    """From such as "de", "de-CH", "ger" or "German". What is not known stays, in lower case."""
+    """Returns the code for a language given as "de", "de-CH", "ger" or "German". An unknown one is lower-cased."""
     named = re.split("[-_]", language.strip().lower())[0]
     return _CODES.get(named) or language_of_tag(named) or named
 
 
 def checked_language(language: object) -> str | None:
-    """A code, or AUTO; or None, to leave it to the model."""
+    """Returns a language code, AUTO, or None to leave the choice to the model."""
     if not isinstance(language, str | None):
         raise UsageError(f'language must be a code such as "de", a name in English or "auto", not {language!r:.40}')
     return None if language is None or code_of(language) == UNDETERMINED else code_of(language)
@@ -67,17 +67,17 @@ def language_of_tag(tag: str) -> str | None:
 
 
 def space_of(language: str) -> str:
-    """What stands between two words."""
+    """The separator between two words: a space, or nothing."""
     return "" if language in _UNSPACED else " "
 
 
 def marks_words(language: str) -> bool:
-    """Whether its spaces show where each word begins."""
+    """Whether spaces show where each word begins in the language."""
     return language not in _UNSPACED + _SPACED_BY_PHRASE
 
 
 def belong_together(left: str, right: str) -> bool:
-    """Without spaces each character is a word; but marks and punctuation cling, and Latin words and numbers hold."""
+    """Whether two characters of an unspaced script are in one word, as with marks, punctuation and runs of ASCII."""
     category = unicodedata.category(right)
     clings_to_left = (category.startswith(("P", "M")) and category not in _OPENING) or right in _TRAILING
     clings_to_right = unicodedata.category(left) in _OPENING or left in _LEADING

@@ -52,7 +52,7 @@ class _Entry:
 
 
 class Notices:
-    """Collects a recording's notices. Those of one kind and cause that lie close together become one."""
+    """Collects a recording's notices, and merges those of one kind and cause that lie close together."""
 
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
@@ -66,7 +66,7 @@ class Notices:
         end: float | None = None,
         remedy: Remedy | None = None,
     ) -> None:
-        """Without a start or an end, it has the recording's."""
+        """Adds a notice, or extends a recent one. A missing `start` or `end` stands for the recording's."""
         key = kind if kind == NoticeKind.DAMAGED else (kind, message)  # damage shows itself in several ways at once
         latest = self._latest.get(key)
         if not latest or (latest.end is not None and (start or 0) > latest.end + _MERGE_SECONDS):
@@ -77,7 +77,7 @@ class Notices:
             latest.message = message
 
     def take(self, start: float = 0.0, end: float = 0.0) -> list[Notice]:
-        """Those so far, in order of time, given the span that was read."""
+        """Removes and returns the notices, in order of time. `start` and `end` are the span that was read."""
         entries = self._entries
         self._entries = []
         self._latest = {}
@@ -93,10 +93,10 @@ class Notices:
 
 
 def warn_of(notices: Sequence[Notice], name: str) -> None:
-    grave = [notice for notice in notices if notice.is_warning]
-    for notice in grave[:_MOST_WARNINGS]:
+    warned = [notice for notice in notices if notice.is_warning]
+    for notice in warned[:_MOST_WARNINGS]:
         warn(f"{name}: {notice.message}")
-    if rest := grave[_MOST_WARNINGS:]:
+    if rest := warned[_MOST_WARNINGS:]:
         warn(f"{name}: {len(rest)} more places are damaged, repaired or unread {_span(rest[0].start, rest[-1].end)}")
 
 

@@ -1,4 +1,4 @@
-"""Transcribes recordings and saves each as it finishes: the one loop of named files and of archives alike."""
+"""Transcribes recordings and saves each as it finishes. Named files and archives share this loop."""
 
 from __future__ import annotations
 
@@ -35,9 +35,8 @@ def transcribe_and_save(
     def on_error(index: int, error: wavo.AudioError) -> None:
         errors[index] = str(error)
 
-    transcripts = model.iter_transcripts(
-        audios, on_error=on_error, on_segment=keep if on_stop else on_segment, **keywords
-    )
+    segment_callback = keep if on_stop else on_segment
+    transcripts = model.iter_transcripts(audios, on_error=on_error, on_segment=segment_callback, **keywords)
     try:
         for index, transcript in transcripts:
             unsaved.pop(index, None)
@@ -62,7 +61,7 @@ def unfinished(segments: list[wavo.Segment], source: str | None) -> wavo.Transcr
 
 @dataclass(frozen=True, kw_only=True)
 class Style:
-    """What the command line says of every output's content."""
+    """The command line's options for the content of every output file."""
 
     keeps_words: bool  # in JSON; subtitles always use them
     layout: Mapping[str, int]  # of subtitles

@@ -1,4 +1,4 @@
-"""Samples that a program passes: an array or a list, or one block of them after another."""
+"""Reads samples that a program passes: one array or list, or a series of blocks."""
 
 import itertools
 from collections.abc import Iterator
@@ -13,26 +13,25 @@ from wavo.errors import AudioError, UsageError, reason
 from wavo.graph.weights import Floats
 from wavo.notices import NoticeKind
 
-_USUAL_CHANNELS = 8  # at most
-_FOR_CHUNKS = "for consecutive chunks, pass iter(chunks)"
+_MAX_USUAL_CHANNELS = 8
+_CHUNKS_HINT = "for consecutive chunks, pass iter(chunks)"
 _INTEGER_SCALES = (2.0**15, 2.0**23, 2.0**31, 2.0**63)
 _PROBE_SAMPLES = 100_000
 
 
 def read_array(audio: object, rate: int, name: str) -> tuple[float, Iterator[Item]]:
-    """Its length in seconds, and its blocks."""
+    """Returns the array's length in seconds, and its blocks after any remark on its shape."""
     is_list = isinstance(audio, list | tuple)
     try:
         frames = _frames_first(_as_array(audio, name), name)
     except AudioError as error:
         if is_list:
-            raise AudioError(f"{error}; {_FOR_CHUNKS}") from error
+            raise AudioError(f"{error}; {_CHUNKS_HINT}") from error
         raise
     remarks = []
     if isinstance(audio, list | tuple) and _looks_like_chunks(frames, len(audio)):
-        remarks = [
-            Remark(NoticeKind.CHANNELS, f"the list was read as {frames.shape[1]} channels at once; {_FOR_CHUNKS}")
-        ]
+        message = f"the list was read as {frames.shape[1]} channels at once; {_CHUNKS_HINT}"
+        remarks.append(Remark(NoticeKind.CHANNELS, message))
     full_scale = _full_scale(frames)
     starts = range(0, len(frames), BLOCK_FRAMES)
     blocks = (Block(as_floats(frames[start : start + BLOCK_FRAMES], full_scale), rate) for start in starts)
@@ -40,7 +39,7 @@ def read_array(audio: object, rate: int, name: str) -> tuple[float, Iterator[Ite
 
 
 class BlockReader:
-    """Reads consecutive blocks, whose channels and their axis are fixed by the first."""
+    """Reads consecutive blocks. The first block fixes the number of channels, and which axis holds them."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -49,7 +48,7 @@ class BlockReader:
         self._integer_scale = 0.0
 
     def read(self, block: object) -> Floats:
-        """A copy, as [frames, channels]."""
+        """Returns the block's samples as new floats, shaped [frames, channels]."""
         if isinstance(block, str | bytes):
             raise AudioError(f"{self._name}: a block is an array of samples; for raw PCM, use numpy.frombuffer")
         array = _as_array(block, self._name)
@@ -85,51 +84,51 @@ def _as_array(audio: object, name: str) -> NDArray[Any]:
 
 
 def _frames_first(array: NDArray[Any], name: str) -> NDArray[Any]:
-    """A view, as [frames, channels]. Of two axes that could both be channels, the shorter is."""
+    """Returns a view shaped [frames, channels]. If either axis could hold the channels, the shorter is taken."""
     if array.ndim == 1 or not array.size:
         return array.reshape(-1, 1)
     rows, columns = array.shape
-    frames = array.T if columns > min(max(rows, _USUAL_CHANNELS), MAX_CHANNELS) else array
+    frames = array.T if columns > min(max(rows, _MAX_USUAL_CHANNELS), MAX_CHANNELS) else array
     require_sane_format(name, SAMPLE_RATE, frames.shape[1])
     return frames
 
 
 def _looks_like_chunks(frames: NDArray[Any], list_length: int) -> bool:
-    """Channels are few, and mostly carry the same sound or none."""
-    if frames.shape[1] > _USUAL_CHANNELS:
+    """Whether a list's items look like consecutive chunks. Real channels are few, and correlated or silent."""
+    if frames.shape[1] > _MAX_USUAL_CHANNELS:
         return True
     probe = frames[:: len(frames) // _PROBE_SAMPLES + 1].T.astype(np.float64)
     with np.errstate(all="ignore"):
-        sounding = probe[probe.std(axis=1) > 0] if list_length != len(frames) else []
-        return len(sounding) > 1 and bool(np.median(np.abs(np.diag(np.corrcoef(sounding), 1))) < 0.5)
+        audible = probe[probe.std(axis=1) > 0] if list_length != len(frames) else []
+        return len(audible) > 1 and bool(np.median(np.abs(np.diag(np.corrcoef(audible), 1))) < 0.5)
 
 
 def _full_scale(frames: NDArray[Any]) -> float | None:
-    """Wide integers, and floats far above 1, often hold narrower integers that were cast and not scaled.
+    """Guesses the samples' full scale, or returns None if their type's own applies.
 
-    It goes by the loud samples and not the loudest, so that one spike cannot make all else silent.
+    Wide integers, and floats far above 1, often hold narrower integers that were cast and not scaled.
     """
     if frames.dtype.kind != "f" and not _is_wide_integer(frames):
         return None
     sizes = _magnitudes(frames[:: frames.size // _PROBE_SAMPLES + 1])
     sizes = sizes[(sizes > 0) & np.isfinite(sizes)]
     if frames.dtype.kind != "f":
-        return _scale_above(_loud(sizes))
-    if sizes.max(initial=0) <= 8 or (loud := _loud(sizes)) <= 8:
+        return _scale_above(_loud_level(sizes))
+    if sizes.max(initial=0) <= 8 or (loud := _loud_level(sizes)) <= 8:
         return None
-    return 64.0 if loud <= 64 else _scale_above(loud)  # the first is neither: floats with too much gain
+    return 64.0 if loud <= 64 else _scale_above(loud)  # up to 64: not integers, but floats with too much gain
 
 
 def _is_wide_integer(frames: NDArray[Any]) -> bool:
-    """NumPy makes Python's own integers 64 bits wide."""
-    return frames.dtype.kind == "i" and frames.itemsize >= 4
+    return frames.dtype.kind == "i" and frames.itemsize >= 4  # includes Python's integers, which NumPy makes 64-bit
 
 
 def _magnitudes(frames: NDArray[Any]) -> NDArray[np.float64]:
     return np.abs(frames.astype(np.float64))
 
 
-def _loud(sizes: NDArray[np.float64]) -> float:
+def _loud_level(sizes: NDArray[np.float64]) -> float:
+    """The 99th percentile. With the maximum, one spike would scale everything else down to silence."""
     return float(np.quantile(sizes, 0.99, method="lower")) if len(sizes) else 0.0
 
 

@@ -20,13 +20,13 @@ _ROUNDING_SECONDS = 0.04  # a smaller step of the clock is no gap
 _DRIFT_SECONDS = 0.1  # a smaller gap, by itself, is one clock drifting from another
 _PRIMING_SECONDS = 0.5  # a decoder's first packets may give no samples
 _RESTART_SECONDS = 1  # a longer step back means that the clock began again
-_LOUDEST = 8  # a lossy codec overshoots full scale, but by this much only when it decodes garbage
-_RATE_SWING = 1.5  # by which a variable bit rate may differ from its mean, for a while
-_CLOCK_FROM_ZERO = ("matroska", "mov")  # the others begin wherever their first packet does
+_GARBAGE_LEVEL = 8  # a lossy codec overshoots full scale this much only when it decodes garbage
+_RATE_SWING = 1.5  # the factor by which a variable bit rate may differ from its mean, for a while
+_CLOCK_FROM_ZERO = ("matroska", "mov")  # other formats begin at the time of their first packet
 
 
 def is_decodable(head: bytes) -> bool:
-    """Whether these first bytes of a stream hold whole frames, as raw samples do not."""
+    """Whether the first bytes of a stream hold frames that decode. Raw samples do not."""
     try:
         with av.open(io.BytesIO(head), "r", container_options={"protocol_whitelist": "none"}) as container:
             if container.format.name not in (*BARE_FRAMES, "mpegts"):
@@ -44,16 +44,17 @@ def _decodes(packet: Any) -> bool:
 
 
 class Container:
+    """Decodes one audio track of a part with FFmpeg, and reports gaps and damage."""
+
     def __init__(
         self,
         part: Part,
         name: str,
         track: int | None,
         language: str | None,
-        headerless: tuple[str, int] | None,
+        headerless: tuple[str, int] | None,  # FFmpeg's name for the format, and the rate, if the file has no header
         is_first: bool,
     ) -> None:
-        """`headerless` is FFmpeg's name for the format, and its rate, where the content cannot tell them."""
         self._name = name
         # With no protocol allowed, a playlist cannot make FFmpeg open another file or a URL.
         options = {"protocol_whitelist": "none"} | ({"sample_rate": str(headerless[1])} if headerless else {})
@@ -64,9 +65,8 @@ class Container:
             )
         except (av.FFmpegError, ValueError) as error:
             if part.head[4:8] == b"ftyp":
-                raise AudioError(
-                    f"{name}: its index is missing or damaged; was it cut short, or never finished?"
-                ) from error
+                problem = "its index is missing or damaged; was it cut short, or never finished?"
+                raise AudioError(f"{name}: {problem}") from error
             raise AudioError(f"{name}: not audio or video in a known format, or damaged at its start") from error
         audio = self._container.streams.audio
         tracks.require_track(name, track, len(audio))
@@ -74,23 +74,23 @@ class Container:
         self._stream = audio[number - 1]
         if not self._stream.codec_context:
             raise AudioError(f"{name}: its audio is in a codec that FFmpeg cannot decode")
-        self._frames = _Frames(is_lossy=not self._stream.codec_context.codec.lossless)
+        self._frames = _FrameBuffer(is_lossy=not self._stream.codec_context.codec.lossless)
         self._remarks = list(tracks.remarks_on(audio, number, bool(track), language))
         self._format = self._container.format.name.partition(",")[0]
         is_from_zero = is_first and self._format in _CLOCK_FROM_ZERO
         self._origin = 0.0 if is_from_zero else (self._container.start_time or 0) / av.time_base
         self._clock = self._origin
-        self._last_gap = -1e9
+        self._last_gap_time = -1e9
         self._losses = Losses(self._container, self._stream, part)
         self._failure: str | None = None
         self._first_packet_time: float | None = None
-        self._has_sounded = False
+        self._has_decoded_audio = False
         self._part = part
         self._stated_seconds = (self._container.duration or 0) / av.time_base
 
     @property
     def seconds(self) -> float | None:
-        """Without a count of its frames, FFmpeg goes by the first one's bit rate, and can be many times too high."""
+        """The part's length, if known. For bare frames, FFmpeg's guess from the first bit rate can be far too high."""
         if self._format in BARE_FRAMES and self.bytes_used:
             at_this_rate = (self._clock - self._origin) * self._part.size / self.bytes_used
             if self._stated_seconds > _RATE_SWING * at_this_rate > 0:
@@ -106,13 +106,13 @@ class Container:
         try:
             for packet in self._container.demux():
                 if lost := self._losses.before(packet, self._clock - self._origin):
-                    yield from self._after_frames(lost)
+                    yield from self._after_buffered_audio(lost)
                 if packet.stream_index == self._stream.index:
                     yield from self._decoded(packet)
-        except (av.FFmpegError, IndexError) as error:  # the second: a track begins in the middle
+        except (av.FFmpegError, IndexError) as error:  # IndexError: a new track begins in the middle of the file
             self._failure = reason(error)
-        yield from self._frames.take()
-        if not self._has_sounded:
+        yield from self._frames.flush()
+        if not self._has_decoded_audio:
             raise AudioError(f"{self._name}: none of its audio can be decoded")
 
     def remarks_on_rest(self) -> Iterator[Item]:
@@ -130,48 +130,47 @@ class Container:
         except av.FFmpegError:
             frames = None
         is_corrupt = packet.is_corrupt and not self._losses.is_open_ended
-        if (frames is None or is_corrupt) and not bytes(packet).startswith(TAGS):  # they pass for frames
-            yield from self._after_frames([Remark(NoticeKind.DAMAGED, UNDECODABLE, seconds_of(packet))])
+        if (frames is None or is_corrupt) and not bytes(packet).startswith(TAGS):  # tags look like bad frames
+            yield from self._after_buffered_audio([Remark(NoticeKind.DAMAGED, UNDECODABLE, seconds_of(packet))])
             if not has_clock and not frames:
                 yield Gap(seconds_of(packet))
         for frame in frames or ():
             if not self._frames.has_room_for(frame):
-                yield from self._frames.take()
+                yield from self._frames.flush()
                 require_sane_format(self._name, frame.sample_rate, frame.layout.nb_channels)
-            if has_clock and frame.time is not None and (skipped := self._step_to(frame.time)):
-                yield from self._after_frames(skipped)
+            if has_clock and frame.time is not None and (skipped := self._advance_clock(frame.time)):
+                yield from self._after_buffered_audio(skipped)
             self._clock += frame.samples / frame.sample_rate
-            self._has_sounded = True
+            self._has_decoded_audio = True
             self._frames.add(frame)
 
-    def _after_frames(self, items: list[Item]) -> list[Item]:
-        """With the audio that comes before them."""
-        return [*self._frames.take(), *items]
+    def _after_buffered_audio(self, items: list[Item]) -> list[Item]:
+        return [*self._frames.flush(), *items]
 
-    def _step_to(self, time: float) -> list[Item]:
-        """Moves the clock to a frame's time. Returns what lay between."""
+    def _advance_clock(self, time: float) -> list[Item]:
+        """Moves the clock to a frame's time. Returns the gap that was skipped, with a remark if it means damage."""
         gap = time - self._clock
         if gap < -_RESTART_SECONDS:
             self._clock = time
         if gap <= _ROUNDING_SECONDS:
             return []
-        is_late_start = not self._has_sounded and time - (self._first_packet_time or 0) < _PRIMING_SECONDS
-        is_drift = gap < _DRIFT_SECONDS and self._clock - self._last_gap >= 1
+        is_late_start = not self._has_decoded_audio and time - (self._first_packet_time or 0) < _PRIMING_SECONDS
+        is_drift = gap < _DRIFT_SECONDS and self._clock - self._last_gap_time >= 1
         self._clock = time
-        self._last_gap = time if self._has_sounded else self._last_gap
+        self._last_gap_time = time if self._has_decoded_audio else self._last_gap_time
         if is_late_start or is_drift or self._losses.is_edit(gap):
             return [Gap(gap)]
         return [Remark(NoticeKind.DAMAGED, "audio is missing, or its clock jumps", gap), Gap(gap)]
 
 
-class _Frames:
-    """Decoded frames of one format, which become samples together. NumPy would take longer over each than FFmpeg."""
+class _FrameBuffer:
+    """Collects decoded frames of one format to convert together. For a single frame, NumPy is slower than FFmpeg."""
 
     def __init__(self, is_lossy: bool) -> None:
         self._is_lossy = is_lossy
         self._fifo = av.AudioFifo()
         self._format: tuple[object, ...] = ()
-        self._ends: list[int] = []  # of each frame
+        self._ends: list[int] = []  # where each frame ends, in samples
 
     def has_room_for(self, frame: Any) -> bool:
         return bool(self._ends) and self._ends[-1] < BLOCK_FRAMES and _format_of(frame) == self._format
@@ -183,8 +182,8 @@ class _Frames:
         self._fifo.write(frame)
         self._ends.append(self._fifo.samples)
 
-    def take(self) -> list[Item]:
-        """All that it holds, with silence and a remark in place of each frame of garbage."""
+    def flush(self) -> list[Item]:
+        """Empties the buffer, and returns its blocks. Each frame of garbage is replaced by silence and a remark."""
         whole = self._fifo.read()
         ends = self._ends
         self._fifo = av.AudioFifo()
@@ -208,7 +207,7 @@ def _format_of(frame: Any) -> tuple[object, ...]:
 
 
 def _is_garbage(samples: Floats) -> bool:
-    return not abs(samples).max(initial=0) < _LOUDEST
+    return not abs(samples).max(initial=0) < _GARBAGE_LEVEL
 
 
 def _block_of(frame: Any) -> Block:

@@ -1,4 +1,4 @@
-"""Sources of live audio: what they all have in common, and a file or a pipe as one."""
+"""Sources of live audio: their base class, and the source for a file or a pipe."""
 
 import contextlib
 import math
@@ -17,10 +17,11 @@ from wavo.audio.timeline import gathered
 from wavo.errors import AudioError
 from wavo.notices import Notice, warn_of
 
-# What every source of live audio has in common.
-
 BACKLOG_SECONDS = 5  # a reader with more audio than this waiting has fallen behind
 _POLL_SECONDS = 0.1
+_SLICES_PER_SECOND = 10
+_SECONDS_AHEAD = 60  # of audio in the queue; the reading thread waits while it is full
+_LONGEST_FILL_SECONDS = 10  # a gap up to this long is filled with silence; after a longer one the listener restarts
 
 T = TypeVar("T")
 
@@ -30,7 +31,7 @@ class Source(ABC):
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.notices: list[Notice] = []  # all are here once the blocks have ended
+        self.notices: list[Notice] = []  # complete once the blocks have ended
         self._is_stopped = False
 
     @abstractmethod
@@ -53,7 +54,7 @@ class Source(ABC):
 
 
 def take_waiting(waiting: queue.Queue[T], most: int | None = None) -> list[T]:
-    """Waits only briefly for the first item, so that the caller can notice a `stop`."""
+    """Takes up to `most` items from the queue. It waits only briefly for the first, so that a `stop` is noticed."""
     items = []
     with contextlib.suppress(queue.Empty):
         items.append(waiting.get(timeout=_POLL_SECONDS))
@@ -62,19 +63,14 @@ def take_waiting(waiting: queue.Queue[T], most: int | None = None) -> list[T]:
     return items
 
 
-# A file or a pipe, as a source of live audio.
-
-_SLICES_PER_SECOND = 10
-_SECONDS_AHEAD = 60  # then the reader waits
-_LONGEST_FILL_SECONDS = 10  # of a gap, with silence; after a longer one the listener starts afresh
-
-
 @dataclass(frozen=True)
 class _End:
     failure: AudioError | None
 
 
 class Playback(Source):
+    """A file or a pipe as a source of live audio, decoded on a thread of its own."""
+
     def __init__(self, recording: Recording) -> None:
         super().__init__(recording.name)
         self._waiting: queue.Queue[Block | _End] = queue.Queue(_SECONDS_AHEAD * _SLICES_PER_SECOND)
@@ -82,8 +78,8 @@ class Playback(Source):
         threading.Thread(target=self._read, args=(recording,), name="wavo-reader", daemon=True).start()
 
     def blocks(self) -> Iterator[Block]:
-        """Each holds what has arrived, up to a second of it."""
-        for items in self._seconds():
+        """Yields the audio that has arrived, in blocks of up to a second."""
+        for items in self._batches():
             yield from gathered(item for item in items if isinstance(item, Block))
             if items and isinstance(end := items[-1], _End):
                 warn_of(self.notices, self.name)
@@ -92,23 +88,24 @@ class Playback(Source):
                 return
 
     def close(self) -> None:
-        """A reader that is waiting on a silent pipe ends when that next gives data or closes."""
+        """Stops the reading thread. If that is blocked on a pipe, it ends when the pipe next gives data or closes."""
         self.stop()
         self._is_closed = True
         with contextlib.suppress(queue.Empty):
-            while True:  # a reader that is waiting for room must get some, to see that it is closed
+            while True:  # a thread that is blocked on the full queue must wake to see `_is_closed`
                 self._waiting.get_nowait()
 
-    def _seconds(self) -> Iterator[list[Block | _End]]:
+    def _batches(self) -> Iterator[list[Block | _End]]:
         while not self._is_stopped:
             yield take_waiting(self._waiting, _SLICES_PER_SECOND)
-        # What a pipe had delivered was already spoken; but a file is far ahead, and a stop must not wait for it all.
+        # Drain the queue, since a pipe's audio was already spoken; but only in part, since a file is read far ahead.
         seconds_waiting = math.ceil(self._waiting.qsize() / _SLICES_PER_SECOND)
         for _ in range(min(seconds_waiting, BACKLOG_SECONDS)):
             yield take_waiting(self._waiting, _SLICES_PER_SECOND)
 
     def _read(self, recording: Recording) -> None:
-        failure, seconds = None, 0.0
+        failure = None
+        seconds = 0.0
         try:
             for block in _slices(recording):
                 seconds += block.gap + block.seconds

@@ -1,4 +1,4 @@
-"""Finds the audio that FFmpeg passes over without an error, by setting its packets against the file's bytes."""
+"""Finds the audio that FFmpeg skips without an error, by comparing its packets with the file's bytes."""
 
 import math
 import re
@@ -12,26 +12,41 @@ from wavo.audio.parts import SLACK_BYTES, Part
 from wavo.audio.timeline import Gap, Item, Remark, cut_short
 from wavo.notices import NoticeKind
 
-# These have no container, so FFmpeg makes up their times and length, and wrongly if their rate varies.
+# Formats with no container. FFmpeg makes up their times and length, and wrongly if their bit rate varies.
 BARE_FRAMES = ("mp3", "aac", "loas", "ac3", "eac3", "amr")
 UNDECODABLE = "part of the audio is damaged, and cannot be decoded"
+TAGS = (b"TAG", b"LYRICSBEGIN")
 
-_MEASURED = ("ogg", "mpegts", "mpeg")  # their length is not stated, but taken from their last packets
-_HEADER_BYTES = 2048  # besides the codec's own and the tags, in a file with one stream
+_NO_STATED_LENGTH = ("ogg", "mpegts", "mpeg")  # FFmpeg takes their length from their last packets
+_HEADER_BYTES = 2048  # allowed in a file with one stream, besides the codec's own header and the tags
 _TAG_BYTES = 128
-_LEAST_SECONDS = 0.3  # that a count of bytes can vouch for
+_MIN_LOSS_SECONDS = 0.3  # a smaller loss cannot be proved by counting bytes
 _LONGEST_EDIT_SECONDS = 1.0
-_REORDERED_SECONDS = 2.0  # pictures are stored out of order by less
+_REORDERED_SECONDS = 2.0  # video frames are stored out of order by less than this
 _LENGTH_TOLERANCE = {"flac": 0.01, "mov": 0.1, "matroska": 0.1}  # in seconds, for a file with one stream
+
+_MP3_SIZE = re.compile(rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})|VBRI.{6}(.{4})", re.DOTALL)
+_MP3_KILOBITS = (  # by the index in a frame's header: in MPEG-2, and in MPEG-1
+    (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0),
+    (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0),
+)
+_ASF_PROPERTIES = re.compile(rb"\xa1\xdc\xab\x8c\x47\xa9\xcf\x11.{56}(.{24})", re.DOTALL)
+_MATROSKA_BLOCK_HEADER_BYTES = 4  # FFmpeg counts them in a packet's position, and not in its size
+_MATROSKA_BLOCK = (b"\xa3", b"\xa0", b"\x1f")  # the ID of a block, a block group or a cluster
+_MATROSKA_TRAILER = re.compile(rb"\x1c\x53\xbb\x6b|\x12\x54\xc3\x67|\x11\x4d\x9b\x74")  # cues, tags, or their index
+_OGG_HEADER = struct.Struct("<4sxBqII4xB")  # magic, flags, time, stream, page number, count of segment sizes
+_OGG_CONTINUED, _OGG_LAST = 1, 4  # a page's flags
 
 
 class Losses:
+    """Follows the packets of one part, and reports audio that is missing between them or at the end."""
+
     def __init__(self, container: Any, stream: Any, part: Part) -> None:
         self._part = part
         self._stream = stream
         self._format = container.format.name.partition(",")[0]
-        self._is_alone = len(container.streams) == 1
-        # FFmpeg calls the last packet of such a file corrupt, for being short.
+        self._is_only_stream = len(container.streams) == 1
+        # A CAF file may leave its size unstated. FFmpeg then calls its last packet corrupt, for being short.
         self.is_open_ended = self._format == "caf" and b"data" + b"\xff" * 8 in part.head
         self._has_picture = bool(container.streams.video)
         tags = [*container.metadata.values(), *stream.metadata.values()]
@@ -40,24 +55,24 @@ class Losses:
         self._stated_seconds = self._length_stated_by(container)
         # As integers, since arithmetic on fractions would take as long as decoding.
         self._time_bases = [(each.time_base or 0).as_integer_ratio() for each in container.streams]
-        self._pages = Pages(part)
-        self._last_time = 0.0  # that any stream's packets reach
-        self.last_byte = 0  # likewise
+        self._ogg_pages = _OggPages(part)
+        self._last_time = 0.0  # the latest time that any stream's packets reach
+        self.last_byte = 0  # the furthest byte that any stream's packets reach
         self._last_packet: Any = None  # of the audio
         self._audio_bytes = self._last_frame_end = 0  # of bare frames, without junk
-        self._other_times: dict[int, float] = {}  # the latest of each other stream
+        self._other_times: dict[int, float] = {}  # the latest time of each other stream
         self._restart_byte = 0  # where another stream's clock last began again
-        self._hole_time = -math.inf  # when bytes were last passed over
+        self._last_skip_time = -math.inf  # when FFmpeg last skipped bytes
 
     def before(self, packet: Any, seconds_read: float) -> list[Item]:
-        """Takes every stream's packets. Returns the audio that was lost just before this one."""
+        """Returns the audio that was lost just before this packet. Call it with the packets of every stream."""
         stream = packet.stream_index
         position = packet.pos
         numerator, denominator = self._time_bases[stream]
         time = (packet.pts or 0) * numerator / denominator
         self._last_time = max(self._last_time, time + (packet.duration or 0) * numerator / denominator)
         is_audio = stream == self._stream.index
-        if not is_audio and packet.pts is not None and self._format in _MEASURED:
+        if not is_audio and packet.pts is not None and self._format in _NO_STATED_LENGTH:
             if time < self._other_times.get(stream, time) - _REORDERED_SECONDS:
                 self._restart_byte = position or self.last_byte
             self._other_times[stream] = time
@@ -70,21 +85,22 @@ class Losses:
             lost = self._audio_lost(packet, position, time, seconds_read)
             self._last_packet = packet
         if self.last_byte and position - self.last_byte > _TAG_BYTES:
-            self._hole_time = self._last_time
+            self._last_skip_time = self._last_time
         self.last_byte = max(self.last_byte, position + packet.size)
         return lost
 
     def is_edit(self, gap: float) -> bool:
         """Whether a gap in the clock is where two clips were joined, the first with more picture than sound."""
-        is_whole = self._format == "mov" or (self._format == "matroska" and self._last_time - self._hole_time > 2)
+        is_whole = self._format == "mov" or (self._format == "matroska" and self._last_time - self._last_skip_time > 2)
         return gap < _LONGEST_EDIT_SECONDS and self._has_picture and is_whole
 
     def at_end(self, seconds_read: float, origin: float, failure: str | None) -> Iterator[Remark]:
-        missing = self._stated_seconds - max(self._last_time - (0 if self._format == "flac" else origin), seconds_read)
+        packet_seconds = self._last_time - (0 if self._format == "flac" else origin)
+        missing = self._stated_seconds - max(packet_seconds, seconds_read)
         if self._format == "mp3" and self._audio_bytes:
-            missing_bytes = mp3_size(self._part) - self._last_frame_end - SLACK_BYTES
+            missing_bytes = _mp3_size(self._part) - self._last_frame_end - SLACK_BYTES
             missing = seconds_read * missing_bytes / self._audio_bytes
-        tolerance = _LENGTH_TOLERANCE.get(self._format, 0.2) if self._is_alone else 0.5
+        tolerance = _LENGTH_TOLERANCE.get(self._format, 0.2) if self._is_only_stream else 0.5
         if failure:
             yield Remark(NoticeKind.UNREAD, f"the rest of the file cannot be read: {failure}", max(missing, 0))
         elif self._last_packet is not None and self._restart_byte > self._last_packet.pos:
@@ -93,24 +109,25 @@ class Losses:
             yield cut_short(max(missing, 0))
 
     def _length_stated_by(self, container: Any) -> float:
+        """The seconds that the file itself states, or 0. The length that FFmpeg gives is often only a guess."""
         if self._format == "asf":
-            return asf_seconds(self._part)
-        if self._format == "avi":  # its duration is scaled to the bytes that are there
+            return _asf_seconds(self._part)
+        if self._format == "avi":  # FFmpeg scales the duration to the bytes that are present
             is_stated = self._part.head[4:8] not in (b"\0" * 4, b"\xff" * 4)
             return max(float(each.frames * (each.time_base or 0)) for each in container.streams) if is_stated else 0.0
         if self._format == "caf" and self._stream.codec_context.name.startswith("pcm"):
-            return float(self._stream.frames / max(self._stream.rate, 1))  # its duration is of what is there
+            return float(self._stream.frames / max(self._stream.rate, 1))  # FFmpeg's duration omits what is cut
         bit_rates = [stream.codec_context.bit_rate or 0 for stream in container.streams if stream.codec_context]
         is_guessed = container.bit_rate and container.bit_rate == sum(bit_rates)
         is_fragmented = self._format == "mov" and b"mvex" in self._part.head
-        if is_guessed or is_fragmented or self._format in (*BARE_FRAMES, *_MEASURED):
+        if is_guessed or is_fragmented or self._format in (*BARE_FRAMES, *_NO_STATED_LENGTH):
             return 0.0
         return float((container.duration or 0) / av.time_base)
 
     def _audio_lost(self, packet: Any, position: int, time: float, seconds_read: float) -> list[Item]:
-        if self._format == "ogg" and not self._pages.is_whole_up_to(position):
+        if self._format == "ogg" and not self._ogg_pages.is_whole_up_to(position):
             return [Remark(NoticeKind.DAMAGED, UNDECODABLE, 0)]
-        least = 0 if self._format == "flac" else _LEAST_SECONDS
+        least = 0 if self._format == "flac" else _MIN_LOSS_SECONDS
         if not self.last_byte and (seconds := self._lost_at_start(packet, position, time)) > least:
             return [Remark(NoticeKind.DAMAGED, UNDECODABLE, seconds)]
         if self._format in BARE_FRAMES and (seconds := self._lost_to_junk(packet, position, seconds_read)):
@@ -124,7 +141,7 @@ class Losses:
             return 0.0 if first == bytes(packet) and not is_numbered_zero else time
         if self._format == "asf":
             return time
-        if not self._is_alone or not self._bytes_per_second:
+        if not self._is_only_stream or not self._bytes_per_second:
             return 0.0
         unexplained = (position - self._header_bytes) / self._bytes_per_second
         if self._format == "matroska":  # it may start late, or after a large header; only both together are a loss
@@ -132,86 +149,65 @@ class Losses:
         return unexplained if self._format in (*BARE_FRAMES, "mpegts") else 0.0
 
     def _lost_to_junk(self, packet: Any, position: int, seconds_read: float) -> float:
-        """About how much audio the bytes between two frames stand in place of. The decoder skips zeros."""
+        """Estimates the seconds of audio that junk before this frame has replaced. Leading zeros count as junk."""
         frame_bytes = len(bytes(packet).lstrip(b"\0"))
         junk_bytes = position + packet.size - frame_bytes - self.last_byte
         bytes_before = self._audio_bytes
-        self._audio_bytes = self._audio_bytes + frame_bytes
+        self._audio_bytes += frame_bytes
         self._last_frame_end = position + packet.size if frame_bytes else self._last_frame_end
         is_loss = junk_bytes > _TAG_BYTES and frame_bytes and bytes_before
         return float(seconds_read * junk_bytes / bytes_before) if is_loss else 0.0
 
     def _has_broken_end(self) -> bool:
+        """Whether the file's last bytes show that it was cut short. Only for Ogg, and files that state no length."""
         if self._format == "ogg":
-            return not self._pages.is_whole_to_end()
+            return not self._ogg_pages.is_whole_to_end()
         if self._stated_seconds or self._last_packet is None:
             return False
-        return has_broken_end(self._format, self._part, self.last_byte, self._last_packet)
-
-
-# How each format shows that it was cut short. The length that FFmpeg gives is often only a guess.
-
-_MP3_SIZE = re.compile(rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})|VBRI.{6}(.{4})", re.DOTALL)
-_MP3_KILOBITS = (  # by the index in a frame's header: in MPEG-2, and in MPEG-1
-    (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0),
-    (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0),
-)
-_ASF_PROPERTIES = re.compile(rb"\xa1\xdc\xab\x8c\x47\xa9\xcf\x11.{56}(.{24})", re.DOTALL)
-_MATROSKA_BLOCK_HEADER_BYTES = 4  # FFmpeg counts them in a packet's position, and not in its size
-_MATROSKA_BLOCK = (b"\xa3", b"\xa0", b"\x1f")  # or a group or a cluster of them
-_MATROSKA_TRAILER = re.compile(rb"\x1c\x53\xbb\x6b|\x12\x54\xc3\x67|\x11\x4d\x9b\x74")  # cues, tags, or their index
-TAGS = (b"TAG", b"LYRICSBEGIN")
+        rest = self._part.bytes_at(self.last_byte, SLACK_BYTES)
+        data = bytes(self._last_packet)
+        seconds = seconds_of(self._last_packet)
+        codec = self._last_packet.stream.codec_context
+        match self._format:
+            case "mpegts":
+                layouts = ((188, 188), (192, 188), (204, 204))  # packet size, and the sync byte's offset from the end
+                end = self._part.size
+                return all(end % size or self._part.bytes_at(end - mark, 1) != b"G" for size, mark in layouts)
+            case "matroska":
+                is_junk = len(rest) == SLACK_BYTES and not _MATROSKA_TRAILER.search(rest)
+                return is_junk or rest[_MATROSKA_BLOCK_HEADER_BYTES:].startswith(_MATROSKA_BLOCK)
+            case "mov":
+                return bool(rest) and (rest[4:8] == b"moof" or not rest[4:8].isalpha())
+            case "mp3" if len(data) > 2 and data[0] == 0xFF and data[1] & 0xE6 == 0xE2:  # layer 3
+                return len(data) < int(_MP3_KILOBITS[data[1] >> 3 & 1][data[2] >> 4] * 1000 / 8 * seconds)
+            case "ac3" if len(data) < 0.9 * (codec.bit_rate or 0) / 8 * seconds:
+                return True
+            case "flac" if len(data) > SLACK_BYTES + seconds * codec.rate * codec.channels * codec.format.bytes:
+                return True  # no frame is larger than its samples
+            case "mp3" | "aac" | "ac3" | "eac3" | "flac":
+                return any(rest) and not rest.startswith((*TAGS, b"ID3", b"APETAGEX"))
+        return False
 
 
 def seconds_of(packet: Any) -> float:
     return float((packet.duration or 0) * (packet.time_base or 0))
 
 
-def mp3_size(part: Part) -> int:
-    """In bytes, if its first frame states it."""
+def _mp3_size(part: Part) -> int:
+    """The size in bytes that an MP3's first frame states, or 0."""
     found = _MP3_SIZE.search(part.head[:200])
     return int.from_bytes(found[1] or found[2], "big") if found else 0
 
 
-def asf_seconds(part: Part) -> float:
+def _asf_seconds(part: Part) -> float:
     found = _ASF_PROPERTIES.search(part.head)
     hundreds_of_nanoseconds, preroll_milliseconds = struct.unpack("<Q8xQ", found[1]) if found else (0, 0)
     return float(max(hundreds_of_nanoseconds / 1e7 - preroll_milliseconds / 1e3, 0))
 
 
-def has_broken_end(container_format: str, part: Part, last_byte: int, last_packet: Any) -> bool:
-    """For a file that states no length: whether its last packet is partial, or is followed by one that is."""
-    rest = part.bytes_at(last_byte, SLACK_BYTES)
-    data = bytes(last_packet)
-    seconds = seconds_of(last_packet)
-    codec = last_packet.stream.codec_context
-    match container_format:
-        case "mpegts":
-            layouts = ((188, 188), (192, 188), (204, 204))  # a packet's size, and how far from its end it has its mark
-            return all(part.size % size or part.bytes_at(part.size - mark, 1) != b"G" for size, mark in layouts)
-        case "matroska":
-            is_junk = len(rest) == SLACK_BYTES and not _MATROSKA_TRAILER.search(rest)
-            return is_junk or rest[_MATROSKA_BLOCK_HEADER_BYTES:].startswith(_MATROSKA_BLOCK)
-        case "mov":
-            return bool(rest) and (rest[4:8] == b"moof" or not rest[4:8].isalpha())
-        case "mp3" if len(data) > 2 and data[0] == 0xFF and data[1] & 0xE6 == 0xE2:  # layer 3
-            return len(data) < int(_MP3_KILOBITS[data[1] >> 3 & 1][data[2] >> 4] * 1000 / 8 * seconds)
-        case "ac3" if len(data) < 0.9 * (codec.bit_rate or 0) / 8 * seconds:
-            return True
-        case "flac" if len(data) > SLACK_BYTES + seconds * codec.rate * codec.channels * codec.format.bytes:
-            return True  # no frame is larger than its samples
-        case "mp3" | "aac" | "ac3" | "eac3" | "flac":
-            return any(rest) and not rest.startswith((*TAGS, b"ID3", b"APETAGEX"))
-    return False
+class _OggPages:
+    """Follows an Ogg stream's numbered pages. FFmpeg drops damaged pages, often with no gap in its timestamps."""
 
-
-# Follows an Ogg stream's numbered pages. FFmpeg drops those that are damaged, and often closes up the time.
-
-_HEADER = struct.Struct("<4sxBqII4xB")  # magic, flags, time, stream, number, and how many segment sizes follow
-_CONTINUED, _LAST = 1, 4
-
-
-class Pages:
     def __init__(self, part: Part) -> None:
         self._part = part
         self._position = 0  # of the page in which the latest packet began
@@ -223,7 +219,7 @@ class Pages:
         return position <= before or self._is_whole(before, position, stream_at=position)
 
     def is_whole_to_end(self) -> bool:
-        """The last page should be marked, but many phones leave that out."""
+        """Whether no page is lost or cut after the latest packet. Many phones omit the last page's flag."""
         return self._is_whole(self._position, self._part.size, stream_at=self._position)
 
     def _is_whole(self, start: int, stop: int, stream_at: int) -> bool:
@@ -231,19 +227,20 @@ class Pages:
         expected = None
         position = start
         while position <= stop and position < self._part.size:
-            page = self._part.bytes_at(position, _HEADER.size + 255)
-            magic, flags, time, stream, number, segments = _HEADER.unpack_from(page.ljust(_HEADER.size))
-            sizes = page[_HEADER.size :][:segments]
+            page = self._part.bytes_at(position, _OGG_HEADER.size + 255)
+            magic, flags, time, stream, number, segments = _OGG_HEADER.unpack_from(page.ljust(_OGG_HEADER.size))
+            sizes = page[_OGG_HEADER.size :][:segments]
             if magic != b"OggS":
                 return False
             is_ours = stream.to_bytes(4, "little") == wanted
-            begins_packets = time > 0 and sum(size < 255 for size in sizes) > flags & _CONTINUED
-            if is_ours and (expected not in (None, number) or (start < position < stop and begins_packets)):
+            begins_packets = time > 0 and sum(size < 255 for size in sizes) > (flags & _OGG_CONTINUED)
+            was_skipped = start < position < stop and begins_packets  # FFmpeg gave none of this page's packets
+            if is_ours and (expected not in (None, number) or was_skipped):
                 return False
             if position == stop:
                 return True
             expected = number + 1 if is_ours else expected
-            position += _HEADER.size + segments + sum(sizes)
-            if is_ours and flags & _LAST and stop == self._part.size:
+            position += _OGG_HEADER.size + segments + sum(sizes)
+            if is_ours and flags & _OGG_LAST and stop == self._part.size:
                 return bool(position <= stop)
         return position == stop

@@ -12,14 +12,15 @@ from wavo.errors import AudioError, reason, warn
 _CALLBACKS_PER_SECOND = 50
 _START_SECONDS = 10.0  # a wireless headset must first change its mode
 _STALL_SECONDS = 3.0
-_UNUSED_SECONDS = 1.0  # of digital silence, which no live microphone gives
+_UNUSED_CHANNEL_SECONDS = 1.0  # of digital silence, which no live microphone gives
 _SILENT_SECONDS = 3.0
 _SOUND_SERVERS = ("default", "sysdefault", "pulse", "pipewire")  # they offer any number of channels
 
 
 class Microphone(Source):
+    """Records from the moment it is made. `wanted` is a device's index or part of its name; `channel` counts from 1."""
+
     def __init__(self, wanted: str | int | None, channel: int | None = None) -> None:
-        """Starts recording. `wanted` is an index or part of a name; `channel`, from 1, is one that must be there."""
         device = _choose(wanted)
         super().__init__(device["name"])
         self._rate = round(device["default_samplerate"])
@@ -27,17 +28,17 @@ class Microphone(Source):
         self._was_behind = False
         self._opening_silence: float | None = 0.0  # in seconds; None once there has been sound, or a warning
 
-        # An interface puts what the computer plays on its later channels.
         self._index = device["index"]
+        # Begin with two channels, or up to `channel`: an audio interface puts the computer's output on the later ones.
         all_channels = min(device["max_input_channels"], MAX_CHANNELS)
         channels = min(all_channels, max(2, channel or 0))
         may_widen = channels < all_channels and not channel and self.name not in _SOUND_SERVERS
-        self._wider = all_channels if may_widen else None
+        self._fallback_channels = all_channels if may_widen else None  # opened if the first two are silent
         self._open(channels)
 
     def blocks(self) -> Iterator[Block]:
-        """Each holds all that has arrived, so that a slow reader skips work and never audio."""
-        held: list[Block] = []  # silence, until the channels are settled: a stream cannot change them
+        """Yields all the waiting audio as one block, so that a slow reader makes fewer passes and loses no audio."""
+        held: list[Block] = []  # opening silence, held until the channel count is final: a stream cannot change it
         deadline = time.monotonic() + _START_SECONDS
         while not self._is_stopped:
             if not (audio := take_waiting(self._waiting)):
@@ -46,19 +47,19 @@ class Microphone(Source):
                     raise AudioError(f"microphone {self.name}: no audio is arriving; {remedy}")
                 continue
             block = joined(held + audio)
-            patience = _STALL_SECONDS
-            if not self._wider or block.samples.any():
+            timeout = _STALL_SECONDS
+            if not self._fallback_channels or block.samples.any():
                 held = []
-                self._wider = None
+                self._fallback_channels = None
                 yield self._checked(block)
-            elif block.seconds < _UNUSED_SECONDS:
+            elif block.seconds < _UNUSED_CHANNEL_SECONDS:
                 held = [block]
             else:
-                self._widen(self._wider)
+                self._widen(self._fallback_channels)
                 held = []
-                self._wider = None
-                patience = _START_SECONDS
-            deadline = time.monotonic() + patience
+                self._fallback_channels = None
+                timeout = _START_SECONDS
+            deadline = time.monotonic() + timeout
         if audio := held + take_waiting(self._waiting):
             yield self._checked(joined(audio))
 
@@ -94,7 +95,7 @@ class Microphone(Source):
         self._waiting.put(Block(samples.copy(), self._rate))
 
     def _checked(self, block: Block) -> Block:
-        """Warns of whatever the block shows to be amiss."""
+        """Returns the block, after warning of any backlog, dropped audio or opening silence."""
         seconds = block.seconds
         is_behind = seconds > BACKLOG_SECONDS
         if is_behind and not self._was_behind:

@@ -9,14 +9,14 @@ from wavo.audio.samples import NO_SAMPLES, SAMPLE_RATE, Block
 from wavo.errors import AudioError
 from wavo.graph.weights import Floats
 
-# The weight of the loudspeakers around the centre, where dialogue is; and theirs while the centre is faint.
-_AROUND, _AROUND_FAINT_CENTRE = 0.01, 0.3
-_FAINT = 10 ** (-15 / 10)  # of the loudest one's power: no film puts dialogue so far under its music
-_CENTRE_FADE = 10 ** (-2 / 10)  # in a second, so that a pause in the dialogue lets no music in
+_SURROUND_GAIN = 0.01  # for every loudspeaker but the centre, which carries the dialogue
+_SURROUND_GAIN_IF_FAINT = 0.3  # the same, while the centre is faint
+_FAINT_RATIO = 10 ** (-15 / 10)  # of the loudest channel's power: no film puts dialogue so far under its music
+_CENTRE_DECAY = 10 ** (-2 / 10)  # of the centre's peak power, per second; a pause in the dialogue lets no music in
 
 
 def _is_surround(layout: tuple[str, ...]) -> bool:
-    """Three or four channels with no subwoofer are more often microphones than loudspeakers."""
+    """Whether the channels are a film's. Three or four with no subwoofer are more often separate microphones."""
     return "FC" in layout and ("LFE" in layout or len(layout) > 4)
 
 
@@ -49,23 +49,23 @@ class Mono16k:
         self._resampler = None
         return resampler.resample_chunk(NO_SAMPLES, last=True) if resampler else NO_SAMPLES
 
-    def _dialogue_first(self, block: Block) -> Floats:
+    def _mix_surround(self, block: Block) -> Floats:
         centre = block.samples[:, block.layout.index("FC")]
         around: Floats = np.einsum("ij->i", block.samples) - centre
-        self._centre_power = max(float(centre.var()), self._centre_power * _CENTRE_FADE**block.seconds)
-        is_faint = self._centre_power < _FAINT * block.samples.var(axis=0).max()
-        return centre + around * (_AROUND_FAINT_CENTRE if is_faint else _AROUND)
+        self._centre_power = max(float(centre.var()), self._centre_power * _CENTRE_DECAY**block.seconds)
+        is_faint = self._centre_power < _FAINT_RATIO * block.samples.var(axis=0).max()
+        return centre + around * (_SURROUND_GAIN_IF_FAINT if is_faint else _SURROUND_GAIN)
 
     def _mix(self, block: Block) -> Floats:
-        """The mean of the channels, with those that oppose the loudest turned over, lest they cancel it."""
+        """Returns the chosen channel, or else the mean. Channels in antiphase to the loudest are inverted first."""
         samples = block.samples
-        channels = block.samples.shape[1]
+        channels = samples.shape[1]
         if self._channel and self._channel > channels:
             raise AudioError(f"{self._name}: channel {self._channel} was asked for, but it has only {channels}")
         if self._channel or channels == 1 or not len(samples):
             return samples[:, (self._channel or 1) - 1]
         if _is_surround(block.layout):
-            return self._dialogue_first(block)
+            return self._mix_surround(block)
         if len(self._signs) != channels:
             self._covariance = np.zeros((channels, channels))
             self._signs = np.ones(channels, np.float32)
@@ -81,14 +81,15 @@ class Mono16k:
             self._signs = np.ones(channels, np.float32)
         mixed: Floats = samples[:, 0]
         for channel in range(1, channels):  # a matrix product would wake BLAS's threads, which then spin
-            mixed = (np.add if self._signs[channel] == self._signs[0] else np.subtract)(mixed, samples[:, channel])
+            combine = np.add if self._signs[channel] == self._signs[0] else np.subtract
+            mixed = combine(mixed, samples[:, channel])
         mixed *= self._signs[0] / channels
         return mixed
 
 
 class Mixed(NamedTuple):
-    gap: int  # samples that pass before it
-    mixes: list[Floats]  # one, or one for each channel
+    gap: int  # the length of the gap before this audio, in samples
+    mixes: list[Floats]  # the mono mix, or one array for each channel
 
 
 def mixed(blocks: Iterable[Block], name: str, channel: int | None, split_channels: bool) -> Iterator[Mixed]:

@@ -1,4 +1,4 @@
-"""Finds the files inside one that was made by joining them, since a decoder stops at the first or garbles the rest."""
+"""Splits a concatenation of audio files into parts, since a decoder stops at the first file or garbles the rest."""
 
 import io
 import re
@@ -23,30 +23,30 @@ _SIGNATURES = [
     )
 ]
 _TAG = re.compile(rb"ID3[\x02-\x04]\0.[\0-\x7f]{4}|APETAGEX", re.DOTALL)
-_ANY = re.compile(b"|".join(pattern.pattern for pattern in (*_SIGNATURES, _TAG)), re.DOTALL)
+_SIGNATURE_OR_TAG = re.compile(b"|".join(pattern.pattern for pattern in (*_SIGNATURES, _TAG)), re.DOTALL)
 _FRAME_SYNC = re.compile(rb"\xff[\xe2-\xfd]|\x0b\x77")  # MP3, MP2, AAC, AC-3: frames with no container
 _LATER_OGG_PAGE = re.compile(rb"OggS\0[^\x02]")
-_CHUNK_NAME = re.compile(rb"\0?[A-Za-z_][ -~]{2}")  # or a tag's, after a byte of padding
+_CHUNK_NAME = re.compile(rb"\0?[A-Za-z_][ -~]{2}")  # the ID of a RIFF chunk or a tag, perhaps after a byte of padding
 
 HEAD_BYTES = 64  # enough for any signature
 _ID3V1_BYTES = 128
 _SCAN_BYTES = 1 << 20
-SLACK_BYTES = 1024  # too few to hold a word
+SLACK_BYTES = 1024  # too few bytes to hold a spoken word
 
 
 def has_signature(head: bytes) -> bool:
-    return bool(_ANY.match(head))
+    return bool(_SIGNATURE_OR_TAG.match(head))
 
 
 def has_frame_sync(head: bytes) -> bool:
-    """Raw samples may begin so too."""
+    """Whether the bytes begin like an MP3, AAC or AC-3 frame. Raw samples can match by chance."""
     return bool(_FRAME_SYNC.match(head))
 
 
 class Part:
-    """A view that a decoder can take for a whole file. It has no name, so that its content alone decides.
+    """A file-like view of one of the concatenated files. It has no name, so decoders judge its format by content.
 
-    It ends where another file begins, which is found only as it is read, so a large file costs no scan.
+    The part ends where the next file begins. That place is found during reading, so a large file needs no extra scan.
     """
 
     def __init__(self, file: BinaryIO, start: int) -> None:
@@ -54,14 +54,15 @@ class Part:
         self._file_size = self._stop = file.seek(0, io.SEEK_END)
         self._start = self._position = self._after_tags(start)
         self.head = self.bytes_at(0, 4096)
-        self.is_marked = self._start > start or has_signature(self.head)
+        self.has_tag_or_signature = self._start > start or has_signature(self.head)
         self.header_size = self._flac_header_size() if self.head.startswith(b"fLaC") else 0
         if self.header_size and self.bytes_at(self.size - _ID3V1_BYTES, 3) == b"TAG":
-            self._stop -= _ID3V1_BYTES  # FFmpeg 7 takes it for a part of the last frame, and loses both
+            self._stop -= _ID3V1_BYTES  # FFmpeg 7 takes an ID3v1 tag for part of the last frame, and loses both
         self._signature = next((known for known in _SIGNATURES if known.match(self.head)), None)
-        if self.header_size or has_frame_sync(self.head.lstrip(b"\0")):  # unlike a container, it holds no other kind
-            self._signature = _ANY
-        later_page = self.head.startswith(b"OggS") and _LATER_OGG_PAGE.search(self.head)  # each track has a first
+        # A container may hold other formats, so only its own signature ends it. Any signature ends FLAC or bare frames.
+        if self.header_size or has_frame_sync(self.head.lstrip(b"\0")):
+            self._signature = _SIGNATURE_OR_TAG
+        later_page = self.head.startswith(b"OggS") and _LATER_OGG_PAGE.search(self.head)  # each track has a first page
         self._scan_from = self._start + (later_page.start() if later_page else max(self.header_size, 1))
 
     @property
@@ -72,7 +73,7 @@ class Part:
         return self._file_bytes(self._start + offset, min(count, self.size - offset))
 
     def find(self, data: bytes, offset: int) -> int:
-        """Where these bytes next lie; or the offset, if they are nowhere."""
+        """Returns the position of `data` at or after `offset`, or `offset` itself if `data` is not found."""
         if self.bytes_at(offset, len(data)) == data:
             return offset
         for start in range(offset, self.size, _SCAN_BYTES):
@@ -85,15 +86,16 @@ class Part:
             pass
         self.seek(0)
 
-    def or_following(self) -> "Part | None":
-        """Itself, unless it is only a tag."""
+    def unless_only_tag(self) -> "Part | None":
+        """Returns this part, or the following one if this part holds only a tag."""
         return self if has_signature(self.head) or self.has_data_at(0) else self.following(0)
 
     def following(self, offset: int) -> "Part | None":
-        """The next file, if one begins after this offset."""
+        """Returns the first part that begins after `offset`, if any, and ends this part there."""
         position = max(self._start + offset, self._scan_from)
         while position < self._file_size:
-            if not (found := _ANY.search(self._file_bytes(position, _SCAN_BYTES + HEAD_BYTES))):
+            found = _SIGNATURE_OR_TAG.search(self._file_bytes(position, _SCAN_BYTES + HEAD_BYTES))
+            if not found:
                 position += _SCAN_BYTES
                 continue
             part = Part(self._file, position + found.start())
@@ -104,7 +106,7 @@ class Part:
         return None
 
     def has_data_at(self, offset: int) -> bool:
-        """Whether there is more than a chunk, a tag or padding from there on."""
+        """Whether the bytes from `offset` on are more than a metadata chunk, a tag or padding."""
         if self.size - offset < SLACK_BYTES or _CHUNK_NAME.match(self.bytes_at(offset, 4)):
             return False
         return any(self.bytes_at(at, _SCAN_BYTES).strip(b"\0") for at in range(offset, self.size, _SCAN_BYTES))
@@ -136,7 +138,7 @@ class Part:
         return self._file.read(count)
 
     def _flac_header_size(self) -> int:
-        """Its blocks may keep the header of the file that it was made from."""
+        """The size of FLAC's metadata. It may embed the source file's header, which must not start a new part."""
         size = 4
         is_last = False
         while not is_last and len(block := self.bytes_at(size, 4)) == 4 and any(block):
@@ -148,8 +150,9 @@ class Part:
         while _TAG.match(header := self._file_bytes(position, 32).ljust(32, b"\0")):
             if header.startswith(b"ID3"):
                 has_footer = header[5] & 0x10
-                position += (20 if has_footer else 10) + sum(byte << 7 * (3 - i) for i, byte in enumerate(header[6:10]))
+                body_size = sum(byte << 7 * (3 - i) for i, byte in enumerate(header[6:10]))  # 7 bits to a byte
+                position += (20 if has_footer else 10) + body_size
             else:
-                is_header = header[23] & 0x20  # or else the tag has only a footer, and this is it
+                is_header = header[23] & 0x20  # an APE tag may have only a footer
                 position += 32 + (int.from_bytes(header[12:16], "little") if is_header else 0)
         return position

@@ -1,4 +1,4 @@
-"""Opens a recording, whatever it is, as a stream of blocks and a list of notices."""
+"""Opens any recording as a stream of blocks and a list of notices, and chooses a decoder for each part of a file."""
 
 from __future__ import annotations
 
@@ -23,19 +23,30 @@ from wavo.audio.samples import Block
 from wavo.audio.sndfile import SoundFile
 from wavo.audio.timeline import Item, Remark, Timeline, gathered
 from wavo.audio.tracks import require_track
-from wavo.audio.wav import Pipe
 from wavo.errors import AudioError, reason
 from wavo.notices import NoticeKind, Notices
 
 if TYPE_CHECKING:
     from wavo.audio.ffmpeg import Container
 
-
 Audio = ArrayLike | str | os.PathLike[str] | BinaryIO | bytes | bytearray | memoryview | Iterator[ArrayLike]
+
+_HEADERLESS = {  # telephone systems' files, by extension: FFmpeg's name for the format, and the rate
+    ".g722": ("g722", 16000),
+    **dict.fromkeys((".ul", ".ulaw", ".mulaw"), ("mulaw", 8000)),
+    **dict.fromkeys((".al", ".alaw"), ("alaw", 8000)),
+    ".gsm": ("gsm", 8000),
+}
+_PROBE_BYTES = 8192
+_LOCK_WAIT_SECONDS = 0.1  # after this long, a thread decodes without the lock
 
 
 class Recording:
-    """Nothing is opened until the first block is asked for."""
+    """A file, an array or an iterator of arrays, as blocks. Nothing is opened until the first block is asked for.
+
+    With `raw`, a file is read as it arrives, and is taken for 16-bit PCM if it has no known format.
+    Of several tracks, one in `language` is read, unless `track` names another.
+    """
 
     def __init__(
         self,
@@ -48,10 +59,6 @@ class Recording:
         start: float = 0.0,
         end: float = math.inf,
     ) -> None:
-        """With `raw`, a file is read as it arrives, and if it is in no format it is 16-bit PCM.
-
-        Of several tracks, one in `language` is read, unless `track` picks another.
-        """
         self._audio = io.BytesIO(audio) if is_encoded_file(audio) else audio  # type: ignore[arg-type]
         self._sample_rate = sample_rate
         self._raw = raw
@@ -60,17 +67,15 @@ class Recording:
         self._end = end
         self.is_file = isinstance(self._audio, str | os.PathLike) or hasattr(self._audio, "read")
         self.source = _source_of(audio) if self.is_file else None
-        is_stdin = (
-            self.is_file and getattr(audio, "name", None) == 0
-        )  # one opened by its descriptor has that for a name
+        is_stdin = self.is_file and getattr(audio, "name", None) == 0  # a file opened by descriptor is named by it
         self.name = self.source or ("stdin" if is_stdin else "audio")
         self.notices = Notices()
-        self._decoder = Decoder(self.name, track, language)
+        self._decoder = _FileDecoder(self.name, track, language)
         self._array_seconds: float | None = None
 
     @property
     def seconds(self) -> float | None:
-        """Where the blocks will end, if that is known once it is open. A header may be wrong."""
+        """The time at which the blocks will end, if known. It is unknown before opening, and a header may be wrong."""
         stated = self._decoder.seconds or self._array_seconds
         return min(stated, self._end) if stated else None
 
@@ -83,7 +88,7 @@ class Recording:
                 yield block
         if is_empty and 0 < timeline.now <= self._start:
             raise AudioError(f"{self.name}: it ends at {timeline.now:.1f} s, before the start that was asked for")
-        if not is_empty and not timeline.has_sound_samples:
+        if not is_empty and not timeline.has_valid_samples:
             self.notices = Notices()  # nothing was repaired after all
             raise AudioError(f"{self.name}: all its samples are NaN, infinite or absurdly large")
 
@@ -116,7 +121,7 @@ class Recording:
 
 
 def is_encoded_file(audio: object) -> bool:
-    """A view of an array holds samples, even if they are bytes."""
+    """Whether `audio` is the bytes of a file. A memoryview of an array holds samples, even if they are 8-bit."""
     if isinstance(audio, memoryview):
         return audio.format in ("B", "c") and audio.ndim == 1 and not isinstance(audio.obj, np.ndarray | array.array)
     return isinstance(audio, bytes | bytearray)
@@ -127,57 +132,47 @@ def _source_of(file: object) -> str | None:
     return name if isinstance(name, str) else None
 
 
-# Gives each part of a file to the decoder that suits it.
+class _FileDecoder:
+    """Gives each part of a file to the decoder that suits it: wavo's WAV reader, libsndfile or FFmpeg."""
 
-_HEADERLESS = {  # telephone systems' files, by extension: FFmpeg's name for the format, and the rate
-    ".g722": ("g722", 16000),
-    **dict.fromkeys((".ul", ".ulaw", ".mulaw"), ("mulaw", 8000)),
-    **dict.fromkeys((".al", ".alaw"), ("alaw", 8000)),
-    ".gsm": ("gsm", 8000),
-}
-_PROBE_BYTES = 8192
-
-_TURN_SECONDS = 0.1  # after which a thread decodes out of turn
-
-
-class Decoder:
     def __init__(self, name: str, track: int | None, language: str | None) -> None:
         self._name = name
         self._track = track
         self._language = language
-        self.seconds: float | None = None  # as the headers so far state it
+        self.seconds: float | None = None  # the total length that the headers so far state
 
     def items(self, file: BinaryIO, raw_rate: int | None) -> Iterator[Item]:
-        """With `raw_rate`, the file is read as it arrives, and is 16-bit PCM unless it shows itself to be more."""
-        pipe = Pipe(file)
+        """Decodes the file. With `raw_rate`, it is read as it arrives, and is 16-bit PCM unless it has a format."""
+        pipe = wav.Pipe(file)
         is_live = raw_rate is not None
         if not pipe.peek(1):
             raise AudioError(f"{self._name}: the file is empty")
         is_first = True
         while pcm := wav.read_header(pipe, self._name):
             require_track(self._name, self._track, 1)
-            self.seconds = (self.seconds or 0) + (pcm.seconds_in(pcm.size) if pcm.size else 0) or None
+            stated = pcm.seconds_in(pcm.size) if pcm.size else 0
+            self.seconds = ((self.seconds or 0) + stated) or None
             yield from wav.Samples(pipe, pcm, eager=is_live).items()
             is_first = False
         if raw_rate and is_first:
             if not _is_encoded(pipe):
                 yield from wav.Samples(pipe, wav.Pcm(raw_rate), eager=True).items()
                 return
-            if not pipe.is_seekable and pipe.peek(12)[8:] != b"WAVE":  # it would be silent until the pipe closed
+            if not pipe.is_seekable and pipe.peek(12)[8:] != b"WAVE":  # nothing would be decoded until the pipe closed
                 remedy = "give the file by name, use `wavo transcribe -`, or convert it with `ffmpeg -i - -f wav -`"
                 raise AudioError(f"{self._name}: a live pipe must be WAV or raw PCM, and this is encoded; {remedy}")
         if is_first or has_signature(pipe.peek(HEAD_BYTES)):
             with pipe.rest() as (whole, start):
-                part = Part(whole, start)
-                yield from _in_turns(gathered(self._parts(part if is_first else part.or_following(), is_first)))
+                part = Part(whole, start) if is_first else Part(whole, start).unless_only_tag()
+                yield from _one_thread_at_a_time(gathered(self._parts(part, is_first)))
 
     def _parts(self, part: Part | None, is_first: bool) -> Iterator[Item]:
         while part:
             try:
                 with contextlib.closing(self._open(part, is_first)) as reader:
                     before = self.seconds or 0
-                    for item in reader.items():  # it may correct its length as it goes
-                        self.seconds = before + (reader.seconds or 0) or None
+                    for item in reader.items():  # the reader may correct its length as it goes
+                        self.seconds = (before + (reader.seconds or 0)) or None
                         yield item
                     part = part.following(reader.bytes_used)
                     yield from reader.remarks_on_rest()
@@ -195,15 +190,15 @@ class Decoder:
             return sound
         from wavo.audio.ffmpeg import Container  # FFmpeg is slow to import
 
-        headerless = None if part.is_marked else _HEADERLESS.get(PurePath(self._name).suffix.lower())
+        headerless = None if part.has_tag_or_signature else _HEADERLESS.get(PurePath(self._name).suffix.lower())
         return Container(part, self._name, self._track, self._language, headerless, is_first)
 
 
-def _is_encoded(pipe: Pipe) -> bool:
+def _is_encoded(pipe: wav.Pipe) -> bool:
     head = pipe.peek(HEAD_BYTES)
     if has_signature(head):
         return True
-    # Taken for samples, a stream that was joined in the middle of a frame is a deafening noise.
+    # An encoded stream that begins in the middle of a frame has no signature, but as PCM it is very loud noise.
     is_deafening = bool(np.abs(np.frombuffer(head, "<i2", len(head) // 2) / 32768).sum() > 0.2 * HEAD_BYTES / 2)
     if not (has_frame_sync(head) or head.startswith(b"G") or is_deafening):  # a transport stream begins with a G
         return False
@@ -212,22 +207,21 @@ def _is_encoded(pipe: Pipe) -> bool:
     return is_decodable(pipe.peek(_PROBE_BYTES))
 
 
-def _in_turns(items: Iterator[Item]) -> Iterator[Item]:
-    """FFmpeg lets go of the GIL for each packet, so threads that decode at once would mostly be handing it over."""
-    turn = _turn(os.getpid())
+def _one_thread_at_a_time(items: Iterator[Item]) -> Iterator[Item]:
+    """Decodes each item under a lock. FFmpeg releases the GIL for each packet, so threads would mostly fight for it."""
+    lock = _decoding_lock(os.getpid())
     while True:
-        has_turn = turn.acquire(timeout=_TURN_SECONDS)
+        is_locked = lock.acquire(timeout=_LOCK_WAIT_SECONDS)
         try:
             item = next(items, None)
         finally:
-            if has_turn:
-                turn.release()
+            if is_locked:
+                lock.release()
         if item is None:
             return
         yield item
 
 
 @functools.cache
-def _turn(process: int) -> threading.Lock:
-    """A forked child has its own."""
+def _decoding_lock(pid: int) -> threading.Lock:  # cached by process, so that a forked child gets a new lock
     return threading.Lock()

@@ -10,40 +10,44 @@ from wavo.arguments import whole_number
 from wavo.errors import AudioError
 from wavo.graph.weights import Floats
 
-# Blocks of samples, and the limits on their rate and channels.
-
 SAMPLE_RATE = 16000  # of all audio once it is mixed and resampled
-MIN_RATE, MAX_RATE = 1000, 768_000
+_MIN_RATE, _MAX_RATE = 1000, 768_000
 MAX_CHANNELS = 64
 BLOCK_FRAMES = 1 << 16  # enough to be worth a pass through NumPy
 NO_SAMPLES = np.zeros(0, np.float32)
+
+_SLAB_SAMPLES = 4 << 20
+_MIN_SLAB_ALLOCATION = 200_000  # a short chunk is not worth keeping a slab alive for
+
+_slab_lock = threading.Lock()
+_free_slab = NO_SAMPLES  # the unused end of the latest slab
 
 
 class Block(NamedTuple):
     samples: Floats  # [frames, channels]
     rate: int
     layout: tuple[str, ...] = ()  # each channel's loudspeaker, by FFmpeg's names, if the file says
-    gap: float = 0.0  # seconds of the recording's clock that pass before it, with no samples
+    gap: float = 0.0  # seconds without samples that come before this block
 
     @property
     def seconds(self) -> float:
         return len(self.samples) / self.rate
 
     def continues(self, before: "Block") -> bool:
-        """Whether the two can be one block."""
+        """Whether this block can be appended to `before`: the format is the same, and there is no gap."""
         is_alike = self.rate == before.rate and self.samples.shape[1] == before.samples.shape[1]
         return is_alike and self.layout == before.layout and not self.gap
 
 
 def joined(blocks: list[Block]) -> Block:
-    """Each must continue the one before."""
+    """Returns the blocks as one. Each must continue the one before."""
     if len(blocks) == 1:
         return blocks[0]
     return blocks[0]._replace(samples=np.concatenate([block.samples for block in blocks]))
 
 
 def checked_rate(sample_rate: object) -> int:
-    return whole_number("sample_rate", sample_rate, MIN_RATE, MAX_RATE)
+    return whole_number("sample_rate", sample_rate, _MIN_RATE, _MAX_RATE)
 
 
 def checked_channel(channel: object) -> int | None:
@@ -51,14 +55,14 @@ def checked_channel(channel: object) -> int | None:
 
 
 def require_sane_format(name: str, rate: int, channels: int) -> None:
-    if not MIN_RATE <= rate <= MAX_RATE:
-        raise AudioError(f"{name}: its sample rate, {rate} Hz, is outside {MIN_RATE} to {MAX_RATE}")
+    if not _MIN_RATE <= rate <= _MAX_RATE:
+        raise AudioError(f"{name}: its sample rate, {rate} Hz, is outside {_MIN_RATE} to {_MAX_RATE}")
     if not 1 <= channels <= MAX_CHANNELS:
         raise AudioError(f"{name}: it has {channels} channels; 1 to {MAX_CHANNELS} are supported")
 
 
 def as_floats(frames: NDArray[Any], full_scale: float | None = None) -> Floats:
-    """A copy at a full scale of 1. By default, an integer's full scale is its type's."""
+    """Returns a float32 copy, scaled so that `full_scale` becomes 1. For integers, the default is their type's."""
     with np.errstate(over="ignore"):
         samples = frames.astype(np.float32)
     if frames.dtype.kind != "f":
@@ -70,23 +74,16 @@ def as_floats(frames: NDArray[Any], full_scale: float | None = None) -> Floats:
     return samples
 
 
-# Room for audio that waits for the model, cut from slabs so large that the system gives them huge pages.
-# Minutes of it wait at once. In pages of 4 KB, the faults would take longer than the copying.
-
-_SLAB_SAMPLES = 4 << 20
-_LEAST_SAMPLES = 200_000  # a short chunk is not worth keeping a slab alive for
-
-_lock = threading.Lock()
-_rest = NO_SAMPLES
-
-
 def room_for(count: int) -> Floats:
-    """Zeros. A slab is freed once all that was cut from it has gone."""
-    global _rest
-    if not _LEAST_SAMPLES <= count <= _SLAB_SAMPLES // 4:
+    """Returns `count` zeros, cut from a slab large enough for huge pages. A slab is freed with its last slice.
+
+    Minutes of audio wait for the model at once. With 4 KB pages, the faults would take longer than the copying.
+    """
+    global _free_slab
+    if not _MIN_SLAB_ALLOCATION <= count <= _SLAB_SAMPLES // 4:
         return np.zeros(count, np.float32)
-    with _lock:
-        if count > len(_rest):
-            _rest = np.zeros(_SLAB_SAMPLES, np.float32)
-        room, _rest = _rest[:count], _rest[count:]
+    with _slab_lock:
+        if count > len(_free_slab):
+            _free_slab = np.zeros(_SLAB_SAMPLES, np.float32)
+        room, _free_slab = _free_slab[:count], _free_slab[count:]
     return room

@@ -10,7 +10,7 @@ from wavo.audio.timeline import Item, Remark, cut_short
 from wavo.notices import NoticeKind
 
 _MAGICS = (b"FORM", b"caff", b"RIFF", b"RIFX", b"RF64", b"riff", b".snd", b"NIST")
-_FFMPEGS = ("MPEG", "ALAC")  # libsndfile garbles MP3 that is read in blocks, and gives up at any damage
+_LEFT_TO_FFMPEG = ("MPEG", "ALAC")  # libsndfile garbles MP3 that is read in blocks, and stops at any damage
 _SHORT_CHUNK = re.compile(r"(?:SSND|data|riff|Data Size) *: (\d+) \(should be (\d+)\)")
 
 
@@ -23,7 +23,7 @@ class SoundFile:
 
     @classmethod
     def open(cls, part: Part, name: str) -> "SoundFile | None":
-        """None if the part is better left to FFmpeg."""
+        """Returns a decoder for the part, or None if the part is better left to FFmpeg."""
         if not part.head.startswith(_MAGICS):
             return None
         import soundfile
@@ -31,9 +31,9 @@ class SoundFile:
         part.find_end()  # libsndfile measures a file as it opens it
         try:
             sound = soundfile.SoundFile(part)
-        except (soundfile.SoundFileError, MemoryError):  # the second: its callbacks need executable memory
+        except (soundfile.SoundFileError, MemoryError):  # MemoryError: its callbacks need executable memory
             return None
-        if 0 < sound.frames < 1 << 40 and not sound.subtype.startswith(_FFMPEGS):
+        if 0 < sound.frames < 1 << 40 and not sound.subtype.startswith(_LEFT_TO_FFMPEG):
             require_sane_format(name, sound.samplerate, sound.channels)
             return cls(sound, part)
         sound.close()
@@ -41,13 +41,14 @@ class SoundFile:
 
     def items(self) -> Iterator[Item]:
         sound = self._sound
-        frames_left = self._sound.frames
+        frames_left = sound.frames
         while frames_left > 0 and len(samples := self._read()):
             frames_left -= len(samples)
             self.bytes_used = self._part.tell()
             yield Block(samples, sound.samplerate)
         # libsndfile tells of a chunk that is too short only in its log.
-        stated, present = map(int, found.groups()) if (found := _SHORT_CHUNK.search(sound.extra_info)) else (0, 0)
+        found = _SHORT_CHUNK.search(sound.extra_info)
+        stated, present = map(int, found.groups()) if found else (0, 0)
         if frames_left > 0:
             yield cut_short(frames_left / sound.samplerate)
         elif 0 < present < stated < 0x7F000000:  # above that, the writer could not go back to fill in the size

@@ -1,4 +1,4 @@
-"""What a decoder reports, in order, and the clock that turns it into blocks and notices."""
+"""What decoders yield (blocks, gaps and remarks), and the timeline that turns those into clean blocks and notices."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -12,6 +12,11 @@ from wavo.errors import AudioError
 from wavo.graph.weights import Floats
 from wavo.notices import NoticeKind, Notices, Remedy
 
+_ABSURD = 2.0**33  # beyond even 32-bit integers that were cast, and not scaled
+_HEADROOM = 16  # a sample this many times above the loud ones is an outlier
+_LOUD_QUANTILE = 0.999
+_NEIGHBOURS = 32  # frames on each side of an absurd one, which are likely to be garbage too
+
 
 class Gap(NamedTuple):
     """Time that passes with no samples."""
@@ -20,7 +25,7 @@ class Gap(NamedTuple):
 
 
 class Remark(NamedTuple):
-    """A notice about the time that follows: by default, all of it."""
+    """A decoder's notice about the next `seconds` of the recording: by default, all the rest."""
 
     kind: NoticeKind
     message: str
@@ -37,16 +42,16 @@ def cut_short(seconds_missing: float = 0.0) -> Remark:
 
 
 class Timeline:
-    """Keeps what lies between `start` and `end`, and mends its wild samples."""
+    """Keeps the audio between `start` and `end`, silences its outliers, and gives remarks their times."""
 
     def __init__(self, notices: Notices, start: float, end: float) -> None:
         self._notices = notices
         self._start = start
         self._end = end
-        self._repair = Repair()
+        self._outlier_filter = _OutlierFilter()
         self.now = 0.0  # how far the recording has been decoded
-        self._given = 0.0  # where the last block that was kept ends
-        self.has_sound_samples = False
+        self._kept_until = 0.0  # where the last block that was kept ends
+        self.has_valid_samples = False
 
     def blocks(self, items: Iterable[Item]) -> Iterator[Block]:
         for item in items:
@@ -54,12 +59,12 @@ class Timeline:
                 self._note(item, self.now)
             elif isinstance(item, Gap):
                 self.now += item.seconds
-            elif block := self._kept(item):
+            elif block := self._trimmed(item):
                 yield block
             if self.now >= self._end:
                 return
 
-    def _kept(self, block: Block) -> Block | None:
+    def _trimmed(self, block: Block) -> Block | None:
         began = self.now
         count = len(block.samples)
         self.now += block.seconds
@@ -69,16 +74,14 @@ class Timeline:
             return None
         samples = block.samples[first:stop]
         began = began + first / block.rate
-        wild = self._repair.silence_wild(samples)
-        self.has_sound_samples |= len(wild) < len(samples)
-        if len(wild):
+        outliers = self._outlier_filter.silence(samples)
+        self.has_valid_samples |= len(outliers) < len(samples)
+        if len(outliers):
             message = "samples that are NaN, infinite or far too large were silenced"
-            self._note(
-                Remark(NoticeKind.REPAIRED, message, (wild[-1] + 1 - wild[0]) / block.rate),
-                began + wild[0] / block.rate,
-            )
-        gap = began - self._given
-        self._given = self.now
+            seconds = (outliers[-1] + 1 - outliers[0]) / block.rate
+            self._note(Remark(NoticeKind.REPAIRED, message, seconds), began + outliers[0] / block.rate)
+        gap = began - self._kept_until
+        self._kept_until = self.now
         return Block(samples, block.rate, block.layout, gap)
 
     def _note(self, remark: Remark, time: float) -> None:
@@ -88,7 +91,7 @@ class Timeline:
 
 
 def gathered(items: Iterable[Block | T]) -> Iterator[Block | T]:
-    """Joins blocks that are too short to be worth a pass each."""
+    """Joins consecutive short blocks, so that each is worth a pass through NumPy. Other items keep their place."""
     held: list[Block] = []
     frames = 0
     try:
@@ -101,7 +104,7 @@ def gathered(items: Iterable[Block | T]) -> Iterator[Block | T]:
                 frames += len(item.samples)
             else:
                 yield item
-    except AudioError:  # what came before it is not lost
+    except AudioError:  # the audio before the error is not lost
         if held:
             yield joined(held)
         raise
@@ -109,22 +112,14 @@ def gathered(items: Iterable[Block | T]) -> Iterator[Block | T]:
         yield joined(held)
 
 
-# Finds samples that cannot be sound. One of them would make all around it seem silent.
-
-_ABSURD = 2.0**33  # beyond even 32-bit integers that were cast, and not scaled
-_HEADROOM = 16  # over the loud samples
-_LOUD = 0.999  # their quantile
-_NEIGHBOURS = 32  # of an absurd frame, on each side: where one is garbage, so are they
-
-
-class Repair:
-    """Follows one recording. Floats have no ceiling, so a sample is judged by how loud the others get."""
+class _OutlierFilter:
+    """Finds a recording's NaN, infinite and huge samples. One of them would make the audio around it seem silent."""
 
     def __init__(self) -> None:
-        self._ceiling = _HEADROOM / 2
+        self._ceiling = _HEADROOM / 2  # floats have no fixed limit, so this rises with the loud samples
 
-    def silence_wild(self, samples: Floats) -> NDArray[np.intp]:
-        """In place. Returns the frames that were changed."""
+    def silence(self, samples: Floats) -> NDArray[np.intp]:
+        """Zeroes the outliers in place, and returns the indices of their frames."""
         if -self._ceiling <= samples.min() and samples.max() <= self._ceiling:
             return np.zeros(0, np.intp)
         with np.errstate(invalid="ignore"):
@@ -132,7 +127,8 @@ class Repair:
             peaks = sizes.max(axis=1)
             near_absurd = np.convolve(~(peaks < _ABSURD), np.ones(2 * _NEIGHBOURS + 1))[_NEIGHBOURS:-_NEIGHBOURS]
             if len(trusted := peaks[near_absurd == 0]):
-                self._ceiling = max(self._ceiling, _HEADROOM * float(np.quantile(trusted, _LOUD, method="lower")))
-            is_wild = ~(sizes <= self._ceiling)
-        samples[is_wild] = 0
-        return np.flatnonzero(is_wild.any(axis=1))
+                loud = float(np.quantile(trusted, _LOUD_QUANTILE, method="lower"))
+                self._ceiling = max(self._ceiling, _HEADROOM * loud)
+            is_outlier = ~(sizes <= self._ceiling)
+        samples[is_outlier] = 0
+        return np.flatnonzero(is_outlier.any(axis=1))

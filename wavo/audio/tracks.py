@@ -1,4 +1,4 @@
-"""Which of a file's audio tracks to read, and what to say of the choice."""
+"""Chooses one of a file's audio tracks, and reports the choice."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +10,8 @@ from wavo.languages import language_of_tag
 from wavo.notices import NoticeKind
 
 _NO_LANGUAGE = ("", "und", "unk", "mul", "mis", "zxx")
-_DEFAULT, _ASIDE = 0x1, 0x8 | 0x100  # FFmpeg's dispositions; the second is a commentary or a description for the blind
+_DEFAULT = 0x1  # FFmpeg's disposition flag for the default track
+_COMMENTARY = 0x8 | 0x100  # its flags for a commentary, and for a description for the blind
 
 
 def checked_track(track: object) -> int | None:
@@ -25,13 +26,13 @@ def require_track(name: str, wanted: int | None, count: int) -> None:
 
 
 def best_track(tracks: Sequence[Any], language: str | None) -> int:
-    """Counted from 1: one that can be decoded, in the language if there is one, and the main programme."""
+    """Returns a track's number, from 1. It prefers, in order: decodable, in `language`, no commentary, the default."""
 
     def merit(number: int) -> tuple[bool, ...]:
         track = tracks[number - 1]
         disposition = int(getattr(track, "disposition", 0))  # PyAV 14 lacks it
         is_in_language = bool(language) and language_of_tag(_tag(track)) == language
-        return bool(track.codec_context), is_in_language, not disposition & _ASIDE, bool(disposition & _DEFAULT)
+        return bool(track.codec_context), is_in_language, not disposition & _COMMENTARY, bool(disposition & _DEFAULT)
 
     return max(range(1, len(tracks) + 1), key=merit)
 

@@ -1,6 +1,6 @@
 """Reads WAV and raw PCM as they arrive.
 
-libsndfile believes a header's sizes, and those of a pipe, or of a recorder that died, are wrong.
+libsndfile trusts the sizes in a header, which are wrong if the file comes from a pipe or a recorder that crashed.
 """
 
 import contextlib
@@ -21,63 +21,61 @@ from wavo.audio.timeline import Item, Remark, cut_short
 from wavo.graph.weights import Floats
 from wavo.notices import NoticeKind
 
-# A binary file or a pipe, read forwards, that can take back what it gave.
-
-
-class Pipe:
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self._taken_back = b""
-        self.is_seekable = hasattr(file, "seekable") and file.seekable()
-
-    def read(self, count: int) -> bytes:
-        """Fewer bytes only at the end; a raw pipe may return fewer at any time."""
-        parts = []
-        while count and (part := self.read_some(count)):
-            parts.append(part)
-            count -= len(part)
-        return b"".join(parts)
-
-    def read_some(self, most: int) -> bytes:
-        """Whatever has arrived."""
-        if self._taken_back:
-            data = self._taken_back[:most]
-            self._taken_back = self._taken_back[most:]
-            return data
-        return getattr(self._file, "read1", self._file.read)(most) or b""
-
-    def take_back(self, data: bytes) -> None:
-        self._taken_back = data + self._taken_back
-
-    def peek(self, count: int) -> bytes:
-        data = self.read(count)
-        self.take_back(data)
-        return data
-
-    @contextlib.contextmanager
-    def rest(self) -> Iterator[tuple[BinaryIO, int]]:
-        """A file that can seek, since a format may keep its index at the end, and where in it the unread bytes are."""
-        if self.is_seekable:
-            yield self._file, self._file.tell() - len(self._taken_back)
-            return
-        with tempfile.TemporaryFile() as copy:
-            copy.write(self._taken_back)
-            shutil.copyfileobj(self._file, copy)
-            yield copy, 0
-
-
 _ENCODINGS = {  # by format tag and bytes per sample
     (1, 1): "PCM_U8", (1, 2): "PCM_16", (1, 3): "PCM_24", (1, 4): "PCM_32", (1, 8): "PCM_64",
     (3, 4): "FLOAT", (3, 8): "DOUBLE", (6, 1): "ALAW", (7, 1): "ULAW",
 }  # fmt: skip
-_ARRAY_TYPES = {"PCM_16": "<i2", "PCM_64": "<i8"}  # libsndfile is several times slower at one, and lacks the other
+_ARRAY_TYPES = {"PCM_16": "<i2", "PCM_64": "<i8"}  # libsndfile is slow at 16 bits, and lacks 64
 _LOUDSPEAKERS = ("FL", "FR", "FC", "LFE", "BL", "BR", "FLC", "FRC", "BC", "SL", "SR")  # by bit of the channel mask
 _EXTENSIBLE = 0xFFFE
 _MAX_HEADER_BYTES = 64 << 20
 _READ_BYTES = 1 << 18
 _NEXT_FILE = re.compile(rb"RIFF.{4}WAVE", re.DOTALL)
 _CHUNK = re.compile(rb"(\w[\w ]{3})(.{4})", re.DOTALL)
-_SHORT_TAG_BYTES = 128
+_ID3V1_BYTES = 128
+
+
+class Pipe:
+    """A binary file or a pipe that is read forwards. Bytes can be pushed back, to be read again."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._pushed_back = b""
+        self.is_seekable = hasattr(file, "seekable") and file.seekable()
+
+    def read(self, count: int) -> bytes:
+        """Reads `count` bytes, or fewer only at the end, even from a raw pipe that gives short reads."""
+        parts = []
+        while count and (part := self.read_available(count)):
+            parts.append(part)
+            count -= len(part)
+        return b"".join(parts)
+
+    def read_available(self, most: int) -> bytes:
+        if self._pushed_back:
+            data = self._pushed_back[:most]
+            self._pushed_back = self._pushed_back[most:]
+            return data
+        return getattr(self._file, "read1", self._file.read)(most) or b""
+
+    def push_back(self, data: bytes) -> None:
+        self._pushed_back = data + self._pushed_back
+
+    def peek(self, count: int) -> bytes:
+        data = self.read(count)
+        self.push_back(data)
+        return data
+
+    @contextlib.contextmanager
+    def rest(self) -> Iterator[tuple[BinaryIO, int]]:
+        """Yields a seekable file and the offset of the unread bytes, since a format may keep its index at the end."""
+        if self.is_seekable:
+            yield self._file, self._file.tell() - len(self._pushed_back)
+            return
+        with tempfile.TemporaryFile() as copy:
+            copy.write(self._pushed_back)
+            shutil.copyfileobj(self._file, copy)
+            yield copy, 0
 
 
 @dataclass(frozen=True)
@@ -94,13 +92,14 @@ class Pcm:
 
 
 def read_header(pipe: Pipe, name: str) -> Pcm | None:
-    """Reads on to the samples of a plain WAV. Any other file is left unread."""
+    """Reads a plain WAV's header, up to its samples. Any other file is left unread, and gives None."""
     header = bytearray(pipe.read(12))
     chunks = dict[bytes, bytes]()
     pcm = None
     is_wav = header.startswith((b"RIFF", b"RF64")) and header[8:] == b"WAVE"
     while is_wav and len(chunks) < 1000:
-        header += (entry := pipe.read(8))
+        entry = pipe.read(8)
+        header += entry
         kind, size = struct.unpack("<4sI", entry.ljust(8, b"\0"))
         if kind == b"data":
             pcm = _format(chunks, size, name)
@@ -110,7 +109,7 @@ def read_header(pipe: Pipe, name: str) -> Pcm | None:
         chunks[kind] = pipe.read(size + size % 2)
         header += chunks[kind]
     if not pcm:
-        pipe.take_back(bytes(header))
+        pipe.push_back(bytes(header))
     return pcm
 
 
@@ -121,14 +120,15 @@ def _format(chunks: dict[bytes, bytes], size: int, name: str) -> Pcm | None:
         return None
     tag, channels, rate, _, frame_bytes, bits = struct.unpack_from("<HHIIHH", fields)
     if tag == _EXTENSIBLE:
-        mask, tag = int.from_bytes(fields[20:24], "little"), int.from_bytes(fields[24:26], "little")
+        mask = int.from_bytes(fields[20:24], "little")
+        tag = int.from_bytes(fields[24:26], "little")
     sample_bytes = -(-bits // 8)
     if (tag, sample_bytes) not in _ENCODINGS or frame_bytes != channels * sample_bytes:
         return None
     require_sane_format(name, rate, channels)
     if b"ds64" in chunks:
         size = int.from_bytes(chunks[b"ds64"][8:16], "little")
-    # What programs write when they cannot go back to fill in the size.
+    # These are the placeholders that programs write when they cannot go back to fill in the size.
     is_unknown = size == 0 or 0x7FFF0000 <= size <= 0x80000000 or 0xFFFF0000 <= size <= 0xFFFFFFFF or size >> 62
     named = [name for bit, name in enumerate(_LOUDSPEAKERS) if mask >> bit & 1]
     layout = tuple((named + [""] * channels)[:channels]) if named else ()
@@ -136,15 +136,14 @@ def _format(chunks: dict[bytes, bytes], size: int, name: str) -> Pcm | None:
 
 
 class Samples:
-    """Reads to the end, or to the start of a file that was joined on."""
+    """Reads PCM samples to the end of the file, or to the start of another file that was appended to it."""
 
     def __init__(self, pipe: Pipe, pcm: Pcm, eager: bool) -> None:
-        """With `eager`, it gives whatever has arrived and does not wait for a full block."""
         self._pipe = pipe
         self._pcm = pcm
-        self._read = pipe.read_some if eager else pipe.read
+        self._read = pipe.read_available if eager else pipe.read  # eager: do not wait for a full block
         self._bytes_read = 0
-        self._part_of_frame = b""
+        self._partial_frame = b""
 
     def items(self) -> Iterator[Item]:
         size = self._pcm.size
@@ -169,7 +168,7 @@ class Samples:
     def _blocks(self, size: int) -> Iterator[Block]:
         while size and (data := self._read(min(size, _READ_BYTES))):
             if found := _NEXT_FILE.search(data):
-                self._pipe.take_back(data[found.start() :])
+                self._pipe.push_back(data[found.start() :])
                 data = data[: found.start()]
                 size = found.start()
             size -= len(data)
@@ -177,23 +176,23 @@ class Samples:
 
     def _decoded(self, data: bytes) -> Iterator[Block]:
         self._bytes_read += len(data)
-        data = self._part_of_frame + data
+        data = self._partial_frame + data
         whole = len(data) - len(data) % self._pcm.frame_bytes
-        self._part_of_frame = data[whole:]
+        self._partial_frame = data[whole:]
         if whole:
             yield Block(_as_floats(data[:whole], self._pcm), self._pcm.rate, self._pcm.layout)
 
     def _skip_to_next_data(self, padding: int) -> int | None:
-        """Passes over the chunks and tags that follow samples. Returns the size of any further samples' chunk."""
+        """Skips the RIFF chunks and tags after the samples. Returns the size of the next data chunk, if any."""
         while not has_signature((head := self._pipe.peek(HEAD_BYTES))[padding:]):
             found = _CHUNK.match(head, padding) or _CHUNK.match(head)  # some writers leave out the padding
             size = int.from_bytes(found[2], "little") if found else 0
             if head[padding:].startswith(b"TAG") or head.startswith(b"TAG"):
-                self._pipe.read(_SHORT_TAG_BYTES)
+                self._pipe.read(_ID3V1_BYTES)
             elif found and found[1] == b"data" and size:
                 self._pipe.read(found.end())
                 return size
-            elif found and size < 1 << 24:  # samples can spell a name, but are seldom that loud and then so quiet
+            elif found and size < 1 << 24:  # samples may look like an ID, but seldom with so small a size next
                 self._pipe.read(found.end() + size)
                 padding = size % 2
             else:
@@ -202,13 +201,13 @@ class Samples:
         return None
 
     def _skip_zeros(self) -> int:
-        """Whether they are silence or only padding depends on what follows them."""
+        """Skips zero bytes and returns their count. What follows shows whether they were silence or padding."""
         count = 0
         while not has_signature(self._pipe.peek(HEAD_BYTES)) and (data := self._read(_READ_BYTES)):
             rest = data.lstrip(b"\0")
             count += len(data) - len(rest)
             if rest:
-                self._pipe.take_back(rest)
+                self._pipe.push_back(rest)
                 break
         return count
 

@@ -1,4 +1,4 @@
-"""Where running speech may be broken into sentences, lines and cues."""
+"""Rates the places where speech may be broken into sentences, lines and cues, by punctuation, pauses and grammar."""
 
 import functools
 import re
@@ -14,42 +14,11 @@ _ABBREVIATIONS = _TITLES | {"st.", "jr.", "sr.", "vs.", "e.g.", "i.e."}
 _PLAIN_ENDING = re.compile(r"(?! ?(?:etc|inc|ltd|co|corp|approx)\.)(?:[^.]|\.(?=\d))*[.?!]", re.IGNORECASE)
 
 
-def ends_sentence(word: str) -> bool:
-    text = word.strip().rstrip(_CLOSERS)
-    if not text.endswith(_SENTENCE_ENDS):
-        return False
-    is_initial = len(text.rpartition(".")[0].rpartition(".")[2]) == 1 and text.isupper() and text != "I."
-    return text.lower() not in _ABBREVIATIONS and not is_initial
-
-
-def surely_ends_sentence(word: str) -> bool:
-    """Not so "a.m.", "etc.", a quotation or a trailing off, after which the sentence may go on."""
-    return ends_sentence(word) and bool(_PLAIN_ENDING.fullmatch(word))
-
-
-def mark_strength(word: str) -> float:
-    """Of the punctuation that ends a word: 2 for a sentence, 1 for a clause, or 0."""
-    return 2.0 if ends_sentence(word) else float(word.rstrip(_CLOSERS).endswith(_CLAUSE_ENDS))
-
-
-def break_strength(before: Word, after: Word, language: str = UNDETERMINED) -> float:
-    """How natural a break between two words is: about 1 at a comma or a short pause, 2 after a sentence.
-
-    It is far below 0 after a word that means nothing without the next, even if the speaker hesitates there.
-    """
-    pause = min(3 * max(after.start - before.end, 0), 1.5)
-    if before.word.strip().lower() in _TITLES:
-        return pause - 3
-    return pause + (mark_strength(before.word) or grammar_strength(before.word, after.word, language))
-
-
-# What the small words of English say about a break beside them.
-
-
 def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+# English function words, by what they imply for a break beside them.
 _ARTICLES = _words("a an the")
 _POSSESSIVES = _words("my your his her its our their thy")
 _RELATIVES = _words("that which who whom whose what where when whatever whichever whoever whenever wherever")
@@ -77,17 +46,46 @@ _OPENING = _ARTICLES | _POSSESSIVES | _words("of i he she we they")
 _ALSO_FOREIGN = _words("an but by her my so than to am are be can do had has he may me most no not too was we will")
 
 
+def ends_sentence(word: str) -> bool:
+    text = word.strip().rstrip(_CLOSERS)
+    if not text.endswith(_SENTENCE_ENDS):
+        return False
+    is_initial = len(text.rpartition(".")[0].rpartition(".")[2]) == 1 and text.isupper() and text != "I."
+    return text.lower() not in _ABBREVIATIONS and not is_initial
+
+
+def surely_ends_sentence(word: str) -> bool:
+    """Whether the word ends a sentence beyond doubt, unlike "a.m.", "etc.", a quotation or an ellipsis."""
+    return ends_sentence(word) and bool(_PLAIN_ENDING.fullmatch(word))
+
+
+def mark_strength(word: str) -> float:
+    """The strength of the punctuation that ends a word: 2 for a sentence, 1 for a clause, or 0."""
+    return 2.0 if ends_sentence(word) else float(word.rstrip(_CLOSERS).endswith(_CLAUSE_ENDS))
+
+
+def break_strength(before: Word, after: Word, language: str = UNDETERMINED) -> float:
+    """How natural a break between two words is: about 1 at a comma or a short pause, 2 after a sentence.
+
+    It is far below 0 after a word that means nothing without the next, even if the speaker hesitates there.
+    """
+    pause = min(3 * max(after.start - before.end, 0), 1.5)
+    if before.word.strip().lower() in _TITLES:
+        return pause - 3
+    return pause + (mark_strength(before.word) or _grammar_strength(before.word, after.word, language))
+
+
 @functools.cache
-def _lists(language: str) -> tuple[frozenset[str], ...]:
+def _word_lists(language: str) -> tuple[frozenset[str], ...]:
     lists = _DANGLING, _LEANING, _TRAILING, _LINKING, _OPENING
     if language == UNDETERMINED:
         return tuple(words - _ALSO_FOREIGN for words in lists)
     return lists if code_of(language) == "en" else (frozenset(),) * len(lists)
 
 
-def grammar_strength(before: str, after: str, language: str) -> float:
-    """What grammar adds to the strength of a break that no punctuation marks. In other languages, nothing."""
-    dangling, leaning, trailing, linking, opening = _lists(language)
+def _grammar_strength(before: str, after: str, language: str) -> float:
+    """What English grammar adds to the strength of a break with no punctuation. It is 0 in other languages."""
+    dangling, leaning, trailing, linking, opening = _word_lists(language)
     last, following = _plain(before), _plain(after)
     if last in dangling:
         return -7.0

@@ -13,7 +13,6 @@ import numpy as np
 from wavo import fs
 from wavo.audio.samples import Block
 from wavo.errors import OutputError, UsageError
-from wavo.fs import copy_permissions, create, is_among, target_of, write_all, writing
 from wavo.notices import Notice
 from wavo.output import markers
 from wavo.output.segment import Segment
@@ -24,12 +23,12 @@ _UNKNOWN_SIZE = 0xFFFFFFFF
 
 
 class AudioFile:
-    """16-bit WAV, at the source's own rate and channels."""
+    """A growing 16-bit WAV, at the source's own rate and channels."""
 
     def __init__(self, path: Path, overwrite: bool) -> None:
         if path.suffix.lower() != ".wav":
             raise UsageError(f"{path}: audio is saved as WAV, which survives a crash; its name must end in .wav")
-        self._file = GrowingFile(path, overwrite)
+        self._file = _GrowingFile(path, overwrite)
         self._path = path
         self._sample_bytes = 0
         self._format: tuple[int, int] | None = None
@@ -41,9 +40,10 @@ class AudioFile:
         data = np.clip(np.rint(block.samples * 32768), -32768, 32767).astype("<i2").tobytes()
         self._sample_bytes += len(data)
         channels = block.samples.shape[1]
-        sizes = [min(self._sample_bytes + extra, _UNKNOWN_SIZE) for extra in (36, 0)]
+        riff_size = min(self._sample_bytes + 36, _UNKNOWN_SIZE)
+        data_size = min(self._sample_bytes, _UNKNOWN_SIZE)
         layout = struct.pack("<IHHIIHH", 16, 1, channels, block.rate, 2 * channels * block.rate, 2 * channels, 16)
-        header = struct.pack("<4sI8s20s4sI", b"RIFF", sizes[0], b"WAVEfmt ", layout, b"data", sizes[1])
+        header = struct.pack("<4sI8s20s4sI", b"RIFF", riff_size, b"WAVEfmt ", layout, b"data", data_size)
         self._file.append(data, header=header)
 
     def close(self) -> None:
@@ -51,12 +51,12 @@ class AudioFile:
 
 
 class TranscriptFile:
-    """It is partial until it is closed as complete. After a write has failed, it stays as it was before that."""
+    """A growing transcript, marked partial until it is closed as complete. After a failed write, it changes no more."""
 
     def __init__(self, path: Path, overwrite: bool, language: str, source: str | None, is_translation: bool) -> None:
         self._formatter = Formatter(format_of(path), language)
         self._path = path.absolute()
-        self._file = GrowingFile(path, overwrite)
+        self._file = _GrowingFile(path, overwrite)
         self._transcript = Transcript(segments=[], duration=0.0, language=language, source=source, partial=True)
         self._opening = self._formatter.opening()
         self._is_translation = is_translation
@@ -65,7 +65,7 @@ class TranscriptFile:
     def add(self, finals: Sequence[Segment], seconds: float, spoken: str) -> None:
         original = spoken if self._is_translation else None
         self._transcript = replace(self._transcript, duration=seconds, translated_from=original)
-        if finals and finals[-1].language != self._transcript.language:  # it has been detected since
+        if finals and finals[-1].language != self._transcript.language:  # it was detected after the start
             self._transcript = replace(self._transcript, language=finals[-1].language)
             self._formatter.language = finals[-1].language
         self._transcript.segments.extend(finals)
@@ -83,12 +83,12 @@ class TranscriptFile:
                 return
             self._transcript = replace(self._transcript, notices=list(notices), partial=not is_complete)
             self._write("")
-            is_marker_ours = self._file.has_its_name
+            is_marker_ours = self._file.is_still_at_path
         if is_complete and is_marker_ours:
             markers.unmark(self._path)
 
     def _write(self, text: str) -> None:
-        header = self._formatter.opening().ljust(len(self._opening)).encode()  # no code is longer than UNDETERMINED
+        header = self._formatter.opening().ljust(len(self._opening)).encode()  # no language code is longer than "und"
         try:
             self._file.append(text.encode(), header=header, ending=self._formatter.closing(self._transcript).encode())
         except BaseException:
@@ -96,72 +96,70 @@ class TranscriptFile:
             raise
 
 
-# A file that grows in place, and is whole after every write, even one that fails.
+class _GrowingFile:
+    """A file that grows in place, and is whole after every write, even one that fails.
 
-
-class GrowingFile:
-    """A header and an ending, which each write replaces, around a body, which each extends.
-
-    Nothing is touched before the first write. Then the rule for backups applies, unless `overwrite` is set.
+    Each write extends the body, and replaces the header and the ending. Nothing is touched before the first write,
+    which keeps an existing file as a backup unless `overwrite` is set.
     """
 
     def __init__(self, path: Path, overwrite: bool) -> None:
         self._path = path
-        self._target = target_of(path)
+        self._target = fs.target_of(path)
         self._overwrite = overwrite
         self._file: BinaryIO | None = None
         self._header = b""
         self._body_size = 0
         self._ending = b""
-        self._doubtful_backup: Path | None = None  # for as long as the new file may yet turn out the same
+        self._pending_backup: Path | None = None  # not announced while the new file may yet turn out the same
 
     @property
     def is_open(self) -> bool:
         return self._file is not None
 
     @property
-    def has_its_name(self) -> bool:
-        """Another run may have set it aside."""
-        return self._file is not None and is_among(self._target, [self._file.fileno()])
+    def is_still_at_path(self) -> bool:
+        """Whether the path still names the open file. Another run may have renamed it as a backup."""
+        return self._file is not None and fs.is_among(self._target, [self._file.fileno()])
 
     def append(self, data: bytes, *, header: bytes = b"", ending: bytes = b"") -> None:
-        """Every header must have the same length."""
+        """Appends `data`, and replaces the header and the ending. Every header must have the same length."""
         offset = len(header) + self._body_size
-        with writing(self._path):
+        with fs.writing(self._path):
             if self._file:
                 self._extend(self._file, data, header, ending)
             else:
                 self._begin(header + data + ending)
         self._header = header
-        self._body_size = self._body_size + len(data)
+        self._body_size += len(data)
         self._ending = ending
-        if (backup := self._doubtful_backup) and not _holds(backup, offset, data):
-            self._doubtful_backup = None
+        if (backup := self._pending_backup) and not _holds(backup, offset, data):
+            self._pending_backup = None
             fs.announce(self._path, backup)
 
     def close(self) -> None:
         if self._file:
             file = self._file
             self._file = None
-            with writing(self._path):
+            with fs.writing(self._path):
                 with file:
                     os.fsync(file.fileno())
-                if self._doubtful_backup:
-                    fs.keep_if_different(self._path, self._doubtful_backup, self._target)
+                if self._pending_backup:
+                    fs.keep_if_different(self._path, self._pending_backup, self._target)
 
     def _begin(self, content: bytes) -> None:
         is_replacement = self._target.exists()
 
         def start() -> None:
-            self._file = create(self._target, [content], is_private=is_replacement)
+            self._file = fs.create(self._target, [content], is_private=is_replacement)
 
         self._target.parent.mkdir(parents=True, exist_ok=True)
         if backup := fs.take_name(self._target, start):
-            copy_permissions(backup, self._target)
+            fs.copy_permissions(backup, self._target)
             if self._overwrite:
                 backup.unlink()
             else:
-                self._doubtful_backup = backup
+                self._pending_backup = backup
 
     def _extend(self, file: BinaryIO, data: bytes, header: bytes, ending: bytes) -> None:
         try:
@@ -174,10 +172,10 @@ class GrowingFile:
     def _write(self, file: BinaryIO, tail: bytes, header: bytes) -> None:
         body_end = len(header) + self._body_size
         file.seek(body_end)
-        write_all(file, tail.ljust(len(self._ending)))  # a crash before the cut leaves only spaces behind the ending
+        fs.write_all(file, tail.ljust(len(self._ending)))  # a crash before `truncate` then leaves only extra spaces
         file.truncate(body_end + len(tail))
         file.seek(0)
-        write_all(file, header)
+        fs.write_all(file, header)
 
 
 def _holds(path: Path, offset: int, data: bytes) -> bool:

@@ -1,4 +1,4 @@
-"""The empty file, NAME.partial, that lies beside a transcript for as long as that is unfinished."""
+"""The marker of an unfinished transcript: an empty file, NAME.partial, that lies beside it."""
 
 import contextlib
 import os
@@ -7,16 +7,15 @@ from pathlib import Path
 
 from wavo import fs
 from wavo.errors import OutputError
-from wavo.fs import writing
 
 
 @contextlib.contextmanager
 def marking(path: Path) -> Iterator[None]:
-    """Marks the file that the block writes, beforehand. If it cannot be written, the old one is not left marked."""
-    marker = _marker_of(path)
+    """Marks `path` as unfinished before the block writes it. If the write fails, a new marker is removed again."""
+    marker = Path(_marker_name(path))
     was_marked = is_marked(path)
     if not was_marked:
-        with writing(path):
+        with fs.writing(path):
             marker.parent.mkdir(parents=True, exist_ok=True)
             marker.touch()
     try:
@@ -36,27 +35,23 @@ def is_marked(path: str | Path) -> bool:
 def is_as_marked(path: Path) -> bool:
     """Whether the file is unfinished, and nobody has changed it since."""
     try:
-        marker = _marker_of(path).stat()
+        marker = Path(_marker_name(path)).stat()
         return not marker.st_size and marker.st_mtime_ns >= path.stat().st_mtime_ns
     except OSError:
         return False
 
 
 def unmark(path: Path) -> None:
-    marker = _marker_of(path)
-    with writing(marker), contextlib.suppress(FileNotFoundError):  # another run may remove it
+    marker = Path(_marker_name(path))
+    with fs.writing(marker), contextlib.suppress(FileNotFoundError):  # another run may remove it
         if not os.path.isfile(marker):  # noqa: PTH113 (Path.is_file raises for a name that is too long)
             return
         if not marker.stat().st_size:
             marker.unlink()
-        elif backup := fs.set_aside(marker):  # someone else wrote that
+        elif backup := fs.set_aside(marker):  # a file with content is not wavo's marker
             fs.announce(marker, backup)
-
-
-def _marker_of(path: Path) -> Path:
-    return Path(_marker_name(path))
 
 
 def _marker_name(path: str | Path) -> str:
     folder, name = os.path.split(path)
-    return os.path.join(folder, fs.with_suffix_added(name, ".partial"))  # noqa: PTH118 (archives ask of millions)
+    return os.path.join(folder, fs.with_suffix_added(name, ".partial"))  # noqa: PTH118 (Path is slow for archives)

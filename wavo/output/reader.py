@@ -75,7 +75,7 @@ class _Document(msgspec.Struct):
 def read_transcript(source: File | Mapping[str, Any], /) -> Transcript:
     """Reads a transcript from JSON, as a path or an open file, or from the dict that `Transcript.to_dict` gives.
 
-    A segment's text and times win over its words'.
+    Where a segment's text or times disagree with its words, the words are changed to match.
     """
     name = _name_of(source)
     try:
@@ -116,7 +116,7 @@ def _parsed(file: File, name: str) -> object:
         data = _contents(file)
         if len(data) > _MOST_MEGABYTES * 10**6:
             raise WavoError(f"{name}: a JSON transcript may have at most {_MOST_MEGABYTES} MB")
-        return json.loads(data, strict=False, object_pairs_hook=_without_repeats)
+        return json.loads(data, strict=False, object_pairs_hook=_with_unique_keys)
     except json.JSONDecodeError as error:
         raise WavoError(f"{name}: line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}") from error
     except UnicodeDecodeError as error:
@@ -137,11 +137,11 @@ def _contents(file: File) -> bytes:
     return bytes(data)
 
 
-def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    """Deleting the braces between two segments would otherwise drop the first in silence."""
+def _with_unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """Returns a JSON object as a dict, and refuses a repeated key: deleted braces would otherwise lose a segment."""
     fields = dict(pairs)
     if len(fields) < len(pairs):
-        ((key, _),) = collections.Counter(key for key, _ in pairs).most_common(1)
+        key, _ = collections.Counter(key for key, _ in pairs).most_common(1)[0]
         raise ValueError(f'one object has "{key}" twice, the second time as {fields[key]!r:.40}')
     return fields
 
@@ -181,13 +181,13 @@ def _finite(score: float | None, default: float) -> float:
 
 def _shows_correction(entry: _Segment, segment: Segment, index: int) -> bool:
     """Whether the segment was visibly edited or moved, which explains why the whole text differs."""
-    is_ours = entry.truncated is not None  # Whisper's ratio is not of one segment
+    is_ours = entry.truncated is not None  # only wavo writes this key; Whisper's ratio is not per segment
     has_other_ratio = is_ours and entry.compression_ratio not in (None, compression_ratio(segment.text))
     return is_reworded(segment) or has_other_ratio or entry.id not in (None, index)
 
 
 def _warn_of_unused_text(name: str, whole_text: str, segments: list[Segment]) -> None:
-    """Spaces do not count, since scripts and programs differ in them."""
+    """Warns if the top-level text differs from the segments'. Spaces are ignored, since languages and tools differ."""
     used = (letter for segment in segments for letter in segment.text if not letter.isspace())
     letters = ((place, letter) for place, letter in enumerate(whole_text) if not letter.isspace())
     for (place, letter), other in itertools.zip_longest(letters, used, fillvalue=(len(whole_text), "")):

@@ -8,8 +8,8 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 
 from wavo.languages import UNDETERMINED, belong_together, marks_words, space_of
 
-_SLACK_SECONDS = 0.05  # by which a word may stick out of a segment that nobody has retimed
-_LINE_LETTERS = 40
+_SLACK_SECONDS = 0.05  # how far a word may extend outside a segment that nobody has retimed
+_LETTERS_PER_LINE = 40
 _MOST_LETTERS_PER_SECOND = 50
 
 
@@ -33,14 +33,14 @@ class Segment:
     avg_logprob: float = 0.0
     truncated: bool = False  # the model looped or gave up here, and words may be missing
     words: list[Word] = field(default_factory=list)  # empty unless word times were asked for
-    speaker: str | None = None  # "1", "2" and so on, where channels were read apart
+    speaker: str | None = None  # "1", "2" and so on, where channels were transcribed separately
     no_speech_prob: float = 0.0  # by the voice detector; 0 without it
     language: str = field(default=UNDETERMINED, compare=False)  # of its text; known before its transcript is
 
 
 @dataclass(frozen=True, kw_only=True)
 class Event(Segment):
-    """A live phrase: as heard so far, or, if `final`, as it will stay."""
+    """A live phrase: as transcribed so far, or, if `final`, as it will stay."""
 
     final: bool
 
@@ -56,13 +56,13 @@ def reconciled(segment: Segment, language: str) -> Segment:
     if is_reworded(segment):
         # The tokens spell the old text.
         return replace(segment, tokens=[], words=_clamped(_new_words(segment), segment))
-    if _stick_out(segment.words, segment):
+    if _extend_outside(segment.words, segment):
         return replace(segment, words=_clamped(_fitted(segment.words, segment), segment))
     return segment
 
 
 def _new_words(segment: Segment) -> list[Word]:
-    """Words that stayed keep their times. The others share that of those they replace, or the pause that they fill."""
+    """Times the words of an edited text. Unchanged words keep their times; new ones share the time that they fill."""
     texts = split_text(space_of(segment.language) + " ".join(segment.text.split()), segment.language)
     # Another program's words may be longer than ours.
     old = [
@@ -72,12 +72,13 @@ def _new_words(segment: Segment) -> list[Word]:
     ]
     matcher = difflib.SequenceMatcher(None, [_bare(word.word) for word in old], list(map(_bare, texts)), autojunk=False)
     stayed = [word for first, _, count in matcher.get_matching_blocks() for word in old[first : first + count]]
-    if _stick_out(stayed or old, segment):
+    if _extend_outside(stayed or old, segment):
         old = _fitted(old, segment)
 
     words: list[Word] = []
     for change, old_first, old_stop, first, stop in matcher.get_opcodes():
-        before, after = old[old_first:old_stop], texts[first:stop]
+        before = old[old_first:old_stop]
+        after = texts[first:stop]
         if change == "equal":
             words += [replace(word, word=text) for word, text in zip(before, after, strict=True)]
         elif len(before) == len(after):
@@ -86,23 +87,22 @@ def _new_words(segment: Segment) -> list[Word]:
             pause_start = old[old_first - 1].end if old_first else segment.start
             pause_end = old[old_stop].start if old_stop < len(old) else segment.end
             start, end = (pause_start, pause_end) if len(after) > len(before) else (before[0].start, before[-1].end)
-            if len("".join(after)) > max(_LINE_LETTERS, _MOST_LETTERS_PER_SECOND * (end - start)):
+            if len("".join(after)) > max(_LETTERS_PER_LINE, _MOST_LETTERS_PER_SECOND * (end - start)):
                 return spread(texts, segment.start, segment.end)  # or their cues would flash by unread
             words += spread(after, min(start, end), end)
     return words
 
 
 def _bare(word: str) -> str:
-    """A word is the same in any case and with any punctuation."""
-    return "".join(filter(str.isalnum, word.casefold()))
+    return "".join(filter(str.isalnum, word.casefold()))  # words match whatever their case and punctuation
 
 
-def _stick_out(words: list[Word], segment: Segment) -> bool:
+def _extend_outside(words: list[Word], segment: Segment) -> bool:
     return any(word.start < segment.start - _SLACK_SECONDS or word.end > segment.end + _SLACK_SECONDS for word in words)
 
 
 def _fitted(words: list[Word], segment: Segment) -> list[Word]:
-    """Moved and stretched together, to fill the segment."""
+    """Returns the words, moved and stretched together to fill the segment."""
     start, end = min(word.start for word in words), max(word.end for word in words)
     scale = (segment.end - segment.start) / max(end - start, 0.001)
 
@@ -119,24 +119,21 @@ def _clamped(words: list[Word], segment: Segment) -> list[Word]:
     return [replace(word, start=inside(word.start), end=inside(word.end)) for word in words]
 
 
-# Times for words that no model has timed.
-
-
 def split_text(text: str, language: str) -> list[str]:
-    """Each word keeps the space before it. Where spaces do not mark words, a character and its marks are one."""
+    """Splits text into words, each with its leading space. In unspaced scripts, a word is a character and its marks."""
     if marks_words(language):
         return re.findall(r"\s*\S+", text)
     words: list[str] = []
-    for piece in re.findall(r"\s*\S", text):
-        if words and not piece[0].isspace() and belong_together(words[-1][-1], piece):
-            words[-1] += piece
+    for character in re.findall(r"\s*\S", text):
+        if words and not character[0].isspace() and belong_together(words[-1][-1], character):
+            words[-1] += character
         else:
-            words.append(piece)
+            words.append(character)
     return words
 
 
 def spread(texts: Sequence[str], start: float, end: float, probability: float = 1.0) -> list[Word]:
-    """The words share the time by their length."""
+    """Returns words that share the time from `start` to `end` in proportion to their lengths."""
     edges = list(itertools.accumulate(map(len, texts), initial=0))
     times = [start + (end - start) * edge / max(edges[-1], 1) for edge in edges]
     return [Word(text, *span, probability) for text, span in zip(texts, itertools.pairwise(times), strict=True)]

@@ -4,15 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from wavo.output.captions import (
-    CHARACTERS_PER_SECOND,
-    LONGEST_MS,
-    SHORTEST_MS,
-    Caption,
-    Layout,
-    captions,
-    display_width,
-)
+from wavo.output import captions
+from wavo.output.captions import CHARACTERS_PER_SECOND, LONGEST_MS, SHORTEST_MS, Caption, Layout, display_width
 from wavo.output.segment import Segment
 
 # A cue may run on until the next appears, which may appear early if the one after that cuts it short.
@@ -28,7 +21,7 @@ class Cue:
 
 
 class Subtitles:
-    """Makes cues of segments as they come. One speaker's never overlap; those of two, only where both speak at once."""
+    """Turns segments into cues as they come. Cues overlap only where two speakers talk at once."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -36,8 +29,8 @@ class Subtitles:
         self._settled_end = 0
 
     def add(self, segments: Sequence[Segment]) -> list[Cue]:
-        """The cues that later speech can no longer change."""
-        self._waiting += captions(segments, self.layout)
+        """Adds segments, and returns the cues that later speech can no longer change."""
+        self._waiting += captions.from_segments(segments, self.layout)
         if len({caption.speaker for caption in self._waiting}) > 1:  # any number of their cues may be up at once
             self._waiting.sort(key=lambda caption: caption.start)
             return []
@@ -48,24 +41,24 @@ class Subtitles:
         return settled
 
     def unsettled(self, recording_end: float) -> list[Cue]:
-        """The other cues, as they are if nothing more is said. `recording_end` is in seconds."""
+        """Returns the remaining cues, timed as if nothing more is said. `recording_end` is in seconds."""
         waiting = self._waiting
         successors = [_successor(waiting, index) for index in range(len(waiting))]
         deadlines = [
             max(1000 * recording_end, caption.end) if later is None else waiting[later].start
             for caption, later in zip(waiting, successors, strict=True)
         ]
-        # Every cue gets its shortest time before any takes more, or running on would make the next one a flash.
+        # Every cue gets its minimum time before any is extended, or the extension could make the next one too brief.
         brief = _brief_cues(waiting, deadlines, self._settled_end)
         cues = [
-            _run_on(cue, deadline if later is None else min(deadline, brief[later].start))
+            _extended_for_reading(cue, deadline if later is None else min(deadline, brief[later].start))
             for cue, deadline, later in zip(brief, deadlines, successors, strict=True)
         ]
         return sorted(cues, key=lambda cue: cue.start)
 
 
 def _successor(waiting: list[Caption], index: int) -> int | None:
-    """Where the same speaker goes on, or another who has waited for this speech to end."""
+    """The index of the caption that replaces this one: the same speaker's next, or one that starts after it ends."""
     caption = waiting[index]
     for later in range(index + 1, len(waiting)):
         if waiting[later].speaker == caption.speaker or waiting[later].start >= max(caption.end, caption.start + 1):
@@ -74,7 +67,7 @@ def _successor(waiting: list[Caption], index: int) -> int | None:
 
 
 def _brief_cues(waiting: list[Caption], deadlines: list[float], earliest: int) -> list[Cue]:
-    """Each lasts as long as its speech, within the bounds of a cue."""
+    """Returns cues that last as long as their speech, within the limits on a cue's duration."""
     cues = []
     speaker_ends: dict[str | None, int] = {}
     for caption, deadline in zip(waiting, deadlines, strict=True):
@@ -89,8 +82,8 @@ def _brief_cues(waiting: list[Caption], deadlines: list[float], earliest: int) -
     return cues
 
 
-def _run_on(cue: Cue, deadline: float) -> Cue:
-    """Until it can be read. A wide character says more than a letter, and counts as two."""
+def _extended_for_reading(cue: Cue, deadline: float) -> Cue:
+    """Returns the cue, extended until it can be read. A wide character says more than a letter, and counts as two."""
     text = " ".join(cue.lines)
     reading_ms = math.ceil(1000 * max(len(text), display_width(text)) / CHARACTERS_PER_SECOND)
     return replace(cue, end=max(cue.end, round(min(cue.start + min(reading_ms, LONGEST_MS), deadline))))

@@ -29,13 +29,13 @@ class Transcript:
         return [word for segment in self.segments for word in reconciled(segment, self.language).words]
 
     def to_dict(self) -> dict[str, Any]:
-        """What the JSON format holds. `read_transcript` turns it back."""
+        """Returns the content of the JSON format. `read_transcript` turns it back into a transcript."""
         segments = [segment_fields(segment, index, self.language) for index, segment in enumerate(self.segments)]
         return {"language": self.language, "segments": segments} | closing_fields(self)
 
 
 def segment_fields(segment: Segment, index: int, language: str) -> dict[str, Any]:
-    """As in openai-whisper, a segment's text keeps its leading space, and so equals its words joined."""
+    """Returns a segment's JSON fields. As in openai-whisper, its text keeps the leading space of its first word."""
     segment = reconciled(segment, language)
     start = round(segment.start, 3)
     return {
@@ -56,7 +56,7 @@ def segment_fields(segment: Segment, index: int, language: str) -> dict[str, Any
 
 
 def closing_fields(transcript: Transcript) -> dict[str, Any]:
-    """Those that follow the segments, since a live transcript knows them last."""
+    """Returns the JSON fields that follow the segments, since a live transcript knows them last."""
     return {
         "duration": round(transcript.duration, 3),
         "source": transcript.source and valid_unicode(transcript.source),
@@ -84,5 +84,5 @@ def compression_ratio(text: str) -> float:
 
 
 def valid_unicode(text: str) -> str:
-    """Python holds a file name's stray bytes as lone surrogates, which UTF-8 and strict JSON parsers refuse."""
+    """Replaces lone surrogates, which hold a file name's stray bytes but which UTF-8 and strict JSON parsers refuse."""
     return re.sub("[\ud800-\udfff]", "\ufffd", text)

@@ -19,9 +19,9 @@ from wavo.output.subtitles import Cue, Subtitles
 from wavo.output.transcript import Transcript, closing_fields, segment_fields
 
 OUTPUT_FORMATS = ("txt", "json", "srt", "vtt", "tsv")
-SUBTITLES = ("srt", "vtt")
-LINE_WIDTH, LINE_COUNT = 42, 2
-_FORMULA_STARTS = tuple("=+-@＝＋－＠")
+_SUBTITLE_FORMATS = ("srt", "vtt")
+_LINE_WIDTH, _LINE_COUNT = 42, 2
+_FORMULA_STARTS = tuple("=+-@＝＋－＠")  # a spreadsheet would run such a cell
 
 
 def format_transcript(
@@ -29,8 +29,8 @@ def format_transcript(
     /,
     output_format: str = "txt",
     *,
-    max_line_width: int = LINE_WIDTH,
-    max_line_count: int = LINE_COUNT,
+    max_line_width: int = _LINE_WIDTH,
+    max_line_count: int = _LINE_COUNT,
 ) -> str:
     """The transcript as "txt", "json", "srt", "vtt" or "tsv". Subtitles are best with word times."""
     has_speakers = any(segment.speaker for segment in transcript.segments)
@@ -44,14 +44,14 @@ def write_transcript(
     /,
     output_format: str | None = None,
     *,
-    max_line_width: int = LINE_WIDTH,
-    max_line_count: int = LINE_COUNT,
+    max_line_width: int = _LINE_WIDTH,
+    max_line_count: int = _LINE_COUNT,
     overwrite: bool = True,
 ) -> None:
     """Writes UTF-8, atomically, by default in the format of the path's extension.
 
-    With `overwrite=False`, different content that is in the way is kept as `path.~1~`, and a warning says so.
-    `path.partial` lies beside the file for as long as that holds a partial transcript.
+    With `overwrite=False`, an existing file with different content is kept as `path.~1~`, and a warning says so.
+    `path.partial` lies beside the file for as long as the file holds a partial transcript.
     """
     path = Path(path)
     output_format = output_format or format_of(path)
@@ -80,16 +80,17 @@ class Formatter:
         self,
         output_format: str,
         language: str,
-        width: int = LINE_WIDTH,
-        line_count: int = LINE_COUNT,
+        width: int = _LINE_WIDTH,
+        line_count: int = _LINE_COUNT,
         has_speakers: bool = False,
     ) -> None:
         if output_format not in OUTPUT_FORMATS:
             raise UsageError(f"output_format must be one of {', '.join(OUTPUT_FORMATS)}, not {output_format!r}")
         self._format = output_format
         self._has_speakers = has_speakers
-        label = _label if output_format == "srt" else lambda speaker: ""  # a voice tag takes no room
-        width, line_count = whole_number("max_line_width", width, 1), whole_number("max_line_count", line_count, 1)
+        label = _label if output_format == "srt" else lambda speaker: ""  # VTT's voice tag takes no room
+        width = whole_number("max_line_width", width, 1)
+        line_count = whole_number("max_line_count", line_count, 1)
         self._subtitles = Subtitles(Layout(language, width, line_count, label))
         self._count = 0  # of cues, or of JSON segments
 
@@ -110,46 +111,46 @@ class Formatter:
 
     def add(self, segments: Sequence[Segment]) -> str:
         if self._format == "json":
-            return "".join(map(self._entry, segments))
-        if self._format in SUBTITLES:
+            return "".join(map(self._json_entry, segments))
+        if self._format in _SUBTITLE_FORMATS:
             settled = self._subtitles.add(segments)
             first_number = self._count + 1
             self._count += len(settled)
-            return self._blocks(settled, first_number)
+            return self._format_cues(settled, first_number)
         spoken = [segment for segment in segments if segment.text.strip()]
         if self._format == "tsv":
-            return "".join(map(self._row, spoken))
+            return "".join(map(self._tsv_row, spoken))
         return "".join(f"{_label(segment.speaker)}{_flat(segment.text)}\n" for segment in spoken)
 
     def closing(self, transcript: Transcript) -> str:
-        if self._format in SUBTITLES:
+        if self._format in _SUBTITLE_FORMATS:
             recording_end = math.inf if transcript.partial else transcript.duration
-            return self._blocks(self._subtitles.unsettled(recording_end), self._count + 1)
+            return self._format_cues(self._subtitles.unsettled(recording_end), self._count + 1)
         if self._format != "json":
             return ""
         return f"\n], {_json(closing_fields(transcript)).removeprefix('{')}\n"
 
-    def _entry(self, segment: Segment) -> str:
+    def _json_entry(self, segment: Segment) -> str:
         fields = segment_fields(segment, self._count, self.language)
         self._count += 1
         return ("\n" if self._count == 1 else ",\n") + _json(fields)
 
-    def _row(self, segment: Segment) -> str:
-        cells = [str(round(1000 * segment.start)), str(round(1000 * segment.end)), _text_cell(segment.text)]
+    def _tsv_row(self, segment: Segment) -> str:
+        cells = [str(round(1000 * segment.start)), str(round(1000 * segment.end)), _tsv_cell(segment.text)]
         if self._has_speakers:
-            cells.append(_text_cell(segment.speaker or ""))
+            cells.append(_tsv_cell(segment.speaker or ""))
         return "\t".join(cells) + "\n"
 
-    def _blocks(self, cues: Sequence[Cue], first_number: int) -> str:
+    def _format_cues(self, cues: Sequence[Cue], first_number: int) -> str:
         blocks = []
         for number, cue in enumerate(cues, first_number):
-            times = f"{_clock(cue.start)} --> {_clock(cue.end)}"
+            times = f"{_timestamp(cue.start)} --> {_timestamp(cue.end)}"
             text = "\n".join(cue.lines)
             if self._format == "vtt":
-                voice = f"<v {html.escape(_name(cue.speaker), quote=False)}>" if cue.speaker else ""
+                voice = f"<v {html.escape(_speaker_name(cue.speaker), quote=False)}>" if cue.speaker else ""
                 blocks.append(f"{times}\n{voice}{html.escape(text, quote=False)}\n\n")
             else:
-                blocks.append(f"{number}\n{times.replace('.', ',')}\n{_inert(text)}\n\n")
+                blocks.append(f"{number}\n{times.replace('.', ',')}\n{_srt_safe(text)}\n\n")
         return "".join(blocks)
 
 
@@ -157,32 +158,32 @@ def _flat(text: str) -> str:
     return " ".join(text.split())
 
 
-def _name(speaker: str) -> str:
+def _speaker_name(speaker: str) -> str:
     return f"Speaker {speaker}" if speaker.isdecimal() else _flat(speaker)
 
 
 def _label(speaker: str | None) -> str:
-    return f"{_name(speaker)}: " if speaker else ""
+    return f"{_speaker_name(speaker)}: " if speaker else ""
 
 
 def _json(value: object) -> str:
-    """JSON allows these control characters as they are, but they are not safe to print."""
+    """Returns the value as JSON. DEL and the C1 controls are escaped too, since they are not safe to print."""
     return re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", json.dumps(value, ensure_ascii=False))
 
 
-def _text_cell(text: str) -> str:
-    """A quote is special only at the start of a cell, so the others stay as they are."""
+def _tsv_cell(text: str) -> str:
+    """Returns the text as a TSV cell, escaping a leading quote or formula sign. Later quotes are not special."""
     text = _flat(text)
     if text.startswith('"'):
         return '"' + text.replace('"', '""') + '"'
     return f"'{text}" if text.startswith(_FORMULA_STARTS) else text
 
 
-def _clock(milliseconds: int) -> str:
+def _timestamp(milliseconds: int) -> str:
     minutes, rest = divmod(milliseconds, 60_000)
     return f"{minutes // 60:02}:{minutes % 60:02}:{rest // 1000:02}.{rest % 1000:03}"
 
 
-def _inert(text: str) -> str:
-    """SRT has no escapes. An invisible word joiner keeps an arrow or a tag from being read as one."""
+def _srt_safe(text: str) -> str:
+    """Puts an invisible word joiner into text that looks like an arrow or a tag, since SRT has no escapes."""
     return re.sub(r"--(?=>)|<(?=/?[A-Za-z][^<>]*>)|\{(?=\\)", lambda found: found[0] + "\u2060", text)

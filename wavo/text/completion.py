@@ -14,7 +14,7 @@ from wavo.graph.search import END_TOKEN
 from wavo.nn.sampler import SamplingParams
 from wavo.text.detokenizer import Detokenizer
 
-# How the next token is chosen, and when to stop.
+FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
@@ -44,29 +44,24 @@ class GenerationOptions:
         return SamplingParams(float(self.temperature), self.top_k or 0, float(self.top_p), self.seed)
 
 
-# One generation as it grows: its text, its tokens, its speed and why it ended.
-
-FinishReason = Literal["stop", "length"]
-
-
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """A rate is None until there has been such work. The prompt's last token is read by the first step."""
+    """Token counts and rates. A rate is None until there is such work. The last prompt token counts as decoding."""
 
     prompt_tokens: int
-    cached_tokens: int  # those of the prompt that an earlier call had read
+    cached_tokens: int  # prompt tokens that an earlier call had prefilled
     generated_tokens: int  # without the end token
-    prompt_tokens_per_second: float | None  # of those that were not cached already
+    prompt_tokens_per_second: float | None  # counts only the tokens that were not cached
     generated_tokens_per_second: float | None
 
 
 class Completion:
-    """An iterator of text, made by `LanguageModel.complete`. Work begins when the first is asked for."""
+    """An iterator of text, made by `LanguageModel.complete`. Work begins when the first text is asked for."""
 
     def __init__(self, scheduler: Scheduler, request: Request, detokenizer: Detokenizer) -> None:
         self.text = ""  # all that has been given out
         self.tokens: list[int] = []
-        self.finish_reason: FinishReason | None = None  # until it has ended by itself
+        self.finish_reason: FinishReason | None = None  # None while it runs, and if it was closed early
         self._scheduler = scheduler
         self._request = request
         self._detokenizer = detokenizer
@@ -75,7 +70,7 @@ class Completion:
 
     @property
     def reasoning(self) -> str:
-        """What a model that keeps it apart, as gpt-oss does, has thought so far on the way to its answer."""
+        """The reasoning so far, from a model that keeps it apart from its answer, as gpt-oss does."""
         return self._detokenizer.reasoning
 
     @property
@@ -110,7 +105,7 @@ class Completion:
             self._scheduler.cancel(self._state)
 
     def _next_text(self) -> str:
-        """That of one more token, if there is one."""
+        """Returns the text of the next token. If none is ready, it waits for progress and returns ""."""
         if not self._state:
             self._state = self._scheduler.submit(self._request, Wakeups())
             weakref.finalize(self, self._scheduler.cancel, self._state)

@@ -18,7 +18,7 @@ class Detokenizer:
         self._drops_space = tokenizer.adds_space and begins_text
 
     def add(self, token: int) -> str:
-        """What is new and certain: whole characters that cannot turn out to begin a stop string."""
+        """Adds a token, and returns the new text that is certain: whole characters that cannot begin a stop string."""
         new = self._decoder.decode(self._tokenizer.bytes_of(token))
         text = self._held + (new.removeprefix(" ") if self._drops_space else new)
         self._drops_space &= not new
@@ -26,8 +26,8 @@ class Detokenizer:
             self._held = ""
             self.has_stopped = True
             return text[: min(found)]
-        doubtful = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        cut = next(doubtful, len(text))
+        stop_starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        cut = next(stop_starts, len(text))
         self._held = text[cut:]
         return text[:cut]
 
@@ -37,17 +37,17 @@ class Detokenizer:
         return held
 
 
-# Takes apart a reply in gpt-oss's format: messages that each have a header, which names a channel, and a body.
-
-
 class ChannelDetokenizer(Detokenizer):
-    """Only the final channel is the answer, and only it can hold a stop string. The others are reasoning."""
+    """Parses a reply in gpt-oss's format, where each message has a header that names a channel, and then a body.
+
+    Only the final channel is the answer, and only it can hold a stop string. The others are reasoning.
+    """
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
         super().__init__(tokenizer, stops, begins_text=True)
-        self._header: bytes | None = b""  # until the body begins; the prompt ends inside the first
+        self._header: bytes | None = b""  # None within a body; the prompt ends inside the first header
         self._is_final = False
-        self._thoughts = codecs.getincrementaldecoder("utf-8")("replace")
+        self._reasoning_decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def add(self, token: int) -> str:
         piece = self._tokenizer.piece(token)
@@ -58,7 +58,7 @@ class ChannelDetokenizer(Detokenizer):
         if self._header is None and self._is_final:
             return super().add(token)
         if self._header is None:
-            self.reasoning += self._thoughts.decode(self._tokenizer.bytes_of(token))
+            self.reasoning += self._reasoning_decoder.decode(self._tokenizer.bytes_of(token))
         elif piece == "<|message|>":
             _, named, channel = self._header.rpartition(b"<|channel|>")
             self._header = None

@@ -1,4 +1,4 @@
-"""The public face of text generation."""
+"""The public class for text generation."""
 
 from __future__ import annotations
 
@@ -47,9 +47,9 @@ class LanguageModel(LoadedModel):
         """Not public: use `load`."""
         decoder = load_text_model(file)
         limit = decoder.max_positions
-        self._context_length = (
-            limit if context_length is None else whole_number("context_length", context_length, 2, limit)
-        )
+        if context_length is not None:
+            limit = whole_number("context_length", context_length, 2, limit)
+        self._context_length = limit
         self._vocabulary_size = decoder.vocabulary_size
         self._tokenizer = Tokenizer(file)
         self._tokenizer.prepare_encoding()
@@ -75,7 +75,7 @@ class LanguageModel(LoadedModel):
         model = cls(file, device, context_length, threads)
         if mlock:
             copies = model._scheduler.placement.backend.copied_weights()
-            pin(file.name, copies or [tensor.data for tensor in file.tensors.values()])
+            _lock_in_memory(file.name, copies or [tensor.data for tensor in file.tensors.values()])
         return model
 
     @property
@@ -84,7 +84,7 @@ class LanguageModel(LoadedModel):
 
     @property
     def max_prompt_characters(self) -> int:
-        """No longer prompt can fit the context, so there is no use in reading more of one."""
+        """The length above which no prompt can fit the context, so that a caller need read no more of one."""
         return self._limit.characters
 
     def complete(
@@ -114,7 +114,7 @@ class LanguageModel(LoadedModel):
         stop: str | Sequence[str] = (),
     ) -> Generation:
         """Continues the prompt until the model ends its text. A temperature of 0 is greedy."""
-        return _whole(self._continue(prompt, GenerationOptions(max_tokens, temperature, top_k, top_p, seed, stop)))
+        return _run_to_end(self._continue(prompt, GenerationOptions(max_tokens, temperature, top_k, top_p, seed, stop)))
 
     def generate_stream(
         self,
@@ -139,11 +139,11 @@ class LanguageModel(LoadedModel):
         seed: int | None = None,
         stop: str | Sequence[str] = (),
     ) -> Generation:
-        """The assistant's reply to [{"role": ..., "content": ...}, ...]. Earlier turns are not read again."""
-        return _whole(self._reply(messages, GenerationOptions(max_tokens, temperature, top_k, top_p, seed, stop)))
+        """The assistant's reply to [{"role": ..., "content": ...}, ...]. Earlier turns stay in the KV cache."""
+        return _run_to_end(self._reply(messages, GenerationOptions(max_tokens, temperature, top_k, top_p, seed, stop)))
 
     def tokenize(self, prompt: str) -> list[int]:
-        """The ids that `generate` would read: BOS if the model wants it, and control tokens parsed."""
+        """The prompt tokens that `generate` would use: BOS if the model wants it, and control tokens parsed."""
         self._scheduler.require_open()
         if not isinstance(prompt, str):
             raise UsageError(f"the prompt must be a string, not {type(prompt).__name__}")
@@ -180,11 +180,10 @@ class LanguageModel(LoadedModel):
 
     def _reply(self, messages: Messages, options: GenerationOptions) -> Completion:
         self._scheduler.require_open()
-        tokenizer = self._tokenizer
         prompt = self._template.tokens(messages, self._limit)
-        if tokenizer.has_channels:
-            return self._completion(prompt, options, ChannelDetokenizer(tokenizer, options.stop))
-        return self._completion(prompt, options, Detokenizer(tokenizer, options.stop, begins_text=True))
+        if self._tokenizer.has_channels:
+            return self._completion(prompt, options, ChannelDetokenizer(self._tokenizer, options.stop))
+        return self._completion(prompt, options, Detokenizer(self._tokenizer, options.stop, begins_text=True))
 
     def _completion(self, prompt: list[int], options: GenerationOptions, detokenizer: Detokenizer) -> Completion:
         self._limit.check_count(len(prompt))
@@ -199,7 +198,7 @@ class LanguageModel(LoadedModel):
         return Completion(self._scheduler, request, detokenizer)
 
 
-def _whole(completion: Completion) -> Generation:
+def _run_to_end(completion: Completion) -> Generation:
     text = "".join(completion)
     assert completion.finish_reason
     return Generation(
@@ -207,11 +206,8 @@ def _whole(completion: Completion) -> Generation:
     )
 
 
-# Keeps a model's weights from being paged out.
-
-
-def pin(name: str, weights: Iterable[Bytes]) -> None:
-    """The lock ends when their memory is freed."""
+def _lock_in_memory(name: str, weights: Iterable[Bytes]) -> None:
+    """Keeps the weights from being paged out, until their memory is freed."""
     for array in weights:
         address = ctypes.c_void_p(array.ctypes.data)
         size = ctypes.c_size_t(array.nbytes)
