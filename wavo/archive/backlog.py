@@ -12,27 +12,29 @@ from wavo.archive.tasks import Found, Outcome, Task
 from wavo.errors import OutputError, reason
 
 _WAIT_SECONDS = 0.2  # on Windows, Ctrl-C does not end a wait that has no timeout
-_BATCH_FILES, _BATCH_BYTES = 128, 128 << 20
+_BATCH_FILES = 128
+_BATCH_BYTES = 128 << 20
 _COLUMNS = "source, name, formats, size, modified, kept"
 
 
 @dataclass
 class Counts:
-    due: int = 0
+    due: int = 0  # recordings to transcribe
     due_bytes: int = 0
     largest_bytes: int = 0
-    skipped: int = 0
-    passed_over: int = 0
-    is_whole: bool = False
+    skipped: int = 0  # done in an earlier run
+    passed_over: int = 0  # hidden, or not audio
+    is_whole: bool = False  # whether the listing has ended
 
 
 class Backlog:
     def __init__(self, found: Iterable[Found], on_failure: Callable[[Outcome], None]) -> None:
-        """`on_failure` is called on the listing's thread."""
+        """Starts listing `found` on a thread, which also calls `on_failure`."""
         self._on_failure = on_failure
         self._table = scratch_table("source, name UNIQUE, formats, size, modified, kept, is_due")
         self._changed = threading.Condition()
-        self._taken_to = self._taken_bytes = 0
+        self._taken_to = 0  # the last rowid that was taken or skipped
+        self._taken_bytes = 0
         self._is_stopped = False
         self.counts = Counts()
         self.fault: Exception | None = None  # that ended the listing early
@@ -43,7 +45,7 @@ class Backlog:
             yield from self._take(1, 0)
 
     def wait(self) -> bool:
-        """Until there is a task, or there will be no more. Returns whether there is."""
+        """Waits until there is a task, or there will be no more. Returns whether there is one."""
         with self._changed:
             while not self._next(1):
                 if self.counts.is_whole or self._is_stopped:
@@ -55,12 +57,12 @@ class Backlog:
         with self._changed:
             self._changed.wait_for(lambda: self.counts.is_whole, seconds)
 
-    def take_batch(self, places: int) -> list[Task]:
-        """For one of so many. Batches shrink towards the end, so that all the workers finish together."""
-        return self._take(_BATCH_FILES, min((self.counts.due_bytes - self._taken_bytes) / places, _BATCH_BYTES))
+    def take_batch(self, parts: int) -> list[Task]:
+        """Takes about 1/`parts` of the bytes left, so that batches shrink and the workers finish together."""
+        return self._take(_BATCH_FILES, min((self.counts.due_bytes - self._taken_bytes) / parts, _BATCH_BYTES))
 
     def _take(self, most: int, enough_bytes: float) -> list[Task]:
-        """As many as are waiting, within these limits."""
+        """Takes up to `most` waiting tasks, and stops once their size passes `enough_bytes`."""
         tasks: list[Task] = []
         with self._changed:
             enough_bytes += self._taken_bytes
@@ -77,11 +79,11 @@ class Backlog:
             self._is_stopped = True
 
     def skipped(self) -> Iterator[Task]:
-        """Once it has stopped."""
+        """The tasks that an earlier run has done. Call this only after `stop`."""
         return (_task(*row) for row in self._table.execute(f"SELECT {_COLUMNS} FROM t WHERE NOT is_due"))
 
     def output_folders(self) -> Iterator[str]:
-        """Once it has stopped."""
+        """The folders of all the outputs, relative to the output folder. Call this only after `stop`."""
         self._table.create_function("folder", 1, lambda name: name.rpartition(b"/")[0])
         rows = self._table.execute("SELECT DISTINCT folder(name) FROM t")
         return (os.fsdecode(folder) for (folder,) in rows)
@@ -93,7 +95,7 @@ class Backlog:
     def _next(self, most: int) -> list[Any]:
         query = f"SELECT rowid, {_COLUMNS} FROM t WHERE rowid > ? AND is_due ORDER BY rowid LIMIT ?"
         rows = [] if self._is_stopped else self._table.execute(query, (self._taken_to, most)).fetchall()
-        if not (rows or self._is_stopped):  # or each look would go through all those that were skipped
+        if not (rows or self._is_stopped):  # so that the next query does not scan the skipped rows again
             self._taken_to = self._table.execute("SELECT max(rowid) FROM t").fetchone()[0] or 0
         return rows
 
@@ -104,8 +106,10 @@ class Backlog:
                     return
                 if isinstance(item, str):
                     self.counts.passed_over += 1
-                elif failure := self._add(item) if isinstance(item, Task) else item:
-                    self._on_failure(failure)
+                elif isinstance(item, Outcome):
+                    self._on_failure(item)
+                elif clash := self._add(item):
+                    self._on_failure(clash)
         except sqlite3.Error as error:
             self.fault = OutputError(f"cannot keep the list of recordings in the temporary folder: {error}")
         except Exception as error:
@@ -115,7 +119,7 @@ class Backlog:
             self._changed.notify_all()
 
     def _add(self, task: Task) -> Outcome | None:
-        """Unless its name is taken."""
+        """Adds a task. Returns a failure instead if another recording has the same output name."""
         source = os.fsencode(task.source)
         name = os.fsencode(task.name)
         is_due = task.kept != task.formats
@@ -138,7 +142,7 @@ class Backlog:
         return task.clash_with(os.fsdecode(earlier))
 
 
-def measured(item: Found) -> Found:
+def with_size_and_date(item: Found) -> Found:
     if not isinstance(item, Task):
         return item
     try:
@@ -152,11 +156,8 @@ def _task(source: bytes, name: bytes, formats: str, size: int, modified: float, 
     return Task(os.fsdecode(source), os.fsdecode(name), tuple(formats.split()), size, modified, tuple(kept.split()))
 
 
-# Room for a row about each of millions of files.
-
-
 def scratch_table(columns: str) -> sqlite3.Connection:
-    """The table `t`. Beyond 2 MB it goes to a temporary file, which has no name and so cannot be left behind."""
+    """A database with one table, `t`, for millions of rows. Beyond 2 MB it spills to a nameless temporary file."""
     connection = sqlite3.connect("", check_same_thread=False)
     connection.executescript(f"PRAGMA journal_mode = OFF; CREATE TABLE t ({columns})")
     return connection

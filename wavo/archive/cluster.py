@@ -15,13 +15,13 @@ from wavo.backends.cpu import usable_processors
 from wavo.errors import UsageError, WavoError, reason
 
 LOCAL = "local"
-_FEW_CORES = (2, 3, 4)  # more threads in one worker gain less than more workers do
+_CORES_PER_WORKER = (2, 3, 4)  # more threads in one worker gain less than more workers do
 _SPARE_STORE_BYTES = 200 << 20
 _CONNECT_SECONDS = 10
 
 
 class Share(NamedTuple):
-    """What one worker holds of a node."""
+    """Cores and GPUs: those of a node, or one worker's share of them."""
 
     cores: int
     gpus: float
@@ -39,7 +39,7 @@ def connected(address: str, device: str, model_bytes: int) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         options = {}
         if address == LOCAL:
-            os.environ.update(_kept_private(stack.enter_context(socket.socket())))
+            os.environ.update(_private_environment(stack.enter_context(socket.socket())))
             store = model_bytes + _SPARE_STORE_BYTES
             options = {"num_cpus": usable_processors(), "num_gpus": len(gpus_for(device)), "object_store_memory": store}
         elif address != "auto":
@@ -52,15 +52,15 @@ def connected(address: str, device: str, model_bytes: int) -> Iterator[None]:
             ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.CRITICAL, **options)
         except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
             raise WavoError(f"cannot use the Ray cluster {address!r}: {reason(error)}") from error
-        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's would exit before the report is settled
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's handler would exit before the report is settled
         yield
 
 
-def _kept_private(dead_end: socket.socket) -> dict[str, str]:
+def _private_environment(unused_socket: socket.socket) -> dict[str, str]:
     """The environment of a cluster that sends nothing out, and that no other user or machine can enter."""
-    dead_end.bind(("127.0.0.1", 0))  # and it never listens
+    unused_socket.bind(("127.0.0.1", 0))  # it never listens, so as a proxy it refuses every request
     # With its reports off, Ray still asks three clouds' metadata services which of them it is in.
-    proxy = f"http://127.0.0.1:{dead_end.getsockname()[1]}"
+    proxy = f"http://127.0.0.1:{unused_socket.getsockname()[1]}"
     proxies = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "127.0.0.1,localhost"}
     return proxies | {
         **{name.upper(): value for name, value in proxies.items()},
@@ -72,7 +72,7 @@ def _kept_private(dead_end: socket.socket) -> dict[str, str]:
 
 
 def _require_listener(address: str) -> None:
-    """Ray itself would try for many minutes."""
+    """Raises unless something listens at `address`. Ray itself would keep trying for many minutes."""
     try:
         parts = urlsplit(f"//{address}")
         if not (parts.hostname and parts.port) or parts.path:
@@ -86,19 +86,21 @@ def _require_listener(address: str) -> None:
 
 
 def share_for(device: str, threads: int | None, model_bytes: int) -> Share:
+    """One worker's resources. On CPUs, the default size leaves the fewest cores idle, and a tie goes to the larger."""
     nodes = _nodes()
     if device == "gpu" or (device == "auto" and any(node.gpus for node in nodes)):
         # Ray fills one GPU before it takes the next, so there must be cores enough for all the workers of each.
-        each = threads or 1
-        by_cores = min((int(node.cores / node.gpus) // each for node in nodes if node.gpus), default=1)
-        return Share(each, gpus=1 / max(min(workers_on_a_gpu(model_bytes), by_cores), 1))
+        cores_each = threads or 1
+        by_cores = min((int(node.cores / node.gpus) // cores_each for node in nodes if node.gpus), default=1)
+        workers_per_gpu = max(min(workers_on_a_gpu(model_bytes), by_cores), 1)
+        return Share(cores_each, gpus=1 / workers_per_gpu)
     cores = [node.cores for node in nodes if node.cores]
-    fitting = [size for size in _FEW_CORES if all(size <= each for each in cores)] or [1]
+    fitting = [size for size in _CORES_PER_WORKER if all(size <= each for each in cores)] or [1]
     return Share(threads or min(fitting, key=lambda size: (sum(each % size for each in cores), -size)), gpus=0)
 
 
 def worker_count(share: Share) -> int:
-    """As the cluster is now."""
+    """How many workers of this size fit on the nodes that are alive now."""
     return sum(
         min(node.cores // share.cores, round(node.gpus / share.gpus) if share.gpus else node.cores) for node in _nodes()
     )

@@ -11,7 +11,7 @@ from typing import Any
 
 import wavo
 from wavo.archive import cluster
-from wavo.archive.backlog import Backlog, measured
+from wavo.archive.backlog import Backlog, with_size_and_date
 from wavo.archive.outputs import Outputs
 from wavo.archive.pool import WorkerPool
 from wavo.archive.pooled import Progress
@@ -28,15 +28,17 @@ from wavo.speech.transcriber import Transcriber
 class Tally:
     done: int = 0
     failed: int = 0
-    refused: int = 0  # of those that failed, the ones that never became due
+    refused: int = 0  # the failures that came from the listing, and so were never due
     with_notices: int = 0
     seconds: float = 0.0  # of audio
     bytes: float = 0.0
-    under_way: Sequence[Progress] = ()  # of the next that each worker will finish
-    began: float | None = None  # by the clock, once there is a model
+    under_way: Sequence[Progress] = ()  # of each worker's current recording
+    began: float | None = None  # by `time.monotonic`; None until a model is loaded
 
 
 class ArchiveJob:
+    """Takes what a listing finds through a backlog, the workers and the report. Run it inside `settling`."""
+
     def __init__(
         self,
         found: Iterable[Found],
@@ -44,14 +46,14 @@ class ArchiveJob:
         keywords: Mapping[str, Any],
         on_outcome: Callable[[Outcome], None],
     ) -> None:
-        """The listing begins at once. `keywords` are those of `transcribe`."""
+        """Opens the report and starts the listing. `keywords` are passed to `Transcriber.iter_transcripts`."""
         self._outputs = outputs
         self._keywords = keywords
         self._on_outcome = on_outcome
-        self._recording = threading.Lock()
+        self._tally_lock = threading.Lock()
         self.tally = Tally()
         self.report = Report(outputs)
-        found = map(measured, found)
+        found = map(with_size_and_date, found)
         if outputs.skips_existing:
             found = with_done_marked(found, outputs, self.report)
         self.backlog = Backlog(found, functools.partial(self._record, was_due=False))
@@ -76,7 +78,7 @@ class ArchiveJob:
                 self.run_here(model, pool.descriptors)
 
     def run_on_ray(self, load: Load, device: str, threads: int | None, model_bytes: int) -> None:
-        """Within `cluster.connected`."""
+        """Transcribes the backlog on Ray. Call this inside `cluster.connected`."""
         from wavo.archive.ray_workers import Dispatcher, RayOrders
 
         share = cluster.share_for(device, threads, model_bytes)
@@ -93,12 +95,12 @@ class ArchiveJob:
 
     @contextlib.contextmanager
     def settling(self) -> Iterator[None]:
-        """However the block ends, the report is left with one line for each recording."""
+        """Settles the report, leaving one line for each recording, however the block ends."""
         with contextlib.closing(self.backlog):
             try:
                 yield
             except BaseException:
-                with contextlib.suppress(OutputError):  # the first cause is the one to tell
+                with contextlib.suppress(OutputError):  # the first error is the one to report
                     self._settle()
                 raise
             self._settle()
@@ -117,7 +119,7 @@ class ArchiveJob:
             self._record(outcome, was_due=True)
 
     def _record(self, outcome: Outcome, was_due: bool) -> None:
-        with self._recording:
+        with self._tally_lock:
             tally = self.tally
             tally.done += not outcome.error
             tally.failed += bool(outcome.error)

@@ -13,25 +13,39 @@ from wavo.archive.tasks import Found, Outcome, Task
 from wavo.errors import UsageError, reason
 from wavo.fs import open_text
 
-# Walks a folder for recordings, in memory that does not grow with it.
+_SORTED_AT_ONCE = 2000  # entries of a folder
+_LONGEST_LINE = 32_767  # characters: the longest path of any system
+_BULLET = re.compile(r"^(?:[-*•]|\d+[.)])\s+")
+_QUOTED = re.compile(r"""^["“'](.*)["”']$""")
 
-_SORTED_AT_ONCE = 2000
+_MEDIA = re.compile(
+    r"\.(wave?|w64|rf64|bwf|aif[fc]?|au|caf|flac|mp[234]|m4[abv]|aac|og[agv]|opus|spx|wm[av]|amr|3gp|ac3|mk[av]|webm|mov"
+    r"|avi|flv|mpe?g|m2?ts|g722|[au]l|(a|u|mu)law|gsm)\Z",
+    re.IGNORECASE,
+)
+_TEXT = "txt|json|jsonl|srt|vtt|tsv|csv|md|html?|xml|log|ini|cue|m3u8?|textgrid|eaf|partial|~[0-9]+~"
+_DOCUMENTS = "pdf|rtf|docx?|xlsx?|pptx?|od[tsp]|pages|numbers|key|epub|db|sqlite3?|parquet|npy|npz|gguf"
+_PICTURES = "jpe?g|png|gif|bmp|tiff?|webp|heic|ico|psd|thm"
+_OTHERS = "zip|gz|tgz|bz2|xz|zst|tar|7z|rar|iso|dmg|exe|dll|pyc|lnk|aup3?|pkf?|sfk|asd|reapeaks|part|crdownload"
+_NOT_MEDIA = re.compile(rf"(\.({_TEXT}|{_DOCUMENTS}|{_PICTURES}|{_OTHERS})|~)\Z", re.IGNORECASE)
+_HIDDEN_PREFIXES = (".", "~$", "$RECYCLE.BIN", "System Volume Information", "lost+found", "__MACOSX", "@eaDir")
+_BINARY = re.compile(rb"[\x00-\x08\x0e-\x1a]")
 
 
-def walk(folder: Task, above: tuple[Path, ...] = ()) -> Iterator[Found]:
-    """Links are followed, but for those that lead back to a folder that is being walked, or to one above it."""
-    place = Path(os.path.realpath(folder.source))
-    if any(each.is_relative_to(place) for each in above):
+def walk(folder: Task, ancestors: tuple[Path, ...] = ()) -> Iterator[Found]:
+    """Yields what is under a folder. Links are followed, unless they lead to or above a folder that is being walked."""
+    real_path = Path(os.path.realpath(folder.source))
+    if any(each.is_relative_to(real_path) for each in ancestors):
         return
     try:
         for entry in _entries(folder.source):
             task = Task(entry.path, f"{folder.name}/{entry.name}" if folder.name else entry.name, folder.formats)
-            if is_hidden(entry.name):
+            if entry.name.startswith(_HIDDEN_PREFIXES):
                 yield entry.path
             elif _is_folder(entry):
-                yield from walk(task, (*above, place))
+                yield from walk(task, (*ancestors, real_path))
             else:
-                yield task if may_be_a_recording(entry) else entry.path
+                yield task if _may_be_a_recording(entry) else entry.path
     except OSError as error:
         yield Outcome(folder, error=f"{folder.source}: cannot list the folder: {reason(error)}")
 
@@ -49,29 +63,8 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-# Tells which of a folder's files are plainly not recordings. When in doubt, a file is tried.
-
-_MEDIA = re.compile(
-    r"\.(wave?|w64|rf64|bwf|aif[fc]?|au|caf|flac|mp[234]|m4[abv]|aac|og[agv]|opus|spx|wm[av]|amr|3gp|ac3|mk[av]|webm|mov"
-    r"|avi|flv|mpe?g|m2?ts|g722|[au]l|(a|u|mu)law|gsm)\Z",
-    re.IGNORECASE,
-)
-_TEXT = "txt|json|jsonl|srt|vtt|tsv|csv|md|html?|xml|log|ini|cue|m3u8?|textgrid|eaf|partial|~[0-9]+~"
-_DOCUMENTS = "pdf|rtf|docx?|xlsx?|pptx?|od[tsp]|pages|numbers|key|epub|db|sqlite3?|parquet|npy|npz|gguf"
-_PICTURES = "jpe?g|png|gif|bmp|tiff?|webp|heic|ico|psd|thm"
-_OTHERS = "zip|gz|tgz|bz2|xz|zst|tar|7z|rar|iso|dmg|exe|dll|pyc|lnk|aup3?|pkf?|sfk|asd|reapeaks|part|crdownload"
-_NOT_MEDIA = re.compile(rf"(\.({_TEXT}|{_DOCUMENTS}|{_PICTURES}|{_OTHERS})|~)\Z", re.IGNORECASE)
-_HIDDEN = (".", "~$", "$RECYCLE.BIN", "System Volume Information", "lost+found", "__MACOSX", "@eaDir")
-_BINARY = re.compile(rb"[\x00-\x08\x0e-\x1a]")
-
-
-def is_hidden(name: str) -> bool:
-    """Or made by a system for itself."""
-    return name.startswith(_HIDDEN)
-
-
-def may_be_a_recording(entry: os.DirEntry[str]) -> bool:
-    """One that cannot be opened may be, so that it is reported."""
+def _may_be_a_recording(entry: os.DirEntry[str]) -> bool:
+    """Whether to try a file. In doubt it is tried, so that one that cannot be opened is reported."""
     if _NOT_MEDIA.search(entry.name):
         return False
     try:
@@ -87,24 +80,17 @@ def _is_text(entry: os.DirEntry[str]) -> bool:
         return not _BINARY.search(file.read(4096))
 
 
-# Reads a list of recordings, one to a line, as a shell, an editor, a file manager or a spreadsheet leaves it.
-
-_LONGEST_LINE = 32_767  # characters: the longest path of any system
-_BULLET = re.compile(r"^(?:[-*•]|\d+[.)])\s+")
-_QUOTED = re.compile(r"""^["“'](.*)["”']$""")
-
-
 def read_list(name: str, formats: tuple[str, ...]) -> Iterator[Task]:
-    """From stdin if it is "-". It is read only as far as is asked for."""
+    """Lazily yields a task for each line of a list of paths. The list is stdin if `name` is "-"."""
     for line in _lines(name):
         tidy = _tidied(line)
-        # Any character may be part of a name, so the line as written comes first, in both places.
+        # Any character may be part of a name, so the line as written is tried first: here, then beside the list.
         spellings = filter(None, (line, tidy, unicodedata.normalize("NFC", tidy)))  # macOS lists accents decomposed
         paths = (os.path.join(base, path) for path in spellings for base in ("", os.path.dirname(name)))
         if source := next(filter(os.path.exists, paths), None):
-            yield Task(source, _mirrored(source), formats)
+            yield Task(source, _output_name(source), formats)
         elif tidy and not tidy.startswith("#"):
-            yield Task(tidy, _mirrored(tidy), formats)  # to be reported as missing
+            yield Task(tidy, _output_name(tidy), formats)  # to be reported as missing
 
 
 def _lines(name: str) -> Iterator[str]:
@@ -128,8 +114,8 @@ def _tidied(line: str) -> str:
     return os.path.expanduser(path.replace("\\", "/"))
 
 
-def _mirrored(source: str) -> str:
-    """Its own path, which can never lead out of the output folder."""
+def _output_name(source: str) -> str:
+    """The name of a listed recording's outputs: its own path, changed so that it cannot leave the output folder."""
     path = PurePath(os.path.normpath(source))
     if path.anchor or path.parts[:1] == ("..",):
         anchor, *parts = PurePath(os.path.abspath(source)).parts

@@ -12,7 +12,7 @@ from wavo.output import markers
 from wavo.output.transcript import Transcript
 from wavo.saving import Style
 
-_FOR_EVERY_FILE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+_FATAL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +27,9 @@ class Outputs:
         return [os.path.join(self.folder, folder, with_suffix_added(name, f".{each}")) for each in task.formats]
 
     def save(self, task: Task, transcript: Transcript, error: str | None = None) -> Outcome:
-        """Raises only if no other file could be written either."""
-        saved, unsaved = [], ""
+        """Writes each format that is not kept. Raises only if no other file could be written either."""
+        saved = []
+        unsaved = ""
         for output_format, path in zip(task.formats, self.paths(task), strict=True):
             try:
                 if output_format not in task.kept:
@@ -36,8 +37,8 @@ class Outputs:
                     self.style.write(transcript, Path(path), output_format, overwrite)
                 saved.append(path)
             except OutputError as fault:
-                if getattr(fault.__cause__, "errno", None) in _FOR_EVERY_FILE:
+                if getattr(fault.__cause__, "errno", None) in _FATAL_ERRNOS:
                     raise
                 error = str(fault)
-                unsaved = unsaved + self.style.text(transcript, output_format)
+                unsaved += self.style.text(transcript, output_format)
         return Outcome(task, saved, round(transcript.duration, 3), transcript.notices, error, unsaved)

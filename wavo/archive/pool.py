@@ -1,4 +1,4 @@
-"""Hands a backlog to worker processes on this machine, and starts again what a death has cut short."""
+"""Hands a backlog to worker processes on this machine, and retries the files of a worker that dies."""
 
 import collections
 import contextlib
@@ -27,52 +27,53 @@ _log = logging.getLogger("wavo")
 
 
 class _Process:
-    """A pool of one, since a death breaks a whole pool. It keeps its model from batch to batch."""
+    """One worker process, which keeps its model between batches. It is a pool of one, since a death breaks a pool."""
 
     def __init__(self, allotment: Allotment) -> None:
         context = multiprocessing.get_context("spawn")  # a fork would copy locks that other threads hold
-        self.connection, self._theirs = context.Pipe()
-        settings = self._theirs, allotment, _log.getEffectiveLevel()
-        self._pool = ProcessPoolExecutor(1, context, pooled.set_up, settings)
+        self.connection, self._child_end = context.Pipe()
+        set_up_arguments = self._child_end, allotment, _log.getEffectiveLevel()
+        self._pool = ProcessPoolExecutor(1, context, pooled.set_up, set_up_arguments)
         self.allotment = allotment
         self.batch: Future[None] | None = None
         self.unfinished: list[Task] = []
         self.under_way: Progress | None = None
-        self.is_ready = False  # whether it has ever had its model
+        self.is_ready = False  # whether it has loaded its model
 
     def begin(self, load: Load, orders: Orders, tasks: list[Task]) -> None:
         self.unfinished = tasks.copy()
-        with _signals_held_back():
+        with _deferring_signals():
             self.batch = self._pool.submit(pooled.transcribe_batch, load, orders, tasks)
-            self._theirs.close()  # the first call has started it; now its death ends the connection
+            self._child_end.close()  # the process has its own copy now, so its death ends the connection
 
     def close(self) -> None:
-        """One that is still at work then ends itself."""
+        """Closes the connection, which makes a busy worker exit, and waits for the process."""
         self.connection.close()
         self._pool.shutdown()
 
 
 class WorkerPool:
+    """The worker processes. Once one has its model, `on_progress` gets each one's progress on its current recording."""
+
     def __init__(
         self, load: Load, orders: Orders, allotments: Sequence[Allotment], on_progress: Callable[[list[Progress]], None]
     ) -> None:
-        """Once a worker has its model, `on_progress` is told how far each is with the next that it will finish."""
-        self.descriptors: list[Task] = []  # left for this process, since only it has them
+        self.descriptors: list[Task] = []  # tasks on file descriptors, which only this process can open
         self._load = load
         self._orders = orders
         self._on_progress = on_progress
         self._size = len(allotments)
         self._free_allotments = list(reversed(allotments))
         self._processes: list[_Process] = []
-        self._suspects: collections.deque[Task] = collections.deque()  # each goes in a batch by itself
-        self._deaths: collections.Counter[Task | None] = collections.Counter()  # None for those before any work
+        self._suspects: collections.deque[Task] = collections.deque()  # files to retry, each in a batch by itself
+        self._deaths: collections.Counter[Task | None] = collections.Counter()  # by task; None counts deaths in loading
         self._logged: set[str] = set()
 
     def run(self, backlog: Backlog, on_outcome: Callable[[Outcome], None]) -> None:
         try:
             while self._busy or self._suspects or backlog.wait():
-                self._hand_out(backlog)
-                self._listen(on_outcome)
+                self._submit_batches(backlog)
+                self._receive(on_outcome)
         except KeyboardInterrupt:
             self._stop(on_outcome)
             raise
@@ -84,20 +85,21 @@ class WorkerPool:
     def _busy(self) -> list[_Process]:
         return [process for process in self._processes if process.batch]
 
-    def _hand_out(self, backlog: Backlog) -> None:
+    def _submit_batches(self, backlog: Backlog) -> None:
         while len(self._busy) < self._size:
-            # One worker has nobody to finish together with, so its batches need not shrink.
-            places = 2 * self._size - 1
-            if not (tasks := [self._suspects.popleft()] if self._suspects else backlog.take_batch(places)):
+            parts = 2 * self._size - 1  # 1 for a lone worker: it has no other to finish with, so batches stay large
+            tasks = [self._suspects.popleft()] if self._suspects else backlog.take_batch(parts)
+            if not tasks:
                 return
             self.descriptors += [task for task in tasks if task.is_descriptor]
-            if not (tasks := [task for task in tasks if not task.is_descriptor]):
+            tasks = [task for task in tasks if not task.is_descriptor]
+            if not tasks:
                 continue
             process = next((each for each in self._processes if not each.batch), None) or self._start()
             try:
                 process.begin(self._load, self._orders, tasks)
             except BrokenProcessPool:  # it died while it was idle
-                self._bury(process)
+                self._remove(process)
                 self._suspects += tasks
             except OSError as error:
                 raise _cannot_start(error) from error
@@ -105,31 +107,31 @@ class WorkerPool:
     def _start(self) -> _Process:
         try:
             self._processes.append(_Process(self._free_allotments.pop()))
-        except (OSError, NotImplementedError) as error:  # the second, where the system has no semaphores
+        except (OSError, NotImplementedError) as error:  # the latter if the system has no semaphores
             raise _cannot_start(error) from error
         return self._processes[-1]
 
-    def _listen(self, on_outcome: Callable[[Outcome], None]) -> None:
+    def _receive(self, on_outcome: Callable[[Outcome], None]) -> None:
         by_connection = {process.connection: process for process in self._busy}
         for connection in wait(list(by_connection), _POLL_SECONDS):
             process = by_connection[connection]  # type: ignore[index]
             try:
                 message = process.connection.recv()
             except (EOFError, OSError):
-                self._after_a_death(process, on_outcome)
+                self._on_death(process, on_outcome)
             else:
-                self._take(process, message, on_outcome)
+                self._on_message(process, message, on_outcome)
         if any(process.is_ready for process in self._processes):
             self._on_progress([process.under_way for process in self._processes if process.under_way])
 
-    def _take(self, process: _Process, message: pooled.Message, on_outcome: Callable[[Outcome], None]) -> None:
+    def _on_message(self, process: _Process, message: pooled.Message, on_outcome: Callable[[Outcome], None]) -> None:
         match message:
             case Ready():
                 process.is_ready = True
             case Progress():
                 process.under_way = message
             case Logged(level, text):
-                if text not in self._logged:  # all workers have much the same to say
+                if text not in self._logged:  # the workers mostly log the same lines
                     self._logged.add(text)
                     _log.log(level, "%s", text)
             case Answer(outcome, warnings):
@@ -138,18 +140,18 @@ class WorkerPool:
                 for warning in warnings:
                     warn(warning)
                 on_outcome(outcome)
-            case Stopped():  # by a signal that only it got
-                self._after_a_death(process, on_outcome)
-            case None:
+            case Stopped():  # by a signal that only the worker got
+                self._on_death(process, on_outcome)
+            case None:  # the end of the batch
                 assert process.batch
                 batch = process.batch
                 process.batch = None
-                with contextlib.suppress(BrokenProcessPool):  # its work was done
+                with contextlib.suppress(BrokenProcessPool):  # it died, but only after finishing the batch
                     batch.result()
 
-    def _after_a_death(self, process: _Process, on_outcome: Callable[[Outcome], None]) -> None:
-        """Any of its unfinished files may be the cause, so each gets its next tries by itself."""
-        self._bury(process)
+    def _on_death(self, process: _Process, on_outcome: Callable[[Outcome], None]) -> None:
+        """Queues a dead worker's unfinished files to be retried one by one, since any of them may be the cause."""
+        self._remove(process)
         if not process.is_ready:
             self._deaths[None] += 1
             if self._deaths[None] >= MOST_DEATHS * self._size:
@@ -161,13 +163,13 @@ class WorkerPool:
             else:
                 on_outcome(task.given_up())
 
-    def _bury(self, process: _Process) -> None:
+    def _remove(self, process: _Process) -> None:
         self._processes.remove(process)
         self._free_allotments.append(process.allotment)
         process.close()
 
     def _stop(self, on_outcome: Callable[[Outcome], None]) -> None:
-        """Each saves what it has of the recording that it is on, as a partial transcript."""
+        """Asks the workers to stop, and waits while each saves a partial transcript of its current recording."""
         deadline = time.monotonic() + _STOP_SECONDS
         working = [process for process in self._busy if process.is_ready]
         for process in working:
@@ -188,8 +190,8 @@ def _cannot_start(error: Exception) -> WavoError:
 
 
 @contextlib.contextmanager
-def _signals_held_back() -> Iterator[None]:
-    """A process that is started meanwhile gets all its orders, and no Ctrl-C in the middle of its imports."""
+def _deferring_signals() -> Iterator[None]:
+    """Defers SIGINT and SIGTERM, so that a new process gets all its arguments, and no Ctrl-C during its imports."""
     held: list[int] = []
     handlers = {number: signal.signal(number, lambda number, _: held.append(number)) for number in _STOP_SIGNALS}
     try:

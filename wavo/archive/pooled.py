@@ -21,11 +21,11 @@ class Ready:
 
 
 class Stopped:
-    """All that it had is saved, and it does no more."""
+    """The worker was interrupted, has saved what it had, and will do no more."""
 
 
 class Progress(NamedTuple):
-    """Of the recording that will finish next."""
+    """How far a worker is through the recording that it will finish next."""
 
     seconds: float
     bytes: float
@@ -40,11 +40,11 @@ class Logged(NamedTuple):
     text: str
 
 
-Message = Ready | Stopped | Progress | Logged | Answer | None  # the last ends a batch
+Message = Ready | Stopped | Progress | Logged | Answer | None  # None ends a batch
 
 
 class _Process(logging.Handler):
-    """The one object of its kind in a worker. As a handler, it passes the log on."""
+    """The state of this worker process. It is also a log handler, which sends each record to the parent."""
 
     def __init__(self, connection: Connection, allotment: Allotment) -> None:
         super().__init__()
@@ -59,7 +59,7 @@ class _Process(logging.Handler):
 
     def transcribe(self, load: Load, orders: Orders, tasks: Sequence[Task]) -> None:
         watcher = Watcher(
-            on_progress=lambda *standing: self._send(Progress.of(*standing)),
+            on_progress=lambda task, done, total: self._send(Progress.of(task, done, total)),
             on_stop=lambda outcome: self._send(Answer(outcome, [])),
         )
         try:
@@ -73,14 +73,14 @@ class _Process(logging.Handler):
             self._send(None)
 
     def on_signal(self, number: int, frame: object) -> None:
-        """Only the first counts: another would spoil the saving that it began."""
+        """Interrupts the work, but only once: a second interrupt would spoil the saving that the first began."""
         was_working = self._is_working
         self._is_working = False
         if was_working:
             raise KeyboardInterrupt
 
     def follow_parent(self) -> None:
-        """Any message asks it to stop. If the parent has gone, or wants no more, nothing may go on being written."""
+        """Stops the work at any message from the parent. Exits once the connection closes, so no more is written."""
         with contextlib.suppress(EOFError, OSError):
             while True:
                 self._connection.recv()
@@ -104,7 +104,7 @@ _process: _Process
 def set_up(connection: Connection, allotment: Allotment, log_level: int) -> None:
     global _process
     _process = _Process(connection, allotment)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to all; the parent decides
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to every process; the parent handles it
     signal.signal(signal.SIGTERM, _process.on_signal)
     logging.getLogger("wavo").setLevel(log_level)
     logging.getLogger("wavo").addHandler(_process)

@@ -19,9 +19,13 @@ from wavo.archive.worker import Answer, Load, Orders, answers
 from wavo.errors import DeviceError, WavoError, warn
 from wavo.speech.transcriber import Transcriber
 
-# What runs in a Ray worker's process. That lives from batch to batch, and its model with it.
+_BATCHES_EACH = 2  # one runs and one waits, so that no worker waits for the driver
+_POLL_SECONDS = 0.2
+_COUNT_SECONDS = 5.0  # between counts of the cluster's workers
+_DIED = (ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError, ray.exceptions.OutOfMemoryError)
 
-_loaded: dict[tuple[str, ...], Transcriber] = {}  # by the GPUs that Ray gave it
+_log = logging.getLogger("wavo")
+_loaded: dict[tuple[str, ...], Transcriber] = {}  # a worker's model, kept between batches, by the GPUs that Ray gave it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,39 +38,39 @@ class RayOrders(Orders):
 
 
 def transcribe_batch(load: Load, orders: RayOrders, tasks: Sequence[Task]) -> Iterator[tuple[Answer, str | None]]:
-    """Each answer comes with the node's name, if it has no such recording."""
+    """Runs in a Ray worker. Yields each answer, with the node's name if the recording is missing on this node."""
     if orders.version != wavo.__version__:
         raise WavoError(f"{_node()} has wavo {wavo.__version__}, and not {orders.version}")
     with contextlib.suppress(OSError):  # only relative paths need it
         os.chdir(orders.working_folder)
     if not report.is_current(orders.outputs.folder, orders.begun_ns):
-        raise unseen(orders.working_folder / orders.outputs.folder, _node())
+        raise _not_visible_error(orders.working_folder / orders.outputs.folder, _node())
     try:
         for answer in answers(lambda: _model(load, orders), orders, tasks):
-            is_unseen = answer.outcome.error and not os.path.exists(answer.outcome.task.source)
-            yield answer, _node() if is_unseen else None
+            is_missing = answer.outcome.error and not os.path.exists(answer.outcome.task.source)
+            yield answer, _node() if is_missing else None
     except DeviceError:
         os._exit(1)  # a worker that has lost its GPU is as good as dead, and Ray starts another
 
 
-def unseen(path: object, node: str) -> WavoError:
+def _not_visible_error(path: object, node: str) -> WavoError:
     return WavoError(f"{node} cannot see {path}; every node must have the recordings and the outputs at the same paths")
 
 
 def _model(load: Load, orders: RayOrders) -> Transcriber:
-    given = tuple(map(str, ray.get_gpu_ids()))
-    if given not in _loaded:
+    gpu_ids = tuple(map(str, ray.get_gpu_ids()))
+    if gpu_ids not in _loaded:
         while _loaded:
             _loaded.popitem()[1].close()
         try:
-            _loaded[given] = load(_adapter(given[0], orders.device) if given else "cpu", orders.threads)
+            _loaded[gpu_ids] = load(_adapter(gpu_ids[0], orders.device) if gpu_ids else "cpu", orders.threads)
         except DeviceError as error:
             raise WavoError(f"{_node()}: {error}") from None
-    return _loaded[given]
+    return _loaded[gpu_ids]
 
 
 def _adapter(gpu: str, device: str) -> int:
-    """Ray hides a node's other GPUs from CUDA, but not from Vulkan or Metal."""
+    """The adapter index of the GPU that Ray assigned. Ray hides the others from CUDA, but not from Vulkan or Metal."""
     indexes = sizing.gpus_for(device)
     if not indexes:
         raise DeviceError("Ray sees a GPU there, but `wavo devices` does not; install its driver, or use --device cpu")
@@ -77,15 +81,6 @@ def _node() -> str:
     return f"the node {ray.util.get_node_ip_address()}"
 
 
-# Hands a backlog to Ray in batches. Ray places them, and starts again what a death has cut short.
-
-_BATCHES_EACH = 2  # one runs and one waits, so that no worker waits for the driver
-_POLL_SECONDS, _COUNT_SECONDS = 0.2, 5.0
-_DIED = (ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError, ray.exceptions.OutOfMemoryError)
-
-_log = logging.getLogger("wavo")
-
-
 @dataclass
 class _Batch:
     unfinished: list[Task]
@@ -93,6 +88,8 @@ class _Batch:
 
 
 class Dispatcher:
+    """Hands a backlog to Ray in batches. Ray places them, and retries a lone file whose worker dies."""
+
     def __init__(self, load: Load, orders: RayOrders, share: cluster.Share) -> None:
         self._shared = ray.put(load), ray.put(orders)  # Ray brings each to a node once
         self._share = share
@@ -108,12 +105,12 @@ class Dispatcher:
             streams = list(self._batches)
             ray.wait(streams, timeout=_POLL_SECONDS)
             for stream in ray.wait(streams, num_returns=len(streams), timeout=0)[0]:
-                yield from self._next_of(stream)
+                yield from self._receive(stream)
 
     def _fill(self, backlog: Backlog) -> None:
-        places = _BATCHES_EACH * max(self._count_workers(), 1)
-        while len(self._batches) < places:
-            if not (tasks := backlog.take_batch(places)):
+        capacity = _BATCHES_EACH * max(self._count_workers(), 1)
+        while len(self._batches) < capacity:
+            if not (tasks := backlog.take_batch(capacity)):
                 return
             self._submit(tasks, is_suspect=False)
 
@@ -132,25 +129,25 @@ class Dispatcher:
         function = self._function.options(max_retries=MOST_DEATHS - 2 if is_suspect else 0)
         self._batches[function.remote(*self._shared, tasks)] = _Batch(tasks.copy(), is_suspect)
 
-    def _next_of(self, stream: Any) -> Iterator[Outcome]:
+    def _receive(self, stream: Any) -> Iterator[Outcome]:
         try:
-            (outcome, warnings), unseen_by = ray.get(next(stream))
+            (outcome, warnings), missing_on = ray.get(next(stream))
         except StopIteration:
             del self._batches[stream]
         except _DIED:
-            yield from self._after_a_death(self._batches.pop(stream))
+            yield from self._on_death(self._batches.pop(stream))
         except ray.exceptions.RayError as error:
             raise _explained(error) from None
         else:
-            if unseen_by and os.path.exists(outcome.task.source):
-                raise unseen(outcome.task.source, unseen_by)
+            if missing_on and os.path.exists(outcome.task.source):
+                raise _not_visible_error(outcome.task.source, missing_on)
             self._batches[stream].unfinished.remove(outcome.task)
             for message in warnings:
                 warn(message)
             yield outcome
 
-    def _after_a_death(self, batch: _Batch) -> Iterator[Outcome]:
-        """Ray would try a whole batch again, and give up on all its files for the sake of one."""
+    def _on_death(self, batch: _Batch) -> Iterator[Outcome]:
+        """Resubmits a batch's unfinished files one by one. Ray would retry them all, and give all up because of one."""
         for task in batch.unfinished:
             if batch.is_suspect:
                 yield task.given_up()

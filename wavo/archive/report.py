@@ -1,4 +1,4 @@
-"""report.jsonl: a line for each recording. Lines are added as the work goes, and at the end the latest are kept."""
+"""report.jsonl, which has a line for each recording; and finding which outputs an earlier run has finished."""
 
 import contextlib
 import json
@@ -20,18 +20,18 @@ from wavo.output import markers
 from wavo.output.reader import read_transcript
 from wavo.output.transcript import notice_fields
 
-NAME = "report.jsonl"
-LOCK = ".report.lock"
-_OPENING = b'{"source": '
-_LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # to some readers, though not to JSON
+_NAME = "report.jsonl"
+_LOCK_NAME = ".report.lock"
+_LINE_START = b'{"source": '
+_LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # some readers break lines there
 
 
 class Report:
-    """Any number of threads, and of runs, may add to one."""
+    """The report file. Any number of threads and runs may append to it; `settle` keeps each recording's last line."""
 
     def __init__(self, outputs: Outputs) -> None:
         self._outputs = outputs
-        self.path = outputs.folder / NAME
+        self.path = outputs.folder / _NAME
         if os.path.isfile(outputs.folder):
             raise OutputError(f"{outputs.folder}: cannot write there: it is a file, not a folder")
         with writing(self.path):
@@ -48,36 +48,33 @@ class Report:
             file.write(_line(outcome))
 
     def origins(self) -> Iterator[tuple[str, str, int, float]]:
-        """The name of each output so far, with its recording's path, size and date."""
+        """Yields the name of each output so far, with its recording's path, size and modification time."""
         with self.path.open("rb") as file:
             for line in file:
                 with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
-                    if (fields := json.loads(line))["outputs"]:
-                        yield (
-                            str(fields["name"]),
-                            str(fields["source"]),
-                            int(fields["bytes"]),
-                            float(fields["modified"]),
-                        )
+                    entry = json.loads(line)
+                    if entry["outputs"]:
+                        yield str(entry["name"]), str(entry["source"]), int(entry["bytes"]), float(entry["modified"])
 
     def settle(self, skipped: Iterable[Task]) -> None:
-        """A kill may have come between a transcript and its line, so those that were skipped are looked for too."""
+        """Rewrites the report with one line for each recording, including those that were skipped as done."""
         columns = "key TEXT UNIQUE, is_done INT, line BLOB"
         with writing(self.path), self._locked(), contextlib.closing(scratch_table(columns)) as table:
             with self.path.open("rb") as file:
                 table.executemany("REPLACE INTO t VALUES (?, ?, ?)", filter(None, map(_row, file)))
-            strangers = 0
-            for task in skipped:
-                name = as_text(task.name)
+            unreadable = 0
+            for task in skipped:  # a kill may have come between writing a transcript and writing its line
+                name = _as_text(task.name)
                 if not table.execute("SELECT 1 FROM t WHERE key = ? AND is_done", [name]).fetchone():
-                    table.execute("REPLACE INTO t VALUES (?, 1, ?)", (name, _line(outcome := self._recalled(task))))
-                    strangers += bool(outcome.error)
+                    outcome = self._outcome_from_outputs(task)
+                    table.execute("REPLACE INTO t VALUES (?, 1, ?)", (name, _line(outcome)))
+                    unreadable += bool(outcome.error)
             with replacing(self.path) as scratch, scratch.open("wb") as settled:
                 settled.writelines(line for (line,) in table.execute("SELECT line FROM t ORDER BY rowid"))
-        if strangers:
-            warn(f"{strangers:,} of those skipped have JSON that is no transcript; {self.path} names it; move it away")
+        if unreadable:
+            warn(f"{unreadable:,} of those skipped have JSON that is no transcript; {self.path} names it; move it away")
 
-    def _recalled(self, task: Task) -> Outcome:
+    def _outcome_from_outputs(self, task: Task) -> Outcome:
         paths = self._outputs.paths(task)
         if "json" not in task.formats:
             return Outcome(task, paths)
@@ -92,84 +89,83 @@ class Report:
     def _locked(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):  # some shared file systems have no locks
-                stack.enter_context(FileLock(self.path.with_name(LOCK)))
+                stack.enter_context(FileLock(self.path.with_name(_LOCK_NAME)))
             yield
 
 
 def _line(outcome: Outcome) -> bytes:
     fields = {
-        "source": as_text(outcome.task.source),
-        "name": as_text(outcome.task.name),
+        "source": _as_text(outcome.task.source),
+        "name": _as_text(outcome.task.name),
         "bytes": outcome.task.size,
         "modified": outcome.task.modified,
-        "outputs": list(map(as_text, outcome.outputs)),
+        "outputs": list(map(_as_text, outcome.outputs)),
         "duration": outcome.duration,
-        "notices": [notice_fields(notice) | {"message": as_text(notice.message)} for notice in outcome.notices],
-        "error": outcome.error and as_text(outcome.error),
+        "notices": [notice_fields(notice) | {"message": _as_text(notice.message)} for notice in outcome.notices],
+        "error": outcome.error and _as_text(outcome.error),
     }
     return f"{json.dumps(fields, ensure_ascii=False).translate(_LINE_ENDS)}\n".encode()
 
 
-def as_text(name: str) -> str:
-    """A byte that is not UTF-8 is spelt out, as in caf\\xe9."""
+def _as_text(name: str) -> str:
+    """The name as valid Unicode. A byte that is not UTF-8 is spelt out, as in caf\\xe9."""
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def _row(line: bytes) -> tuple[str | None, bool, bytes] | None:
-    """A line that is not wavo's has no key, and so stays. One that was torn goes."""
+    """A line's (key, is_done, line), or None if it is torn. A line that is not wavo's has no key, so it is kept."""
     try:
         fields = json.loads(line)
         return str(fields["name"] or f"/{fields['source']}"), not fields["error"], line
     except (KeyError, TypeError, RecursionError):
         return None, False, line
     except ValueError:
-        return None if _OPENING.startswith(line.rstrip(b"\n")[: len(_OPENING)]) else (None, False, line)
+        is_torn = _LINE_START.startswith(line.rstrip(b"\n")[: len(_LINE_START)])
+        return None if is_torn else (None, False, line)
 
 
 def is_current(folder: Path, begun_ns: int) -> bool:
-    """Whether this machine sees the report of the run that began then, and not some other folder of that name."""
+    """Whether this machine sees the report of the run begun at `begun_ns`, and not another folder of that name."""
     try:
-        with (folder / NAME).open("rb") as file:  # NFS looks afresh only at a file that is opened
+        with (folder / _NAME).open("rb") as file:  # NFS looks afresh only at a file that is opened
             return os.fstat(file.fileno()).st_mtime_ns >= begun_ns
     except OSError:
         return False
 
 
-# Which of a recording's outputs are done already. The files decide; the report only tells whose they are.
-
-
 def with_done_marked(found: Iterable[Found], outputs: Outputs, report: Report) -> Iterator[Found]:
+    """Sets each task's `kept` formats. The output files decide; the report only tells which recording they are from."""
     with contextlib.closing(scratch_table("name TEXT UNIQUE, source TEXT, size INT, modified REAL")) as origins:
         origins.executemany("REPLACE INTO t VALUES (?, ?, ?, ?)", report.origins())
         for item in found:
-            yield _marked(item, outputs, origins) if isinstance(item, Task) else item
+            yield _with_kept_formats(item, outputs, origins) if isinstance(item, Task) else item
 
 
-def _marked(task: Task, outputs: Outputs, origins: sqlite3.Connection) -> Task | Outcome:
-    """A recorder's clock may be wrong either way, so its dates count only where the report knows no better."""
+def _with_kept_formats(task: Task, outputs: Outputs, origins: sqlite3.Connection) -> Task | Outcome:
+    """The task with its finished formats in `kept`, or a failure if its outputs belong to another recording."""
     paths = outputs.paths(task)
-    done_since = task.modified
+    done_since = task.modified  # a recorder's clock may be wrong, so the report's size and date overrule this below
     query = "SELECT source, size, modified FROM t WHERE name = ?"
-    for source, size, modified in origins.execute(query, [as_text(task.name)]).fetchall():
+    for source, size, modified in origins.execute(query, [_as_text(task.name)]).fetchall():
         if (size, modified) == (task.size, task.modified):
             done_since = done_since if done_since < time.time() else 0
-        elif _is_another(source, task.source) and any(map(os.path.exists, paths)):
+        elif _is_another_file(source, task.source) and any(map(os.path.exists, paths)):
             return task.clash_with(f"{source}, in an earlier run")
         elif size != task.size:
             return task
-    kept = (each for each, path in zip(task.formats, paths, strict=True) if _is_whole(path, done_since))
+    kept = (each for each, path in zip(task.formats, paths, strict=True) if _is_finished(path, done_since))
     return task._replace(kept=tuple(kept))
 
 
-def _is_another(earlier: str, source: str) -> bool:
-    """One that is gone has only been moved."""
+def _is_another_file(earlier: str, source: str) -> bool:
+    """Whether the paths are two different files. If `earlier` is gone, the recording has only been moved."""
     try:
         return not os.path.samefile(earlier, source)
     except (OSError, ValueError):
         return False
 
 
-def _is_whole(path: str, since: float) -> bool:
+def _is_finished(path: str, since: float) -> bool:
     try:
         return os.stat(path).st_mtime >= since and not markers.is_marked(path)
     except OSError:

@@ -16,11 +16,13 @@ _CORES_EACH = 2  # more threads in one worker gain less than more workers do
 _WORTHWHILE_BYTES = 4 << 20  # of recordings; for less, a worker's start costs more than it saves
 _WORKING_BYTES = 800 << 20  # that a worker needs besides the weights: caches, audio that is read ahead, and Python
 _MOST_ON_A_GPU = 4
-_GPU_BYTES = 6 << 30  # WebGPU does not tell a GPU's memory, so this much is assumed. `auto` copes with less
+_GPU_BYTES = 6 << 30  # assumed, since WebGPU does not report a GPU's memory. `auto` copes with less
 _GPU_WORKING_BYTES = 1200 << 20
 
 
 class Allotment(NamedTuple):
+    """What one worker runs on."""
+
     device: Device
     threads: int | None
 
@@ -28,15 +30,16 @@ class Allotment(NamedTuple):
 def allotments_for(
     workers: int | None, device: str, threads: int | None, model_bytes: int, due: Counts
 ) -> list[Allotment]:
-    """By default, as many as help and as fit. `due` is what has been listed so far."""
-    count = workers or _helpful(threads, model_bytes, due)
+    """The device and threads of each worker; by default, as many workers as help and fit. `due` counts files so far."""
+    count = workers or _useful_workers(threads, model_bytes, due)
     if due.is_whole:
         count = max(min(count, due.due), 1)
     gpus = []
     if count > 1 and (is_automatic(device) or device == "gpu"):
-        with contextlib.suppress(DeviceError):  # the workers will meet it too, and tell of it
+        with contextlib.suppress(DeviceError):  # the workers will get the same error, and report it
             gpus = gpus_for(device)
-    if not workers and (gpus or not (is_automatic(device) or device == "cpu")):
+    uses_gpu = gpus or not (is_automatic(device) or device == "cpu")
+    if not workers and uses_gpu:
         count = min(count, max(len(gpus), 1) * workers_on_a_gpu(model_bytes))
     wanted = checked_device(device)
     devices: list[Device] = [wanted._replace(gpu=gpu) if isinstance(wanted, Auto) else gpu for gpu in gpus] or [device]
@@ -48,12 +51,12 @@ def allotments_for(
 
 
 def workers_on_a_gpu(model_bytes: int) -> int:
-    """One cannot keep a large GPU supplied, since decoding and the rest of its host's work share one interpreter."""
+    """How many workers share a GPU. One cannot keep a large GPU busy, as all its host work shares one interpreter."""
     return min(max(_GPU_BYTES // (model_bytes + _GPU_WORKING_BYTES), 1), _MOST_ON_A_GPU)
 
 
 def gpus_for(device: str) -> list[int]:
-    """This machine's, by their indexes in `wavo devices`. A GPU is listed there once for each API, so one is taken."""
+    """The indexes in `wavo devices` of the GPUs to use. A GPU is listed once for each API, so only one API is used."""
     if device == "cpu" or (is_automatic(device) and not may_have_gpu()):
         return []
     adapters = list_adapters()
@@ -61,7 +64,7 @@ def gpus_for(device: str) -> list[int]:
     return [index for index, adapter in enumerate(adapters) if (adapter.api, adapter.kind) in best]
 
 
-def _helpful(threads: int | None, model_bytes: int, due: Counts) -> int:
+def _useful_workers(threads: int | None, model_bytes: int, due: Counts) -> int:
     limits = (
         usable_processors() // (threads or _CORES_EACH),
         _free_memory() // (model_bytes + _WORKING_BYTES),

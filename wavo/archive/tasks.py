@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 from wavo.notices import Notice
 
-MOST_DEATHS = 3  # of a file's workers: the first in a batch, and the others alone
+MOST_DEATHS = 3  # worker deaths before a file is given up: the first in a batch, and the others with the file alone
 
 
 class Task(NamedTuple):
+    """One recording to transcribe, and the outputs to make of it."""
+
     source: str
     name: str  # of its outputs, under the output folder and without a format's extension
     formats: tuple[str, ...]
@@ -18,11 +20,11 @@ class Task(NamedTuple):
 
     @property
     def is_descriptor(self) -> bool:
-        """As the shell's `<(...)` gives. In another process, its path means another file or none."""
+        """Whether the source is a file descriptor, as from the shell's `<(...)`, which other processes cannot open."""
         return self.source.startswith(("/dev/fd/", "/proc/self/"))
 
     def clash_with(self, other: str) -> "Outcome":
-        """It has no name, so that its line in the report does not take the place of the other's."""
+        """The failure for outputs that clash with `other`'s. It has no name, so as not to replace that report line."""
         return Outcome(self._replace(name=""), error=f"{self.source}: its outputs would be those of {other}")
 
     def given_up(self) -> "Outcome":
@@ -31,6 +33,8 @@ class Task(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of one task, which becomes its line in the report."""
+
     task: Task
     outputs: list[str] = field(default_factory=list)
     duration: float | None = None
@@ -39,4 +43,4 @@ class Outcome:
     unsaved: str = ""  # the text of outputs that could not be written
 
 
-Found = Task | Outcome | str  # by a listing: a recording, a fault, or the path of something that is passed over
+Found = Task | Outcome | str  # what a listing yields: a recording, a failure, or a path that is passed over

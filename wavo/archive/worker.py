@@ -21,15 +21,14 @@ from wavo.saving import transcribe_and_save, unfinished
 from wavo.speech.chunking.read_ahead import Lasting
 from wavo.speech.transcriber import Transcriber
 
-_NOBODYS_FAULT = (DeviceError, OutputError, UsageError)
-
+_FATAL_ERRORS = (DeviceError, OutputError, UsageError)  # no one recording causes these, so they end the run
 
 Load = Callable[[Device, int | None], Transcriber]  # given a device and threads
 
 
 @dataclass(frozen=True, kw_only=True)
 class Orders:
-    """The same for every batch of a run."""
+    """The settings that every batch of a run shares."""
 
     keywords: Mapping[str, Any]
     outputs: Outputs
@@ -37,19 +36,19 @@ class Orders:
 
 class Answer(NamedTuple):
     outcome: Outcome
-    warnings: list[str]  # since the last
+    warnings: list[str]  # issued since the previous answer
 
 
 class Watcher(NamedTuple):
-    on_progress: Callable[[Task, float, float | None], object]  # of the next to finish: its seconds done, and in all
+    """Callbacks that let another part of the program follow a worker."""
+
+    on_progress: Callable[[Task, float, float | None], object]  # the current task, its seconds done and its total
     on_stop: Callable[[Outcome], object]  # after Ctrl-C, for the partial transcript that was saved
 
 
-class _Flight(NamedTuple):
-    """A task that is under way."""
-
+class _StartedTask(NamedTuple):
     task: Task
-    recorded_ns: int  # its recording's date, as it was taken
+    modified_ns: int  # of the recording, when the task was started
 
 
 @dataclass(frozen=True)
@@ -60,46 +59,46 @@ class Worker:
     watcher: Watcher | None = None
 
     def run(self, tasks: Iterable[Task]) -> Generator[Outcome, None, None]:
-        """After a fault that no recording owns up to, those under way go again one at a time."""
+        """Yields each task's outcome. After an unexpected error, the tasks under way are retried one at a time."""
         remaining = iter(tasks)
-        flights = collections.deque[_Flight]()
+        started = collections.deque[_StartedTask]()
         while True:
             try:
-                return (yield from self._together(remaining, flights))
-            except _NOBODYS_FAULT:
+                return (yield from self._run_together(remaining, started))
+            except _FATAL_ERRORS:
                 raise
             except Exception:
-                if not flights:
+                if not started:
                     raise
-            while flights:
-                yield from self._alone(flights.popleft().task)
+            while started:
+                yield from self._run_alone(started.popleft().task)
 
-    def _alone(self, task: Task) -> Iterator[Outcome]:
+    def _run_alone(self, task: Task) -> Iterator[Outcome]:
         try:
-            yield from self._together(iter([task]), collections.deque())
-        except _NOBODYS_FAULT:
+            yield from self._run_together(iter([task]), collections.deque())
+        except _FATAL_ERRORS:
             raise
         except Exception as error:
             yield Outcome(task, error=f"{task.source}: {type(error).__name__}: {reason(error)}")
 
-    def _together(self, tasks: Iterator[Task], flights: collections.deque[_Flight]) -> Iterator[Outcome]:
-        """Recordings finish in order, so all that the model tells is about the first of `flights`."""
-        taking = threading.Lock()
+    def _run_together(self, tasks: Iterator[Task], started: collections.deque[_StartedTask]) -> Iterator[Outcome]:
+        """Transcribes tasks in shared batches. They finish in order, so each callback is about `started[0]`."""
+        lock = threading.Lock()
         is_over = False
 
         def next_source() -> str | None:  # on another thread
-            with taking:
+            with lock:
                 if not is_over and (task := next(tasks, None)):
-                    flights.append(_Flight(task, _recorded_ns(task)))
+                    started.append(_StartedTask(task, _modified_ns(task)))
                     return task.source
             return None
 
         def save(index: int, transcript: Transcript, error: str | None) -> Outcome:
-            return self._save(flights[0], transcript, error)
+            return self._save(started[0], transcript, error)
 
         def on_stop(index: int, segments: list[Segment]) -> None:
-            if watcher and isinstance(sys.exception(), KeyboardInterrupt):  # after a fault, it gets another try
-                task = flights[0].task
+            if watcher and isinstance(sys.exception(), KeyboardInterrupt):  # after an error, the task is retried
+                task = started[0].task
                 error = f"{task.source}: it was stopped, so its transcript is partial"
                 with contextlib.suppress(OutputError):
                     watcher.on_stop(self.outputs.save(task, unfinished(segments, task.source), error))
@@ -107,21 +106,21 @@ class Worker:
         watcher = self.watcher
         keywords = dict(self.keywords)
         if watcher:
-            keywords["progress"] = lambda done, total: watcher.on_progress(flights[0].task, done, total)
+            keywords["progress"] = lambda done, total: watcher.on_progress(started[0].task, done, total)
         try:
             sources = Lasting(iter(next_source, None))
             for outcome in transcribe_and_save(self.model, sources, keywords, save, on_stop if watcher else None):
-                flights.popleft()
+                started.popleft()
                 yield outcome
         except Exception as error:
-            if not isinstance(error, _NOBODYS_FAULT):
-                with taking:  # so that no task is taken and then forgotten
+            if not isinstance(error, _FATAL_ERRORS):
+                with lock:  # so that no task is taken and then forgotten
                     is_over = True
             raise
 
-    def _save(self, flight: _Flight, transcript: Transcript, error: str | None) -> Outcome:
-        task = flight.task
-        if not error and _recorded_ns(task) != flight.recorded_ns:  # or its transcript would pass for newer than it
+    def _save(self, current: _StartedTask, transcript: Transcript, error: str | None) -> Outcome:
+        task = current.task
+        if not error and _modified_ns(task) != current.modified_ns:  # a stale transcript must not pass for up to date
             transcript = replace(transcript, partial=True)
             error = f"{task.source}: it changed while it was read"
         if error and not transcript.segments:
@@ -132,7 +131,7 @@ class Worker:
 def answers(
     model: Callable[[], Transcriber], orders: Orders, tasks: Iterable[Task], watcher: Watcher | None = None
 ) -> Iterator[Answer]:
-    """A worker's outcomes, for another process to tell of. What loading the model warns of goes with the first."""
+    """Yields a worker's outcomes with their warnings, for another process. Warnings from loading go with the first."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", WavoWarning)
@@ -140,8 +139,8 @@ def answers(
             yield Answer(outcome, [str(caught.pop(0).message) for _ in range(len(caught))])
 
 
-def _recorded_ns(task: Task) -> int:
-    """A pipe has no date: its own changes with every write."""
+def _modified_ns(task: Task) -> int:
+    """The recording's modification time. It is 0 for a missing file, and for a pipe, whose time every write changes."""
     try:
         status = os.stat(task.source)
     except OSError:

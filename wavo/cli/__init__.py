@@ -1,8 +1,8 @@
-"""The `wavo` command: one module for each subcommand, each with `add_arguments` and `run`."""
+"""The `wavo` command line: parsing, the commands, and what they print."""
 
 
 def main(argv: list[str] | None = None) -> int:
-    # Every import is in here, where a Ctrl-C during it is caught.
+    # The imports are inside the `try`, so that a Ctrl-C during one of them is caught too.
     try:
         from wavo.cli import interrupts
 

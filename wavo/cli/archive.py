@@ -1,4 +1,4 @@
-"""`wavo transcribe` on folders and lists, with --skip-existing, on workers or on Ray."""
+"""`wavo transcribe` on an archive (folders and lists of recordings): running the job, its progress and its summary."""
 
 import argparse
 import collections
@@ -24,7 +24,6 @@ from wavo.archive.tasks import Found, Outcome, Task
 from wavo.arguments import whole_number
 from wavo.backends import Device
 from wavo.cli import destination, options
-from wavo.cli.destination import checked_style
 from wavo.cli.terminal import console
 from wavo.engine.loaded_model import checked_threads
 from wavo.formats.gguf import read_gguf
@@ -35,7 +34,10 @@ from wavo.languages import checked_language
 from wavo.speech.options import checked_options
 from wavo.speech.transcriber import transcriber_of
 
-_LISTING_SECONDS = 1.0  # that the workers wait, so that their number can go by how much there is to do
+_LISTING_SECONDS = 1.0  # the longest wait for the listing, whose size decides the number of workers
+_BAR_SECONDS = 0.25  # between redraws of the progress bar
+_LINE_SECONDS = 5.0, 60.0  # the first and the longest pause between progress lines
+_WARM_UP_SECONDS = 3.0  # before then, start-up dominates the speed
 
 
 def run(arguments: argparse.Namespace, keywords: Mapping[str, Any]) -> int:
@@ -54,24 +56,25 @@ def run(arguments: argparse.Namespace, keywords: Mapping[str, Any]) -> int:
         folder=arguments.output_dir,
         skips_existing=arguments.skip_existing,
         overwrite=arguments.overwrite,
-        style=checked_style(arguments, arguments.word_timestamps),
+        style=destination.checked_style(arguments, arguments.word_timestamps),
     )
     named = {name for name in arguments.files if not os.path.isdir(name)}  # noqa: PTH112
-    found = _found(arguments, named)
+    found = _list_recordings(arguments, named)
     if arguments.verbose:
-        found = map(_naming_what_is_passed_over, found)
-    job = ArchiveJob(found, outputs, keywords, functools.partial(_tell, named, sys.stdout))
-    with summarised(job), job.settling():
+        found = map(_print_if_passed_over, found)
+    job = ArchiveJob(found, outputs, keywords, functools.partial(_print_outcome, named, sys.stdout))
+    with _printing_summary(job), job.settling():
         if job.backlog.wait():  # a finished archive needs no model
-            (_run_on_ray if arguments.ray else _run_here if arguments.workers == 0 else _run_on_workers)(job, arguments)
+            if arguments.ray:
+                _run_on_ray(job, arguments)
+            elif arguments.workers == 0:
+                with options.load_speech(arguments) as model, _showing_progress(job):
+                    job.run_here(model, job.backlog)
+            else:
+                _run_on_workers(job, arguments)
     if not (job.tally.done or job.tally.failed or job.backlog.counts.skipped):
         raise wavo.WavoError(f"there are no recordings in {', '.join(arguments.files + arguments.files_from)}")
     return int(bool(job.tally.failed))
-
-
-def _run_here(job: ArchiveJob, arguments: argparse.Namespace) -> None:
-    with options.load_speech(arguments) as model, shown(job):
-        job.run_here(model, job.backlog)
 
 
 def _run_on_workers(job: ArchiveJob, arguments: argparse.Namespace) -> None:
@@ -81,8 +84,8 @@ def _run_on_workers(job: ArchiveJob, arguments: argparse.Namespace) -> None:
     allotments = sizing.allotments_for(
         arguments.workers, arguments.device, threads, file.tensor_bytes, job.backlog.counts
     )
-    load = functools.partial(_reopened, replace(file, tensors={}), checked_language(arguments.language))
-    with console.showing_log(options.log_level(arguments)), shown(job):
+    load = functools.partial(_load_in_worker, replace(file, tensors={}), checked_language(arguments.language))
+    with console.showing_log(options.log_level(arguments)), _showing_progress(job):
         if len(allotments) > 1:
             console.say_progress(f"wavo: running on {len(allotments)} workers")
         job.run_on_workers(load, allotments)
@@ -90,8 +93,8 @@ def _run_on_workers(job: ArchiveJob, arguments: argparse.Namespace) -> None:
         console.say(f"wavo: peak memory of the largest process {console.peak_memory(with_workers=True)}")
 
 
-def _reopened(file: ModelFile, language: str | None, device: Device, threads: int | None) -> wavo.Transcriber:
-    """In a worker, which maps the weights for itself and never asks a hub."""
+def _load_in_worker(file: ModelFile, language: str | None, device: Device, threads: int | None) -> wavo.Transcriber:
+    """Loads the model in a worker process, which maps the weights itself and never contacts a hub."""
     assert file.path
     began = time.perf_counter()
     model = transcriber_of(replace(file, tensors=read_gguf(file.path, file.name).tensors), language, device, threads)
@@ -111,81 +114,75 @@ def _run_on_ray(job: ArchiveJob, arguments: argparse.Namespace) -> None:
     load = functools.partial(transcriber_of, file, checked_language(arguments.language))
     with (
         console.showing_log(logging.INFO),
-        contextlib.redirect_stdout(sys.stderr),  # where Ray tells of a worker's death
+        contextlib.redirect_stdout(sys.stderr),  # Ray reports a worker's death on stdout
         cluster.connected(arguments.ray, arguments.device, file.tensor_bytes),
-        shown(job),
+        _showing_progress(job),
     ):
         job.run_on_ray(load, arguments.device, threads, file.tensor_bytes)
 
 
-def _found(arguments: argparse.Namespace, named: set[str]) -> Iterator[Found]:
-    """Files that are named one by one get the names, and the format, that they get without an archive."""
+def _list_recordings(arguments: argparse.Namespace, named: set[str]) -> Iterator[Found]:
+    """Lists all the inputs. A file named by itself gets the same output name and format as outside an archive."""
     chosen = tuple(dict.fromkeys(arguments.output_format or ()))
-    plain, whole = chosen or ("txt",), chosen or ("json",)
+    file_formats = chosen or ("txt",)
+    archive_formats = chosen or ("json",)
     files = [name for name in arguments.files if name in named]
-    stems = destination.distinct_stems(files, arguments.output_dir, plain, may_be_own_input=False)
-    roots = _roots([name for name in arguments.files if name not in named])
+    stems = destination.distinct_stems(files, arguments.output_dir, file_formats, may_be_own_input=False)
+    roots = _folders_by_name([name for name in arguments.files if name not in named])
     return itertools.chain(
-        (Task(name, stem, plain) for name, stem in zip(files, stems, strict=True)),
-        *(listing.walk(Task(folder, name, whole)) for name, folder in roots.items()),
-        *(listing.read_list(name, whole) for name in arguments.files_from),
+        (Task(name, stem, file_formats) for name, stem in zip(files, stems, strict=True)),
+        *(listing.walk(Task(folder, name, archive_formats)) for name, folder in roots.items()),
+        *(listing.read_list(name, archive_formats) for name in arguments.files_from),
     )
 
 
-def _naming_what_is_passed_over(item: Found) -> Found:
+def _print_if_passed_over(item: Found) -> Found:
     if isinstance(item, str):
         console.say(f"wavo: passed over {item}")
     return item
 
 
-def _roots(given: list[str]) -> dict[str, str]:
-    """Each folder, by the name that it has among the outputs."""
+def _folders_by_name(given: list[str]) -> dict[str, str]:
+    """The given folders, each by the name of its subfolder among the outputs. A lone folder needs no subfolder."""
     by_name = collections.defaultdict[str, dict[str, str]](dict)
     for folder in given:
         by_name[Path(os.path.abspath(folder)).name].setdefault(os.path.realpath(folder), folder)  # noqa: PTH100
     roots = {}
-    for name, (first, *others) in ((name, alike.values()) for name, alike in by_name.items()):
+    for name, namesakes in by_name.items():
+        first, *others = namesakes.values()
         if others:
             raise wavo.UsageError(f"{first} and {others[0]} have the same name; give a folder that holds them both")
         roots[name if len(by_name) > 1 else ""] = first
     return roots
 
 
-def _tell(named: set[str], stdout: TextIO, outcome: Outcome) -> None:
+def _print_outcome(named: set[str], stdout: TextIO, outcome: Outcome) -> None:
     if outcome.error:
         console.say(f"wavo: error: {outcome.error}" + ("; its text follows on stdout" if outcome.unsaved else ""))
     if outcome.unsaved:
         with contextlib.redirect_stdout(stdout):
             console.output(outcome.unsaved)
-    for path in outcome.outputs if outcome.task.source in named else ():
-        console.say_progress(f"wavo: wrote {path} from {outcome.task.source}")
-
-
-# How an archive is coming along: a bar on a terminal, or else a line now and then; and the summary.
-
-_BAR_SECONDS, _FIRST_LINE_SECONDS, _LINE_SECONDS = 0.25, 5.0, 60.0
-_SETTLING_SECONDS = 3.0  # until then, the speed is only that of starting up
+    if outcome.task.source in named:
+        for path in outcome.outputs:
+            console.say_progress(f"wavo: wrote {path} from {outcome.task.source}")
 
 
 @contextlib.contextmanager
-def shown(job: ArchiveJob) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if sys.stderr.isatty():
-            from wavo.cli.terminal.progress_bar import ProgressBar  # tqdm is slow to import
+def _showing_progress(job: ArchiveJob) -> Iterator[None]:
+    """Shows a progress bar on a terminal, and elsewhere prints a line now and then."""
+    if sys.stderr.isatty():
+        from wavo.cli.terminal.progress_bar import ProgressBar  # tqdm is slow to import
 
-            bar = stack.enter_context(ProgressBar())
-            stack.enter_context(_repeating(lambda: bar.show_share(*_standing(job)), _BAR_SECONDS, _BAR_SECONDS))
-        else:
-            line = _repeating(
-                lambda: console.say_progress(f"wavo: so far {_standing(job)[1]}"), _FIRST_LINE_SECONDS, _LINE_SECONDS
-            )
-            stack.enter_context(line)
-        yield
+        with ProgressBar() as bar, _repeating(lambda: bar.show_fraction(*_progress(job)), _BAR_SECONDS, _BAR_SECONDS):
+            yield
+    else:
+        with _repeating(lambda: console.say_progress(f"wavo: so far {_progress(job)[1]}"), *_LINE_SECONDS):
+            yield
 
 
 @contextlib.contextmanager
 def _repeating(action: Callable[[], None], first: float, longest: float) -> Iterator[None]:
-    """On a thread of its own, after pauses that double."""
+    """Calls `action` on a thread during the block, after pauses that double from `first` to `longest` seconds."""
     is_over = threading.Event()
 
     def repeat() -> None:
@@ -194,7 +191,8 @@ def _repeating(action: Callable[[], None], first: float, longest: float) -> Iter
             action()
             pause = min(2 * pause, longest)
 
-    (thread := threading.Thread(target=repeat, name="wavo-progress", daemon=True)).start()
+    thread = threading.Thread(target=repeat, name="wavo-progress", daemon=True)
+    thread.start()
     try:
         yield
     finally:
@@ -202,23 +200,23 @@ def _repeating(action: Callable[[], None], first: float, longest: float) -> Iter
         thread.join()
 
 
-def _standing(job: ArchiveJob) -> tuple[float | None, str]:
-    """The share that is done, by bytes, once the listing has ended; and the figures."""
+def _progress(job: ArchiveJob) -> tuple[float | None, str]:
+    """Returns the fraction of bytes that is done (None until the listing has ended), and a line of figures."""
     tally = job.tally
     counts = job.backlog.counts
     seconds = tally.seconds + sum(progress.seconds for progress in tally.under_way)
     size = tally.bytes + sum(progress.bytes for progress in tally.under_way)
-    share = min(size / max(counts.due_bytes, 1), 1.0) if counts.is_whole else None
+    fraction = min(size / max(counts.due_bytes, 1), 1.0) if counts.is_whole else None
     files = f"{tally.done + tally.failed - tally.refused:,} of {counts.due:,}{'' if counts.is_whole else '+'} files"
-    parts = [files, f"{_length(seconds)} of audio"]
-    if tally.began and (elapsed := time.monotonic() - tally.began) > _SETTLING_SECONDS and seconds:
+    parts = [files, f"{_duration(seconds)} of audio"]
+    if tally.began and (elapsed := time.monotonic() - tally.began) > _WARM_UP_SECONDS and seconds:
         parts.append(f"{seconds / elapsed:,.0f}× real time")
-        parts += [f"{_length(elapsed * (1 - share) / share)} left"] if share else []
-    return share, ", ".join(parts)
+        parts += [f"{_duration(elapsed * (1 - fraction) / fraction)} left"] if fraction else []
+    return fraction, ", ".join(parts)
 
 
 @contextlib.contextmanager
-def summarised(job: ArchiveJob) -> Iterator[None]:
+def _printing_summary(job: ArchiveJob) -> Iterator[None]:
     try:
         yield
     except BaseException:
@@ -235,20 +233,19 @@ def _summary(job: ArchiveJob) -> str:
     done = f"{tally.done:,} transcribed"
     if tally.began and tally.seconds:
         elapsed = time.monotonic() - tally.began
-        done += f" ({_length(tally.seconds)} in {_length(elapsed)}, {console.times_real_time(tally.seconds / elapsed)})"
+        speed = console.times_real_time(tally.seconds / elapsed)
+        done += f" ({_duration(tally.seconds)} in {_duration(elapsed)}, {speed})"
     others = {
         "of them with notices": tally.with_notices,
         "failed": tally.failed,
         "done before": counts.skipped,
         "hidden or not audio": counts.passed_over,
     }
-    return (
-        ", ".join([done, *(f"{count:,} {label}" for label, count in others.items() if count)])
-        + f"; see {job.report.path}"
-    )
+    parts = [done] + [f"{count:,} {label}" for label, count in others.items() if count]
+    return f"{', '.join(parts)}; see {job.report.path}"
 
 
-def _length(seconds: float) -> str:
+def _duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 3600 else f"{seconds / 3600:,.1f} h"

@@ -43,16 +43,17 @@ def checked_style(arguments: argparse.Namespace, keeps_words: bool) -> Style:
 
 
 class Destination:
+    """Prints or saves each input's transcript. The options are checked and the folder is made before any work."""
+
     def __init__(self, arguments: argparse.Namespace, *, keeps_words: bool, inputs_are_json: bool = False) -> None:
-        """What would fail after the work fails now."""
         self._files: list[str] = arguments.files
         if self._files.count("-") > 1:
             raise wavo.UsageError("stdin (-) can be read only once")
         self._overwrite = arguments.overwrite
         self._style = checked_style(arguments, keeps_words)
-        self._inputs = [identity(name) for name in self._files]
-        self._input_set = set(self._inputs) - {None}
-        self._leaves_own_json = inputs_are_json and not arguments.output  # `-f all` is no wish to rewrite the input
+        self._input_ids = [_file_id(name) for name in self._files]
+        self._input_id_set = set(self._input_ids) - {None}
+        self._leaves_own_json = inputs_are_json and not arguments.output  # `-f all` must not rewrite the input
 
         self.formats = list(dict.fromkeys(arguments.output_format or ["txt"]))
         self._paths: list[dict[str, Path]] = []  # for each input, by format; none for stdout
@@ -78,14 +79,14 @@ class Destination:
         return self._paths[0][self.formats[0]].parent if self._paths else None
 
     def add(self, index: int, segment: wavo.Segment, is_first: bool) -> None:
-        """Plain text on stdout does not wait for the end of its recording."""
+        """Prints a segment at once if plain text is going to stdout. Every other output waits for `finish`."""
         if self.is_stdout and self.formats == ["txt"]:
             if is_first and len(self._files) > 1:
                 console.say(f"{self._files[index]}:")
             console.output(wavo.format_transcript(wavo.Transcript(segments=[segment], duration=0.0, language="en")))
 
     def finish(self, index: int, transcript: wavo.Transcript) -> bool:
-        """Returns whether all was saved."""
+        """Writes the transcript in each format that `add` has not printed. Returns whether every file was saved."""
         is_saved = True
         for name in self.formats:
             if not self.is_stdout:
@@ -96,11 +97,11 @@ class Destination:
 
     def _save(self, index: int, transcript: wavo.Transcript, output_format: str) -> bool:
         path = self._paths[index][output_format]
-        in_the_way = identity(path)
-        if self._leaves_own_json and output_format == "json" and in_the_way == self._inputs[index]:
+        existing_id = _file_id(path)
+        if self._leaves_own_json and output_format == "json" and existing_id == self._input_ids[index]:
             console.say(f"wavo: {path} is the input, and is left as it is")
             return True
-        overwrite = self._overwrite and in_the_way not in self._input_set
+        overwrite = self._overwrite and existing_id not in self._input_id_set
         try:
             self._style.write(transcript, path, output_format, overwrite)
         except wavo.OutputError as error:
@@ -138,35 +139,34 @@ def _make_folder(folder: Path) -> None:
         raise wavo.OutputError(f"{folder}: cannot write: {error.strerror}") from error
 
 
-# The names of the files that are made from a list of inputs.
-
-
 def distinct_stems(files: Sequence[str], folder: Path, formats: Sequence[str], may_be_own_input: bool) -> list[str]:
-    """No output takes the place of another or of an input, even where case is ignored: a second `talk` is `talk-2`."""
-    places = list(map(_place, files))
-    inputs, outputs = set(places), set[str]()
+    """An output stem for each input, such that no output replaces another or an input: a second `talk` is `talk-2`."""
+    input_paths = list(map(_canonical_path, files))
+    inputs = set(input_paths)
+    outputs: set[str] = set()
     last_numbers: dict[str, int] = {}  # so that no name is tried twice
     stems = []
-    for name, place in zip(files, places, strict=True):
+    for name, own_path in zip(files, input_paths, strict=True):
         stem = "stdin" if name == "-" else Path(name).stem
         while True:
             number = last_numbers[stem.casefold()] = last_numbers.get(stem.casefold(), 0) + 1
             candidate = stem if number == 1 else f"{stem}-{number}"
-            wanted = {_place(folder / f"{candidate}.{extension}") for extension in formats}
-            if outputs.isdisjoint(wanted) and inputs.isdisjoint(wanted - {place} if may_be_own_input else wanted):
+            wanted = {_canonical_path(folder / f"{candidate}.{extension}") for extension in formats}
+            must_not_be_inputs = wanted - {own_path} if may_be_own_input else wanted
+            if outputs.isdisjoint(wanted) and inputs.isdisjoint(must_not_be_inputs):
                 break
         outputs |= wanted
         stems.append(candidate)
     return stems
 
 
-def identity(file: str | Path) -> tuple[int, int] | None:
-    """What all the names of one file have in common; "-" is stdin. None if there is no such file."""
+def _file_id(file: str | Path) -> tuple[int, int] | None:
+    """The device and inode of a file, or of stdin for "-". None if there is no such file."""
     with contextlib.suppress(OSError):
         status = os.fstat(0) if file == "-" else Path(file).stat()
         return status.st_dev, status.st_ino
     return None
 
 
-def _place(path: str | Path) -> str:
-    return os.path.realpath(path).casefold()  # Path.resolve would raise at a loop of links
+def _canonical_path(path: str | Path) -> str:
+    return os.path.realpath(path).casefold()  # some file systems ignore case; Path.resolve raises at a link loop

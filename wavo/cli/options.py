@@ -17,7 +17,10 @@ from wavo.cli.terminal import console
 from wavo.cli.terminal.streams import utf8
 from wavo.fs import open_text
 
-# The options that choose a model and a device, and the lines that report on them.
+SAMPLE = str(resources.files("wavo.assets") / "sample.wav")  # the bundled recording on which commands try a model
+_LARGEST_FILE = 8 * 2**20  # bytes of key terms
+_BULLET = re.compile(r"^(?:[-*•]|\d+[.)])\s+")
+_QUOTED = re.compile(r'^["“](.*)["”]$')
 
 M = TypeVar("M", "wavo.Transcriber", "wavo.LanguageModel")
 
@@ -50,7 +53,7 @@ def load_speech(arguments: argparse.Namespace) -> "contextlib.AbstractContextMan
 
 
 def wants_whisper(arguments: argparse.Namespace) -> bool:
-    """Whether it is left to wavo to pick a model, for what only that family does."""
+    """Whether no model was named, and the options ask for something that only Whisper does."""
     return not arguments.model and (arguments.task == "translate" or bool(arguments.initial_prompt))
 
 
@@ -62,8 +65,8 @@ def log_level(arguments: argparse.Namespace) -> int:
 
 @contextlib.contextmanager
 def loaded(arguments: argparse.Namespace, load: Callable[[], M]) -> Iterator[M]:
-    """The library's log tells which device it chose, and at the end how much memory it held there."""
-    logging.getLogger("wavo.choice").setLevel(logging.INFO)  # of a model, which is told on any device
+    """Loads a model and shows the library's log, which names the chosen device and, at the end, the memory used."""
+    logging.getLogger("wavo.choice").setLevel(logging.INFO)  # the choice of model is reported whatever the device
     with console.showing_log(log_level(arguments)):
         began = time.perf_counter()
         with load() as model:
@@ -72,13 +75,6 @@ def loaded(arguments: argparse.Namespace, load: Callable[[], M]) -> Iterator[M]:
             yield model
     if arguments.verbose:
         console.say(f"wavo: peak memory of the process {console.peak_memory()}")
-
-
-# The options of beam search, key terms and the prompt, which `transcribe` and `listen` share.
-
-_LARGEST_FILE = 8 * 2**20  # bytes
-_BULLET = re.compile(r"^(?:[-*•]|\d+[.)])\s+")
-_QUOTED = re.compile(r'^["“](.*)["”]$')
 
 
 def add_decoding_arguments(parser: argparse.ArgumentParser, default_beam_size: str) -> None:
@@ -97,28 +93,29 @@ def add_decoding_arguments(parser: argparse.ArgumentParser, default_beam_size: s
 
 
 def decoding_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
-    items = [item for items in arguments.keyterms for item in re.split("[,;\n]", items)]
+    items = [item for given in arguments.keyterms for item in re.split("[,;\n]", given)]
     for path in arguments.keyterms_file:
-        lines = [line for line in _lines_of(path) if line.strip()]
-        if not lines or (len(lines) == 1 and len(re.findall("[,;\t]", lines[0].strip(",; "))) > 1):
+        lines = [line for line in _read_keyterm_lines(path) if line.strip()]
+        is_list_on_one_line = len(lines) == 1 and len(re.findall("[,;\t]", lines[0].strip(",; "))) > 1
+        if not lines or is_list_on_one_line:
             found = "is read as one key term" if lines else "has no key terms"
             warnings.warn(f"{path} {found}; put each on a line of its own", wavo.WavoWarning, stacklevel=1)
         items += lines
     return {
         "beam_size": arguments.beam_size,
-        "keyterms": [_term_in(item) for item in items],
+        "keyterms": [_bare_term(item) for item in items],
         "keyterm_boost": arguments.keyterm_boost,
         "task": arguments.task,
         "prompt": arguments.initial_prompt,
     }
 
 
-def _term_in(item: str) -> str:
-    """A list's bullets and commas, and a spreadsheet's quotes, would be written into the transcript with the term."""
+def _bare_term(item: str) -> str:
+    """The key term without list bullets, commas or spreadsheet quotes, which would end up in the transcript."""
     return _QUOTED.sub(r"\1", _BULLET.sub("", item.strip()).rstrip(",;").rstrip())
 
 
-def _lines_of(path: Path) -> list[str]:
+def _read_keyterm_lines(path: Path) -> list[str]:
     try:
         with path.open("rb") as file:
             data = file.read(_LARGEST_FILE + 1)
@@ -129,8 +126,3 @@ def _lines_of(path: Path) -> list[str]:
         raise wavo.UsageError(f"{path}: cannot read the key terms: {error.strerror}") from error
     except UnicodeError as error:
         raise wavo.UsageError(f"{path}: the key terms are not UTF-8 text; save the file as UTF-8") from error
-
-
-# The recording in the wheel, on which commands try a model.
-
-SAMPLE = str(resources.files("wavo.assets") / "sample.wav")

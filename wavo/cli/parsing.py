@@ -1,4 +1,4 @@
-"""From the words of a command line to a command and its arguments, with openai-whisper's spellings too."""
+"""Parses a command line into a command and its arguments. openai-whisper's spellings of options are accepted too."""
 
 import argparse
 import difflib
@@ -13,11 +13,34 @@ from pathlib import PurePath
 import wavo
 from wavo.cli.commands import COMMANDS
 
-# From the words of a command line to a command and its arguments.
+# openai-whisper's flags that take True or False, each with its name among the parsed arguments.
+_SWITCHES = {"--verbose": "verbose", "-v": "verbose", "--word-timestamps": "word_timestamps", "--fp16": "fp16"}
+_BOOLEANS = {"true": True, "false": False}
+
+_UNSUPPORTED_WHISPER_OPTIONS = {
+    "append_punctuations",
+    "best_of",
+    "carry_initial_prompt",
+    "clip_timestamps",
+    "compression_ratio_threshold",
+    "condition_on_previous_text",
+    "hallucination_silence_threshold",
+    "highlight_words",
+    "length_penalty",
+    "logprob_threshold",
+    "max_words_per_line",
+    "model_dir",
+    "no_speech_threshold",
+    "patience",
+    "prepend_punctuations",
+    "suppress_tokens",
+    "temperature",
+    "temperature_increment_on_fallback",
+}
 
 
 class _Parser(argparse.ArgumentParser):
-    """Its help ends with examples, which an epilog would run together."""
+    """A parser whose help ends with examples. As an epilog, argparse would run their lines together."""
 
     def __init__(self, prog: str, description: str, examples: list[str]) -> None:
         super().__init__(prog=prog, description=description, allow_abbrev=False)
@@ -28,7 +51,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(words: list[str]) -> argparse.Namespace:
-    """The result has the command's name as `command`, and its function as `run`."""
+    """Returns the parsed arguments, with the command's name as `command` and its function as `run`."""
     if words and words[0] in COMMANDS:
         return _parse_command(words[0], words[1:])
     if words and words[0] not in ("-h", "--help", "--version"):
@@ -52,28 +75,28 @@ def _parse_command(name: str, words: list[str]) -> argparse.Namespace:
     parser.set_defaults(command=name, run=getattr(module, f"run_{name}"))
 
     end = words.index("--") if "--" in words else len(words)
-    options, switches = respelt(words[:end])
+    options, switches = _normalise_whisper_spellings(words[:end])
     literals = words[end:]
     # argparse loses `--` when options and files may be mixed.
     parse_known = parser.parse_known_args if literals else parser.parse_known_intermixed_args
     arguments, unknown = parse_known(options + literals)
-    # It also takes an unknown option for a file, if there is a space in its value.
+    # argparse mistakes an unknown option for a file if its value has a space in it.
     unknown += [file for file in getattr(arguments, "files", []) if re.match(r"--[\w-]+=", file) and file in options]
     if unknown:
-        refuse_its_options(unknown)
+        _refuse_whisper_options(unknown)
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
 
     vars(arguments).update(switches)
-    if "files" in arguments and sys.platform == "win32":  # its shells leave wildcards to the program
-        arguments.files = [file for pattern in arguments.files for file in _matches(pattern)]
+    if "files" in arguments and sys.platform == "win32":  # Windows shells leave wildcards to the program
+        arguments.files = [file for pattern in arguments.files for file in _expand_wildcards(pattern)]
     return arguments
 
 
-def _matches(pattern: str) -> list[str]:
-    """Only * and ? are wildcards. A pattern that matches nothing stays, to be reported as a missing file."""
+def _expand_wildcards(pattern: str) -> list[str]:
+    """The files that match a pattern of * and ?. One that matches nothing is kept, to be reported as a missing file."""
     if pattern == "-" or os.path.lexists(pattern):
         return [pattern]
-    return sorted(glob.glob(pattern.replace("[", "[[]"))) or [pattern]  # noqa: PTH207 (pathlib's takes no absolute one)
+    return sorted(glob.glob(pattern.replace("[", "[[]"))) or [pattern]  # noqa: PTH207 (Path.glob needs a relative one)
 
 
 def _suggestion(words: list[str]) -> str:
@@ -96,44 +119,16 @@ def _looks_like_a_file(word: str) -> bool:
     return word == "-" or bool(PurePath(word).suffix) or os.path.isfile(word)  # noqa: PTH113 (pathlib's may raise)
 
 
-# The habits of those who come from openai-whisper's command line.
-
-# Whisper gives these True or False. Each is listed with its name among the parsed arguments.
-_SWITCHES = {"--verbose": "verbose", "-v": "verbose", "--word-timestamps": "word_timestamps", "--fp16": "fp16"}
-_TRUTH = {"true": True, "false": False}
-
-_OTHER_OPTIONS = {
-    "append_punctuations",
-    "best_of",
-    "carry_initial_prompt",
-    "clip_timestamps",
-    "compression_ratio_threshold",
-    "condition_on_previous_text",
-    "hallucination_silence_threshold",
-    "highlight_words",
-    "length_penalty",
-    "logprob_threshold",
-    "max_words_per_line",
-    "model_dir",
-    "no_speech_threshold",
-    "patience",
-    "prepend_punctuations",
-    "suppress_tokens",
-    "temperature",
-    "temperature_increment_on_fallback",
-}
-
-
-def respelt(words: list[str]) -> tuple[list[str], dict[str, bool]]:
-    """The words with hyphens in options, and without the True or False of a switch; and the state of those switches."""
+def _normalise_whisper_spellings(words: list[str]) -> tuple[list[str], dict[str, bool]]:
+    """Returns the words with `--a_b` as `--a-b` and no True or False after a switch, and the values of the switches."""
     kept: list[str] = []
     switches: dict[str, bool] = {}
     for previous, word in zip(["", *words], words, strict=False):
         name, equals, value = _hyphenated(word).partition("=")
-        if word.lower() in _TRUTH and (switch := _SWITCHES.get(_hyphenated(previous))):
-            switches[switch] = _TRUTH[word.lower()]
-        elif name in _SWITCHES and (not equals or value.lower() in _TRUTH):
-            switches[_SWITCHES[name]] = _TRUTH.get(value.lower(), True)
+        if word.lower() in _BOOLEANS and (switch := _SWITCHES.get(_hyphenated(previous))):
+            switches[switch] = _BOOLEANS[word.lower()]
+        elif name in _SWITCHES and (not equals or value.lower() in _BOOLEANS):
+            switches[_SWITCHES[name]] = _BOOLEANS.get(value.lower(), True)
             kept.append(name)
         else:
             kept.append(name + equals + value)
@@ -146,7 +141,7 @@ def _hyphenated(word: str) -> str:
     return name.replace("_", "-") + equals + value if is_option else word
 
 
-def refuse_its_options(unknown: list[str]) -> None:
+def _refuse_whisper_options(unknown: list[str]) -> None:
     names = (word.partition("=")[0][2:].replace("-", "_") for word in unknown if word.startswith("--"))
-    if theirs := [f"--{name}" for name in names if name in _OTHER_OPTIONS]:
-        raise wavo.UsageError(f"wavo does not have openai-whisper's {', '.join(theirs)}")
+    if unsupported := [f"--{name}" for name in names if name in _UNSUPPORTED_WHISPER_OPTIONS]:
+        raise wavo.UsageError(f"wavo does not have openai-whisper's {', '.join(unsupported)}")

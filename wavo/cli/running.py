@@ -10,7 +10,7 @@ from wavo.cli.terminal import console, streams
 
 def run(argv: list[str] | None) -> int:
     console.set_up()
-    status = _status_of(sys.argv[1:] if argv is None else argv)
+    status = _exit_status(sys.argv[1:] if argv is None else argv)
     sys.stdout.flush()
     failure = streams.stdout_failure()
     if failure and not isinstance(failure, BrokenPipeError):  # a reader such as `head` may leave once it has enough
@@ -19,7 +19,7 @@ def run(argv: list[str] | None) -> int:
     return status
 
 
-def _status_of(words: list[str]) -> int:
+def _exit_status(words: list[str]) -> int:
     try:
         return _run_command(parsing.parse(words))
     except SystemExit as stop:  # from argparse, which has printed the help or an error
@@ -45,7 +45,7 @@ def _run_command(arguments: argparse.Namespace) -> int:
 
 
 def _only_prints(arguments: argparse.Namespace) -> bool:
-    """Whether the work is of no use without stdout: it writes no file, and its status is no verdict."""
+    """Whether the command is pointless without stdout: it writes no file, and its exit status reports no check."""
     options = vars(arguments)
     names_a_file = any(options.get(name) for name in ("output_dir", "output", "save"))
     may_write_files = set(options.get("output_format") or ()) - {"txt"}

@@ -24,7 +24,7 @@ def is_loopback(host: str) -> bool:
 
 
 def host_name(authority: str) -> str:
-    """Without a port, or the brackets of IPv6."""
+    """The host in a Host header, in lower case and without its port or IPv6 brackets."""
     return re.sub(r"^\[(.*)\](:\d+)?$|^([^:]*):\d+$", r"\1\3", authority.lower())
 
 
@@ -35,7 +35,8 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            self._check_site(connection := HTTPConnection(scope))
+            connection = HTTPConnection(scope)
+            self._check_site(connection)
             self._check_key(connection)
         except RefusalError as refusal:
             await refusal.response()(scope, receive, send)
@@ -43,8 +44,9 @@ class Guard:
             await self._app(scope, receive, send)
 
     def _check_site(self, connection: HTTPConnection) -> None:
-        """A site can point its own name at this machine, and would then pass for the server's own page."""
-        authority, origin = connection.headers.get("host", "").lower(), connection.headers.get("origin")
+        """Checks Host and Origin. By DNS rebinding, another site could otherwise pass for the server's own page."""
+        authority = connection.headers.get("host", "").lower()
+        origin = connection.headers.get("origin")
         host = host_name(authority)
         if not (is_loopback(host) or host == connection.scope["server"][0] or host in self._access.hosts):
             message = f"this server does not answer to the name {quoted(host)}; start it with --allow-host"
@@ -66,5 +68,5 @@ class Guard:
 
 
 def _digest(key: str) -> bytes:
-    """Of one length, so that the time taken does not give away even the key's."""
+    """A fixed-length hash, so that the time of a comparison does not give away even the key's length."""
     return hashlib.sha256(key.encode(errors="replace")).digest()

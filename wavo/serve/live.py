@@ -17,13 +17,16 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 import wavo
 from wavo.serve.models import Served
 from wavo.serve.refusal import RefusalError
-from wavo.serve.service import Service, require_few
+from wavo.serve.service import Service, check_keyterm_count
 
-# Raw audio, in messages that may end in the middle of a sample.
-
+T = TypeVar("T")
 Samples = NDArray[np.float32]  # [frames, channels]
 
-WIDTHS = {"PCM_U8": 1, "PCM_16": 2, "PCM_24": 3, "PCM_32": 4, "ULAW": 1, "ALAW": 1}  # by libsndfile's names
+LARGEST_MESSAGE = 21 << 20  # OpenAI's 15 MiB of audio, in base64
+UTTERANCE_PAUSE = 1.0  # seconds of silence that end a phrase when the client itself marks the end of speech
+_RENEWAL_PER_SECOND = 10  # seconds of idle timeout that each second of audio renews
+_SAMPLE_BYTES = {"PCM_U8": 1, "PCM_16": 2, "PCM_24": 3, "PCM_32": 4, "ULAW": 1, "ALAW": 1}  # by libsndfile's names
+_POLICY_VIOLATION, _SERVICE_RESTART = 1008, 1012  # WebSocket close codes
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Encoding:
 
 
 class Decoder:
+    """Decodes raw audio from messages that may end in the middle of a sample."""
+
     def __init__(self, encoding: Encoding) -> None:
         self.encoding = encoding
         self._rest = b""
@@ -41,7 +46,7 @@ class Decoder:
     def decode(self, data: bytes) -> Samples:
         data = self._rest + data
         encoding = self.encoding
-        whole = len(data) - len(data) % (WIDTHS[encoding.subtype] * encoding.channels)
+        whole = len(data) - len(data) % (_SAMPLE_BYTES[encoding.subtype] * encoding.channels)
         self._rest = data[whole:]
         layout = {"samplerate": encoding.rate, "channels": encoding.channels, "subtype": encoding.subtype}
         samples: Samples = soundfile.read(
@@ -50,47 +55,40 @@ class Decoder:
         return samples
 
 
-# One live client, and its audio on the way through a model.
-
-T = TypeVar("T")
-
-UTTERANCE_PAUSE = 1.0  # where the client says when the speaker is done, shorter pauses stay inside a phrase
-_PATIENCE_PER_SECOND = 10  # of audio
-
-
-class Speaker:
-    """It outlasts the streams of its connection, so the limits count them all."""
+class LiveClient:
+    """A live client's audio total and idle timeout. It outlasts the client's streams, so limits cover them all."""
 
     def __init__(self, service: Service) -> None:
         self.service = service
         self.seconds = 0.0  # of audio so far
-        self._patience = service.live_patience()
+        self._timeout = service.live_timeout()
 
     async def wait_for(self, message: Awaitable[T]) -> T:
-        return await self._patience.wait_for(message)
+        return await self._timeout.wait_for(message)
 
-    def count(self, seconds: float) -> None:
-        self.service.require_length(self.seconds + seconds)
+    def add_audio(self, seconds: float) -> None:
+        self.service.check_length(self.seconds + seconds)
         self.seconds += seconds
-        self._patience.earn(_PATIENCE_PER_SECOND * seconds)
+        self._timeout.renew(_RENEWAL_PER_SECOND * seconds)
 
 
 class LiveStream:
     """A `wavo.Stream` that does not hold up the event loop. Dropping it ends it."""
 
     def __init__(
-        self, speaker: Speaker, served: Served, model: wavo.Transcriber, stream: wavo.Stream, rate: int
+        self, client: LiveClient, served: Served, model: wavo.Transcriber, stream: wavo.Stream, rate: int
     ) -> None:
-        self._speaker = speaker
+        self._client = client
         self._served = served
         self._model = model
         self._rate = rate
         self.stream = stream
-        self.offset = speaker.seconds  # of its times, on the connection's clock
+        self.offset = client.seconds  # where the stream's time 0 lies in all of the client's audio
 
     async def feed(self, samples: Samples) -> list[wavo.Event]:
-        self._speaker.count(seconds := len(samples) / self._rate)
-        self._speaker.service.metrics.audio_seconds.labels(self._served.id).inc(seconds)
+        seconds = len(samples) / self._rate
+        self._client.add_audio(seconds)
+        self._client.service.metrics.audio_seconds.labels(self._served.id).inc(seconds)
         return await self._call(functools.partial(self.stream.feed, samples)) if len(samples) else []
 
     async def finish(self) -> list[wavo.Event]:
@@ -102,34 +100,31 @@ class LiveStream:
 
 
 async def open_stream(
-    speaker: Speaker,
+    client: LiveClient,
     served: Served,
     rate: int,
     keywords: Mapping[str, Any],
     pause: float | None,
     partials: bool = False,
 ) -> LiveStream:
-    require_few(keywords["keyterms"])
-    with served.using(model := await served.model()):
+    check_keyterm_count(keywords["keyterms"])
+    model = await served.model()
+    with served.using(model):
         stream = await asyncio.to_thread(
             lambda: model.stream(sample_rate=rate, pause=pause, partials=partials, **keywords)
         )
-    return LiveStream(speaker, served, model, stream, rate)
-
-
-# What the two WebSocket routes share.
-
-LARGEST_MESSAGE = 21 << 20  # OpenAI's 15 MiB of audio, in base64
-_POLICY_VIOLATION, _SERVICE_RESTART = 1008, 1012
+    return LiveStream(client, served, model, stream, rate)
 
 
 class Socket:
-    def __init__(self, websocket: WebSocket, speaker: Speaker) -> None:
+    """A live client's WebSocket, on which waiting for a message uses up the client's idle timeout."""
+
+    def __init__(self, websocket: WebSocket, client: LiveClient) -> None:
         self._websocket = websocket
-        self.speaker = speaker
+        self.client = client
 
     async def receive(self) -> str | bytes:
-        message = await self.speaker.wait_for(self._websocket.receive())
+        message = await self.client.wait_for(self._websocket.receive())
         if message["type"] == "websocket.disconnect":
             raise WebSocketDisconnect(message["code"])
         data: str | bytes = message["bytes"] if "bytes" in message else message["text"]
@@ -139,17 +134,17 @@ class Socket:
         await self._websocket.send_text(json.dumps(value))
 
 
-async def converse(
-    service: Service, websocket: WebSocket, protocol: str, talk: Callable[[Socket], Awaitable[None]]
+async def serve_websocket(
+    service: Service, websocket: WebSocket, protocol: str, handle: Callable[[Socket], Awaitable[None]]
 ) -> None:
-    """`talk` tells the client of a refusal before it lets that end the connection."""
+    """Admits a WebSocket and runs `handle` on it. `handle` must send a refusal to the client before raising it."""
     is_accepted = False
     with contextlib.suppress(WebSocketDisconnect):
         try:
             with service.streams.admitted(protocol), contextlib.suppress(WebSocketDisconnect):
                 await websocket.accept("realtime" if "realtime" in websocket.scope["subprotocols"] else None)
                 is_accepted = True
-                await talk(Socket(websocket, Speaker(service)))
+                await handle(Socket(websocket, LiveClient(service)))
                 await websocket.close()
         except RefusalError as refusal:
             if not is_accepted:
@@ -157,18 +152,18 @@ async def converse(
             await websocket.close(_SERVICE_RESTART if refusal.status >= 500 else _POLICY_VIOLATION, refusal.code)
 
 
-# Text that only grows, as every streaming protocol wants it.
-
-
 class Deltas:
+    """Joins segments into text that only grows, as every streaming protocol needs."""
+
     def __init__(self, language: str) -> None:
-        self.language = language  # until a segment tells
+        self.language = language  # until a segment gives its own
         self.text = ""
 
     def add(self, segment: wavo.Segment) -> str:
-        """Returns what it adds: its text, after a space if the language has one."""
+        """Appends a segment and returns the delta: its text, after a space if the language uses spaces."""
         self.language = segment.language
         last = replace(segment, text=self.text[-1:])
         joined = wavo.Transcript(segments=[last, segment], duration=0, language=self.language).text
-        self.text += (delta := joined[len(last.text) :])
+        delta = joined[len(last.text) :]
+        self.text += delta
         return delta

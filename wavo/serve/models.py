@@ -1,4 +1,4 @@
-"""The loaded models: which one a client means, and bringing one back when its GPU has failed."""
+"""The served models: choosing one for a request, warming it up, and recovering it when its GPU has failed."""
 
 import asyncio
 import contextlib
@@ -17,58 +17,61 @@ from wavo.serve.refusal import RefusalError, quoted
 _OPENAI_NAMES = re.compile(
     r"whisper-1|gpt-realtime-whisper|gpt(-live|-4o|-4o-mini)?-transcribe(-diarize)?(-\d{4}-\d\d-\d\d)?"
 )
-_OPEN = ("auto", "und")  # in place of a language
+_UNSPECIFIED = ("auto", "und")  # in place of a language
 _RELOAD_PAUSE_SECONDS = 5
-_LONGEST_WAIT_SECONDS = 30  # for a model that is coming back
+_LONGEST_WAIT_SECONDS = 30  # for a model that is recovering
+_WARM_UP_CHUNKS = 48  # enough for a GPU to use its kernels for large batches
 
 _log = logging.getLogger("wavo")
 
 
 class Served:
-    """One model, which is loaded anew if it must be."""
+    """One served model, which is reloaded if its device fails."""
 
     def __init__(self, load: Callable[[], wavo.Transcriber]) -> None:
         self._load = load
-        self._model = self._loaded()
+        self._model = self._load_and_warm_up()
         self.id = self._model.name
         self.language = self._model.language
         self.languages = self._model.languages
         self.tasks = self._model.tasks
         self.is_whisper = isinstance(self._model, wavo.Whisper)
-        self._revival: asyncio.Task[None] | None = None
+        self._recovery: asyncio.Task[None] | None = None
 
     @property
     def is_ready(self) -> bool:
-        return not self._revival
+        return not self._recovery
 
-    def speaks(self, languages: Sequence[str]) -> bool:
-        """Any of those that may be spoken. A model that states no language is taken at the client's word."""
-        named = {_primary(language) for language in languages} or {"auto"}
-        return not self.languages or bool(named & {*_OPEN, ""} or self._codes(languages))
+    def supports_any(self, languages: Sequence[str]) -> bool:
+        """Whether the model knows any of these languages. A model that states no language accepts them all."""
+        named = {_primary_subtag(language) for language in languages} or {"auto"}
+        is_unspecified = bool(named & {*_UNSPECIFIED, ""})
+        return not self.languages or is_unspecified or bool(self._codes(languages))
 
     def fitness(self, languages: Sequence[str], task: str) -> tuple[bool, ...]:
-        """Of those that are able, one that knows all of the languages, or can detect one if asked to, is best."""
-        named = set(map(_primary, languages)) - {""}
-        knows_all = all(len(self.languages) > 1 if each in _OPEN else self._codes([each]) for each in named)
-        return task in self.tasks, self.speaks(languages), knows_all
+        """A sort key: whether the model has the task, knows any of the languages, and knows (or can detect) all."""
+        named = set(map(_primary_subtag, languages)) - {""}
+        knows_all = all(len(self.languages) > 1 if each in _UNSPECIFIED else self._codes([each]) for each in named)
+        return task in self.tasks, self.supports_any(languages), knows_all
 
     def keywords(
         self, keyterms: Sequence[str], languages: Sequence[str] = (), prompt: str = "", task: str = "transcribe"
     ) -> dict[str, Any]:
-        """For the model's methods. Among several languages it detects; a prompt is a hint, which it may do without."""
+        """The keyword arguments for `transcribe` or `stream`. A prompt is only a hint, so only Whisper gets it."""
         if task not in self.tasks:
             raise RefusalError(400, f"{self.id} cannot translate; serve whisper-base", code="unsupported_parameter")
-        if not self.speaks(languages):
+        if not self.supports_any(languages):
             known = f"only the language {self.language!r}" if len(self.languages) == 1 else "many languages"
             message = f"{self.id} transcribes {known}, not {quoted(languages[0])}"
             raise RefusalError(400, message, param="language", code="unsupported_language")
-        language = codes.pop() if len(codes := self._codes(languages)) == 1 else None
+        codes = self._codes(languages)
+        language = codes.pop() if len(codes) == 1 else None  # given several, the model detects the language
         return {"keyterms": keyterms, "language": language, "prompt": prompt if self.is_whisper else "", "task": task}
 
     async def model(self) -> wavo.Transcriber:
-        if self._revival:
-            await asyncio.wait([self._revival], timeout=_LONGEST_WAIT_SECONDS)
-        if self._revival:
+        if self._recovery:
+            await asyncio.wait([self._recovery], timeout=_LONGEST_WAIT_SECONDS)
+        if self._recovery:
             raise self._unavailable()
         return self._model
 
@@ -80,60 +83,60 @@ class Served:
         except wavo.AudioError as error:
             raise RefusalError(400, str(error).partition(": ")[2], param="file", code="invalid_audio") from None
         except wavo.WavoError as error:
-            if self._revival or model is not self._model:
+            if self._recovery or model is not self._model:
                 raise self._unavailable() from None
             if isinstance(error, wavo.UsageError):
                 raise RefusalError(400, str(error)) from None
             _log.error("%s: %s", self.id, error)
             if not isinstance(error, wavo.DeviceError):
                 raise RefusalError(500, str(error)) from None
-            self._revival = asyncio.create_task(self._revive())
+            self._recovery = asyncio.create_task(self._recover())
             raise self._unavailable() from None
 
     def close(self) -> None:
         self._model.close()
 
     def _codes(self, languages: Sequence[str]) -> set[str]:
-        named = set(map(_primary, languages))
+        named = set(map(_primary_subtag, languages))
         return {code for code, name in self.languages.items() if named & {code, name}}
 
     def _unavailable(self) -> RefusalError:
         return RefusalError(503, f"the device of {self.id} has failed; try again shortly", code="device_failed")
 
-    async def _revive(self) -> None:
-        """A device that was only short of memory still works, and others' requests are running on it."""
+    async def _recover(self) -> None:
+        """Reloads the model, unless it still runs: a device that was only short of memory may be serving others."""
         try:
-            await asyncio.to_thread(warm_up, self._model)
+            await asyncio.to_thread(_warm_up, self._model)
         except wavo.WavoError:
             await asyncio.to_thread(self._model.close)
-            while not await self._has_reloaded():
+            while not await self._try_reload():
                 await asyncio.sleep(_RELOAD_PAUSE_SECONDS)
         _log.warning("%s is ready again", self.id)
-        self._revival = None
+        self._recovery = None
 
-    async def _has_reloaded(self) -> bool:
+    async def _try_reload(self) -> bool:
         try:
-            self._model = await asyncio.to_thread(self._loaded)
+            self._model = await asyncio.to_thread(self._load_and_warm_up)
         except wavo.WavoError as error:
             _log.error("%s; trying again", error)
             return False
         return True
 
-    def _loaded(self) -> wavo.Transcriber:
-        with contextlib.ExitStack() as unless_it_works:
-            model = unless_it_works.enter_context(self._load())
-            warm_up(model)
-            unless_it_works.pop_all()
+    def _load_and_warm_up(self) -> wavo.Transcriber:
+        with contextlib.ExitStack() as on_failure:
+            model = on_failure.enter_context(self._load())
+            _warm_up(model)
+            on_failure.pop_all()
         return model
 
 
-def _primary(language: str) -> str:
-    """Of such as "en", "en-GB" or "English"."""
+def _primary_subtag(language: str) -> str:
+    """The part before any region, in lower case: "en" for "en-GB", and "english" for "English"."""
     return re.split("[-_]", language.strip().lower())[0]
 
 
 def find(models: Sequence[Served], name: object, languages: Sequence[str] = (), task: str = "transcribe") -> Served:
-    """A client's word only ever chooses among these. If it names none of them, it gets the first of the fittest."""
+    """The served model with this id, or the first of the fittest for no name or one of OpenAI's. It loads nothing."""
     if found := next((served for served in models if served.id == name), None):
         return found
     if not name or _OPENAI_NAMES.fullmatch(str(name)):
@@ -142,12 +145,8 @@ def find(models: Sequence[Served], name: object, languages: Sequence[str] = (), 
     raise RefusalError(404, message, param="model", code="model_not_found")
 
 
-# Runs a model in each way that a client can, so that none has to wait for a compiler.
-
-_CHUNKS_AT_ONCE = 48  # a GPU has other kernels for so many beams
-
-
-def warm_up(model: wavo.Transcriber) -> None:
+def _warm_up(model: wavo.Transcriber) -> None:
+    """Runs a model in each way that a client can, so that no client has to wait for kernels to compile."""
     sample = resources.files("wavo.assets") / "sample.wav"
     with sample.open("rb") as file:
         speech, rate = soundfile.read(file, dtype="float32", frames=16000)
@@ -160,5 +159,5 @@ def warm_up(model: wavo.Transcriber) -> None:
         stream.finish()
     if model.device != "cpu":
         for beam_size in (1, None):
-            scraps = [speech[-rate // 10 :]] * _CHUNKS_AT_ONCE
-            model.transcribe_many(scraps, sample_rate=rate, vad=False, beam_size=beam_size)
+            clips = [speech[-rate // 10 :]] * _WARM_UP_CHUNKS
+            model.transcribe_many(clips, sample_rate=rate, vad=False, beam_size=beam_size)

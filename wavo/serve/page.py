@@ -1,4 +1,4 @@
-"""The routes that the page alone uses. Unlike OpenAI's, they give doubts, progress and the phrase in progress."""
+"""The routes that only the web page uses. Unlike OpenAI's, they give confidences, progress and partial phrases."""
 
 import asyncio
 from dataclasses import asdict
@@ -12,12 +12,12 @@ from starlette.websockets import WebSocket
 
 import wavo
 from wavo.serve import models
-from wavo.serve.live import Decoder, Encoding, LiveStream, Socket, converse, open_stream
+from wavo.serve.live import Decoder, Encoding, LiveStream, Socket, open_stream, serve_websocket
 from wavo.serve.refusal import RefusalError, checked, json_object
 from wavo.serve.service import Service
 from wavo.serve.uploads import Emit, EventStream, Form
 
-_POLICY = "default-src 'self'; media-src blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+_CSP = "default-src 'self'; media-src blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 _TYPES = {".html": "text/html; charset=utf-8", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _FILES = {path.name: path for path in Path(__file__).with_name("static").iterdir() if path.suffix in _TYPES}
 
@@ -31,7 +31,7 @@ class _LiveSettings(Struct):
 async def file(request: Request) -> Response:
     if not (path := _FILES.get(request.path_params.get("name", "index.html"))):
         raise RefusalError(404, "the page has no such file")
-    headers = {"Content-Security-Policy": _POLICY, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-cache"}
+    headers = {"Content-Security-Policy": _CSP, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-cache"}
     return Response(path.read_bytes(), headers=headers, media_type=_TYPES[path.suffix])
 
 
@@ -55,7 +55,7 @@ async def transcribe(service: Service, form: Form) -> Response:
 
 
 async def render(service: Service, form: Form) -> Response:
-    """Reading a transcript also gives corrected text its word times."""
+    """Formats a transcript that the user may have corrected. Reading it gives the corrected text its word times."""
 
     def rendered() -> str:
         return wavo.format_transcript(wavo.read_transcript(form.file), form.text("format"))
@@ -67,30 +67,30 @@ async def render(service: Service, form: Form) -> Response:
 
 
 async def listen(service: Service, websocket: WebSocket) -> None:
-    await converse(service, websocket, "page", _caption)
+    await serve_websocket(service, websocket, "page", _caption)
 
 
 async def _caption(socket: Socket) -> None:
-    """After its settings, the page sends all the audio that it has whenever it is answered; then text, to stop."""
+    """Captions the page's audio. The page sends its settings, new audio after each reply, and finally text to stop."""
     live = None
     try:
         settings = checked(json_object(str(await socket.receive())), _LiveSettings)
-        served = models.find(socket.speaker.service.models, settings.model)
+        served = models.find(socket.client.service.models, settings.model)
         decoder = Decoder(Encoding("PCM_16", settings.rate))
         keywords = served.keywords(settings.keywords or [])
         rate = decoder.encoding.rate
-        live = await open_stream(socket.speaker, served, rate, keywords, pause=None, partials=True)
+        live = await open_stream(socket.client, served, rate, keywords, pause=None, partials=True)
         await socket.send({"events": []})
         while isinstance(message := await socket.receive(), bytes):
             await socket.send({"events": list(map(asdict, await live.feed(decoder.decode(message))))})
-        await _conclude(socket, live)
+        await _finish(socket, live)
     except RefusalError as refusal:
         await socket.send({"error": refusal.details})
         if live and refusal.code != "device_failed":
-            await _conclude(socket, live)
+            await _finish(socket, live)
         raise
 
 
-async def _conclude(socket: Socket, live: LiveStream) -> None:
+async def _finish(socket: Socket, live: LiveStream) -> None:
     events = list(map(asdict, await live.finish()))
     await socket.send({"events": events, "notices": list(map(asdict, live.stream.notices))})

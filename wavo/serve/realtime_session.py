@@ -19,9 +19,6 @@ _SILENCE_MS = 500
 _SHORTEST_SILENCE_MS = 100
 
 
-# A client's changes. What is left out stays; null gives the default.
-
-
 class _Format(Struct):
     type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] | None = None
     rate: Annotated[int, Meta(ge=8000, le=96000)] | None = None
@@ -51,6 +48,8 @@ class _Audio(Struct):
 
 
 class SessionChanges(Struct):
+    """A client's `session.update`. A field that is left out keeps its value, and null gives the default."""
+
     type: Literal["transcription"] | None = None
     audio: _Audio | None = None
 
@@ -62,7 +61,7 @@ class Session:
     keyterms: tuple[str, ...] = ()
     languages: tuple[str, ...] = ()
     prompt: str = ""
-    silence_ms: int | None = _SILENCE_MS  # that ends a turn; with none, the client commits
+    silence_ms: int | None = _SILENCE_MS  # the silence that ends a turn; None if the client commits each turn
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -93,11 +92,12 @@ class Session:
     def _with_transcription(self, wanted: _Transcription, loaded: Sequence[Served]) -> "Session":
         languages = self.languages
         if wanted.language is not UNSET or wanted.languages is not UNSET:
-            languages = tuple(each for each in (wanted.language or "", *(wanted.languages or ())) if each)
+            named = [wanted.language or "", *(wanted.languages or ())]
+            languages = tuple(filter(None, named))
         candidates = [self.served, *loaded] if wanted.model is UNSET else loaded
         served = models.find(candidates, wanted.model or "", languages)
         keyterms = self.keyterms if wanted.keywords is UNSET else tuple(wanted.keywords or ())
-        served.keywords(keyterms, languages)  # refuses a language that it lacks
+        served.keywords(keyterms, languages)  # refuses a language that the model lacks
         prompt = self.prompt if wanted.prompt is None else wanted.prompt
         return replace(self, served=served, keyterms=keyterms, languages=languages, prompt=prompt)
 

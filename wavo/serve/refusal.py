@@ -1,4 +1,4 @@
-"""Why a client gets no transcript. Each protocol passes this on in its own way."""
+"""The error that refuses a client's request, which each protocol reports in its own way; and checks of client JSON."""
 
 import json
 from typing import Any, TypeVar
@@ -19,7 +19,7 @@ class RefusalError(Exception):
 
     @property
     def details(self) -> dict[str, str | None]:
-        """In OpenAI's shape."""
+        """The error object, in OpenAI's format."""
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         return {"message": str(self), "type": kind, "param": self._param, "code": self.code}
 
@@ -51,5 +51,5 @@ def checked(values: dict[str, Any], shape: type[T]) -> T:
         return msgspec.convert(values, shape)
     except (msgspec.ValidationError, UnicodeError) as error:
         fault, _, place = str(error).removesuffix("`").rpartition(" - at `$.")
-        message = f"{place}: {fault:.100}" if fault else f"{error!s:.100}"  # it may quote the value
+        message = f"{place}: {fault:.100}" if fault else f"{error!s:.100}"  # msgspec may quote a long value
         raise RefusalError(400, message, param=place if fault else None) from None

@@ -29,33 +29,30 @@ from wavo.serve.service import Service
 from wavo.serve.settings import Access
 from wavo.serve.uploads import UploadEndpoint
 
-# Drops a connection that sends no request, or reads no answer. uvicorn would keep either for ever.
 
+class _WatchedConnection(H11Protocol):
+    """Drops a connection that sends no request, or reads no answer. uvicorn would keep either for ever."""
 
-class WatchedConnection(H11Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._look(None)
+        self._check(None)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._next_look.cancel()
+        self._next_check.cancel()
         super().connection_lost(exc)
 
-    def _look(self, seen: object) -> None:
-        """It goes on after an upgrade, when the transport has a WebSocket for its protocol."""
+    def _check(self, previous_state: object) -> None:
+        """Aborts if nothing has moved since the last check. The checks go on after an upgrade to a WebSocket."""
         unsent = self.transport.get_write_buffer_size()
         is_idle = self.transport.get_protocol() is self and (not self.cycle or self.cycle.response_complete)
-        standing = (self.cycle, unsent) if unsent or is_idle else None
-        if standing and standing == seen:
+        state = (self.cycle, unsent) if unsent or is_idle else None
+        if state and state == previous_state:
             self.transport.abort()
         elif unsent or not self.transport.is_closing():
-            self._next_look: asyncio.TimerHandle = self.loop.call_later(self.timeout_keep_alive, self._look, standing)
+            self._next_check: asyncio.TimerHandle = self.loop.call_later(self.timeout_keep_alive, self._check, state)
 
 
-# The routes.
-
-
-def make_app(service: Service, access: Access) -> ASGIApp:
+def _make_app(service: Service, access: Access) -> ASGIApp:
     started = int(time.time())
 
     def described(served: models.Served) -> dict[str, object]:
@@ -109,12 +106,9 @@ async def _error_response(connection: HTTPConnection, error: Exception) -> Respo
     return RefusalError(500, "wavo has a fault; its log says where").response()
 
 
-# Listens, serves until a signal, and then finishes what is running.
-
-
 def listen(host: str, port: int) -> socket.socket:
     try:
-        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4, if it has that
+        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # prefers IPv4
         listener = socket.create_server(address[:2], family=family)
     except (OSError, UnicodeError) as error:
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
@@ -124,12 +118,14 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
+    """Serves HTTP and Wyoming until a signal comes, and then finishes the requests that are running."""
+
     def __init__(
         self, service: Service, access: Access, wyoming_socket: socket.socket | None, on_ready: Callable[[], None]
     ) -> None:
         config = uvicorn.Config(
-            make_app(service, access),
-            http=WatchedConnection,
+            _make_app(service, access),
+            http=_WatchedConnection,
             ws="websockets-sansio",
             ws_max_size=LARGEST_MESSAGE,
             ws_per_message_deflate=False,  # audio hardly shrinks, and a small message could swell to the largest
@@ -157,12 +153,12 @@ class Server(uvicorn.Server):
         self._on_ready()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """uvicorn would cut WebSockets off in the middle of a phrase."""
+        """Lets the live streams end first, since uvicorn would cut WebSockets off in the middle of a phrase."""
         self._service.stop()
         await self._service.streams.until_empty()
         await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.should_exit:
-            os._exit(130)  # there is nothing to save, and uvicorn would take an exception for a request's
+            os._exit(130)  # a second signal. Nothing needs saving, and uvicorn would blame an exception on a request
         self.should_exit = True

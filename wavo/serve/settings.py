@@ -1,4 +1,4 @@
-"""What the person who starts the server decides."""
+"""The server's limits and access rules, as set on the command line."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from dataclasses import dataclass
 class Limits:
     upload_bytes: int
     audio_seconds: float  # of one recording, or of one live connection
-    requests: int  # uploads under way
-    live: int  # streams
+    requests: int  # concurrent uploads
+    live: int  # concurrent live streams
     timeout: float  # seconds that a client may keep the server waiting
 
 

@@ -1,4 +1,4 @@
-"""POST /v1/audio/transcriptions and /v1/audio/translations"""
+"""POST /v1/audio/transcriptions and /v1/audio/translations, as in OpenAI's API."""
 
 import asyncio
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from wavo.serve.service import Service
 from wavo.serve.uploads import Emit, EventStream, Form
 
 _FORMATS = ("json", "text", "srt", "vtt", "verbose_json")
-_TRUTH = {"": False, "false": False, "0": False, "true": True, "1": True}
+_BOOLEANS = {"": False, "false": False, "0": False, "true": True, "1": True}
 _SEGMENT_FIELDS = (
     "id", "seek", "start", "end", "text", "tokens", "temperature", "avg_logprob", "compression_ratio", "no_speech_prob",
 )  # fmt: skip
@@ -24,10 +24,9 @@ _SEGMENT_FIELDS = (
 async def answer(service: Service, form: Form, task: str = "transcribe") -> Response:
     file = form.file
     languages = form.texts("language") + form.texts("languages")
-    # Other local servers have these two.
-    task = _one_of(
-        ("transcribe", "translate"), "task", "translate" if _flag(form, "translate") else form.text("task") or task
-    )
+    # OpenAI's API has no `translate` or `task` field, but other local servers do.
+    asked_task = "translate" if _flag(form, "translate") else form.text("task")
+    task = _one_of(("transcribe", "translate"), "task", asked_task or task)
     served = models.find(service.models, form.text("model"), languages, task)
     keywords = served.keywords(form.keyterms, languages, form.text("prompt"), task)
     _refuse_speakers(form)
@@ -42,7 +41,7 @@ async def answer(service: Service, form: Form, task: str = "transcribe") -> Resp
             emit({"type": "transcript.text.delta", "delta": deltas.add(segment)} if segment.text else {})
 
         transcript = await service.transcribe(served, file, keywords, False, lambda *_: emit({}), on_segment)
-        emit({"type": "transcript.text.done", "text": transcript.text, **_about(transcript)})
+        emit({"type": "transcript.text.done", "text": transcript.text, **_languages_and_notices(transcript)})
 
     if _flag(form, "stream"):
         _one_of(("json", "text"), "with stream=true, response_format", output_format)
@@ -64,17 +63,18 @@ def _response(
         media_type = "text/vtt" if output_format == "vtt" else "text/plain"
         return Response(wavo.format_transcript(transcript, output_format), media_type=media_type)
     body = {"text": transcript.text, "usage": {"type": "duration", "seconds": round(transcript.duration, 3)}}
-    return JSONResponse(
-        body | _about(transcript) | ({} if output_format == "json" else _verbose(served, transcript, granularities))
-    )
+    body |= _languages_and_notices(transcript)
+    if output_format != "json":
+        body |= _verbose_fields(served, transcript, granularities)
+    return JSONResponse(body)
 
 
-def _about(transcript: wavo.Transcript) -> dict[str, Any]:
+def _languages_and_notices(transcript: wavo.Transcript) -> dict[str, Any]:
     notices = {"notices": list(map(asdict, transcript.notices))} if transcript.notices else {}
     return {"languages": [{"code": transcript.translated_from or transcript.language}], **notices}
 
 
-def _verbose(served: models.Served, transcript: wavo.Transcript, granularities: set[str]) -> dict[str, Any]:
+def _verbose_fields(served: models.Served, transcript: wavo.Transcript, granularities: set[str]) -> dict[str, Any]:
     whole = transcript.to_dict()
     language = {"en": "english", **served.languages}.get(transcript.language, transcript.language)
     fields = {
@@ -90,7 +90,7 @@ def _verbose(served: models.Served, transcript: wavo.Transcript, granularities: 
 
 
 def _refuse_speakers(form: Form) -> None:
-    """All other fields that wavo has no use for leave the meaning of the answer as it is."""
+    """Refuses requests for speaker labels. Other unsupported fields are ignored, as they change no answer's meaning."""
     for name in ("known_speaker_names", "known_speaker_references"):
         if form.texts(name):
             raise RefusalError(400, "wavo cannot tell speakers apart", param=name, code="unsupported_parameter")
@@ -98,9 +98,9 @@ def _refuse_speakers(form: Form) -> None:
 
 def _flag(form: Form, name: str) -> bool:
     value = form.text(name).lower()
-    if value not in _TRUTH:
+    if value not in _BOOLEANS:
         raise RefusalError(400, f"{name} must be true or false, not {quoted(value)}", param=name)
-    return _TRUTH[value]
+    return _BOOLEANS[value]
 
 
 def _one_of(choices: Sequence[str], subject: str, value: str) -> str:

@@ -14,16 +14,18 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from wavo.serve.refusal import RefusalError
-from wavo.serve.service import MOST_KEYTERMS, Patience, Service
-
-# Takes a form with a file, within the limits, and keeps it only for as long as the client waits for its answer.
+from wavo.serve.service import MOST_KEYTERMS, IdleTimeout, Service
 
 _SLOWEST_BYTES_PER_SECOND = 4000
-_MOST_FIELDS, _LARGEST_FIELD = MOST_KEYTERMS + 100, 32 << 10  # fields stay in memory
+_MOST_FIELDS = MOST_KEYTERMS + 100
+_LARGEST_FIELD = 32 << 10  # bytes; fields stay in memory
+_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+
+Emit = Callable[[dict[str, Any]], None]  # sends an event; an empty one is a keep-alive for proxies
 
 
-class _Named:
-    """Telephone audio has no header, and is known only by its extension."""
+class _NamedFile:
+    """A file with a `name`, since telephone audio has no header and is recognised only by its extension."""
 
     def __init__(self, file: BinaryIO, name: str) -> None:
         self._file = file
@@ -34,7 +36,7 @@ class _Named:
 
 
 class Form:
-    """Only a file that is large goes to disk, and it never has a name there: not even a kill leaves it behind."""
+    """An upload's form. Only a large file goes to disk, and with no name, so even a kill leaves nothing behind."""
 
     def __init__(self, data: FormData) -> None:
         self._data = data
@@ -45,10 +47,10 @@ class Form:
             message = "a file is needed, as the part `file` of multipart/form-data; with curl, -F file=@talk.wav"
             raise RefusalError(400, message, param="file", code="missing_required_parameter")
         suffix = re.search(r"(\.[A-Za-z0-9]{1,5})?\Z", upload.filename or "")
-        return cast(BinaryIO, _Named(upload.file, f"upload{suffix[0] if suffix else ''}"))
+        return cast(BinaryIO, _NamedFile(upload.file, f"upload{suffix[0] if suffix else ''}"))
 
     def texts(self, name: str) -> list[str]:
-        """Clients write a list with brackets after its name, or without."""
+        """The non-empty values of a field, which clients may call `name[]` or `name`."""
         values = self._data.getlist(f"{name}[]") + self._data.getlist(name)
         if not all(isinstance(value, str) for value in values):
             raise RefusalError(400, f"{name} must be text, not a file", param=name)
@@ -57,16 +59,18 @@ class Form:
     @property
     def keyterms(self) -> list[str]:
         if any(term.lstrip().startswith('["') for term in self.texts("keywords")):
-            raise RefusalError(
-                400, "send each key term as a field keywords[] of its own, not as JSON", param="keywords"
-            )
+            message = "send each key term as a field keywords[] of its own, not as JSON"
+            raise RefusalError(400, message, param="keywords")
         return self.texts("keywords")
 
     def text(self, name: str) -> str:
-        return ["", *self.texts(name)][-1].strip()
+        values = self.texts(name)
+        return values[-1].strip() if values else ""
 
 
 class UploadEndpoint:
+    """An ASGI endpoint that reads a form within the limits, and keeps it only while its client waits for the answer."""
+
     def __init__(self, service: Service, protocol: str, answer: Callable[[Service, Form], Awaitable[Response]]) -> None:
         self._service = service
         self._protocol = protocol
@@ -85,19 +89,20 @@ class UploadEndpoint:
                 await data.close()
 
     async def _read(self, scope: Scope, receive: Receive) -> FormData:
-        patience = Patience(self._service.limits.timeout)
+        timeout = IdleTimeout(self._service.limits.timeout)
         received = 0
 
         async def receive_within_limits() -> Message:
             nonlocal received
-            message = await patience.wait_for(receive())
-            received += (size := len(message.get("body", b"")))
-            self._require_size(received)
-            patience.earn(size / _SLOWEST_BYTES_PER_SECOND)
+            message = await timeout.wait_for(receive())
+            size = len(message.get("body", b""))
+            received += size
+            self._check_size(received)
+            timeout.renew(size / _SLOWEST_BYTES_PER_SECOND)
             return message
 
         request = Request(scope, receive_within_limits)
-        self._require_size(int(request.headers.get("content-length", 0)))
+        self._check_size(int(request.headers.get("content-length", 0)))
         try:
             return await request.form(max_files=1, max_fields=_MOST_FIELDS, max_part_size=_LARGEST_FIELD)
         except HTTPException as error:
@@ -105,19 +110,19 @@ class UploadEndpoint:
         except OSError as error:
             raise RefusalError(507, f"the server cannot store the upload: {error.strerror}") from None
 
-    def _require_size(self, size: int) -> None:
+    def _check_size(self, size: int) -> None:
         if size > (limit := self._service.limits.upload_bytes):
             message = f"the upload is larger than the limit of {limit / 1e6:g} MB"
             raise RefusalError(413, message, param="file", code="upload_too_large")
 
 
 async def _while_connected(work: Awaitable[None], receive: Receive) -> None:
-    async def departure() -> None:
+    async def disconnection() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
 
     working = asyncio.ensure_future(work)
-    watching = asyncio.create_task(departure())
+    watching = asyncio.create_task(disconnection())
     try:
         await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
         if not working.done():
@@ -128,15 +133,8 @@ async def _while_connected(work: Awaitable[None], receive: Receive) -> None:
         watching.cancel()
 
 
-# A response of server-sent events.
-
-Emit = Callable[[dict[str, Any]], None]  # an empty event only shows a proxy that the work goes on
-
-_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
-
-
 class EventStream(Response):
-    """It begins with the first event, so that a refusal until then has its own status."""
+    """Server-sent events. The headers wait for the first event, so that an earlier refusal keeps its HTTP status."""
 
     def __init__(self, work: Callable[[Emit], Coroutine[None, None, None]]) -> None:
         super().__init__()

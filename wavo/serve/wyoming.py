@@ -14,7 +14,7 @@ from wyoming.ping import Pong
 
 import wavo
 from wavo.serve import models
-from wavo.serve.live import UTTERANCE_PAUSE, Decoder, Deltas, Encoding, Speaker, open_stream
+from wavo.serve.live import UTTERANCE_PAUSE, Decoder, Deltas, Encoding, LiveClient, open_stream
 from wavo.serve.models import Served
 from wavo.serve.refusal import RefusalError, checked
 from wavo.serve.service import MOST_KEYTERMS, Service
@@ -44,7 +44,7 @@ class _Ping(Struct):
 
 
 class _BoundedReader:
-    """The package would read as much as an event says that it has, and take the end of the input for a bad event."""
+    """Limits an event's size, and raises at the end of the input, which `wyoming` would take for a bad event."""
 
     def __init__(self, reader: asyncio.StreamReader) -> None:
         self._reader = reader
@@ -59,33 +59,33 @@ class _BoundedReader:
 
 
 async def answer(service: Service, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    client = _Client(service, reader, writer)
+    connection = _Connection(service, reader, writer)
     try:
         with contextlib.suppress(OSError, EOFError):
             try:
-                await client.run()
+                await connection.run()
             except RefusalError as refusal:
-                await client.send(Error(str(refusal), refusal.code))
+                await connection.send(Error(str(refusal), refusal.code))
                 await _linger(reader, writer)
     finally:
         writer.transport.abort()
 
 
 async def _linger(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    """Closing on a client that is still sending audio would reset the connection, before it has read the error."""
+    """Discards input for a moment. Closing at once would reset the connection before the client read the error."""
     writer.write_eof()
     async with asyncio.timeout(_LINGER_SECONDS):
         while await reader.read(1 << 16):
             pass
 
 
-class _Client:
+class _Connection:
     def __init__(self, service: Service, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._service = service
         self._writer = writer
         self._reader = cast(asyncio.StreamReader, _BoundedReader(reader))
-        self._speaker = Speaker(service)
-        writer.transport.set_write_buffer_limits(0)  # so that what was sent has left, when the connection ends
+        self._client = LiveClient(service)
+        writer.transport.set_write_buffer_limits(0)  # so that nothing is still buffered when the connection is aborted
 
     async def run(self) -> None:
         request = _Transcribe()
@@ -97,7 +97,7 @@ class _Client:
                 with self._service.streams.admitted("wyoming"):
                     await self._transcribe(request, event)
                 request = _Transcribe()
-                self._speaker = Speaker(self._service)
+                self._client = LiveClient(self._service)
 
     async def send(self, message: Eventable) -> None:
         try:
@@ -107,10 +107,10 @@ class _Client:
             raise RefusalError(400, "an event's text is not valid Unicode", code="invalid_event") from None
 
     async def _receive(self) -> Event:
-        """Answers on the way what needs no model."""
+        """Returns the next event, after answering any `describe` or `ping` that comes first."""
         while True:
             try:
-                event = await self._speaker.wait_for(async_read_event(self._reader))
+                event = await self._client.wait_for(async_read_event(self._reader))
             except (AttributeError, KeyError, TypeError, RecursionError, asyncio.LimitOverrunError):
                 event = None
             if not event or not isinstance(event.data, dict):
@@ -123,18 +123,19 @@ class _Client:
                 return event
 
     async def _transcribe(self, request: _Transcribe, event: Event) -> None:
-        """The audio is read as it comes, so that the text is ready when the speaker is."""
+        """Transcribes the audio as it arrives, so that the text is ready when the user stops speaking."""
         languages = [request.language or ""]
         context = request.context or None
         served = models.find(self._service.models, request.name, languages)
         hints = (request.transcript_names or []) + (request.transcript_terms or [])
-        keyterms = [term for term in hints if len(term) <= _LONGEST_TERM][:MOST_KEYTERMS]  # no hint may cost a command
+        # Hints beyond the limits are dropped, since refusing them would lose the user's command.
+        keyterms = [term for term in hints if len(term) <= _LONGEST_TERM][:MOST_KEYTERMS]
         keywords = served.keywords(keyterms, languages)
         decoder = Decoder(_encoding(event))
         deltas = Deltas(keywords["language"] or served.language)
-        live = await open_stream(self._speaker, served, decoder.encoding.rate, keywords, UTTERANCE_PAUSE)
+        live = await open_stream(self._client, served, decoder.encoding.rate, keywords, UTTERANCE_PAUSE)
 
-        async def pass_on(phrases: Sequence[wavo.Event]) -> None:
+        async def send_phrases(phrases: Sequence[wavo.Event]) -> None:
             for phrase in phrases:
                 await self.send(TranscriptChunk(deltas.add(phrase)))
 
@@ -144,13 +145,13 @@ class _Client:
                 if event.type == "audio-chunk":
                     if _encoding(event) != decoder.encoding:
                         raise RefusalError(400, "the audio's rate, width or channels changed after it began")
-                    await pass_on(await live.feed(decoder.decode(event.payload or b"")))
+                    await send_phrases(await live.feed(decoder.decode(event.payload or b"")))
                 event = await self._receive()
         except RefusalError as refusal:
             if refusal.code != "device_failed":
-                await pass_on(await live.finish())  # as chunks alone: half a command must not be obeyed
+                await send_phrases(await live.finish())  # but no Transcript: half a command must not be obeyed
             raise
-        await pass_on(await live.finish())
+        await send_phrases(await live.finish())
         await self.send(Transcript(deltas.text, context, deltas.language))
         await self.send(TranscriptStop())
 
@@ -160,7 +161,7 @@ def _encoding(event: Event) -> Encoding:
     return Encoding(_SUBTYPES[audio.width or 2], audio.rate or 16000, audio.channels or 1)
 
 
-def _credit(served: Served) -> Attribution:
+def _attribution(served: Served) -> Attribution:
     if served.is_whisper:
         return Attribution(name="OpenAI", url="https://huggingface.co/openai")
     return Attribution(name="Moonshine AI", url="https://huggingface.co/UsefulSensors/moonshine")
@@ -168,17 +169,17 @@ def _credit(served: Served) -> Attribution:
 
 def _info(loaded: Sequence[Served]) -> Info:
     listed = [
-        AsrModel(served.id, _credit(served), True, served.id, None, list(served.languages) or [served.language])
+        AsrModel(served.id, _attribution(served), True, served.id, None, list(served.languages) or [served.language])
         for served in loaded
     ]
     program = AsrProgram(
         "wavo",
-        _credit(loaded[0]),
+        _attribution(loaded[0]),
         installed=True,
         description="Local speech-to-text",
         version=wavo.__version__,
         models=listed,
         supports_transcript_streaming=True,
-        prefers_auto_gain_enabled=False,  # it levels the audio itself
+        prefers_auto_gain_enabled=False,  # wavo levels the audio itself
     )
     return Info(asr=[program])

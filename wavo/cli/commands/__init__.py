@@ -7,7 +7,7 @@ class Command(NamedTuple):
     summary: str
     examples: list[str]
     has_quiet: bool = False
-    module: str = ""  # by default, that of its name
+    module: str = ""  # by default, the one named after the command
 
 
 COMMANDS = {

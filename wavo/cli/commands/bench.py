@@ -1,4 +1,4 @@
-"""wavo bench"""
+"""`wavo bench`: measures load time, latency, throughput and memory, and each kernel's share of the time."""
 
 import argparse
 import contextlib
@@ -21,7 +21,6 @@ from wavo.backends import hardware_adapter, is_automatic
 from wavo.backends.cpu import native_targets
 from wavo.backends.webgpu.checked import CheckedGpu
 from wavo.cli import options
-from wavo.cli.options import SAMPLE
 from wavo.cli.terminal import console
 from wavo.engine.loaded_model import scheduler_of
 from wavo.errors import AudioError, DeviceError, warn
@@ -31,7 +30,7 @@ from wavo.graph.weights import Floats
 _CLIP_SECONDS = 30
 _SAMPLE_SECONDS = 11  # the length that published figures are for
 _SECONDS_EACH = 3.0  # spent on each measurement
-_LEAST_SHARE = 0.02  # of the kernels that are named in the short report
+_LEAST_SHARE = 0.02  # of the time, for a kernel to be named in the short report
 
 Row = tuple[str, str]
 
@@ -53,12 +52,12 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_bench(arguments: argparse.Namespace) -> None:
-    clip = _clip(arguments.file) if arguments.file else np.resize(_clip(SAMPLE), _SAMPLE_SECONDS * SAMPLE_RATE)
+    clip = _clip(arguments.file) if arguments.file else np.resize(_clip(options.SAMPLE), _SAMPLE_SECONDS * SAMPLE_RATE)
     timings: dict[str, float] = {}
-    figures = _measure_first(arguments, clip, timings)
-    rows = [("device", figures.device), *_machine(figures.backend), *figures.rows]
+    figures = _measure_chosen_device(arguments, clip, timings)
+    rows = [("device", figures.device), *_machine_rows(figures.backend), *figures.rows]
     if figures.device != "cpu":
-        rows += _compare(figures, _measure(_on("cpu", arguments), clip), arguments)
+        rows += _compare(figures, _measure(_with_device("cpu", arguments), clip), arguments)
     total = sum(timings.values())
     slowest = sorted(timings.items(), key=lambda item: -item[1])
     if not arguments.profile:
@@ -71,28 +70,29 @@ def run_bench(arguments: argparse.Namespace) -> None:
         console.table([("KERNEL", "      MS", "SHARE"), *kernels])
 
 
-def _measure_first(arguments: argparse.Namespace, clip: Floats, timings: dict[str, float]) -> _Figures:
-    """Under `auto` it takes a GPU at once, and gives one that was slower than the CPU another chance."""
+def _measure_chosen_device(arguments: argparse.Namespace, clip: Floats, timings: dict[str, float]) -> _Figures:
+    """Measures the chosen device. Under `auto` that is a hardware GPU if one works, even one known to be slower."""
     if not is_automatic(arguments.device):
         return _measure(arguments, clip, timings)
     faults = []
     try:
         if hardware_adapter():
-            return _measure(_on("gpu", arguments), clip, timings)
+            return _measure(_with_device("gpu", arguments), clip, timings)
     except DeviceError as error:
-        warn(fault := f"{error}; using the CPU")
+        fault = f"{error}; using the CPU"
+        warn(fault)
         faults.append(("warning", fault))
         timings.clear()
-    figures = _measure(_on("cpu", arguments), clip, timings)
+    figures = _measure(_with_device("cpu", arguments), clip, timings)
     return figures._replace(rows=figures.rows + faults)
 
 
-def _on(device: str, arguments: argparse.Namespace) -> argparse.Namespace:
+def _with_device(device: str, arguments: argparse.Namespace) -> argparse.Namespace:
     return argparse.Namespace(**vars(arguments) | {"device": device})
 
 
 def _measure(arguments: argparse.Namespace, clip: Floats, timings: dict[str, float] | None = None) -> _Figures:
-    """Given `timings`, it ends with a pass that adds each kernel's seconds to them."""
+    """Measures one device. Given `timings`, it runs one more pass that adds each kernel's seconds to them."""
     seconds = len(clip) / SAMPLE_RATE
     began = time.perf_counter()
     with options.load_speech(arguments) as model:
@@ -123,16 +123,17 @@ def _compare(gpu: _Figures, cpu: _Figures, arguments: argparse.Namespace) -> lis
     beside = f"{1000 * cpu.latency:.1f} ms warm, {console.times_real_time(cpu.throughput)} in a batch"
     rows = [("CPU beside it", beside)]
     if isinstance(gpu.backend, CheckedGpu) and not gpu.backend.adapter.is_software and not arguments.threads:
-        gpu.backend.remember_if_slower(is_slower := gpu.throughput < cpu.throughput)
+        is_slower = gpu.throughput < cpu.throughput
+        gpu.backend.remember_if_slower(is_slower)
         verdict = f"takes the {'CPU' if is_slower else 'GPU'} for this model, as it is faster in a batch"
         failure = gpu.backend.records.failure
         rows.append(("auto", f"cannot remember which is faster: {failure}" if failure else verdict))
     return rows
 
 
-def _machine(backend: Backend) -> list[Row]:
+def _machine_rows(backend: Backend) -> list[Row]:
     rows = [("wavo", f"{wavo.__version__}, {platform.system()} {platform.machine()}, {os.cpu_count()} CPUs")]
-    with contextlib.suppress(DeviceError):  # NumPy runs, and `wavo doctor` says why
+    with contextlib.suppress(DeviceError):  # there are no native kernels, and `wavo doctor` says why
         best = native_targets()[0]
         rows.append(("processor", f"{best.processor}, {best.name} kernels"))
     if isinstance(backend, CheckedGpu):

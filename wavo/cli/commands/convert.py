@@ -1,4 +1,4 @@
-"""wavo convert"""
+"""`wavo convert`: writes a checkpoint as a GGUF file."""
 
 import argparse
 from pathlib import Path
@@ -31,12 +31,15 @@ def run_convert(arguments: argparse.Namespace) -> None:
     entry = catalog.CATALOG.get(source)
     if Path(source).is_dir():
         folder = Path(source)
-    elif repository := (entry and (entry.checkpoint or entry.export)) or (is_repository(source) and source):
+    elif entry and (repository := entry.checkpoint or entry.export):
         folder = download_source(repository)
+    elif is_repository(source):
+        folder = download_source(source)
     else:
         raise ModelError(f"{source}: not a folder, nor the name of a repository")
     model = read_source(folder, source, arguments.language)
-    (models.SPEECH | models.TEXT)[model.architecture](model)  # refuses now what could not be run later
+    build = (models.SPEECH | models.TEXT)[model.architecture]
+    build(model)  # refuses now a model that could not be run later
     inputs = (path for path in folder.rglob("*") if path.suffix != ".gguf")
     overwrite = arguments.overwrite and not is_among(arguments.output, inputs)
     write_gguf(model, arguments.output, arguments.type, overwrite)

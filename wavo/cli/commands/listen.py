@@ -1,4 +1,4 @@
-"""wavo listen"""
+"""`wavo listen`: transcribes a microphone, a pipe or a file live."""
 
 import argparse
 import contextlib
@@ -15,7 +15,6 @@ import wavo
 from wavo.cli import options
 from wavo.cli.destination import add_overwrite_argument
 from wavo.cli.terminal import console
-from wavo.cli.terminal.console import say_notices
 from wavo.cli.terminal.live_display import LiveDisplay
 
 
@@ -46,7 +45,8 @@ def add_listen_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_listen(arguments: argparse.Namespace) -> None:
     if arguments.input == "-":
-        audio, is_raw = open(0, "rb", buffering=0, closefd=False), True  # noqa: SIM115
+        audio = open(0, "rb", buffering=0, closefd=False)  # noqa: SIM115
+        is_raw = True
     else:
         audio = arguments.input
         is_raw = arguments.rate is not None and Path(arguments.input or "").suffix.lower() in ("", ".raw", ".pcm")
@@ -66,7 +66,7 @@ def run_listen(arguments: argparse.Namespace) -> None:
     def say_new_notices() -> None:
         fresh = [notice for notice in listener.notices if (notice.kind, notice.start) not in said]
         said.update((notice.kind, notice.start) for notice in fresh)
-        say_notices(listener.name or "", fresh)
+        console.say_notices(listener.name or "", fresh)
 
     with options.load_speech(arguments) as model, contextlib.ExitStack() as stack:
         listener = model.listen(
@@ -107,7 +107,7 @@ def _show(event: wavo.Event, display: LiveDisplay | None, as_json: bool) -> None
 
 
 def _stop_on_signals(listener: wavo.Listener) -> None:
-    """The first lets the phrase finish; a second ends the program at once."""
+    """Makes the first signal stop the listener once its phrase is finished, and a second end the program at once."""
 
     def stop(*details: object) -> None:
         listener.stop()

@@ -1,4 +1,4 @@
-"""wavo devices and wavo doctor"""
+"""`wavo devices` and `wavo doctor`: listing and checking this machine's processors, microphones and models."""
 
 import argparse
 import importlib.metadata
@@ -14,7 +14,6 @@ import wavo
 from wavo import models
 from wavo.audio.microphone import Microphone, microphones
 from wavo.backends import cpu, list_adapters
-from wavo.backends.cpu import native_targets, thread_count
 from wavo.cli.options import SAMPLE
 from wavo.cli.terminal import console
 from wavo.errors import DeviceError, ModelError, WavoError, reason
@@ -23,7 +22,8 @@ from wavo.fs import cache_folder
 from wavo.hub import installed
 from wavo.hub.catalog import CATALOG
 
-# wavo devices
+_PACKAGES = ("numpy", "wgpu", "av", "soundfile", "sounddevice", "soxr", "gguf", "tokenizers", "huggingface_hub")
+_ENV_PREFIXES = ("WAVO_", "WGPU_", "VK_", "OPENBLAS_", "OMP_", "HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_HOME")
 
 
 def add_devices_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,15 +53,9 @@ def run_devices(arguments: argparse.Namespace) -> None:
 
 def _describe_cpu() -> str:
     try:
-        return f"{native_targets()[0].name} kernels, threads: {thread_count()}"
+        return f"{cpu.native_targets()[0].name} kernels, threads: {cpu.thread_count()}"
     except DeviceError:
         return "NumPy"
-
-
-# wavo doctor
-
-_PACKAGES = ("numpy", "wgpu", "av", "soundfile", "sounddevice", "soxr", "gguf", "tokenizers", "huggingface_hub")
-_SETTINGS = ("WAVO_", "WGPU_", "VK_", "OPENBLAS_", "OMP_", "HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_HOME")
 
 
 def add_doctor_arguments(parser: argparse.ArgumentParser) -> None:
@@ -87,7 +81,7 @@ def _describe_system() -> None:
         f"wavo {wavo.__version__}, Python {platform.python_version()}, {platform.platform()}, {os.cpu_count()} CPUs"
     )
     _report(", ".join(f"{name} {_version(name)}" for name in _PACKAGES))
-    for name in sorted(name for name in os.environ if name.startswith(_SETTINGS)):
+    for name in sorted(name for name in os.environ if name.startswith(_ENV_PREFIXES)):
         _report(f"{name}={'(hidden)' if name.endswith('_KEY') else os.environ[name]}")  # reports get pasted in public
 
 
@@ -99,24 +93,25 @@ def _version(package: str) -> str:
 
 
 def _check_cpu() -> int:
+    """Checks the native targets, best first, until one passes. Returns how many failed."""
     console.output("\nCPU\n")
     try:
         targets = cpu.native_targets()
     except DeviceError as error:
         _report(f"no native kernels: {error}; NumPy takes over, and is several times slower")
         return 0
-    _report(f"{targets[0].processor}, llvmlite {importlib.metadata.version('llvmlite')}, threads: {thread_count()}")
+    _report(f"{targets[0].processor}, llvmlite {importlib.metadata.version('llvmlite')}, threads: {cpu.thread_count()}")
     for index, target in enumerate(targets):
-        found = cpu.check_thoroughly(target)
-        _report(f"{target.name} kernels: {_verdict(found)}")
-        if not found:
+        faults = cpu.check_thoroughly(target)
+        _report(f"{target.name} kernels: {_verdict(faults)}")
+        if not faults:
             return index
     _report("NumPy takes over, and is several times slower")
     return len(targets)
 
 
-def _verdict(found: list[str]) -> str:
-    return "FAILED: " + "; ".join(found) if found else "ok"
+def _verdict(faults: list[str]) -> str:
+    return "FAILED: " + "; ".join(faults) if faults else "ok"
 
 
 def _check_adapters() -> int:
@@ -133,12 +128,12 @@ def _check_adapters() -> int:
         _report(f"{index}: {adapter}, {adapter.kind}, driver {adapter.driver or 'unknown'}")
         for portable in (True, False):
             try:
-                found = checked.check(adapter, portable, thorough=True)
+                faults = checked.check(adapter, portable, thorough=True)
             except DeviceError as error:
-                found = [str(error)]
+                faults = [str(error)]
             kernels = "portable kernels" if portable else "with optional features"
-            _report(f"   {kernels}: {_verdict(found)}")
-            failures += len(found)
+            _report(f"   {kernels}: {_verdict(faults)}")
+            failures += len(faults)
     if all(adapter.is_software for adapter in adapters):
         _report("no hardware GPU was found; wavo uses the CPU")
     return failures
@@ -164,7 +159,7 @@ def _check_models() -> int:
 
 
 def _try_model(path: Path) -> str:
-    """Runs it as its commands would, and returns what it says."""
+    """Runs a model as its commands would, and returns the text that it gives."""
     file = read_gguf(path)
     if file.architecture in models.TEXT:
         with wavo.LanguageModel.load(path) as text_model:

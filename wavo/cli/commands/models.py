@@ -1,4 +1,4 @@
-"""wavo models, pull, rm and info"""
+"""`wavo models`, `pull`, `rm` and `info`: listing, downloading, removing and describing models."""
 
 import argparse
 import math
@@ -11,11 +11,8 @@ from wavo.cli.terminal import console
 from wavo.errors import ModelError
 from wavo.hub import catalog, conversions, gguf_choice, hf_cache, installed
 from wavo.hub.catalog import CATALOG, Entry
-from wavo.hub.installed import cached_models
 from wavo.hub.removal import remove
 from wavo.hub.resolve import is_repository, locate, open_model, read_located
-
-# wavo models
 
 
 def add_models_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,47 +22,46 @@ def add_models_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_models(arguments: argparse.Namespace) -> None:
-    rows = [*map(_row, CATALOG.values()), *(_other_row(name, path) for name, path in _others())]
+    rows = [_catalog_row(entry) for entry in CATALOG.values()]
+    rows += [_other_row(name, path) for name, path in _other_models()]
     console.table([("NAME", "KIND", "LANGUAGE", "SIZE", "ERRORS", "ON THIS MACHINE"), *rows])
 
 
-def _row(entry: Entry) -> tuple[str, ...]:
+def _catalog_row(entry: Entry) -> tuple[str, ...]:
     measure = "CER" if entry.languages in (("ja",), ("ko",), ("zh",)) else "WER"
     errors = "-" if entry.error_rate is None else f"{entry.error_rate:5.2f}% {measure}"
     present = ", ".join(name for name in entry.types if installed.find(entry, name))
     kind = "speech" if entry.is_speech else "text"
     size = f"{entry.megabytes:4} MB"
     here = f"yes ({present})" if present else "no"
-    return entry.name, kind, _in_brief(entry.languages), size, errors, here
+    return entry.name, kind, _languages_in_brief(entry.languages), size, errors, here
 
 
-def _in_brief(languages: Sequence[str]) -> str:
+def _languages_in_brief(languages: Sequence[str]) -> str:
     return f"{len(languages)} languages" if len(languages) > 3 else ", ".join(languages)[:16] or "-"
 
 
-def _others() -> Iterator[tuple[str, Path]]:
-    """The models here that are not the catalog's, each by a name that `-m` and `rm` take."""
+def _other_models() -> Iterator[tuple[str, Path]]:
+    """Yields the local models that are not in the catalog, each with a name that `-m` and `rm` take."""
     known = {name for entry in CATALOG.values() for name in (entry.repository, entry.export)}
     for path, source, tensor_type in conversions.conversions():
         if source not in known:
             yield (source if tensor_type == conversions.DEFAULT_TYPE else f"{source}:{tensor_type}"), path
     for repository in sorted(set(hf_cache.repositories()) - known):
-        here = cached_models(repository)
+        here = installed.cached_models(repository)
         yield from ((f"{repository}:{gguf_choice.choice_for(name, here)}", path) for name, path in here.items())
 
 
 def _other_row(name: str, path: Path) -> tuple[str, ...]:
     try:
         file = read_located(path, name)
-        kind = "speech" if file.architecture in models.SPEECH else "text" if file.architecture in models.TEXT else "-"
-        language = _in_brief(file.texts("general.languages", []))
+        kinds = dict.fromkeys(models.TEXT, "text") | dict.fromkeys(models.SPEECH, "speech")
+        kind = kinds.get(file.architecture, "-")
+        language = _languages_in_brief(file.texts("general.languages", []))
     except ModelError:
         return name, "-", "-", "-", "-", "yes (unreadable)"
     tensor_type = gguf_choice.quantisation_of(name.partition(":")[2]) or file.main_type
     return name, kind, language, f"{file.tensor_bytes / 1e6:4.0f} MB", "-", f"yes ({tensor_type})"
-
-
-# wavo pull
 
 
 def add_pull_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,10 +70,8 @@ def add_pull_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_pull(arguments: argparse.Namespace) -> None:
     name = arguments.name
-    console.output(f"{locate(name) if is_repository(name) else installed.pull(*catalog.look_up(name))}\n")
-
-
-# wavo rm
+    path = locate(name) if is_repository(name) else installed.pull(*catalog.look_up(name))
+    console.output(f"{path}\n")
 
 
 def add_rm_arguments(parser: argparse.ArgumentParser) -> None:
@@ -92,9 +86,6 @@ def add_rm_arguments(parser: argparse.ArgumentParser) -> None:
 def run_rm(arguments: argparse.Namespace) -> None:
     freed = remove(arguments.name)
     console.say_progress(f"wavo: removed {arguments.name}, which freed {console.megabytes(freed)}")
-
-
-# wavo info
 
 
 def add_info_arguments(parser: argparse.ArgumentParser) -> None:
@@ -121,8 +112,8 @@ def run_info(arguments: argparse.Namespace) -> None:
     if (parts := file.integer("split.count", 1, low=0)) > 1:
         rows.append(("parts", f"{parts} files"))
     for key, value in file.metadata.items():
-        own, found, name = key.partition(f"{file.architecture}.")
-        if found and own in ("", "stt."):
+        prefix, found, name = key.partition(f"{file.architecture}.")
+        if found and prefix in ("", "stt."):
             rows.append((name, f"{value:.7g}" if isinstance(value, float) else " ".join(str(value).split())))
     console.table((name[:60], value[:200]) for name, value in rows)
     if arguments.tensors:

@@ -1,4 +1,4 @@
-"""wavo render"""
+"""`wavo render`: converts saved JSON transcripts to other formats."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""wavo serve"""
+"""`wavo serve`: checks the options, opens the ports, loads the models and runs the server."""
 
 import argparse
 import contextlib
@@ -71,18 +71,18 @@ def run_serve(arguments: argparse.Namespace) -> None:
     is_local = guard.is_loopback(arguments.host)
     own_names = [] if is_local else [arguments.host, socket.gethostname(), f"{socket.gethostname()}.local"]
     hosts = [guard.host_name(name) for name in own_names + arguments.allow_host]
-    access = Access(api_key=_key(arguments, is_local), hosts=hosts, origins=arguments.allow_origin)
+    access = Access(api_key=_api_key(arguments, is_local), hosts=hosts, origins=arguments.allow_origin)
 
     with contextlib.ExitStack() as stack:
-        http = stack.enter_context(server.listen(arguments.host, arguments.port))  # before the wait for a model
+        http = stack.enter_context(server.listen(arguments.host, arguments.port))  # fails before a model loads
         wyoming = None
         if arguments.wyoming_port is not None:
             wyoming = stack.enter_context(server.listen(arguments.wyoming_host or _LOOPBACK, arguments.wyoming_port))
         stack.enter_context(console.showing_log(logging.DEBUG if arguments.verbose else logging.INFO))
-        # What is wrong with a recording or a form is told to its client, and is nobody else's business.
+        # Problems with a recording or a form are reported to its client, so they stay out of the server's log.
         warnings.filterwarnings("ignore", r"(upload\S*|the stream): |the prompt ", wavo.WavoWarning)
         logging.getLogger("python_multipart").addHandler(logging.NullHandler())
-        device = "auto-gpu" if arguments.device == "auto" else arguments.device  # so that it is warmed up there
+        device = "auto-gpu" if arguments.device == "auto" else arguments.device  # to warm up on the GPU, if any
         loaded = []
         for name in arguments.model or [None]:
             served = models.Served(functools.partial(wavo.load, name, device, threads=arguments.threads))
@@ -93,10 +93,12 @@ def run_serve(arguments: argparse.Namespace) -> None:
         server.Server(Service(loaded, _limits(arguments)), access, wyoming, on_ready).run([http])
 
 
-def _key(arguments: argparse.Namespace, is_local: bool) -> str | None:
+def _api_key(arguments: argparse.Namespace, is_local: bool) -> str | None:
     if arguments.no_api_key:
         return None
-    key: str | None = os.environ.get("WAVO_API_KEY") or None if arguments.api_key is None else arguments.api_key
+    key: str | None = arguments.api_key
+    if key is None:
+        key = os.environ.get("WAVO_API_KEY") or None
     if key is None and not is_local:
         remedy = "set WAVO_API_KEY or --api-key, or let in anyone with --no-api-key"
         raise wavo.UsageError(f"other machines can reach {arguments.host or 'every address'}; {remedy}")
@@ -138,7 +140,7 @@ def _host(text: str) -> str:
 
 
 def _origin(text: str) -> str:
-    """As a browser sends it."""
+    """The origin as a browser sends it: in lower case, with no default port or final slash."""
     origin = re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", text.lower().rstrip("/"))
     if not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
         raise argparse.ArgumentTypeError(f"an origin is like https://example.com, with no path or *, not {text!r}")
@@ -147,7 +149,8 @@ def _origin(text: str) -> str:
 
 def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
     def number(text: str) -> float:
-        if not 0 < (value := kind(text)) < math.inf:
+        value = kind(text)
+        if not 0 < value < math.inf:
             raise argparse.ArgumentTypeError(f"it must be more than 0, not {text}")
         return value
 

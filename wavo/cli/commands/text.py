@@ -1,4 +1,4 @@
-"""wavo generate and wavo chat"""
+"""`wavo generate` and `wavo chat`: the commands for text models."""
 
 import argparse
 import contextlib
@@ -9,9 +9,6 @@ from collections.abc import Iterator
 import wavo
 from wavo.cli import options
 from wavo.cli.terminal import console, streams
-from wavo.cli.terminal.streams import utf8
-
-# wavo generate
 
 _NO_PROMPT = "there is no prompt: pass one with -p, or pipe text in"
 
@@ -26,23 +23,21 @@ def run_generate(arguments: argparse.Namespace) -> None:
     is_piped = streams.has_piped_text()
     if arguments.prompt is None and not is_piped:
         raise wavo.UsageError(_NO_PROMPT)
-    with load(arguments) as model:
+    with _load(arguments) as model:
         piped = streams.read_piped_text(model.max_prompt_characters) if is_piped else ""
         if arguments.prompt is None and not piped:  # it was only a line end
             raise wavo.UsageError(_NO_PROMPT)
         prompt = arguments.prompt or ""
-        prompt += ("\n" if piped and prompt[-1:].strip() else "") + piped
+        needs_line_break = piped and prompt[-1:].strip()
+        prompt += "\n" + piped if needs_line_break else piped
         messages = [{"role": "user", "content": prompt}]
-        completion = complete(model, messages if arguments.chat else prompt, arguments)
+        completion = _complete(model, messages if arguments.chat else prompt, arguments)
         try:
-            print_completion(completion, arguments.verbose)
+            _print_completion(completion, arguments.verbose)
         except KeyboardInterrupt:
-            report_speed(completion)
+            _report_speed(completion)
             raise
-        report_speed(completion)
-
-
-# wavo chat
+        _report_speed(completion)
 
 
 def add_chat_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,38 +48,38 @@ def add_chat_arguments(parser: argparse.ArgumentParser) -> None:
 def run_chat(arguments: argparse.Namespace) -> None:
     streams.require_stdin()
     turns: list[dict[str, str]] = []
-    with load(arguments) as model:
-        complete(model, "a", arguments)  # is never run, but refuses bad options before anything is typed
+    with _load(arguments) as model:
+        _complete(model, "a", arguments)  # never run; this only refuses bad options before anything is typed
         limit = model.max_prompt_characters
         for line in _typed_lines() if sys.stdin.isatty() else streams.piped_lines(limit):
-            # A line that was cut short must stay too long.
+            # A line that `piped_lines` cut short is not stripped, so that it is still refused as too long.
             content = line if len(line.rstrip("\r\n")) > limit else line.strip()
             if not content:
                 continue
             try:
-                turns, completion = _fitted(model, [*turns, {"role": "user", "content": content}], arguments)
+                turns, completion = _fit_context(model, [*turns, {"role": "user", "content": content}], arguments)
             except wavo.UsageError as error:
                 console.say(f"wavo: error: {error}")
                 continue
             with contextlib.suppress(KeyboardInterrupt):  # ends the reply, not the conversation
-                print_completion(completion, arguments.verbose)
+                _print_completion(completion, arguments.verbose)
             turns.append({"role": "assistant", "content": completion.text})
             if arguments.verbose:
-                report_speed(completion)
+                _report_speed(completion)
 
 
-def _fitted(
+def _fit_context(
     model: wavo.LanguageModel, turns: list[dict[str, str]], arguments: argparse.Namespace
 ) -> tuple[list[dict[str, str]], wavo.Completion]:
-    """Forgets the oldest exchanges until the rest fits the context."""
+    """Returns the turns that fit the context, after dropping the oldest exchanges, and their completion."""
     system = [{"role": "system", "content": arguments.system}] if arguments.system else []
     with contextlib.suppress(wavo.UsageError):
-        return turns, complete(model, system + turns, arguments)
-    alone = complete(model, system + turns[-1:], arguments)  # if this is refused, nothing is forgotten
+        return turns, _complete(model, system + turns, arguments)
+    alone = _complete(model, system + turns[-1:], arguments)  # if this is refused, nothing is forgotten
     console.say("wavo: the context is full; forgetting the oldest messages")
     for first in range(2, len(turns) - 1, 2):
         with contextlib.suppress(wavo.UsageError):
-            return turns[first:], complete(model, system + turns[first:], arguments)
+            return turns[first:], _complete(model, system + turns[first:], arguments)
     return turns[-1:], alone
 
 
@@ -97,9 +92,6 @@ def _typed_lines() -> Iterator[str]:
     with contextlib.suppress(EOFError):
         while True:
             yield input("> " if is_shown else "")
-
-
-# What `wavo generate` and `wavo chat` share: their options, and printing a completion as it comes.
 
 
 def _add_shared_arguments(parser: argparse.ArgumentParser) -> None:
@@ -115,9 +107,8 @@ def _add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top-k", type=int, default=0, metavar="K", help="sample among the K likeliest tokens")
     parser.add_argument("--top-p", type=float, default=1.0, metavar="P", help="sample within this much probability")
     parser.add_argument("--seed", type=int, metavar="S", help="makes sampling repeatable")
-    parser.add_argument(
-        "--stop", action="append", type=utf8, default=[], metavar="TEXT", help="end before this text; may be repeated"
-    )
+    stops = "end before this text; may be repeated"
+    parser.add_argument("--stop", action="append", type=streams.utf8, default=[], metavar="TEXT", help=stops)
     parser.add_argument(
         "--context-length", type=int, metavar="N", help="tokens to keep in view (default: the model's limit)"
     )
@@ -125,21 +116,21 @@ def _add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mlock", action="store_true", help="keep the weights from being paged out")
 
 
-def load(arguments: argparse.Namespace) -> contextlib.AbstractContextManager[wavo.LanguageModel]:
+def _load(arguments: argparse.Namespace) -> contextlib.AbstractContextManager[wavo.LanguageModel]:
     given = arguments.model, arguments.device, arguments.context_length, arguments.tokenizer, arguments.mlock
     return options.loaded(arguments, lambda: wavo.LanguageModel.load(*given, threads=arguments.threads))
 
 
-def complete(
+def _complete(
     model: wavo.LanguageModel, prompt: str | list[dict[str, str]], arguments: argparse.Namespace
 ) -> wavo.Completion:
     sampling = ("max_tokens", "temperature", "top_k", "top_p", "seed", "stop")
     return model.complete(prompt, **{name: getattr(arguments, name) for name in sampling})
 
 
-def print_completion(completion: wavo.Completion, shows_reasoning: bool) -> None:
+def _print_completion(completion: wavo.Completion, shows_reasoning: bool) -> None:
     try:
-        first = next(completion, "")  # the reasoning comes before it
+        first = next(completion, "")  # the reasoning is complete once the first text has come
         for line in completion.reasoning.splitlines() if shows_reasoning else ():
             console.say(f"wavo: reasoning: {line}")
         if not first and completion.tokens and (completion.reasoning or completion.finish_reason == "length"):
@@ -154,7 +145,7 @@ def print_completion(completion: wavo.Completion, shows_reasoning: bool) -> None
             console.output("\n")
 
 
-def report_speed(completion: wavo.Completion) -> None:
+def _report_speed(completion: wavo.Completion) -> None:
     stats = completion.stats
     prompt = _count(stats.prompt_tokens) + _rate(stats.prompt_tokens_per_second)
     generated = _count(stats.generated_tokens) + _rate(stats.generated_tokens_per_second)

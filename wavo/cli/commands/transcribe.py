@@ -1,4 +1,4 @@
-"""wavo transcribe"""
+"""`wavo transcribe`: its options, and the run over named files. Folders and lists go to `wavo.cli.archive`."""
 
 import argparse
 import contextlib
@@ -13,7 +13,6 @@ import wavo
 from wavo.cli import options
 from wavo.cli.destination import Destination, add_output_arguments
 from wavo.cli.terminal import console
-from wavo.cli.terminal.console import say_notices
 from wavo.saving import transcribe_and_save, unfinished
 
 if TYPE_CHECKING:
@@ -50,7 +49,8 @@ def add_transcribe_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_transcribe(arguments: argparse.Namespace) -> int:
     if arguments.ray not in (None, "local", "auto") and os.path.exists(arguments.ray):  # noqa: PTH110
-        arguments.files, arguments.ray = [arguments.ray, *arguments.files], "local"  # argparse took it for an address
+        arguments.files = [arguments.ray, *arguments.files]  # argparse took the file after --ray for an address
+        arguments.ray = "local"
     if not (arguments.files or arguments.files_from):
         raise wavo.UsageError("name a recording, a folder, or a list with --files-from")
     has_folders = arguments.output_dir and any(map(os.path.isdir, arguments.files))
@@ -89,16 +89,16 @@ def _run_files(arguments: argparse.Namespace) -> int:
 
 
 class _Results:
-    """Shows and saves what comes of the named files."""
+    """Shows the progress of the named files, and saves their transcripts."""
 
     def __init__(self, files: list[str], destination: Destination, bar: "ProgressBar | None") -> None:
         self._files = files
         self._destination = destination
         self._bar = bar
-        self._has_text = False  # of the recording under way
-        self._seconds_done = 0.0  # likewise
+        self._has_text = False  # whether the current recording has given a segment
+        self._seconds_done = 0.0  # of the current recording
         self._last_saved = -1
-        self.seconds = 0.0  # of those that have finished
+        self.seconds = 0.0  # of the finished recordings
 
     def on_progress(self, done: float, total: float | None) -> None:
         self._seconds_done = done
@@ -110,7 +110,7 @@ class _Results:
         self._has_text = True
 
     def save(self, index: int, transcript: wavo.Transcript, error: str | None) -> bool:
-        """Returns whether the recording was read whole, and saved."""
+        """Saves a transcript and prints its notices. Returns whether the recording was transcribed whole, and saved."""
         name = self._files[index]
         if index == self._last_saved and self._destination.is_stdout:  # a second try would print it twice
             return False
@@ -123,8 +123,9 @@ class _Results:
         if error:
             hint = "; for all that is in it, add -o FOLDER" if os.path.isdir(name) else ""  # noqa: PTH112
             console.say(f"wavo: error: {error}{hint}")
-        is_saved = bool(transcript.segments or not error) and self._destination.finish(index, transcript)
-        say_notices("stdin" if name == "-" else name, transcript.notices)
+        is_worth_saving = bool(transcript.segments or not error)
+        is_saved = is_worth_saving and self._destination.finish(index, transcript)
+        console.say_notices("stdin" if name == "-" else name, transcript.notices)
         return is_saved and not error
 
     def on_stop(self, index: int, segments: list[wavo.Segment]) -> None:

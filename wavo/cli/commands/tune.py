@@ -1,4 +1,4 @@
-"""wavo tune"""
+"""`wavo tune`: times the variants of a GPU's kernels, and keeps the fastest."""
 
 import argparse
 import contextlib
@@ -11,7 +11,6 @@ from wavo.backends import hardware_adapter, is_automatic
 from wavo.backends.webgpu.checked import CheckedGpu
 from wavo.backends.webgpu.tuner import Finding
 from wavo.cli import options
-from wavo.cli.options import SAMPLE
 from wavo.cli.terminal import console
 from wavo.engine.loaded_model import scheduler_of
 from wavo.errors import OutputError
@@ -32,7 +31,7 @@ def run_tune(arguments: argparse.Namespace) -> None:
         console.output("Nothing to tune: wavo runs on the CPU here, whose kernels are already made for it.\n")
         console.output("`--device` names an adapter from `wavo devices`, a software one too.\n")
         return
-    with _warmed(arguments, bool(is_text)) as model:
+    with _warmed_up_model(arguments, bool(is_text)) as model:
         gpu = scheduler_of(model).placement.backend
         began = time.perf_counter()
         assert isinstance(gpu, CheckedGpu)
@@ -45,17 +44,16 @@ def run_tune(arguments: argparse.Namespace) -> None:
 
 
 @contextlib.contextmanager
-def _warmed(arguments: argparse.Namespace, is_text: bool) -> Iterator["wavo.Transcriber | wavo.LanguageModel"]:
-    """A little work compiles the model's tapes, and shows how fast the GPU is."""
+def _warmed_up_model(arguments: argparse.Namespace, is_text: bool) -> Iterator["wavo.Transcriber | wavo.LanguageModel"]:
+    """Loads the model and runs it briefly, which compiles its graphs and measures the GPU's speed."""
+    name, device = arguments.model, arguments.device
     if is_text:
-        with options.loaded(
-            arguments, lambda: wavo.LanguageModel.load(arguments.model, arguments.device)
-        ) as text_model:
+        with options.loaded(arguments, lambda: wavo.LanguageModel.load(name, device)) as text_model:
             text_model.generate("Once upon a time", max_tokens=8)
             yield text_model
     else:
-        with options.loaded(arguments, lambda: wavo.load(arguments.model, arguments.device)) as model:
-            model.transcribe(SAMPLE, single_pass=True)
+        with options.loaded(arguments, lambda: wavo.load(name, device)) as model:
+            model.transcribe(options.SAMPLE, single_pass=True)
             yield model
 
 

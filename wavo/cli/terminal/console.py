@@ -13,12 +13,11 @@ from wavo.cli.terminal import streams
 # A model's vocabulary or a file's name may hold control characters, which a terminal would obey.
 _ESCAPES = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\t\n"}
 
-# A progress bar or a live display puts its own here, to step aside while a line is printed.
+# Wraps every print. A progress bar or a live display replaces it, to hide itself while a line is printed.
 overlay: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
+stops_without_stdout = False  # whether a failed write to stdout ends the command
 _is_quiet = False
-
-stops_without_stdout = False
 
 
 class StdoutLostError(Exception):
@@ -38,18 +37,18 @@ def set_quiet(is_quiet: bool) -> None:
         os.environ.update(TQDM_DISABLE="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
 
 
-class _LogLines(logging.Handler):
+class _LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        is_progress = (
-            record.levelno == logging.INFO and record.name == "wavo"
-        )  # wavo.choice names a model, which is news
-        (say_progress if is_progress else say)(f"wavo: {record.getMessage()}")
+        # The child logger wavo.choice reports which model was chosen, and -q does not hide that.
+        is_progress = record.levelno == logging.INFO and record.name == "wavo"
+        show = say_progress if is_progress else say
+        show(f"wavo: {record.getMessage()}")
 
 
 @contextlib.contextmanager
 def showing_log(level: int) -> Iterator[None]:
     logger = logging.getLogger("wavo")
-    handler = _LogLines()
+    handler = _LogHandler()
     logger.setLevel(level)
     logger.addHandler(handler)
     try:
@@ -70,6 +69,7 @@ def say_progress(line: str) -> None:
 
 
 def output(text: str) -> None:
+    """Prints a result to stdout, with control characters escaped."""
     if text:
         with overlay():
             print(_printable(text), end="", flush=True)
@@ -101,23 +101,20 @@ def megabytes(size: float) -> str:
 
 
 def peak_memory(with_workers: bool = False) -> str:
-    """Of this process, or of the largest of it and its finished workers. Windows does not tell theirs."""
+    """The peak memory of this process, or the largest among it and its finished workers (except on Windows)."""
     if sys.platform == "win32":
         import psutil
 
         return megabytes(psutil.Process().memory_info().peak_wset)
     import resource
 
-    whose = [resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN] if with_workers else [resource.RUSAGE_SELF]
-    peak = max(resource.getrusage(who).ru_maxrss for who in whose)
+    scopes = [resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN] if with_workers else [resource.RUSAGE_SELF]
+    peak = max(resource.getrusage(scope).ru_maxrss for scope in scopes)
     return megabytes(peak * (1 if sys.platform == "darwin" else 1024))
 
 
-# A recording's notices, on stderr.
-
-
 def say_notices(name: str, notices: Iterable[wavo.Notice]) -> None:
-    """Prints each notice with its remedy, but for the warnings, which the library has issued already."""
+    """Prints a recording's notices with their remedies. Skips warnings, which the library has issued already."""
     for line in dict.fromkeys(notice.message + _advice(notice) for notice in notices if not notice.is_warning):
         say(f"wavo: note: {name}: {line}")
 

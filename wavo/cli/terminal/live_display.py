@@ -17,12 +17,13 @@ import wavo
 from wavo.cli.terminal import console
 
 _DIM, _PLAIN, _ERASE_BELOW = "\x1b[2m", "\x1b[0m", "\x1b[J"
-_METER_CELLS, _METER_DECIBELS = 10, 60
+_METER_CELLS = 10
+_METER_DECIBELS = 60
 _METER_SECONDS = 0.08
 
 
 class LiveDisplay:
-    """The cursor rests at the start of the part that is redrawn, so a resize cannot make it lose count of lines."""
+    """Draws with the cursor resting at the start of the redrawn part, so that a resize cannot upset a line count."""
 
     def __init__(self) -> None:
         self._partial = ""
@@ -33,7 +34,7 @@ class LiveDisplay:
     def __enter__(self) -> Self:
         if sys.platform == "win32":
             os.system("")  # makes the console honour escape codes
-        console.overlay = self._aside
+        console.overlay = self._hidden
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -57,7 +58,7 @@ class LiveDisplay:
             self._draw()
 
     @contextlib.contextmanager
-    def _aside(self) -> Iterator[None]:
+    def _hidden(self) -> Iterator[None]:
         print("\r" + _ERASE_BELOW, end="", flush=True)
         yield
         self._draw()
@@ -67,16 +68,16 @@ class LiveDisplay:
         meter = ("▮" * self._cells + "▯" * (_METER_CELLS - self._cells))[: max(columns - 1, 1)]
         phrase = _wrapped(self._partial, columns)[-max(rows - 2, 1) :]
         lines = [*(_DIM + line + _PLAIN for line in phrase), meter]
-        back = f"\x1b[{len(phrase)}A" if phrase else ""
-        print("\r" + _ERASE_BELOW + "\r\n".join(lines) + "\r" + back, end="", flush=True)
+        cursor_up = f"\x1b[{len(phrase)}A" if phrase else ""
+        print("\r" + _ERASE_BELOW + "\r\n".join(lines) + "\r" + cursor_up, end="", flush=True)
 
 
 def _wrapped(text: str, columns: int) -> list[str]:
-    """Breaks at spaces where it can, and leaves the last column free, where terminals differ."""
+    """Wraps text into lines, at spaces where it can. The last column stays free, since terminals differ there."""
     lines, line = [], ""
     for character in text:
         if line and wcswidth(line + character) >= columns:
-            head, _, tail = line.rpartition(" ") if " " in line and character != " " else (line, "", "")
+            head, tail = line.rsplit(" ", 1) if " " in line and character != " " else (line, "")
             lines.append(head)
             line = tail
         line = (line + character).lstrip()

@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from wavo.cli.terminal import console
 
-_SETTLING_SECONDS = 3.0
+_WARM_UP_SECONDS = 3.0
 
 
 class ProgressBar:
@@ -24,20 +24,20 @@ class ProgressBar:
 
     def show(self, done: float, total: float | None, has_text: bool) -> None:
         bar = self._bar
-        elapsed = max(self._bar.format_dict["elapsed"], 1e-3)
+        elapsed = max(bar.format_dict["elapsed"], 1e-3)
         bar.total = total
         bar.n = done
         bar.bar_format = bar.format_interval(done)
         if total:
             bar.bar_format = "{percentage:3.0f}% |{bar}| " + f"{bar.bar_format} of {bar.format_interval(total)}"
-        if has_text or elapsed > _SETTLING_SECONDS:  # until then, the speed is only that of starting up
+        if has_text or elapsed > _WARM_UP_SECONDS:  # before then, start-up dominates the speed
             bar.bar_format += f", {done / elapsed:.0f}× real time"
         bar.refresh()
 
-    def show_share(self, share: float | None, figures: str) -> None:
+    def show_fraction(self, fraction: float | None, figures: str) -> None:
         self._bar.total = 1
-        self._bar.n = share or 0
-        self._bar.bar_format = figures if share is None else "{percentage:3.0f}% |{bar}| " + figures
+        self._bar.n = fraction or 0
+        self._bar.bar_format = figures if fraction is None else "{percentage:3.0f}% |{bar}| " + figures
         self._bar.refresh()
 
     def reset(self) -> None:

@@ -1,4 +1,4 @@
-"""Stdin, stdout and stderr, any of which may be closed, broken or full."""
+"""Stdin, stdout and stderr, any of which may be closed, broken or full; and reading piped text within a limit."""
 
 import errno
 import io
@@ -9,6 +9,8 @@ from typing import Any, TextIO, cast
 
 import wavo
 from wavo.fs import open_text
+
+_SKIPPED_AT_ONCE = 1 << 20  # characters
 
 
 class _Guarded:
@@ -36,22 +38,22 @@ class _Guarded:
         except OSError as error:
             is_broken_pipe = sys.platform == "win32" and error.errno == errno.EINVAL  # as Windows reports it
             self.failure = BrokenPipeError() if is_broken_pipe else error
-            _point_at_nothing(self._stream.fileno(), os.O_WRONLY)  # what is still buffered goes there too
+            _redirect_to_null(self._stream.fileno(), os.O_WRONLY)  # what is still buffered goes there too
 
 
 def guard() -> None:
-    # A closed descriptor would go to the next file that is opened. Its stand-in is opened the wrong way round, so that
-    # using it still fails.
+    """Makes writes to stdout and stderr never raise, and fills any closed standard descriptor with the null device."""
+    # Otherwise the next file to be opened would get that descriptor. The access mode is reversed, so using it fails.
     for descriptor, access in enumerate((os.O_WRONLY, os.O_RDONLY, os.O_RDONLY)):
         try:
             os.fstat(descriptor)
         except OSError:
-            _point_at_nothing(descriptor, access)
+            _redirect_to_null(descriptor, access)
     sys.stdout = _Guarded(sys.stdout or open(1, "w", closefd=False))  # noqa: SIM115
     sys.stderr = _Guarded(sys.stderr or open(2, "w", closefd=False))  # noqa: SIM115
 
 
-def _point_at_nothing(descriptor: int, access: int) -> None:
+def _redirect_to_null(descriptor: int, access: int) -> None:
     opened = os.open(os.devnull, access)
     if opened != descriptor:
         os.dup2(opened, descriptor)
@@ -67,7 +69,7 @@ def explain(failure: OSError) -> str:
 
 
 def has_stdin() -> bool:
-    """Not if it is closed, or open only for writing, as `nohup` leaves it."""
+    """Whether stdin can be read. It may be closed, or open only for writing, as `nohup` leaves it."""
     try:
         return os.isatty(0) or os.read(0, 0) == b""
     except OSError:
@@ -80,32 +82,27 @@ def require_stdin() -> None:
 
 
 def utf8(argument: str) -> str:
-    """Python keeps as surrogates the bytes of an argument that the locale cannot decode."""
+    """Decodes an argument as UTF-8 where the locale could not, in which case Python kept its bytes as surrogates."""
     return argument.encode(errors="surrogateescape").decode(errors="surrogateescape")
 
 
-# Text that is piped to `wavo generate` or `wavo chat`. No more of it is held than a prompt could be.
-
-_SKIPPED_AT_ONCE = 1 << 20  # characters
-
-
 def has_piped_text() -> bool:
-    """Waits for its first byte."""
+    """Whether stdin is a pipe or a file with something in it. Waits for the first byte."""
     return has_stdin() and not sys.stdin.isatty() and bool(cast(io.BufferedReader, sys.stdin.buffer).peek(1))
 
 
 def read_piped_text(limit: int) -> str:
-    """All of it; or else only a start, which is longer than `limit` characters."""
+    """Returns the text on stdin. A long text is cut short, but still has more than `limit` characters."""
     try:
-        text = _decoded().read(2 * limit + 4)  # every character may be a line end of two
+        text = _text_stdin().read(2 * limit + 4)  # each CRLF shrinks to one character below
     except UnicodeError as error:
         raise _undecodable(error) from error
     return text.replace("\r\n", "\n").removesuffix("\n")
 
 
 def piped_lines(limit: int) -> Iterator[str]:
-    """Of a line that is longer than `limit` characters, only a start that is longer too."""
-    stream = _decoded(errors="surrogateescape")  # so that a bad line is refused alone
+    """Yields the lines on stdin. A long line is cut short, but still has more than `limit` characters."""
+    stream = _text_stdin(errors="surrogateescape")  # so that a bad line is refused alone
     try:
         while line := stream.readline(limit + 2):
             yield line
@@ -115,7 +112,7 @@ def piped_lines(limit: int) -> Iterator[str]:
         raise _undecodable(error) from error
 
 
-def _decoded(errors: str = "strict") -> io.TextIOWrapper:
+def _text_stdin(errors: str = "strict") -> io.TextIOWrapper:
     sys.stdin = open_text(cast(io.BufferedReader, cast(io.TextIOWrapper, sys.stdin).detach()), errors, newline="\n")
     return sys.stdin
 
