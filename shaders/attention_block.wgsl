@@ -23,7 +23,7 @@ fn sequence_of(row: u32) -> i32 {
 #endif
 }
 
-// `first_quad` picks the keys or the values. Slots from `stop` on repeat the last.
+// `first_quad` selects the keys or the values. Slots from `stop` on repeat the last.
 fn load_tile(start: u32, stop: u32, head: u32, first_quad: u32, thread: u32) {
     for (var at = thread; at < 32u * HEAD_QUADS; at += 128u) {
         slot_tile[at % 32u * STRIDE + at / 32u] = load_key(min(start + at % 32u, stop - 1u), head, first_quad + at / 32u);

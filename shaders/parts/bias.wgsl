@@ -1,4 +1,4 @@
-// A bias: the edges that lead from state to state. wavo/graph/ops.py explains each field.
+// A logit bias: the edges that lead from state to state. wavo/graph/ops.py explains each field.
 
 #struct Edge
 

@@ -37,7 +37,7 @@ fn times(a: vec4f, b: vec4f) -> vec4f {
     return a.xxzz * b + a.yyww * vec4f(-b.y, b.x, -b.w, b.z);
 }
 
-// The table comes from the host, whose trigonometry is exact. Each digit of the position picks one entry.
+// The table comes from the host, whose trigonometry is exact. Each digit of the position selects one entry.
 fn load_turn(position: i32, quad: u32) -> vec4f {
     var digits = u32(abs(position));
     var turn = vec4f(1.0, 0.0, 1.0, 0.0);

@@ -1,4 +1,4 @@
-// Stores a chain's results: in one piece, unless the row's width is no multiple of RESULTS.
+// Stores a chain's results: as one vector, unless the row's width is no multiple of RESULTS.
 
 #include parts/epilogue
 #if CACHE_BLOCKS

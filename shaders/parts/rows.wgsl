@@ -23,7 +23,7 @@ fn is_spare(row: u32) -> bool {
     return row >= table.stop;
 }
 
-// Whether the row has picked an end token in an earlier step of this run. Nothing more need be computed for it.
+// Whether the row has sampled an end token in an earlier step of this run. Nothing more need be computed for it.
 fn has_ended(row: u32) -> bool {
     return is_spare(row) || table.rows[min(row, table.stop - 1u)].token < 0;
 }

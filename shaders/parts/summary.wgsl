@@ -1,4 +1,4 @@
-// In place of logits, a greedy step's head stores the best of every 64, so that the pick has little left to read.
+// In place of logits, a greedy step's head stores the best of every 64, so that sampling has little left to read.
 
 #include parts/epilogue
 #include parts/best

@@ -19,10 +19,10 @@ _log = logging.getLogger("wavo")
 
 
 class Auto(NamedTuple):
-    """The devices "auto" and "auto-gpu". A worker may be given one of several GPUs."""
+    """The device "auto" or "auto-gpu", with the GPU to try: a worker may be given one of several."""
 
     gpu: int = 0  # its index in `wavo devices`
-    at_once: bool = False  # whether it waits for the GPU to open
+    at_once: bool = False  # whether to wait for the GPU to open
 
 
 Device = str | int | Auto
@@ -40,23 +40,22 @@ def is_automatic(device: Device) -> bool:
 
 
 def open_gpu(device: Device, model: str = "") -> Backend | None:
-    """The GPU that `device` names, or None if that is the CPU. What is measured of a model is kept under `model`."""
+    """Opens the GPU that `device` names, or returns None for the CPU. Measurements are kept under the key `model`."""
     if device == "cpu":
         return None
     adapter = hardware_adapter(device.gpu) if isinstance(device, Auto) else _choose(str(device))
     if not adapter:
         return None
     from wavo.backends.webgpu import checked
-    from wavo.backends.webgpu.checked import open_checked
 
     if isinstance(device, Auto) and checked.is_slower_than_cpu(adapter, model):
         _log.info("%s was slower than the CPU in `wavo bench`", adapter)
         return None
-    return open_checked(adapter, model)
+    return checked.open_checked(adapter, model)
 
 
 def hardware_adapter(index: int = 0) -> Adapter | None:
-    """By default, the best."""
+    """Returns the adapter at `index` (0 is the best), or None if it is missing or is a software one."""
     adapters = list_adapters()[index:] if may_have_gpu() else []
     return adapters[0] if adapters and not adapters[0].is_software else None
 
@@ -68,7 +67,7 @@ def list_adapters() -> list[Adapter]:
 
 
 def may_have_gpu() -> bool:
-    """Linux reaches every GPU through a device node. With none, loading the drivers would only cost time."""
+    """Whether loading the drivers is worth its time. Linux reaches every GPU through a device node."""
     return sys.platform != "linux" or any(any(Path("/dev").glob(pattern)) for pattern in _GPU_NODES)
 
 

@@ -1,4 +1,4 @@
-"""Opens the CPU: with the best native kernels that give right answers on it, or else with NumPy."""
+"""Opens the CPU with the best native kernels that give right answers on it, or else NumPy; and counts its threads."""
 
 from __future__ import annotations
 
@@ -19,14 +19,16 @@ if TYPE_CHECKING:
     from wavo.backends.native.targets import Target
 
 
-NUMPY = "numpy"
+_NUMPY = "numpy"
+MAX_THREADS = 256
+_DEFAULT_MAX_THREADS = 16  # a decoder step is too little work to cut finer
 
 
 def open_cpu(threads: int | None = None, tensor_types: Collection[TensorType] = ()) -> Backend:
-    """The kernels are checked on these tensor types the first time that they meet them."""
+    """Returns the CPU back end. Its kernels are checked the first time that they meet each of `tensor_types`."""
     try:
         targets = native_targets()
-    except DeviceError:  # not the user's doing, and `wavo doctor` tells of it
+    except DeviceError:  # not the user's doing, and `wavo doctor` reports it
         targets = []
     for target in targets:
         if all(_passes(target, kind) for kind in (None, *tensor_types)):
@@ -40,10 +42,10 @@ def open_cpu(threads: int | None = None, tensor_types: Collection[TensorType] = 
 
 
 def native_targets() -> list[Target]:
-    """Those that the processor has and WAVO_CPU allows, best first. Raises if no native code can run here."""
+    """Returns the targets that the processor has and WAVO_CPU allows, best first. Raises if no native code can run."""
     limit = os.environ.get("WAVO_CPU", "").strip().lower()
-    if limit == NUMPY:
-        raise DeviceError(f"WAVO_CPU is {NUMPY}")
+    if limit == _NUMPY:
+        raise DeviceError(f"WAVO_CPU is {_NUMPY}")
     try:
         importlib.import_module("llvmlite.binding").check_jit_execution()
     except ModuleNotFoundError as error:
@@ -54,20 +56,21 @@ def native_targets() -> list[Target]:
 
     found = compiler.host_targets()
     if limit and limit not in targets.NAMES:
-        raise UsageError(f"WAVO_CPU must be one of {', '.join(targets.NAMES)} or {NUMPY}, not {limit!r:.40}")
+        raise UsageError(f"WAVO_CPU must be one of {', '.join(targets.NAMES)} or {_NUMPY}, not {limit!r:.40}")
     return [target for target in found if not limit or target.name in targets.NAMES[targets.NAMES.index(limit) :]]
 
 
 def check_thoroughly(target: Target) -> list[str]:
     """Runs every known-answer check, renews the verdicts, and returns what went wrong."""
     found = _check(target, None, thorough=True)
-    for kind in () if found else TENSOR_TYPES:
-        _records_of(target).set(_key(kind), True)
+    if not found:
+        for kind in TENSOR_TYPES:
+            _records_of(target).set(_key(kind), True)
     return found
 
 
 def _passes(target: Target, kind: TensorType | None) -> bool:
-    """For the kernels of one tensor type; or, with None, for all the others."""
+    """Whether the kernels for one tensor type pass their checks; or, with None, whether all the other kernels do."""
     return _records_of(target).passes(_key(kind), lambda: _check(target, kind))
 
 
@@ -79,7 +82,7 @@ def _check(target: Target, kind: TensorType | None, thorough: bool = False) -> l
     try:
         with contextlib.closing(NativeBackend(target, threads=2)) as backend:
             found = known_answers.failures(backend, checks)
-    except (DeviceError, RuntimeError) as error:  # the second is LLVM's. Neither is remembered, as it may pass
+    except (DeviceError, RuntimeError) as error:  # LLVM raises RuntimeError. Both may be transient, so keep no verdict
         return [reason(error)]
     _records_of(target).set(_key(kind), not found)
     return found
@@ -95,18 +98,12 @@ def _records_of(target: Target) -> Records:
     return Records(folder_for(target) / "verdicts.json")
 
 
-# How many threads the CPU back end uses.
-
-MAX_THREADS = 256
-_MOST_UNASKED = 16  # a decoder step is too little work to cut finer
-
-
 def thread_count(wanted: int | None = None) -> int:
-    """Never more than the process has processors, as the rest could only wait. By default, what its limits allow."""
+    """Returns `wanted`, or by default what the process's limits allow; never more than the process has processors."""
     if wanted:
         return min(wanted, _affinity())
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # a list is for nested levels
-    most = int(asked[:9]) if asked.isdecimal() and int(asked[:9]) else _MOST_UNASKED
+    most = int(asked[:9]) if asked.isdecimal() and int(asked[:9]) else _DEFAULT_MAX_THREADS
     return min(usable_processors(), most, MAX_THREADS)
 
 
@@ -119,12 +116,13 @@ def _affinity() -> int:
 
 
 def container_quotas(root: Path) -> Iterator[float]:
-    """The processors' worth of time allowed by each of Linux's control groups that the process is in, or under."""
+    """Yields the CPU quota, in processors, of each Linux control group that the process is in, or under."""
     try:
         memberships = (root / "proc/self/cgroup").read_text(errors="replace").splitlines()
     except OSError:
         return
-    for _, controllers, group in (line.split(":", 2) for line in memberships if line.count(":") >= 2):
+    entries = [line.split(":", 2) for line in memberships if line.count(":") >= 2]
+    for _, controllers, group in entries:
         if controllers and "cpu" not in controllers.split(","):
             continue
         names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)

@@ -1,6 +1,4 @@
-"""Small tapes on seeded inputs, whose answers NumPy knows. A device that gives others is not used."""
-
-from __future__ import annotations
+"""Small tapes on seeded inputs, whose answers NumPy knows. A device that gives other answers is not used."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -37,7 +35,8 @@ class Case:
         return self.random.standard_normal(shape, np.float32)
 
     def rows(self, rows_table: Table, dense: bool, beams: bool = False) -> Rows:
-        self.tables[rows := Rows(dense, beams)] = rows_table
+        rows = Rows(dense, beams)
+        self.tables[rows] = rows_table
         return rows
 
     def input(self, rows: Rows, width: int, scale: float = 1.0) -> ops.Tensor:
@@ -47,11 +46,13 @@ class Case:
 
     def records(self, rows: Rows, records: NDArray[np.void]) -> ops.Tensor:
         values = made_up.as_floats(records, len(self.tables[rows]))
-        self.inputs[tensor := ops.Tensor(rows, values.shape[1], self.tape)] = values
+        tensor = ops.Tensor(rows, values.shape[1], self.tape)
+        self.inputs[tensor] = values
         return tensor
 
     def cache(self, width: int, slots: int, head_size: int | None = None) -> ops.Cache:
-        self.slots[cache := ops.Cache(width, head_size)] = slots
+        cache = ops.Cache(width, head_size)
+        self.slots[cache] = slots
         return cache
 
     def weight(self, kind: TensorType, rows: int, width: int) -> Weight:
@@ -67,6 +68,9 @@ class Case:
         factors = (blocks[:, -2:] if kind.name == "Q6_K" else blocks[:, :4]).view(np.float16)
         factors[:] = self.random.uniform(1, 2, factors.shape) / 16 / kind.block_values
         return Weight(kind, blocks.reshape(rows, -1))
+
+    def add_output(self, op: ops.Op) -> None:
+        self.outputs.append(ops.record(op))
 
     def run(self, backend: Backend) -> list[Floats]:
         for cache, slots in self.slots.items():
@@ -88,7 +92,7 @@ def gated(case: Case, kind: TensorType, count: int, width: int, columns: int, de
 
 
 def rounded_linear(case: Case, count: int, width: int, columns: int) -> None:
-    """One group has a value far above its others, and one has only zeros."""
+    """Adds a product with roundable weights. One group of 32 has an outlier, and one has only zeros."""
     weight = case.weight(F32, columns, width)
     values = weight.blocks.view(np.float32)
     values[0, :32] = 0
@@ -102,11 +106,11 @@ def embed(case: Case, kind: TensorType, tokens: int, width: int) -> None:
     rows = case.rows(table(3, token=[tokens - 1, 0, tokens // 2], position=[1, tokens - 1, 0]), dense=False)
     weight = case.weight(kind, tokens, width)
     for column in ("token", "position"):
-        case.outputs.append(ops.record(ops.Embed(ops.Tensor(rows, width, case.tape), weight, 1.5, column)))
+        case.add_output(ops.Embed(ops.Tensor(rows, width, case.tape), weight, 1.5, column))
 
 
 def activation(case: Case, function: ops.Function) -> None:
-    """Up to values at which careless drivers overflow."""
+    """Adds an activation, on values up to those at which careless drivers overflow."""
     rows = case.rows(packed([5]), dense=False)
     case.outputs += [ops.Activation(function)(case.input(rows, 132, scale)) for scale in (1, 100)]
 
@@ -125,12 +129,13 @@ def attention(
     rows_table = packed(lengths)
     rows_table["audio_start"] = rows_table["start"]
     rows_table["audio_end"] = rows_table["end"]
-    rows_table["position"] = rows_table["position"] * 37 - 5  # both levels of the rotary table, and turning back
+    rows_table["position"] = rows_table["position"] * 37 - 5  # both levels of the RoPE table, and negative positions
     rows = case.rows(rows_table, dense, beams)
     cache = heads.new_cache()
     case.slots[cache] = sum(lengths)
     if heads.cross:
-        ops.Store(cache)(stored := case.input(rows, cache.width, scale=1.5))
+        stored = case.input(rows, cache.width, scale=1.5)
+        ops.Store(cache)(stored)
         case.inputs[stored] = case.inputs[stored].astype(np.float16).astype(np.float32)  # as a back end may keep them
         queries = case.input(rows, heads.count * heads.size, scale=1.5)
     else:
@@ -138,15 +143,15 @@ def attention(
         frequencies = 1e4 ** -np.linspace(0, 1, heads.size // 2 - 2, endpoint=False)
         queries = ops.Store(cache, ops.Rotary(heads.size, frequencies))(x)
     sinks = 3 * case.floats(heads.count) if has_sinks else None
-    case.outputs.append(ops.record(ops.Attend(queries.like(queries.width), queries, cache, heads, sinks)))
+    case.add_output(ops.Attend(queries.like(queries.width), queries, cache, heads, sinks))
     if heads.cross:
         for summed in (range(heads.count), range(heads.count)[-1:]):
             out = queries.like(max(lengths) // 4 * 4 + 4)
-            case.outputs.append(ops.record(ops.AttentionMap(out, queries, cache, heads, summed)))
+            case.add_output(ops.AttentionMap(out, queries, cache, heads, summed))
 
 
 def experts(case: Case, kind: TensorType, count: int, width: int, number: int, chosen: int) -> None:
-    """With many equal scores, and a limit that bites."""
+    """Adds a layer of experts, with many equal scores, and a limit low enough to take effect."""
     rows = case.rows(packed([count]), dense=count > 1)
     x, scores = case.input(rows, width), case.input(rows, number)
     case.inputs[scores] = case.inputs[scores].round()
@@ -155,37 +160,35 @@ def experts(case: Case, kind: TensorType, count: int, width: int, number: int, c
     x = ops.record(ops.Experts(x.like(chosen * width), x, scores, chosen, gated, limit=1.5))
     down = ops.Linear((case.weight(kind, number * width, width),), case.floats(number * width))
     x = ops.record(ops.Experts(x.like(x.width), x, scores, chosen, down))
-    case.outputs.append(ops.record(ops.Mix(x.like(width), x, scores)))
+    case.add_output(ops.Mix(x.like(width), x, scores))
 
 
 def pick(case: Case, count: int, tokens: int) -> None:
+    """Adds one step of greedy sampling."""
     logits = case.input(case.rows(table(count, step=ops.MAX_STEPS - 1), dense=False), tokens, scale=3)
-    picks = ops.record(ops.Sample(logits.like(2 * ops.MAX_STEPS), logits))
-    case.outputs.append(picks)
+    case.add_output(ops.Sample(logits.like(2 * ops.MAX_STEPS), logits))
 
 
 def sample(case: Case, tokens: int) -> None:
-    """Biased rows, one for each way to choose, and two steps, so that states are followed."""
-    settings = [(0, 0, 1), (1, 0, 1), (2, 5, 1), (1.5, 0, 0.9), (3, 40, 0.8), (1e-30, 0, 0.5)]
+    """Adds sampling with a logit bias: a row for each of `settings`, and two steps, so that states are followed."""
+    settings = [(0, 0, 1), (1, 0, 1), (2, 5, 1), (1.5, 0, 0.9), (3, 40, 0.8), (1e-30, 0, 0.5)]  # as in DRAW
     draws = np.array([(*each, case.random.random(ops.MAX_STEPS)) for each in settings], ops.DRAW)
     case.steps = 2
-    rows = case.rows(table(len(draws), step=ops.MAX_STEPS - case.steps, state=_some_edges(tokens)), dense=False)
+    rows = case.rows(table(len(draws), step=ops.MAX_STEPS - case.steps, state=_edges_per_state(tokens)), dense=False)
     logits = case.input(rows, tokens, scale=3)
     edges = _edges(case, tokens)
-    case.outputs.append(
-        ops.record(ops.Sample(logits.like(2 * ops.MAX_STEPS), logits, (), edges, case.records(rows, draws)))
-    )
+    case.add_output(ops.Sample(logits.like(2 * ops.MAX_STEPS), logits, (), edges, case.records(rows, draws)))
 
 
 def candidates(case: Case, tokens: int, count: int) -> None:
-    rows = case.rows(table(2, state=[0, _some_edges(tokens)]), dense=False)
+    rows = case.rows(table(2, state=[0, _edges_per_state(tokens)]), dense=False)
     logits = case.input(rows, tokens, scale=3)
     edges = _edges(case, tokens)
-    case.outputs.append(ops.record(ops.Candidates(logits.like(ops.width_of(CANDIDATE, count)), logits, edges)))
+    case.add_output(ops.Candidates(logits.like(ops.width_of(CANDIDATE, count)), logits, edges))
 
 
 def beam_search(case: Case, count: int, each: int, is_biased: bool) -> None:
-    """Two steps, with attention by the lineage that the first leaves. Logits depend on the last token and on that."""
+    """Adds two steps of beam search. Logits depend on the last token, and on attention through the lineage."""
     case.steps = 2
     tokens = each + 30
     slots = made_up.beam_slots(count)
@@ -203,16 +206,17 @@ def beam_search(case: Case, count: int, each: int, is_biased: bool) -> None:
     best = ops.record(ops.Candidates(logits.like(ops.width_of(CANDIDATE, each)), logits, edges))
     searches = case.records(rows, made_up.searches(count, each))
     out = best.like(ops.width_of(BEAM, ops.MAX_STEPS))
-    case.outputs.append(ops.record(ops.BeamStep(out, best, searches, lineage, (), edges)))
+    case.add_output(ops.BeamStep(out, best, searches, lineage, (), edges))
 
 
-def _some_edges(tokens: int) -> int:
+def _edges_per_state(tokens: int) -> int:
     return -(-tokens // 3)
 
 
 def _edges(case: Case, tokens: int) -> ops.Tensor:
-    """Three states, each with edges for some of the tokens."""
-    return case.records(case.rows(table(3), dense=False), made_up.edges(case.random, 3, _some_edges(tokens), tokens))
+    """Returns an input that holds a logit bias of three states, each with edges for a third of the tokens."""
+    edges = made_up.edges(case.random, 3, _edges_per_state(tokens), tokens)
+    return case.records(case.rows(table(3), dense=False), edges)
 
 
 def warp(case: Case, lengths: list[int], frames: list[int]) -> None:
@@ -220,17 +224,17 @@ def warp(case: Case, lengths: list[int], frames: list[int]) -> None:
     case.inputs[attention] = np.square(8 * case.inputs[attention]).round()  # whole numbers, whose sums are exact
     sequences = case.rows(spans(lengths, audio_end=frames), dense=False)
     paths = attention.like(2 * attention.width)
-    case.outputs.append(ops.record(ops.Warp(attention.like(2), attention, sequences, paths, 2, 3, 8, sink=5)))
+    case.add_output(ops.Warp(attention.like(2), attention, sequences, paths, 2, 3, 8, sink=5))
 
 
 def dynamic_range(case: Case, lengths: list[int], width: int) -> None:
     x = case.input(case.rows(packed(lengths), dense=True), width)
     sequences = case.rows(spans(lengths), dense=False)
-    case.outputs.append(ops.record(ops.DynamicRange(x.like(width), x, sequences, 2.5, 0.25, 1.0)))
+    case.add_output(ops.DynamicRange(x.like(width), x, sequences, 2.5, 0.25, 1.0))
 
 
 def level(case: Case, windows: int) -> None:
-    """On a sound that fades, so that the peak has to fall; twice, so that the second goes on from the first's."""
+    """Adds levelling of a fading sound, so that the peak falls; twice, so that the second starts from the kept peak."""
     samples = case.input(case.rows(packed([1 + 4 * windows]), dense=True), 20)
     case.inputs[samples] *= np.geomspace(1, 1e-5, 1 + 4 * windows, dtype=np.float32)[:, None]
     peak = case.cache(1, 1)
@@ -238,21 +242,19 @@ def level(case: Case, windows: int) -> None:
     ops.Store(peak)(case.input(case.rows(table(1), dense=False), 1))
     for _ in range(2):
         out = ops.Tensor(rows, 120, case.tape)
-        case.outputs.append(ops.record(ops.Level(out, samples, peak, 80, 0.5, 0.7, 1e-3, 0.1)))
+        case.add_output(ops.Level(out, samples, peak, 80, 0.5, 0.7, 1e-3, 0.1))
 
 
 def spectrum(case: Case, frames: int, size: int, hop: int) -> None:
     hops = case.input(case.rows(packed([frames + size // hop]), dense=True), hop)
     rows = case.rows(table(frames, source=case.random.permutation(frames) + 1), dense=True)
-    case.outputs.append(
-        ops.record(ops.Spectrum(ops.Tensor(rows, size // 2 + 4, case.tape), hops, case.floats(size), hop))
-    )
+    case.add_output(ops.Spectrum(ops.Tensor(rows, size // 2 + 4, case.tape), hops, case.floats(size), hop))
 
 
 def lstm(case: Case, steps: int, size: int) -> None:
     gates = case.input(case.rows(packed([steps]), dense=True), 4 * size)
     initial = case.input(case.rows(packed([1]), dense=False), 2 * size)
-    case.outputs.append(ops.record(ops.Lstm(gates.like(2 * size), gates, initial, case.weight(F16, 4 * size, size))))
+    case.add_output(ops.Lstm(gates.like(2 * size), gates, initial, case.weight(F16, 4 * size, size)))
 
 
 def difference(backend: Backend, case: Case) -> float:
@@ -268,8 +270,10 @@ def difference(backend: Backend, case: Case) -> float:
 def failures(backend: Backend, checks: Iterable[Check]) -> list[str]:
     found = []
     for name, build, arguments in checks:
-        build(case := Case(), *arguments)
-        if not (error := difference(backend, case)) <= TOLERANCE:
+        case = Case()
+        build(case, *arguments)
+        error = difference(backend, case)
+        if not error <= TOLERANCE:  # NaN fails too
             found.append(f"{name}: off by {error:.2g}")
     return found
 
@@ -277,8 +281,10 @@ def failures(backend: Backend, checks: Iterable[Check]) -> list[str]:
 def type_checks(kind: TensorType) -> Iterator[Check]:
     yield f"matmul {kind.name}", linear, (kind, 65, 256, 67, True)
     yield f"embed {kind.name}", embed, (kind, 9, 512)
-    if kind == MXFP4:  # the type of the only model that has them
-        yield from expert_checks()
+    if kind == MXFP4:  # the type of the only model that has experts
+        yield "experts", experts, (MXFP4, 5, 96, 6, 3)
+        for dense in (False, True):
+            yield "attention with sinks", attention, (ops.Heads(4, 2, 16, 1 / 4, behind=7, ahead=0), [20], dense, True)
 
 
 def shared_checks() -> Iterator[Check]:
@@ -291,16 +297,10 @@ def shared_checks() -> Iterator[Check]:
     yield "dynamic range", dynamic_range, ([130, 7], 36)
 
 
-def choice_checks() -> Iterator[Check]:
+def _sampling_checks() -> Iterator[Check]:
     yield "sampling with a bias", sample, (1001,)
     yield "candidates", candidates, (1001, 5)
     yield "beam search with a bias", beam_search, (7, 5, True)
-
-
-def expert_checks() -> Iterator[Check]:
-    yield "experts", experts, (MXFP4, 5, 96, 6, 3)
-    for dense in (False, True):
-        yield "attention with sinks", attention, (ops.Heads(4, 2, 16, 1 / 4, behind=7, ahead=0), [20], dense, True)
 
 
 def function_checks() -> Iterator[Check]:
@@ -309,7 +309,7 @@ def function_checks() -> Iterator[Check]:
 
 
 def gpu_checks(thorough: bool) -> Iterator[Check]:
-    """The quick ones reach every kernel; the thorough ones also every tensor type and function."""
+    """Yields a GPU's checks. The quick ones reach every kernel; the thorough ones every tensor type and function."""
     for kind in TENSOR_TYPES if thorough else (Q8_0,):
         yield from type_checks(kind)
         yield f"matvec {kind.name}", gated, (kind, 5, 512, 18, False)
@@ -318,13 +318,13 @@ def gpu_checks(thorough: bool) -> Iterator[Check]:
     yield "attention of beams", attention, (ops.Heads(2, 2, 36, 1 / 6, cross=True), [4, 2, 5], False, False, True)
     yield from function_checks() if thorough else [("tanh", activation, ("tanh",))]
     if thorough:
-        yield from choice_checks()
+        yield from _sampling_checks()
     else:  # the thorough ones have had experts with MXFP4
         yield "experts", experts, (Q8_0, 2, 32, 3, 2)
 
 
 def cpu_checks(thorough: bool) -> Iterator[Check]:
-    """With `type_checks`, the quick ones reach every kernel. The thorough ones have those too, and every function."""
+    """Yields the CPU's checks. The quick ones need `type_checks` to reach every kernel; the thorough ones reach all."""
     yield from shared_checks()
     yield "rounded weights", rounded_linear, (13, 96, 67)
     yield "level", level, (30,)
@@ -333,5 +333,6 @@ def cpu_checks(thorough: bool) -> Iterator[Check]:
     if thorough:
         yield "gate", gated, (Q8_0, 5, 256, 18, False)
         yield from function_checks()
-        yield from choice_checks()
-        yield from (check for kind in TENSOR_TYPES for check in type_checks(kind))
+        yield from _sampling_checks()
+        for kind in TENSOR_TYPES:
+            yield from type_checks(kind)

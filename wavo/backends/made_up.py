@@ -1,4 +1,4 @@
-"""Valid inputs for the ops that follow records, and how far their outputs are from the right ones."""
+"""Random but valid inputs for the ops that sample or search, and measures of the error in an op's output."""
 
 import numpy as np
 from numpy.lib.recfunctions import structured_to_unstructured
@@ -21,7 +21,7 @@ def as_floats(records: NDArray[np.void], rows: int) -> Floats:
 
 
 def edges(random: Random, states: int, each: int, tokens: int) -> NDArray[np.void]:
-    """[states, each]"""
+    """Returns the EDGEs of a random logit bias, as [states, each]."""
     records = np.empty((states, each), ops.EDGE)
     records["token"] = [np.sort(random.permutation(tokens)[:each]) for _ in records]
     records["bias"] = 3 * random.standard_normal(records.shape)
@@ -32,7 +32,7 @@ def edges(random: Random, states: int, each: int, tokens: int) -> NDArray[np.voi
 
 
 def beam_rows(count: int, is_under_way: bool) -> Table:
-    """Of searches that are under way, every other one is in its last step."""
+    """Returns the row table of `count` beams. Of searches that are under way, every other one is in its last step."""
     search, beam = np.divmod(np.arange(count), BEAMS)
     start = search * (_PROMPT + BEAMS * _MAX_TOKENS)
     position = _PROMPT + (_STEP + search % 2) * is_under_way
@@ -76,7 +76,7 @@ def candidates(random: Random, count: int, each: int, end_tokens: tuple[int, ...
 
 
 def error_of(op: ops.Op, rows: Table, steps: int, actual: Floats, right: Floats) -> float:
-    """As a part of the largest right value; but ids, and the records that hold them, are not scaled."""
+    """Returns the largest error, as a fraction of the largest right value. Ids and records are not scaled."""
     written = slice(rows["step"][0], rows["step"][0] + steps) if len(rows) else slice(0)
     match op:
         case ops.Sample():

@@ -1,4 +1,4 @@
-"""What has been found out about a device, such as its kernels' verdicts. All of it can be found out again."""
+"""Stores what is known of a device, such as its kernels' verdicts. All of it can be found out again."""
 
 import json
 from collections.abc import Callable
@@ -17,10 +17,11 @@ class Records:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._entries = self._read()
-        self.failure: OutputError | None = None  # why they could not be kept
+        self.failure: OutputError | None = None  # why the file could not be written
 
     def get(self, key: str, kind: type[T]) -> T | None:
-        return value if isinstance(value := self._entries.get(key), kind) else None
+        value = self._entries.get(key)
+        return value if isinstance(value, kind) else None
 
     def set(self, key: str, value: object) -> None:
         self._entries |= self._read() | {key: value}

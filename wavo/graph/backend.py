@@ -29,12 +29,12 @@ class Budget(NamedTuple):
     """How much work is worth giving a back end at once. Live audio waits for one run of another's work."""
 
     cache_bytes: int  # for the audio keys and values of all running requests, counted as floats
-    batch_frames: int  # of callers that have more waiting; beyond it, segments only come later
+    batch_frames: int  # audio frames in progress when callers have more waiting; more would only delay segments
     encoder_frames: int  # in one run
     encoder_layers: int  # in one run
     prefill_rows: int  # of prompts or alignments, in one run
     step_rows: int  # rows times steps, in one run of the decoder
-    readers: int  # recordings that are worth decoding at once, to keep it supplied
+    readers: int  # recordings whose audio is worth decoding at once, to keep the back end supplied
 
 
 class RunInterrupted(Exception):
@@ -42,7 +42,7 @@ class RunInterrupted(Exception):
 
 
 class Interrupt:
-    """Any thread may set it. Until it is cleared, a back end's runs raise `RunInterrupted`."""
+    """A flag that any thread may set. Until it is cleared, a back end's runs raise `RunInterrupted`."""
 
     def __init__(self) -> None:
         self.word = np.zeros(1, np.int64)  # native code reads it
@@ -60,7 +60,7 @@ class Interrupt:
 
 @dataclass(frozen=True)
 class Pending(Generic[T]):
-    """What a run will give. `result` waits for it."""
+    """The future result of a run. `result` waits for it."""
 
     result: Callable[[], T]
     is_ready: bool = False  # whether the run had ended already when it was submitted
@@ -74,7 +74,7 @@ class Program(ABC):
     def submit(
         self, tables: Mapping[Rows, Table], inputs: Mapping[Tensor, Floats] = {}, steps: int = 1
     ) -> Pending[list[Floats]]:
-        """Starts the tape, `steps` times over, for its outputs. Runs take effect in the order of their submission."""
+        """Starts `steps` passes of the tape, and returns its pending outputs. Runs take effect in submission order."""
 
     def run(self, tables: Mapping[Rows, Table], inputs: Mapping[Tensor, Floats] = {}, steps: int = 1) -> list[Floats]:
         return self.submit(tables, inputs, steps).result()
@@ -98,11 +98,13 @@ class Backend(Protocol):
         """
 
     def tune_if_due(self) -> None:
-        """Called between a job's steps, when a pause of some seconds harms nobody."""
+        """Tunes the kernels, if that is due. It is called between a job's steps, where a pause harms nobody."""
+        return  # only a GPU has anything to tune
 
     def memory(self) -> Memory: ...
 
     def copied_weights(self) -> list[Bytes]:
-        """The weights in the host's memory that it reads in place of the file's, if any."""
+        """Returns any copies of weights in the host's memory that the back end reads in place of the file."""
+        return []
 
     def close(self) -> None: ...

@@ -15,7 +15,7 @@ def fuse(tape: Sequence[Op], outputs: Sequence[Tensor]) -> list[Op]:
     fused: list[Op] = []
     for op in ops:
         last = fused[-1] if fused else None
-        if isinstance(last, Chain) and isinstance(op, Chain) and uses[last.out] == 1 and _joins(last, op):
+        if isinstance(last, Chain) and isinstance(op, Chain) and uses[last.out] == 1 and _can_join(last, op):
             fused[-1] = replace(last, out=op.out, **{name: getattr(op, name) for name in _stages(op)})
         else:
             fused.append(op)
@@ -27,7 +27,7 @@ def count_uses(ops: Sequence[Op], outputs: Sequence[Tensor]) -> Counter[Tensor |
 
 
 def _needed(tape: Sequence[Op], outputs: Sequence[Tensor]) -> list[Op]:
-    """A cache outlives the run, so whatever writes one is needed."""
+    """Returns the ops that the outputs depend on. A cache outlives the run, so an op that writes one is kept too."""
     wanted: set[Tensor | Cache] = set(outputs)
     kept = []
     for op in reversed(tape):
@@ -41,10 +41,10 @@ def _stages(chain: Chain) -> list[str]:
     return [name for name in STAGES if getattr(chain, name) is not None]
 
 
-def _joins(first: Chain, second: Chain) -> bool:
+def _can_join(first: Chain, second: Chain) -> bool:
     in_order = STAGES.index(_stages(first)[-1]) < STAGES.index(_stages(second)[0])
     # Rows run in any order, so none may overwrite a slot that another has yet to read.
     in_place = any(operand in first.reads for operand in second.writes)
-    # A kernel thread holds one pair of columns: a value and its gate, or two to be turned together.
+    # A kernel thread holds one pair of columns: a value and its gate, or two that RoPE rotates together.
     shares_pair = second.store is not None and first.linear is not None and first.linear.gate is not None
     return second.source is first.out and in_order and not in_place and not shares_pair

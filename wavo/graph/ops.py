@@ -1,4 +1,7 @@
-"""The ops that a model may ask of a back end. An activation is a contiguous [rows, width] matrix."""
+"""The ops that a model may ask of a back end. A model records them in a list, its tape, which a back end compiles.
+
+An activation is a contiguous [rows, width] matrix. "The table" is the row table, which `rows.py` describes.
+"""
 
 from __future__ import annotations
 
@@ -17,37 +20,37 @@ from wavo.graph.weights import Floats, Weight
 
 Function = Literal["tanh", "asinh", "gelu", "gelu_tanh", "gelu_sigmoid", "silu", "relu", "square", "log10"]
 LEAST_POWER = 1e-10  # "log10" raises anything less to this
-MAX_STEPS = 16  # tokens that one run may pick for each row
-ROPE_STEPS = 1 << 10  # in each level of the rotary table
+MAX_STEPS = 16  # tokens that one run may sample for each row
+ROPE_STEPS = 1 << 10  # entries in each level of the RoPE table
 MAX_POSITIONS = ROPE_STEPS**2
 UNLIMITED = 1 << 30
-NOT_FINITE = -1  # picked in place of a token when a logit is NaN or infinite
+NOT_FINITE = -1  # written in place of a token when a logit is NaN or infinite
 NOT_SAMPLED = -2  # in place of the tokens of steps that a run left out
 
-# A state of a bias is a run of edges, in the order of their tokens, and is known by the place of its first.
+# A logit bias is a state machine. A state is a run of edges, sorted by token, and is named by the index of its first.
 EDGE = np.dtype(
     [
         ("token", np.int32),
         ("bias", np.float32),  # added to the token's logit
-        ("next_state", np.int32),  # once the token is picked
-        ("stop", np.int32),  # the place after the state's last edge
-        ("refund", np.float32),  # what a beam gives back if it leaves the state by no edge of the state's own
+        ("next_state", np.int32),  # once the token is sampled
+        ("stop", np.int32),  # the index after the state's last edge
+        ("refund", np.float32),  # what a beam loses if it leaves the state by a token that has no edge there
     ]
 )
-# How a row is sampled. Tokens rank by falling weight, and equal ones by id.
+# A row's sampling parameters. Tokens rank by falling probability, and equal ones by id.
 DRAW = np.dtype(
     [
         ("temperature", np.float32),  # 0 takes the best token
-        ("top_k", np.float32),  # unless 0, keeps so many tokens
-        ("top_p", np.float32),  # if below 1, keeps the fewest that exceed this part of the weight, and draws by rank
-        ("uniforms", np.float32, MAX_STEPS),  # for each step: the part of the weight that comes before its token
+        ("top_k", np.float32),  # the number of tokens to keep; 0 keeps all
+        ("top_p", np.float32),  # if below 1, keeps the fewest tokens that exceed this probability, and draws by rank
+        ("uniforms", np.float32, MAX_STEPS),  # for each step, the cumulative probability at which a token is drawn
     ]
 )
 
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """Scratch that lives for one run of its tape."""
+    """An activation, which lives for one run of its tape."""
 
     rows: Rows
     width: int
@@ -94,7 +97,7 @@ class Norm:
 
     @cached_property
     def weight_and_bias(self) -> Floats:
-        """End to end, as kernels read them."""
+        """The weight followed by any bias, as kernels read them."""
         return self.weight if self.bias is None else np.concatenate([self.weight, self.bias])
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -134,30 +137,30 @@ class Activation:
 
 @dataclass(frozen=True, eq=False)
 class Rotary:
-    """Turns adjacent pairs at the front of each head by position × frequency."""
+    """RoPE: rotates adjacent pairs at the front of each head by position × frequency."""
 
     head_size: int
     frequencies: NDArray[np.float64]
 
     @cached_property
     def table(self) -> Floats:
-        return self.turns(ROPE_STEPS, levels=2)
+        return self.rotations(ROPE_STEPS, levels=2)
 
-    def turns(self, steps: int, levels: int) -> Floats:
-        """Cosines and sines for each position below `steps`, then for so many multiples of it, and so on.
+    def rotations(self, steps: int, levels: int) -> Floats:
+        """Returns cosines and sines in levels of `steps` positions each: 0, 1, 2 …, then 0, steps, 2 × steps …, etc.
 
-        A kernel multiplies one from each level, as an angle in float32 is too coarse at large positions.
+        A kernel multiplies one entry from each level, as an angle in float32 is too coarse at large positions.
         """
         positions = np.concatenate([np.arange(steps) * steps**level for level in range(levels)])
-        turns: NDArray[np.complex64] = np.exp(1j * positions[:, None] * self.frequencies).astype(np.complex64)
-        return turns.view(np.float32)
+        phasors: NDArray[np.complex64] = np.exp(1j * positions[:, None] * self.frequencies).astype(np.complex64)
+        return phasors.view(np.float32)
 
 
 @dataclass(frozen=True)
 class Store:
-    """Moves a row's last columns to its slot in the cache; what is before them (the queries) goes on.
+    """Moves a row's last columns to its slot in the cache. The columns before them (the queries) are the output.
 
-    With a rotary, the row is [queries | keys | values], and all but the values are turned first.
+    With RoPE, the row is [queries | keys | values], and the queries and keys are rotated first.
     """
 
     cache: Cache
@@ -172,7 +175,7 @@ Operands = list[Tensor | Cache]
 
 @dataclass(frozen=True)
 class _Op(ABC):
-    """Fusion and the buffer plan know of no operand but those that an op declares."""
+    """The base of all ops. Fusion and the buffer plan see only the operands in `reads` and `writes`."""
 
     out: Tensor
 
@@ -186,11 +189,20 @@ class _Op(ABC):
 
 
 @dataclass(frozen=True)
+class _Unary(_Op):
+    source: Tensor
+
+    @property
+    def reads(self) -> Operands:
+        return [self.source]
+
+
+@dataclass(frozen=True)
 class Chain(_Op):
-    """Stages that treat each row alone, in the order of these fields. Any may be absent."""
+    """Row-wise stages, applied in the order of these fields. Any may be absent."""
 
     source: Tensor | Cache
-    taps: int | None = None  # gather this many rows side by side, from the table's `source` on
+    taps: int | None = None  # gather this many rows side by side, from the table's `source` on, for a convolution
     norm: Norm | None = None
     linear: Linear | None = None
     activation: Activation | None = None
@@ -214,7 +226,7 @@ class Chain(_Op):
 class Embed(_Op):
     weight: Weight
     scale: float = 1.0
-    column: Literal["token", "position"] = "token"  # of the row table: it names the weight's row
+    column: Literal["token", "position"] = "token"  # the column of the table that names the weight's row
 
     @property
     def reads(self) -> Operands:
@@ -222,44 +234,34 @@ class Embed(_Op):
 
 
 @dataclass(frozen=True)
-class GroupNorm(_Op):
-    """One group: mean and variance over all channels and rows of a sequence."""
+class GroupNorm(_Unary):
+    """GroupNorm with one group: the mean and variance are over all channels and rows of a sequence."""
 
-    source: Tensor
     sequences: Rows  # one row for each sequence, with its start and end
     weight: Floats
     bias: Floats
     epsilon: float
 
-    @property
-    def reads(self) -> Operands:
-        return [self.source]
-
 
 @dataclass(frozen=True)
-class DynamicRange(_Op):
-    """Raises what lies more than `depth` below the greatest value of its sequence; then scales and shifts."""
+class DynamicRange(_Unary):
+    """Raises each value to at least its sequence's maximum less `depth`, then scales and shifts: Whisper's log-mel."""
 
-    source: Tensor
     sequences: Rows  # one row for each sequence, with its start and end
     depth: float
     scale: float
     shift: float
 
-    @property
-    def reads(self) -> Operands:
-        return [self.source]
-
 
 @dataclass(frozen=True)
 class Heads:
-    """How queries meet keys."""
+    """The shape and the mask of an attention layer."""
 
     count: int
     kv_count: int
     size: int
     scale: float
-    cross: bool = False  # see [audio_start, audio_end) in place of [start, end)
+    cross: bool = False  # whether a row sees [audio_start, audio_end) in place of [start, end)
     behind: int = UNLIMITED  # keys visible before the row's own slot
     ahead: int = UNLIMITED  # and after it
     soft_cap: float = 0.0
@@ -269,7 +271,7 @@ class Heads:
         return 2 * self.kv_count * self.size
 
     def new_cache(self) -> Cache:
-        """Audio has hundreds of keys, which every step reads anew."""
+        """Returns a KV cache. Cross-attention's is compact, since every step reads all its hundreds of keys."""
         return Cache(self.cache_width, self.size, is_compact=self.cross)
 
     def visible(self, table: Table) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -286,7 +288,7 @@ class Attend(_Op):
     cache: Cache
     heads: Heads
     sinks: Floats | None = None  # for each head, one more score in its softmax, which has no value
-    lineage: Cache | None = None  # for beams: from the table's `fork` on, it names the slots of a row's earlier keys
+    lineage: Cache | None = None  # for beams: the slots of a row's earlier keys, from the table's `fork` on
 
     @property
     def reads(self) -> Operands:
@@ -308,23 +310,19 @@ class AttentionMap(_Op):
 
 
 @dataclass(frozen=True)
-class Warp(_Op):
+class Warp(_Unary):
     """Each token's [start, end) frames, by dynamic time warping: the monotonic path with most attention.
 
-    The path shares out all the frames, so a token then keeps only those around the peak of its attention.
+    The source is an attention map. The path shares out all the frames, so each token then keeps only those near the
+    peak of its attention.
     """
 
-    source: Tensor  # an attention map
     sequences: Rows  # one row for each sequence, with its start and end, and its number of frames as `audio_end`
     paths: Tensor  # scratch, twice as wide as the map
     smoothing: int  # frames on each side that are added up to find a peak
     before_peak: int
     after_peak: int
-    sink: int  # the first token looks at so many opening frames whatever they hold, so they count half
-
-    @property
-    def reads(self) -> Operands:
-        return [self.source]
+    sink: int  # opening frames that the first token attends to whatever they hold, so they count half
 
     @property
     def writes(self) -> Operands:
@@ -333,20 +331,20 @@ class Warp(_Op):
 
 @dataclass(frozen=True)
 class Experts(_Op):
-    """Each row through the `chosen` experts with its best scores. Their results lie side by side, the best's first.
+    """Passes each row through the `chosen` experts with the best scores. The results lie side by side, best first.
 
-    Equal scores rank by their order. With a gate, a result is (clamped value + 1) × gate(capped second output).
+    Equal scores rank by index. With a gate, a result is (clamped value + 1) × gate(capped second output).
     """
 
     source: Tensor  # one input for all of a row's experts, or one for each
     scores: Tensor
     chosen: int
-    linear: Linear  # each of its weights has every expert's rows, in turn
+    linear: Linear  # each of its weights holds all the experts' rows, one expert after another
     limit: float = 0.0  # of the clamp and the cap
 
     @property
     def width(self) -> int:
-        """Of one expert's result."""
+        """The width of one expert's result."""
         return self.linear.width // self.scores.width
 
     @property
@@ -376,8 +374,11 @@ class Mix(_Op):
 
 @dataclass(frozen=True)
 class Sample(_Op):
-    """Chooses a token by its score: its logit plus any bias. Writes (token, log-probability by the logits alone) as
-    pair `step` of the row, then advances the row, so that the tape can run again without the host."""
+    """Samples a token by its score, which is its logit plus any logit bias.
+
+    It writes (token, log-probability by the logits alone) as pair `step` of the output row. It then advances the row
+    in the table, so that the tape can run again without the host.
+    """
 
     source: Tensor
     end_tokens: tuple[int, ...] = ()  # after one, a back end may leave out that row's later steps, or all rows'
@@ -407,13 +408,14 @@ class Candidates(_Op):
 
 @dataclass(frozen=True)
 class BeamStep(_Op):
-    """Continues each search with the best of its beams' candidates. Writes a BEAM as record `step` of each row, then
-    advances the rows, so that the tape can run again without the host. Those of a search that is over get the token
-    NOT_SAMPLED, and a back end may leave out all rows' later steps.
+    """Continues each beam search with the best of its beams' candidates.
+
+    It writes a BEAM as record `step` of each output row. It then advances the rows, so that the tape can run again
+    without the host. The rows of a finished search get the token NOT_SAMPLED, and a back end may skip later steps.
 
     Hypotheses of different lengths are compared by their mean score, and a search is over when a finished one is best.
-    Candidates take turns by their scores with and without the refund that they may owe, so that false starts on
-    favoured phrases cannot crowd out all else.
+    Candidates are taken alternately from two rankings, by score and by score less any refund (see EDGE), so that false
+    starts on key terms cannot crowd out all else.
     """
 
     source: Tensor  # candidates
@@ -436,25 +438,20 @@ class BeamStep(_Op):
 
 
 @dataclass(frozen=True)
-class Level(_Op):
-    """For each row in turn, a window of samples at an even level. Only the CPU has it.
+class Level(_Unary):
+    """Automatic gain control for the VAD: each row is a window of samples at an even level. Only the CPU has it.
 
-    The source's rows are consecutive samples. A window is one of them as context, then `hop` samples, and then its end
-    mirrored, as long as the context. It is centred, made lopsided, centred again, and divided by the recent peak of its
-    root mean square. The mirrored part counts for neither the mean nor the peak.
+    The source's rows are consecutive samples. A window is one source row as context, then `hop` samples, and then its
+    end mirrored, as long as the context. It is centred, scaled by `lopsided` where negative, centred again, and divided
+    by the recent peak of its root mean square. The mirrored part counts for neither the mean nor the peak.
     """
 
-    source: Tensor
-    peak: Cache  # one value: its logarithm, which it leaves there for the next run
+    peak: Cache  # one value: the peak's logarithm, kept for the next run
     hop: int
     lopsided: float  # the gain below zero
     release: float  # by which the peak's logarithm falls in each row
-    least: float  # peak
+    least: float  # the floor of the peak
     target: float  # what the peak is brought to
-
-    @property
-    def reads(self) -> Operands:
-        return [self.source]
 
     @property
     def writes(self) -> Operands:
@@ -462,55 +459,36 @@ class Level(_Op):
 
 
 @dataclass(frozen=True)
-class Spectrum(_Op):
+class Spectrum(_Unary):
     """The magnitudes of a windowed frame's Fourier transform, then zeros. Only the CPU has it.
 
-    The source's rows are consecutive samples, and a frame begins so many hops into them as the table's `source` says.
+    The source's rows are consecutive samples, and a frame begins at `hop` × the table's `source`.
     """
 
-    source: Tensor
     window: Floats  # as long as a frame: a power of two
     hop: int
-
-    @property
-    def reads(self) -> Operands:
-        return [self.source]
 
 
 @dataclass(frozen=True)
 class Lstm(_Op):
-    """A step for each row in turn, which leaves [hidden | cell]. Only the CPU has it."""
+    """One LSTM step for each row, in order. An output row is [hidden | cell]. Only the CPU has it."""
 
-    source: Tensor  # the input's share of the four gates, in PyTorch's order
+    source: Tensor  # the input's share of the gates i, f, g, o
     initial: Tensor  # one row: the state before the first
-    weight: Weight  # the recurrent one: F16, since every step reads all of it
+    weight: Weight  # the recurrent weight: F16, since every step reads all of it
 
     @property
     def reads(self) -> Operands:
         return [self.source, self.initial]
 
 
-Op = (
-    Chain
-    | Embed
-    | GroupNorm
-    | DynamicRange
-    | Attend
-    | AttentionMap
-    | Warp
-    | Experts
-    | Mix
-    | Sample
-    | Candidates
-    | BeamStep
-    | Level
-    | Spectrum
-    | Lstm
-)
+TokenOp = Sample | Candidates | BeamStep  # those that choose tokens
+VadOp = Level | Spectrum | Lstm  # only the CPU has these
+Op = Chain | Embed | GroupNorm | DynamicRange | Attend | AttentionMap | Warp | Experts | Mix | TokenOp | VadOp
 
 
 def width_of(layout: np.dtype[np.void], count: int = 1) -> int:
-    """Of a tensor or a cache that holds so many records in each row."""
+    """The width of a tensor or a cache that holds `count` records in each row."""
     return count * layout.itemsize // 4
 
 
@@ -531,10 +509,8 @@ def caches(operands: Operands) -> list[Cache]:
     return [operand for operand in operands if isinstance(operand, Cache)]
 
 
-# What profiles and messages call an op.
-
-
 def describe(op: Op) -> str:
+    """Returns the name that profiles and messages give the op."""
     rows = "many rows" if op.out.rows.dense else "steps"
     if isinstance(op, Chain):
         return f"linear {op.in_width} → {op.linear.columns}, {rows}" if op.linear else f"row-wise, {rows}"

@@ -19,14 +19,14 @@ class Use(NamedTuple):
 
 
 class BufferPlan:
-    """`places` numbers each tensor's buffer. No kernel writes a buffer that it reads."""
+    """Gives each tensor a buffer, whose number is in `places`. No kernel writes a buffer that it reads."""
 
     def __init__(self, uses: Sequence[Use], outputs: Sequence[Tensor]) -> None:
         touched = [list(dict.fromkeys([*use.reads, *use.writes])) for use in uses]
         last_use = {tensor: index for index, operands in enumerate(touched) for tensor in operands}
         written = {tensor for use in uses for tensor in use.writes}
         self.inputs = [tensor for tensor in last_use if tensor not in written]
-        # Inputs are written before the first kernel, and outputs gather over the steps of a run.
+        # Inputs are written before the first kernel, and outputs accumulate over the steps of a run.
         lasting = dict.fromkeys([*self.inputs, *outputs])
         self.places = {tensor: place for place, tensor in enumerate(lasting)}
         free: list[int] = []
@@ -34,9 +34,12 @@ class BufferPlan:
         for index, operands in enumerate(touched):
             for tensor in operands:
                 if tensor not in self.places:
-                    self.places[tensor], count = (free.pop(), count) if free else (count, count + 1)
+                    if not free:
+                        free.append(count)
+                        count += 1
+                    self.places[tensor] = free.pop()
             free += [self.places[tensor] for tensor in operands if last_use[tensor] == index and tensor not in lasting]
-        self._widest: dict[tuple[int, Rows], int] = {}  # of each buffer's tensors on each set of rows
+        self._widest: dict[tuple[int, Rows], int] = {}  # by buffer and set of rows: the greatest width of a tensor
         for tensor, place in self.places.items():
             self._widest[place, tensor.rows] = max(self._widest.get((place, tensor.rows), 0), tensor.width)
 

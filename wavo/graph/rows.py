@@ -1,7 +1,7 @@
 """The row table: what each row of a packed batch is, and what it may see.
 
 Sequences lie end to end, never padded. This one table serves encoder, causal, windowed and cross
-attention, convolutions, batches of unequal pieces, prompts and drafts. The shaders' struct
+attention, convolutions, batches of unequal chunks, prompts and drafts. The shaders' struct
 and the native kernels' accessors are generated from it.
 """
 
@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 COLUMNS = (
     "token",  # the row to embed
-    "position",  # learned or rotary; a negative one turns back
+    "position",  # learned or rotary; a negative one rotates backwards
     "slot",  # where in a cache the row is stored
     "start",  # the row's own sequence is [start, end)
     "end",
@@ -23,11 +23,11 @@ COLUMNS = (
     "source",  # the first row to gather
     "source_start",  # rows before this one gather as zero: a convolution's left padding
     "source_end",  # and so do those from this one on
-    "step",  # how many tokens the row has picked in this run
-    "state",  # of a pick's bias: the place of its first edge
+    "step",  # how many tokens the row has sampled in this run
+    "state",  # of the logit bias: the index of the state's first edge
     "fallback_state",  # the state whose edges hold for the tokens that `state` has none for
 )
-ADVANCED = ("position", "slot", "end", "step")  # a pick adds one to each, besides setting `token` and `state`
+ADVANCED = ("position", "slot", "end", "step")  # sampling adds one to each, besides setting `token` and `state`
 ROW = np.dtype([(name, np.int32) for name in COLUMNS])
 Table = NDArray[np.void]
 _NO_END = 1 << 30
@@ -51,7 +51,7 @@ def table(count: int, **columns: ArrayLike) -> Table:
 
 
 def joined(records: Sequence[NDArray[np.void]], axis: int = 0) -> NDArray[np.void]:
-    """As `np.concatenate`, which takes many times as long, since it goes field by field."""
+    """Concatenates records. `np.concatenate` alone takes many times as long, since it goes field by field."""
     layout = records[0].dtype
     return np.concatenate([each.view(f"V{layout.itemsize}") for each in records], axis).view(layout)
 
@@ -62,18 +62,18 @@ def advance(rows: Table, steps: ArrayLike) -> None:
 
 
 def plain(count: int) -> Table:
-    """For rows of which no op reads the table. It takes no memory."""
+    """Returns a table of zeros that takes no memory, for rows whose table no op reads."""
     return np.broadcast_to(_PLAIN_ROW, count)
 
 
 def frozen(rows: Table) -> Table:
-    """A back end that is given this very table again need not check or copy it."""
+    """Makes the table read-only, so that a back end that is given it again need not check or copy it."""
     rows.flags.writeable = False
     return rows
 
 
 def packed(lengths: Sequence[int]) -> Table:
-    """Sequences of these lengths end to end, each row seeing the whole of its own."""
+    """Returns the table of sequences of these lengths, end to end. Each row sees the whole of its own sequence."""
     rows = _with_a_row_for_each_position(spans(lengths))
     rows["source"] = rows["slot"]
     return rows
@@ -95,7 +95,7 @@ def strided(lengths: Sequence[int], source_lengths: Sequence[int], stride: int, 
 
 
 def _with_a_row_for_each_position(sequences: Table) -> Table:
-    words = sequences.view(np.int32).reshape(len(sequences), -1)  # by field is slow
+    words = sequences.view(np.int32).reshape(len(sequences), -1)  # repeating records goes field by field, slowly
     rows: Table = np.repeat(words, sequences["end"] - sequences["start"], axis=0).view(ROW)[:, 0]
     rows["slot"] = slot = np.arange(len(rows), dtype=np.int32)
     rows["position"] = slot - rows["start"]
@@ -104,5 +104,5 @@ def _with_a_row_for_each_position(sequences: Table) -> Table:
 
 def most_keys(rows: Table, cross: bool) -> int:
     """The longest sequence that a row attends to, rounded up so that it seldom changes between runs."""
-    spans = rows["audio_end"] - rows["audio_start"] if cross else rows["end"] - rows["start"]
-    return -(-int(spans.max(initial=1)) // 256) * 256
+    lengths = rows["audio_end"] - rows["audio_start"] if cross else rows["end"] - rows["start"]
+    return -(-int(lengths.max(initial=1)) // 256) * 256

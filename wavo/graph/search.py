@@ -1,8 +1,8 @@
 """Beam search and its stop rules, as the records that kernels read and write.
 
-A search's slots are those of its prompt, which its beams share, and then `max_tokens` for each beam. In step t, the row
-of beam b stores its keys and values in the t-th of its own, and they never move. When beams change places, only their
-lineage is rewritten: a table that says, for each beam and earlier step, which slot holds that step's keys and values.
+A search's cache slots are those of its prompt, which its beams share, and then `max_tokens` for each beam. In step t,
+beam b stores its keys and values in its own slot t, and they never move. When beams are reordered, only their lineage
+is rewritten: a table that says, for each beam and earlier step, which slot holds that step's keys and values.
 """
 
 from collections.abc import Sequence
@@ -16,23 +16,23 @@ MAX_BONUS_TOKENS = 4
 DEAD = -1e30  # the score of a beam with no hypothesis
 FORBIDDEN = -1e20  # stands in for a bias of minus infinity, which kernels may assume away
 
-NOT_RUN, GROWING, OVER, FAULTY = range(4)  # a search, after a step; the last if its logits were not finite
+NOT_RUN, GROWING, OVER, FAULTY = range(4)  # a search's status after a step; FAULTY if a logit was not finite
 NO_ENDING, END_TOKEN, LOOP, MAX_TOKENS = range(4)  # why a hypothesis ended
 
 
 class LoopRule(NamedTuple):
-    """When the same block of tokens, again and again, means that the decoder is stuck."""
+    """Says when a repeated block of tokens means that the decoder is stuck."""
 
     longest_block: int = 0
     least_copies: int = 0
-    usual_copies: int = 0  # are needed, but never fewer or more tokens than the next two
+    usual_copies: int = 0  # copies that make a loop; their total length is clamped between the next two fields
     least_tokens: int = 0
     most_tokens: int = 0
 
     def kept(self, tokens: Sequence[int]) -> int | None:
-        """If the tokens end in a loop, their length with one copy of its block kept."""
+        """Returns the tokens' length with one copy of the block kept, if they end in a loop; else None."""
         count = len(tokens)
-        if not tokens or tokens[-1] not in tokens[-1 - self.longest_block : -1]:  # as for most, and quick to see
+        if not tokens or tokens[-1] not in tokens[-1 - self.longest_block : -1]:  # the usual case, quick to test
             return None
         for size in range(1, min(self.longest_block, count // 2) + 1):
             repeated = 0
@@ -50,9 +50,10 @@ class StopRules(NamedTuple):
     last_token: LoopRule = LoopRule()  # may be stricter: an answer that runs to `max_tokens` has failed anyway
 
     def ending(self, tokens: Sequence[int], max_tokens: int) -> tuple[int, int]:
-        """Why these tokens end an answer, if they do, and how many of them to keep."""
+        """Returns why these tokens end a hypothesis (or NO_ENDING), and how many of them to keep."""
         is_last = len(tokens) == max_tokens
-        for rule in self if is_last else self[:1]:
+        rules = (self.each_token, self.last_token) if is_last else (self.each_token,)
+        for rule in rules:
             if (kept := rule.kept(tokens)) is not None:
                 return LOOP, kept
         return MAX_TOKENS if is_last else NO_ENDING, len(tokens)
@@ -63,23 +64,23 @@ CANDIDATE = np.dtype([("token", np.int32), ("logprob", np.float32)])
 SEARCH = np.dtype(
     [
         ("beams", np.int32),
-        ("candidates", np.int32),  # that are weighed for each beam
+        ("candidates", np.int32),  # the number considered for each beam
         ("min_tokens", np.int32),  # before an end token
         ("max_tokens", np.int32),
-        ("bonus", np.float32),  # added to a beam's score, once, for the first of these tokens that it takes
+        ("bonus", np.float32),  # added to a beam's score, once, when it first takes one of `bonus_tokens`
         ("bonus_tokens", np.int32, MAX_BONUS_TOKENS),
-        *((field, np.int32, len(StopRules._fields)) for field in LoopRule._fields),
+        *((field, np.int32, len(StopRules._fields)) for field in LoopRule._fields),  # a value for each rule
     ]
 )
 # A slot of the lineage: one step of one beam's past.
 NODE = np.dtype(
     [
         ("slot", np.int32),  # of that step's keys and values
-        ("token", np.int32),  # that it chose
+        ("token", np.int32),  # chosen in that step
         # These three hold only for the beam's latest step.
         ("score", np.float32),  # the sum of its log-probabilities and biases
-        ("bonus", np.float32),  # that it can still earn
-        ("best_mean", np.float32),  # the score for each token of the search's best finished hypothesis
+        ("bonus", np.float32),  # that the beam can still earn
+        ("best_mean", np.float32),  # the mean score per token of the search's best finished hypothesis
     ]
 )
 # What became of a beam in one step.
@@ -89,12 +90,12 @@ BEAM = np.dtype(
         ("parent", np.int32),  # the beam that it continues
         ("token", np.int32),
         ("logprob", np.float32),
-        ("state", np.int32),  # of its bias
+        ("state", np.int32),  # of its logit bias
         # In the first beam's row, if a hypothesis finished in this step that is better than all before it:
         ("ending", np.int32),
         ("final_parent", np.int32),
         ("final_token", np.int32),
         ("final_logprob", np.float32),
-        ("kept", np.int32),  # tokens
+        ("kept", np.int32),  # the number of its tokens to keep
     ]
 )

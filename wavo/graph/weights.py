@@ -87,14 +87,14 @@ class Weight:
         return out
 
     def release_pages(self) -> None:
-        """Lets go of the mapped file's pages, once they have been copied. They can still be read."""
+        """Releases the mapped file's pages, for a weight that has been copied. They can still be read."""
         owner: Any = self.blocks
         while isinstance(owner, np.ndarray | memoryview):
             owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
         if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
             offset = self.blocks.ctypes.data - np.frombuffer(owner, np.uint8).ctypes.data
             into_page = offset % mmap.PAGESIZE
-            with contextlib.suppress(OSError):  # they are locked
+            with contextlib.suppress(OSError):  # locked pages cannot be released
                 owner.madvise(mmap.MADV_DONTNEED, offset - into_page, self.blocks.nbytes + into_page)
 
 
@@ -103,7 +103,7 @@ class Roundable(Weight):
 
 
 class Transposed(Weight):
-    """Float32 whose `blocks` have a row for each input. Back ends take a few rows at a time, and need no whole copy."""
+    """Float32 whose `blocks` are [width, rows]. Back ends take a few rows at a time, and so need no whole copy."""
 
     @property
     def rows(self) -> int:

@@ -9,17 +9,16 @@ import numpy as np
 from wavo.backends.reference.run import Run
 from wavo.errors import DeviceMemoryError
 from wavo.graph import ops
-from wavo.graph.backend import Budget, Interrupt, Memory, Pending, Program
+from wavo.graph.backend import Backend, Budget, Interrupt, Memory, Pending, Program
 from wavo.graph.fusion import fuse
-from wavo.graph.ops import describe
 from wavo.graph.plan import BufferPlan, Use
 from wavo.graph.rows import Rows, Table
-from wavo.graph.weights import Bytes, Floats, Weight
+from wavo.graph.weights import Floats, Weight
 
 _EXPANDED_BYTES = 4 << 30  # of weights kept as floats; any beyond are decoded at each use
 
 
-class ReferenceBackend:
+class ReferenceBackend(Backend):
     name = "cpu"
     is_fallback = True
     steps_per_run = 1
@@ -60,15 +59,10 @@ class ReferenceBackend:
                 raise DeviceMemoryError(f"the CPU has no memory for a cache of {slots} positions") from error
             self.caches[cache][: len(old)] = old
 
-    def tune_if_due(self) -> None:
-        pass
-
     def memory(self) -> Memory:
-        weights, caches = (sum(array.nbytes for array in held.values()) for held in (self._expanded, self.caches))
+        weights = sum(array.nbytes for array in self._expanded.values())
+        caches = sum(array.nbytes for array in self.caches.values())
         return Memory(weights, caches, arena=0)
-
-    def copied_weights(self) -> list[Bytes]:
-        return []
 
     def close(self) -> None:
         self._expanded.clear()
@@ -97,7 +91,7 @@ class ReferenceProgram(Program):
                     values = {tensor: buffers[places[tensor]] for tensor in ops.tensors(op.reads)}
                     buffers[places[op.out]] = run.apply(op, values)
                     if (timings := backend.timings) is not None:
-                        timings[describe(op)] = timings.get(describe(op), 0) + time.perf_counter() - began
+                        timings[ops.describe(op)] = timings.get(ops.describe(op), 0) + time.perf_counter() - began
         except MemoryError as error:
             raise DeviceMemoryError("the CPU is out of memory") from error
         outputs = [buffers[places[tensor]] for tensor in self._outputs]

@@ -1,4 +1,4 @@
-"""What each op means."""
+"""Defines each op in plain NumPy. Those that sample or search are in `tokens.py`."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -8,20 +8,23 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from wavo.backends.reference.tokens import beam_step, candidates, pick
+from wavo.backends.reference.tokens import beam_step, candidates, sample
 from wavo.graph import ops
-from wavo.graph.ops import LEAST_POWER, Attend, AttentionMap, Function, Heads, Warp
 from wavo.graph.rows import Rows, Table, packed
 from wavo.graph.search import NODE
 from wavo.graph.weights import Floats, Weight
 
+_ATTENTION_ROWS = 128  # at a time, which bounds the memory of their scores
+
 
 @dataclass
 class Run:
+    """The state of one run of a tape."""
+
     tables: Mapping[Rows, Table]
     caches: Mapping[ops.Cache, Floats]  # each [slots, width]
     floats: Callable[[Weight], Floats]
-    _gathered: dict[ops.Tensor, Floats] = field(default_factory=dict)  # outputs to which each step adds
+    _step_outputs: dict[ops.Tensor, Floats] = field(default_factory=dict)  # outputs to which each step adds
 
     def apply(self, op: ops.Op, values: Mapping[ops.Tensor, Floats]) -> Floats:
         """The op's output, from the values of the tensors that it reads."""
@@ -36,28 +39,29 @@ class Run:
             case ops.DynamicRange():
                 return _dynamic_range(op, self.tables[op.sequences], values[op.source])
             case ops.Attend(lineage=ops.Cache() as lineage):
-                return attend_by_lineage(op, values[op.source], self.caches[op.cache], table, self.caches[lineage])
+                return _attend_by_lineage(op, values[op.source], self.caches[op.cache], table, self.caches[lineage])
             case ops.Attend():
-                return attend(op, values[op.source], self.caches[op.cache], table)
+                return _attend(op, values[op.source], self.caches[op.cache], table)
             case ops.AttentionMap():
-                return attention_map(op, values[op.source], self.caches[op.cache], table)
+                return _attention_map(op, values[op.source], self.caches[op.cache], table)
             case ops.Warp():
-                return warp(op, self.tables[op.sequences], values[op.source])
+                return _warp(op, self.tables[op.sequences], values[op.source])
             case ops.Experts():
-                return experts(op, values[op.source], values[op.scores])
+                return _experts(op, values[op.source], values[op.scores])
             case ops.Mix():
-                return mix(op, values[op.source], values[op.scores])
+                return _mix(op, values[op.source], values[op.scores])
             case ops.Sample():
-                edges, draws = (values[tensor] if tensor else None for tensor in (op.edges, op.draws))
-                pick(table, values[op.source], edges, draws, self._so_far(op.out))
-                return self._so_far(op.out)
+                edges = values[op.edges] if op.edges else None
+                draws = values[op.draws] if op.draws else None
+                sample(table, values[op.source], edges, draws, self._step_output(op.out))
+                return self._step_output(op.out)
             case ops.Candidates():
                 return candidates(op, table, values[op.source], values[op.edges] if op.edges else None)
             case ops.BeamStep():
                 edges = values[op.edges] if op.edges else None
                 nodes = self.caches[op.lineage]
-                beam_step(op, table, values[op.source], values[op.searches], edges, nodes, self._so_far(op.out))
-                return self._so_far(op.out)
+                beam_step(op, table, values[op.source], values[op.searches], edges, nodes, self._step_output(op.out))
+                return self._step_output(op.out)
             case ops.Level():
                 return _level(op, values[op.source].reshape(-1), self.caches[op.peak])
             case ops.Spectrum():
@@ -65,8 +69,8 @@ class Run:
             case ops.Lstm():
                 return _lstm(self.floats(op.weight), values[op.source], values[op.initial])
 
-    def _so_far(self, out: ops.Tensor) -> Floats:
-        return self._gathered.setdefault(out, np.zeros((len(self.tables[out.rows]), out.width), np.float32))
+    def _step_output(self, out: ops.Tensor) -> Floats:
+        return self._step_outputs.setdefault(out, np.zeros((len(self.tables[out.rows]), out.width), np.float32))
 
     def _chain(self, op: ops.Chain, table: Table, values: Mapping[ops.Tensor, Floats]) -> Floats:
         x = self.caches[op.source] if isinstance(op.source, ops.Cache) else values[op.source]
@@ -84,20 +88,21 @@ class Run:
                 x = x + op.linear.bias
             if op.linear.gate:
                 gated, gates = np.hsplit(x, 2)
-                x = gated * FUNCTIONS[op.linear.gate](gates)
+                x = gated * _FUNCTIONS[op.linear.gate](gates)
         if op.activation:
-            x = op.activation.scale * FUNCTIONS[op.activation.function](x / op.activation.scale)
+            x = op.activation.scale * _FUNCTIONS[op.activation.function](x / op.activation.scale)
         if op.residual:
             x = x + values[op.residual]
         if op.store:
             if op.store.rotary:
-                queries_and_keys, unturned = np.hsplit(x, [-op.store.cache.width // 2])
-                x = np.hstack([_turned(queries_and_keys, table, op.store.rotary), unturned])
-            x, self.caches[op.store.cache][table["slot"]] = np.hsplit(x, [op.out.width])
+                queries_and_keys, value_columns = np.hsplit(x, [-op.store.cache.width // 2])
+                x = np.hstack([_rotated(queries_and_keys, table, op.store.rotary), value_columns])
+            x, stored = np.hsplit(x, [op.out.width])
+            self.caches[op.store.cache][table["slot"]] = stored
         return x
 
 
-def _turned(x: Floats, table: Table, rotary: ops.Rotary) -> Floats:
+def _rotated(x: Floats, table: Table, rotary: ops.Rotary) -> Floats:
     pairs = x.copy().view(np.complex64).reshape(len(x), x.shape[1] // rotary.head_size, rotary.head_size // 2)
     pairs[..., : len(rotary.frequencies)] *= np.exp(1j * table["position"][:, None, None] * rotary.frequencies)
     return pairs.view(np.float32).reshape(x.shape)
@@ -119,8 +124,8 @@ def _dynamic_range(op: ops.DynamicRange, sequences: Table, x: Floats) -> Floats:
 
 def _level(op: ops.Level, samples: Floats, peak: Floats) -> Floats:
     context = op.source.width
-    heard = sliding_window_view(samples, context + op.hop)[:: op.hop]
-    windows = np.hstack([heard, heard[:, -2 : -2 - context : -1]])
+    unpadded = sliding_window_view(samples, context + op.hop)[:: op.hop]
+    windows = np.hstack([unpadded, unpadded[:, -2 : -2 - context : -1]])
     windows -= windows[:, :-context].mean(axis=1, keepdims=True)
     windows = np.maximum(windows, op.lopsided * windows)
     windows -= windows[:, :-context].mean(axis=1, keepdims=True)
@@ -140,52 +145,48 @@ def _spectrum(op: ops.Spectrum, table: Table, hops: Floats) -> Floats:
 
 def _lstm(recurrent: Floats, inputs: Floats, initial: Floats) -> Floats:
     states = np.empty((len(inputs), initial.size), np.float32)
-    (hidden, cell) = initial.reshape(2, -1)
+    hidden, cell = initial.reshape(2, -1)
     for row, gates in enumerate(inputs):
-        remember, forget, candidate, show = (gates + recurrent @ hidden).reshape(4, -1)
-        cell = sigmoid(forget) * cell + sigmoid(remember) * np.tanh(candidate)
-        hidden = sigmoid(show) * np.tanh(cell)
+        i, f, g, o = (gates + recurrent @ hidden).reshape(4, -1)
+        cell = _sigmoid(f) * cell + _sigmoid(i) * np.tanh(g)
+        hidden = _sigmoid(o) * np.tanh(cell)
         states[row] = np.concatenate([hidden, cell])
     return states
 
 
-# Attention, for a few rows of one sequence at a time.
-
-_ROWS = 128  # at a time, which bounds the memory of their scores
-
-
-def attend(op: Attend, queries: Floats, cache: Floats, table: Table) -> Floats:
+def _attend(op: ops.Attend, queries: Floats, cache: Floats, table: Table) -> Floats:
     out = np.empty_like(queries)
     heads = op.heads
-    for rows, slots, weights in _weights(queries, cache, table, heads, op.sinks):
+    for rows, slots, weights in _attention_weights(queries, cache, table, heads, op.sinks):
         values = cache[slots].reshape(-1, 2, heads.kv_count, 1, heads.size)[:, 1].transpose(1, 2, 0, 3)
         out[rows] = (weights @ values).transpose(2, 0, 1, 3).reshape(-1, heads.count * heads.size)
     return out
 
 
-def attend_by_lineage(op: Attend, queries: Floats, cache: Floats, table: Table, lineage: Floats) -> Floats:
+def _attend_by_lineage(op: ops.Attend, queries: Floats, cache: Floats, table: Table, lineage: Floats) -> Floats:
     out = np.empty_like(queries)
     for index, (start, fork, end, slot) in enumerate(table[["start", "fork", "end", "slot"]].tolist()):
         ancestors = lineage.view(NODE)["slot"][slot - (end - 1 - fork) : slot, 0]
         seen = cache[[*range(start, fork), *ancestors, slot]]
-        out[index] = attend(op, queries[index : index + 1], seen, packed([len(seen)])[-1:])
+        out[index] = _attend(op, queries[index : index + 1], seen, packed([len(seen)])[-1:])
     return out
 
 
-def attention_map(op: AttentionMap, queries: Floats, cache: Floats, table: Table) -> Floats:
+def _attention_map(op: ops.AttentionMap, queries: Floats, cache: Floats, table: Table) -> Floats:
     out = np.zeros((len(queries), op.out.width), np.float32)
-    for rows, slots, weights in _weights(queries, cache, table, op.heads):
+    for rows, slots, weights in _attention_weights(queries, cache, table, op.heads):
         out[rows, : slots.stop - slots.start] = np.concatenate(weights)[op.summed].sum(axis=0)
     return out
 
 
-def _weights(
-    queries: Floats, cache: Floats, table: Table, heads: Heads, sinks: Floats | None = None
+def _attention_weights(
+    queries: Floats, cache: Floats, table: Table, heads: ops.Heads, sinks: Floats | None = None
 ) -> Iterator[tuple[slice, slice, Floats]]:
-    """Some rows, the slots that they see, and their softmax as [key heads, queries of each, rows, slots]."""
+    """Yields some rows of a sequence, the slots they see, and the softmax as [KV heads, group, rows, slots]."""
     low, high = heads.visible(table)
     sequence = table["audio_start" if heads.cross else "start"]
-    edges = {*(np.flatnonzero(np.diff(sequence)) + 1).tolist(), *range(0, len(table), _ROWS), len(table)}
+    sequence_starts = (np.flatnonzero(np.diff(sequence)) + 1).tolist()
+    edges = {*sequence_starts, *range(0, len(table), _ATTENTION_ROWS), len(table)}
     for rows in itertools.starmap(slice, itertools.pairwise(sorted(edges))):
         slots = slice(low[rows].min(), high[rows].max())
         keys = cache[slots].reshape(-1, 2, heads.kv_count, 1, heads.size)[:, 0].transpose(1, 2, 3, 0)
@@ -195,45 +196,40 @@ def _weights(
             scores = heads.soft_cap * np.tanh(scores / heads.soft_cap)
         slot = np.arange(slots.start, slots.stop)
         scores = np.where((low[rows, None] <= slot) & (slot < high[rows, None]), scores, -np.inf)
-        weights = np.exp(scores - (best := scores.max(axis=-1, keepdims=True)))
-        sunk = 0 if sinks is None else np.exp(sinks.reshape(heads.kv_count, -1, 1, 1) - best)
-        yield rows, slots, weights / (weights.sum(axis=-1, keepdims=True) + sunk)
+        best = scores.max(axis=-1, keepdims=True)
+        weights = np.exp(scores - best)
+        sink_weights = 0 if sinks is None else np.exp(sinks.reshape(heads.kv_count, -1, 1, 1) - best)
+        yield rows, slots, weights / (weights.sum(axis=-1, keepdims=True) + sink_weights)
 
 
-# The activation functions, as they are defined.
-
-
-def sigmoid(x: Floats) -> Floats:
+def _sigmoid(x: Floats) -> Floats:
     result: Floats = 1 / (1 + np.exp(-x))
     return result
 
 
 def _erf(x: Floats) -> Floats:
-    """NumPy has none. This is formula 7.1.26 of Abramowitz and Stegun, which is within 2e-7."""
+    """The error function, which NumPy lacks: formula 7.1.26 of Abramowitz and Stegun, which is within 2e-7."""
     t = 1 / (1 + 0.3275911 * np.abs(x))
     series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
     erf: Floats = np.copysign(1 - series * np.exp(-x * x), x)
     return erf
 
 
-FUNCTIONS: dict[Function, Callable[[Floats], Floats]] = {
+_FUNCTIONS: dict[ops.Function, Callable[[Floats], Floats]] = {
     "tanh": np.tanh,
     "asinh": np.arcsinh,
     "gelu": lambda x: x * (1 + _erf(x / 2**0.5)) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x))) / 2,
-    "gelu_sigmoid": lambda x: x * sigmoid(1.702 * x),
-    "silu": lambda x: x * sigmoid(x),
+    "gelu_sigmoid": lambda x: x * _sigmoid(1.702 * x),
+    "silu": lambda x: x * _sigmoid(x),
     "relu": lambda x: np.maximum(x, 0),
     "square": np.square,
-    "log10": lambda x: np.log10(np.maximum(x, LEAST_POWER)),
+    "log10": lambda x: np.log10(np.maximum(x, ops.LEAST_POWER)),
 }
 
 
-# Routes rows to their experts, and mixes what comes back.
-
-
-def experts(op: ops.Experts, x: Floats, scores: Floats) -> Floats:
-    """Only the experts that are chosen are decoded, and none is kept."""
+def _experts(op: ops.Experts, x: Floats, scores: Floats) -> Floats:
+    """Passes each row through its experts. Only the chosen experts' weights are decoded, and none is kept."""
     linear = op.linear
     routes = _routes(scores, op.chosen)
     inputs = np.broadcast_to(x.reshape(len(x), -1, op.in_width), (len(x), op.chosen, op.in_width))
@@ -246,12 +242,12 @@ def experts(op: ops.Experts, x: Floats, scores: Floats) -> Floats:
             for weight, bias in zip(linear.weights, biases.reshape(len(linear.weights), -1), strict=True)
         )
         if linear.gate:
-            value = (value.clip(-op.limit, op.limit) + 1) * FUNCTIONS[linear.gate](np.minimum(gates[0], op.limit))
+            value = (value.clip(-op.limit, op.limit) + 1) * _FUNCTIONS[linear.gate](np.minimum(gates[0], op.limit))
         out[routes == expert] = value
     return out.reshape(len(x), op.out.width)
 
 
-def mix(op: ops.Mix, results: Floats, scores: Floats) -> Floats:
+def _mix(op: ops.Mix, results: Floats, scores: Floats) -> Floats:
     best = np.take_along_axis(scores, _routes(scores, op.chosen), axis=1)
     weights = np.exp(best - scores.max(axis=1, keepdims=True))
     weights /= weights.sum(axis=1, keepdims=True)
@@ -263,10 +259,7 @@ def _routes(scores: Floats, chosen: int) -> NDArray[np.intp]:
     return np.argsort(-scores, axis=1, kind="stable")[:, :chosen]
 
 
-# Dynamic time warping over an attention map.
-
-
-def warp(op: Warp, sequences: Table, attention: Floats) -> Floats:
+def _warp(op: ops.Warp, sequences: Table, attention: Floats) -> Floats:
     spans = np.zeros((len(attention), 2), np.float32)
     for start, end, frames in sequences[["start", "end", "audio_end"]].tolist():
         own = attention[start:end, :frames]
@@ -289,7 +282,7 @@ def _starts(attention: Floats) -> list[int]:
     return [0, *starts[:0:-1]]
 
 
-def _around_peak(op: Warp, weights: Floats, first: int, stop: int, is_first: bool) -> tuple[int, int]:
+def _around_peak(op: ops.Warp, weights: Floats, first: int, stop: int, is_first: bool) -> tuple[int, int]:
     if stop - first <= op.before_peak:
         return first, stop
     smooth = np.convolve(weights[first:stop], np.ones(2 * op.smoothing + 1))[op.smoothing :][: stop - first]

@@ -12,19 +12,21 @@ from wavo.graph.rows import Table, advance
 from wavo.graph.search import BEAM, CANDIDATE, DEAD, NODE, SEARCH, LoopRule, StopRules
 from wavo.graph.weights import Floats
 
-# Chooses tokens, one row at a time.
+Records = NDArray[np.void]
 
 
-def pick(table: Table, logits: Floats, edges: Floats | None, draws: Floats | None, out: Floats) -> None:
+def sample(table: Table, logits: Floats, edges: Floats | None, draws: Floats | None, out: Floats) -> None:
     for index, (row, own) in enumerate(zip(table, logits, strict=True)):
         scores = _biased(own, row, edges)
         is_finite = np.isfinite(own).all()
         token = int(scores.argmax())
-        if draws is not None and is_finite and (draw := draws[index].view(ops.DRAW)[0])["temperature"] > 0:
-            token = _drawn(scores, draw, row["step"])
-        out[index].reshape(-1, 2)[row["step"]] = token if is_finite else ops.NOT_FINITE, _log_softmax(own)[token]
+        if draws is not None and is_finite:
+            draw = draws[index].view(ops.DRAW)[0]
+            if draw["temperature"] > 0:
+                token = _drawn(scores, draw, row["step"])
+        out[index].reshape(-1, 2)[row["step"]] = (token if is_finite else ops.NOT_FINITE), _log_softmax(own)[token]
         row["token"] = token
-        _, row["state"] = follow(row, edges, token)
+        _, row["state"] = _follow(row, edges, token)
     advance(table, 1)
 
 
@@ -37,22 +39,22 @@ def candidates(op: ops.Candidates, table: Table, logits: Floats, edges: Floats |
     return out.view(np.float32)
 
 
-def follow(row: np.void, edges: Floats | None, token: int) -> tuple[float, int]:
-    """What a beam gains by the token, and the next state of its bias."""
+def _follow(row: np.void, edges: Floats | None, token: int) -> tuple[float, int]:
+    """Returns what the token adds to a beam's score, and the next state of the logit bias."""
     if edges is None:
         return 0.0, row["fallback_state"]
-    for state, refund in ((row["state"], 0.0), (row["fallback_state"], refund_of(edges, row["state"]))):
-        leaving = _leaving(edges, state)
+    for state, refund in ((row["state"], 0.0), (row["fallback_state"], _refund_of(edges, row["state"]))):
+        leaving = _edges_from(edges, state)
         for edge in leaving[leaving["token"] == token]:
             return edge["bias"] - refund, edge["next_state"]
     return -refund, row["fallback_state"]
 
 
-def refund_of(edges: Floats | None, state: int) -> float:
+def _refund_of(edges: Floats | None, state: int) -> float:
     return 0.0 if edges is None else float(edges.reshape(-1).view(ops.EDGE)[state]["refund"])
 
 
-def _leaving(edges: Floats, state: int) -> NDArray[np.void]:
+def _edges_from(edges: Floats, state: int) -> NDArray[np.void]:
     listed = edges.reshape(-1).view(ops.EDGE)
     return listed[state : listed[state]["stop"]]
 
@@ -61,7 +63,7 @@ def _biased(logits: Floats, row: np.void, edges: Floats | None) -> Floats:
     scores = logits.copy()
     if edges is not None:
         for state in (row["fallback_state"], row["state"]):
-            leaving = _leaving(edges, state)
+            leaving = _edges_from(edges, state)
             scores[leaving["token"]] = logits[leaving["token"]] + leaving["bias"]
     return scores
 
@@ -89,11 +91,6 @@ def _drawn(scores: Floats, draw: np.void, step: int) -> int:
 def _first_past(weights: NDArray[np.float64], part: float) -> int:
     running = np.cumsum(weights)
     return int(np.searchsorted(running, part * running[-1], side="right"))
-
-
-# One step of each beam search.
-
-Records = NDArray[np.void]
 
 
 class _Extension(NamedTuple):
@@ -138,14 +135,15 @@ def _step(
     nodes: Records,
     results: Records,
 ) -> None:
-    """`nodes` is the search's lineage, as [beams, steps]."""
+    """Takes one step of one search. `nodes` is the search's lineage, as [beams, steps]."""
     step = int(rows["end"][0] - 1 - rows["fork"][0])
     if (candidates["token"][:, 0] == ops.NOT_FINITE).any():
         return _end(rows, results, search.FAULTY)
-    rules = StopRules(*map(LoopRule._make, zip(*(settings[field].tolist() for field in LoopRule._fields), strict=True)))
+    by_field = [settings[field].tolist() for field in LoopRule._fields]
+    rules = StopRules(*map(LoopRule._make, zip(*by_field, strict=True)))
     best_mean = nodes["best_mean"][0, step - 1] if step else DEAD
     growing: list[_Extension] = []
-    for each in _in_turns(list(_extensions(op, settings, rows, candidates, edges, nodes[:, :step])), edges):
+    for each in _interleaved(list(_extensions(op, settings, rows, candidates, edges, nodes[:, :step])), edges):
         ending = search.END_TOKEN
         kept = step
         if each.token not in op.end_tokens:
@@ -180,16 +178,18 @@ def _extensions(
     step = past.shape[1]
     starts = past[["score", "bonus"]][:, -1].tolist() if step else [(0.0, settings["bonus"])]
     for parent, (score, bonus) in enumerate(starts):
-        for token, logprob in candidates[parent, : settings["candidates"]].tolist() if score > DEAD else ():
-            gain, state = follow(rows[parent], edges, token)
+        own = candidates[parent, : settings["candidates"]].tolist() if score > DEAD else []
+        for token, logprob in own:
+            gain, state = _follow(rows[parent], edges, token)
             earned = bonus if token in settings["bonus_tokens"] else 0.0
             penalty = search.FORBIDDEN if token in op.end_tokens and step < settings["min_tokens"] else 0.0
             yield _Extension(score + logprob + gain + earned + penalty, parent, token, logprob, state, bonus - earned)
 
 
-def _in_turns(extensions: list[_Extension], edges: Floats | None) -> list[_Extension]:
+def _interleaved(extensions: list[_Extension], edges: Floats | None) -> list[_Extension]:
+    """Returns the extensions, taken alternately by their scores and by their scores less any refund."""
     by_score = sorted(extensions, key=lambda each: -each.score)
-    after_refunds = sorted(extensions, key=lambda each: refund_of(edges, each.state) - each.score)
+    after_refunds = sorted(extensions, key=lambda each: _refund_of(edges, each.state) - each.score)
     return list(dict.fromkeys(itertools.chain.from_iterable(zip(by_score, after_refunds, strict=True))))
 
 

@@ -22,7 +22,7 @@ class Adapter:
     features: frozenset[str]
     wgpu_version: str
     index: int  # in wgpu's own list
-    spare_processes: list[DriverProcess] = field(repr=False, compare=False)  # the one that listed it, until it is used
+    spare_processes: list[DriverProcess] = field(repr=False, compare=False)  # the one that listed it, for reuse
 
     @property
     def is_software(self) -> bool:
@@ -33,9 +33,10 @@ class Adapter:
 
 
 def find_adapters() -> list[Adapter]:
-    """As in wgpu itself, WGPU_BACKEND_TYPE keeps to one API."""
+    """Returns the adapters, best first. As in wgpu itself, WGPU_BACKEND_TYPE limits them to one API."""
     spare = [DriverProcess()]
-    adapters = [_describe(info, index, spare) for index, info in enumerate(spare[0].ask("list_adapters")[0])]
+    infos, _ = spare[0].ask("list_adapters")
+    adapters = [_describe(info, index, spare) for index, info in enumerate(infos)]
     wanted = os.environ.get("WGPU_BACKEND_TYPE", "").lower()
     return sorted((adapter for adapter in adapters if wanted in ("", adapter.api.lower())), key=_rank)
 

@@ -1,4 +1,4 @@
-"""The WebGPU back end: every op as a WGSL compute shader, on Metal, Vulkan, DX12 or OpenGL."""
+"""The WebGPU back end's class, which owns a device and its buffers, and the programs that it compiles."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from wavo.backends.webgpu.kernels.tuning import Tuning
 from wavo.backends.webgpu.memory import Buffers
 from wavo.backends.webgpu.program import StagedProgram
 from wavo.backends.webgpu.weights import Shards, Vectors
-from wavo.graph.backend import Budget, Interrupt, Memory, Pending, Program
+from wavo.graph.backend import Backend, Budget, Interrupt, Memory, Pending, Program
 from wavo.graph.fusion import fuse
 from wavo.graph.ops import MAX_STEPS, UNLIMITED, Cache, Op, Tensor
 from wavo.graph.rows import Rows, Table
-from wavo.graph.weights import Bytes, Floats
+from wavo.graph.weights import Floats
 
 _BUDGET = Budget(
     cache_bytes=384 << 20,
@@ -34,12 +34,12 @@ LARGE_BUDGET = _BUDGET._replace(cache_bytes=1 << 30, batch_frames=70_000, encode
 _WIDE_SUBGROUPS = (0x10DE, 0x1002)
 
 
-class WebGpuBackend:
+class WebGpuBackend(Backend):
     is_fallback = False
     steps_per_run = MAX_STEPS
 
     def __init__(self, adapter: Adapter, portable: bool = False) -> None:
-        """`portable` holds the device to WebGPU's guaranteed limits, with no optional feature."""
+        """Opens the adapter. `portable` holds the device to WebGPU's guaranteed limits, with no optional feature."""
         self.adapter = adapter
         self.name = str(adapter)
         self.device = Device(adapter, portable)
@@ -55,26 +55,21 @@ class WebGpuBackend:
         self._vectors = Vectors()
 
     def compile(self, tape: Sequence[Op], outputs: Sequence[Tensor]) -> WebGpuProgram:
-        self.programs.add(program := WebGpuProgram(self, fuse(tape, outputs), outputs))
+        program = WebGpuProgram(self, fuse(tape, outputs), outputs)
+        self.programs.add(program)
         return program
 
     def stages(self, fused: Sequence[Op], outputs: Sequence[Tensor], tuning: Tuning) -> list[Stage]:
         return stages_of(fused, outputs, Chains(tuning, self._shards, self._vectors))
 
     def admit(self, stages: Sequence[Stage], counts: Mapping[Rows, int]) -> None:
-        """Called before stages first run with so many rows. A subclass may refuse them, or change the tuning."""
+        """A hook, called before stages first run with this many rows. A subclass may raise, or change the tuning."""
 
     def reserve(self, cache: Cache, slots: int, most: int = 0) -> None:
         self.buffers.reserve_cache(cache, slots, most)
 
-    def tune_if_due(self) -> None:
-        pass
-
     def memory(self) -> Memory:
         return self.buffers.memory()
-
-    def copied_weights(self) -> list[Bytes]:
-        return []
 
     def close(self) -> None:
         self.device.close()
@@ -94,7 +89,7 @@ class WebGpuProgram(Program):
     def submit(
         self, tables: Mapping[Rows, Table], inputs: Mapping[Tensor, Floats] = {}, steps: int = 1
     ) -> Pending[list[Floats]]:
-        while True:
+        while True:  # `admit` may change the tuning, and the new stages must then be admitted too
             if self._tuning is not self._backend.tuning:
                 self._stage()
             if all(len(table) <= self._admitted.get(rows, -1) for rows, table in tables.items()):

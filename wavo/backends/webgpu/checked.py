@@ -1,4 +1,7 @@
-"""Opens a GPU as a model gets it: checked against known answers, and tuned by what earlier runs measured."""
+"""Opens a GPU as a model gets it: checked against known answers, and tuned by what earlier runs measured.
+
+An adapter and its driver are checked when first seen, and each variant (a stage's set of shaders) before it first runs.
+"""
 
 import contextlib
 import functools
@@ -21,19 +24,17 @@ from wavo.errors import DeviceError, DeviceMemoryError, warn
 from wavo.fs import cache_folder
 from wavo.graph.rows import Rows
 
-# The WebGPU back end as a model gets it: it runs no variant unchecked, and goes by what earlier runs measured.
-
-VARIANT = "variant "  # how the keys of their verdicts begin
+VARIANT = "variant "  # the prefix of the keys under which variants' verdicts are recorded
 _KNOWN_ANSWERS = {False: "known answers", True: "known answers, portable"}
 _PACE = "work limit"
-LONG_JOB_SECONDS = 30.0  # of the GPU's time, after which the seconds of tuning are likely to pay
+LONG_JOB_SECONDS = 30.0  # of the GPU's time, after which tuning is likely to repay the seconds that it takes
 
 _log = logging.getLogger("wavo")
 
 
 class CheckedGpu(WebGpuBackend):
     def __init__(self, adapter: Adapter, portable: bool, model: str) -> None:
-        """`model` stands for the shapes of the one that will run."""
+        """Opens the adapter with any tuning recorded under `model`, a key for the shapes of the model that will run."""
         super().__init__(adapter, portable)
         self.records = _records_of(adapter)
         self._model = model
@@ -58,7 +59,7 @@ class CheckedGpu(WebGpuBackend):
         self._may_tune = False
 
     def tune(self) -> list[Finding]:
-        """Uses and remembers what it finds."""
+        """Times the candidate sizes, then uses and records the best."""
         findings = list(tune(self, self._untuned, self._passes))
         tuning = findings[-1].tuning if findings else self._untuned
         self.records.set(f"tuning {self._model}", {name: str(getattr(tuning, name)) for name in SIZES})
@@ -76,7 +77,7 @@ class CheckedGpu(WebGpuBackend):
             self._may_tune = False
 
     def remember_if_slower(self, is_slower: bool | None) -> None:
-        """Than the CPU, with this model."""
+        """Records whether the GPU is slower than the CPU with this model. None is unknown."""
         self.records.set(f"slower {self._model}", is_slower)
 
     def _passes(self, stages: Sequence[Stage], count: int) -> bool:
@@ -93,13 +94,11 @@ def is_slower_than_cpu(adapter: Adapter, model: str) -> bool:
     return bool(_records_of(adapter).get(f"slower {model}", bool))
 
 
-# Opens a GPU, whose adapter and driver are checked the first time that they are seen.
-
-
 def open_checked(adapter: Adapter, model: str) -> CheckedGpu:
-    """The adapter with its optional features if they compute correctly, else without them."""
+    """Opens the adapter with its optional features if they compute correctly, else without them."""
     problem = None
-    for portable in [True] if os.environ.get("WAVO_PORTABLE") else [False, True]:
+    modes = [True] if os.environ.get("WAVO_PORTABLE") else [False, True]
+    for portable in modes:
         quick_check = functools.partial(check, adapter, portable, thorough=False)
         try:
             has_passed = _records_of(adapter).passes(_KNOWN_ANSWERS[portable], quick_check)
@@ -129,6 +128,6 @@ def check(adapter: Adapter, portable: bool, thorough: bool) -> list[str]:
 
 
 def _records_of(adapter: Adapter) -> Records:
-    """A new driver, wgpu, wavo or shader starts a new file."""
+    """Returns the adapter's records. A new driver, wgpu, wavo or shader starts a new file."""
     identity = f"{adapter} {adapter.driver} {adapter.wgpu_version} {wavo.__version__} {shader.version()}"
     return Records(cache_folder() / "gpus" / f"{zlib.crc32(identity.encode()):08x}.json")

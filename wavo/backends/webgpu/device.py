@@ -1,6 +1,4 @@
-"""One WebGPU device, which lives in a process of its own: its buffers, pipelines and submissions."""
-
-from __future__ import annotations
+"""One WebGPU device, which lives in a process of its own: its buffers, pipelines, submissions and their pace."""
 
 import collections
 import itertools
@@ -27,9 +25,13 @@ GUARANTEED_LIMITS = {
     "max-compute-workgroups-per-dimension": 65535,
 }
 OPTIONAL_FEATURES = frozenset({"shader-f16", "subgroup", "timestamp-query"})
+LEAST_WORK = 2e9  # operations in a submission: a small part of a second on the slowest GPU
 
-_IN_FLIGHT = 3  # so that the GPU has work while the host hears of one and prepares another
+_IN_FLIGHT = 3  # so that the GPU has work while the host collects one submission and prepares another
 _UPLOAD_BYTES = 64 << 20  # wgpu holds a copy of every write until the next submission ends
+_AIM_SECONDS = 0.03  # for one submission
+_LONGEST_SECONDS = 0.05
+_LEAST_GAIN = 1.5  # for which the work limit is raised, since a new limit outdates all recorded commands
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,9 +76,8 @@ class Device:
         self._in_flight: collections.deque[Submission] = collections.deque()
         self._unflushed = 0
         self.process.failure = f"{self.name} cannot be opened"
-        limits, _ = self.process.ask(
-            "open", adapter.index, sorted(self.features), GUARANTEED_LIMITS if portable else {}
-        )
+        required_limits = GUARANTEED_LIMITS if portable else {}
+        limits, _ = self.process.ask("open", adapter.index, sorted(self.features), required_limits)
         self.process.failure = f"{self.name} failed"
         sizes = (limits[name] for name in ("max-buffer-size", "max-storage-buffer-binding-size"))
         self.largest_buffer: int = min(*sizes, 1 << 30) // 16 * 16  # kernels index with 32 bits
@@ -93,7 +94,7 @@ class Device:
         return buffer
 
     def write(self, buffer: Buffer, data: NDArray[Any], offset: int = 0) -> None:
-        """It takes effect after the work that is submitted already."""
+        """Writes to a buffer, after the work that is submitted already."""
         if data.size:
             flat = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
             self.process.tell("write", buffer.number, offset, payload=flat.data)
@@ -130,14 +131,14 @@ class Device:
     def commands(
         self, dispatches: Sequence[Dispatch], work: float = 0.0, results: Sequence[tuple[Buffer, int]] = ()
     ) -> Commands:
-        """They run the dispatches, then copy so many bytes of each result for `results_of` to return."""
+        """Returns commands that run the dispatches, then copy back each (buffer, size) in `results`."""
         commands = self._handle(Commands, work)
         listed = [(bound.number, across, down) for bound, across, down in dispatches]
         self.process.tell("commands", commands.number, listed, [(each.number, size) for each, size in results])
         return commands
 
     def record_ahead(self, commands: Commands) -> None:
-        """Has their next submission made ready while the GPU is busy."""
+        """Has the commands' next submission recorded while the GPU is busy."""
         self.process.tell("record", commands.number)
 
     def submit(self, commands: Commands) -> Submission:
@@ -151,7 +152,7 @@ class Device:
         return self._in_flight[-1]
 
     def results_of(self, submission: Submission) -> bytes:
-        """Waits for it, and for none that came after it."""
+        """Returns a submission's results. It waits for that submission, and for no later one."""
         while submission.results is None:
             self._wait_for_oldest()
         return submission.results
@@ -161,7 +162,7 @@ class Device:
             self._wait_for_oldest()
 
     def time(self, commands: Commands) -> float:
-        """Runs them by themselves, and returns their seconds."""
+        """Runs the commands by themselves, and returns their seconds."""
         self.wait()
         return float(self.process.ask("time", commands.number)[0])
 
@@ -183,26 +184,20 @@ class Device:
         return handle
 
 
-# How much work goes into one submission. Drivers cancel one of about 2 s, and each costs the host a round trip.
-
-LEAST_WORK = 2e9  # operations: a small part of a second on the slowest GPU
-
-_AIM_SECONDS = 0.03
-_LONGEST_SECONDS = 0.05
-_LEAST_GAIN = 1.5  # a new limit outdates all recorded commands
-
-
 class Pace:
+    """Sets how much work goes into a submission. Drivers cancel one of about 2 s, and each costs a round trip."""
+
     def __init__(self, work_limit: float = 0.0, remember: Callable[[float], None] = lambda limit: None) -> None:
         self.work_limit = max(work_limit, LEAST_WORK)
         self._remember = remember
 
     def observe(self, work: float, least_seconds: float, most_seconds: float) -> None:
-        """A submission's time is known only within bounds. Either way, the limit moves only as far as is proven."""
+        """Updates the limit from the bounds on a submission's time. It moves only as far as those bounds prove."""
         limit = self.work_limit
         if least_seconds > _LONGEST_SECONDS:
             # A small submission that was slow was held up by something else, so it says little.
-            limit = max(min(work * _AIM_SECONDS / least_seconds, limit), LEAST_WORK) if work > limit / 8 else limit
+            if work > limit / 8:
+                limit = max(min(work * _AIM_SECONDS / least_seconds, limit), LEAST_WORK)
         elif work * _AIM_SECONDS > _LEAST_GAIN * limit * most_seconds:
             limit = work * _AIM_SECONDS / most_seconds
         if limit != self.work_limit:

@@ -28,7 +28,7 @@ def cache_layout(cache: Cache) -> Constants:
 
 
 class Buffers:
-    """The arena is a pool of whole buffers, since a dispatch may not both read and write one buffer."""
+    """A device's buffers. The arena is a pool of whole ones, since no dispatch may read and write the same buffer."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -37,7 +37,7 @@ class Buffers:
         self._constants: weakref.WeakKeyDictionary[Shard | Vector, Buffer] = weakref.WeakKeyDictionary()
 
     def apart(self) -> "Buffers":
-        """With the same weights, and caches and an arena of its own."""
+        """Returns buffers that share these weights, but have caches and an arena of their own."""
         other = Buffers(self._device)
         other._constants = self._constants
         return other
@@ -59,7 +59,7 @@ class Buffers:
         return self._device.buffer(max(size, roomy))
 
     def reserve_cache(self, cache: Cache, slots: int, most: int = 0) -> None:
-        """It grows towards `most` in a few large steps: many small ones would strand much memory."""
+        """Makes room in a cache, growing towards `most` in a few large steps: many small ones would strand memory."""
         while most // _GROWTH >= max(slots, 1):
             most //= _GROWTH
         slots = max(slots, most)

@@ -14,7 +14,6 @@ from collections.abc import Iterator, Sequence
 from typing import IO, Any, BinaryIO, cast
 
 from wavo.backends.webgpu.driver import messages
-from wavo.backends.webgpu.driver.messages import Watchdog
 from wavo.errors import DeviceError, reason
 from wavo.fs import write_all
 
@@ -31,60 +30,59 @@ _log = logging.getLogger("wavo")
 
 
 class DriverProcess:
-    """For one thread at a time. If its parent dies, it sees its input close and ends itself."""
+    """The GPU's process, for one thread at a time. If the parent dies, the process sees its input close and ends."""
 
     def __init__(self) -> None:
-        self.failure = "WebGPU cannot start"  # how an error begins
+        self.failure = "WebGPU cannot start"  # how error messages begin
         self._fault: str | None = None
         self._unsent = bytearray()
         try:
-            self._printed = tempfile.TemporaryFile()  # noqa: SIM115
+            self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
             # In a process group of its own, a Ctrl-C at the terminal does not reach it.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _START, str(DEADLINE_SECONDS), *map(str, sys.path)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                stderr=self._printed,
+                stderr=self._stderr,
                 start_new_session=True,
                 creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
         except OSError as error:
             raise DeviceError(f"{self.failure}: {reason(error)}") from error
         self._requests: BinaryIO = cast(Any, self._process.stdin).raw  # a forked child would send what a buffer held
-        self._watchdog = Watchdog()
-        self._keeper = threading.Thread(
-            target=_keep, args=(self._process, self._watchdog), name="wavo-gpu", daemon=True
-        )
-        files = self._requests, self._process.stdout, self._printed
+        self._watchdog = messages.Watchdog()
+        supervised = self._process, self._watchdog
+        self._supervisor = threading.Thread(target=_supervise, args=supervised, name="wavo-gpu", daemon=True)
+        files = self._requests, self._process.stdout, self._stderr
         self._end = weakref.finalize(self, _end, self._process, files, self._watchdog, os.getpid())
         self._end.atexit = False  # the program's own exit handlers may still want the GPU
-        self._keeper.start()
+        self._supervisor.start()
 
     def tell(self, *request: object, payload: bytes | memoryview = b"") -> None:
-        """For a request that has no reply. It may stay here until `flush`."""
+        """Sends a request that has no reply. It may stay buffered until `flush`."""
         head = messages.head(request, len(payload))
         if len(payload) < _JOINED_BYTES:
             self._unsent += head + payload
             return
-        with self._talking():
+        with self._exchange():
             self._unsent += head
             self._send()
             write_all(self._requests, payload)
 
     def flush(self) -> None:
-        with self._talking():
+        with self._exchange():
             self._send()
 
     def ask(self, *request: object) -> tuple[Any, bytes]:
         self.tell(*request)
-        with self._talking():
+        with self._exchange():
             self._send()
             return messages.receive(cast(IO[bytes], self._process.stdout))
 
     def close(self) -> None:
         self._fault = self._fault or f"{self.failure}: it was closed"
         self._end()
-        self._keeper.join(2 * _QUIT_SECONDS)
+        self._supervisor.join(2 * _QUIT_SECONDS)
 
     def _send(self) -> None:
         unsent = self._unsent
@@ -92,7 +90,8 @@ class DriverProcess:
         write_all(self._requests, memoryview(unsent))
 
     @contextlib.contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _exchange(self) -> Iterator[None]:
+        """Watches one use of the pipes, and raises DeviceError if the process has failed."""
         if self._fault:
             self._unsent.clear()
             raise DeviceError(self._fault)
@@ -100,7 +99,7 @@ class DriverProcess:
             self._watchdog.request = object()
             yield
         except (OSError, EOFError):
-            self._fault = f"{self.failure}: {self._last_words()}"
+            self._fault = f"{self.failure}: {self._cause_of_end()}"
             raise DeviceError(self._fault) from None
         except BaseException:  # such as Ctrl-C while a model loads: half a message may be in a pipe
             self._fault = self._fault or f"{self.failure}: a request to it was interrupted"
@@ -110,24 +109,24 @@ class DriverProcess:
         finally:
             self._watchdog.request = None
 
-    def _last_words(self) -> str:
+    def _cause_of_end(self) -> str:
         if self._watchdog.is_overdue:
             return f"the driver gave no answer for {DEADLINE_SECONDS} s"
         status = _await_end(self._process)
-        self._printed.seek(0)
-        printed = self._printed.read().decode(errors="replace").strip()
+        self._stderr.seek(0)
+        printed = self._stderr.read().decode(errors="replace").strip()
         _log.debug("the GPU's process ended with status %d: %s", status, printed[-2000:])
         if panic := re.search(r"Caused by:\s+(.+)|panicked at .*\s+(.+)(?![\s\S]*Caused by:)", printed):
             return (panic[1] or panic[2]).replace("Parent device", "the device")
         if status < 0:
             return f"the driver's process was ended by a signal ({signal.strsignal(-status)})"
-        return (
-            printed.splitlines()[-1] if status == 1 and printed else f"the driver's process ended with status {status}"
-        )
+        if status == 1 and printed:
+            return printed.splitlines()[-1]
+        return f"the driver's process ended with status {status}"
 
 
-def _keep(process: subprocess.Popen[bytes], watchdog: Watchdog) -> None:
-    """All waiting is done on this thread: in a finaliser, it would swallow a Ctrl-C."""
+def _supervise(process: subprocess.Popen[bytes], watchdog: messages.Watchdog) -> None:
+    """Kills the process if it hangs, and reaps it. It has a thread, as a finaliser that waits swallows Ctrl-C."""
     watchdog.watch(DEADLINE_SECONDS)
     if watchdog.is_overdue:
         process.kill()
@@ -142,9 +141,9 @@ def _await_end(process: subprocess.Popen[bytes]) -> int:
         return process.wait()
 
 
-def _end(process: subprocess.Popen[bytes], files: Sequence[Any], watchdog: Watchdog, parent: int) -> None:
-    """It is asked first, as a driver may save its compiled shaders only on the way out."""
-    if os.getpid() != parent:
+def _end(process: subprocess.Popen[bytes], files: Sequence[Any], watchdog: messages.Watchdog, parent: int) -> None:
+    """Asks the process to quit, and closes its files. A driver may save its compiled shaders only on a clean exit."""
+    if os.getpid() != parent:  # a forked child does not own the process
         process.returncode = 0  # or Popen would warn that it is still running
         return
     watchdog.stop()

@@ -1,9 +1,7 @@
 """Runs a tape's stages as dispatches, in submissions short enough for any driver."""
 
-from __future__ import annotations
-
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -18,9 +16,9 @@ from wavo.graph.plan import BufferPlan
 from wavo.graph.rows import ROW, Rows, Table, most_keys
 from wavo.graph.weights import Floats
 
-_MAX_GROUPS = 65535
+_MAX_GROUPS = 65535  # workgroups in one dimension of a dispatch
 _PLANS_KEPT = 64
-_HEADER = 8  # bytes before a table's rows: the first row to compute, and the one after the last
+_HEADER_BYTES = 8  # before a table's rows: the first row to compute, and the one after the last
 
 
 class Shared(Protocol):
@@ -45,7 +43,7 @@ class _Shape(NamedTuple):
     """All that a run's commands depend on. Its sizes are rounded up, so that few shapes serve all runs."""
 
     counts: tuple[tuple[Rows, int], ...]
-    keys: tuple[tuple[tuple[Rows, bool], int], ...]  # the most that a row sees; by whether it is cross-attention
+    keys: tuple[tuple[tuple[Rows, bool], int], ...]  # the most keys that a row sees, by (rows, is cross-attention)
     steps: int
 
 
@@ -55,7 +53,7 @@ class _Plan(NamedTuple):
 
 
 def rounded_rows(count: int) -> int:
-    """Up to a power of two; or, above 64, by at most a quarter."""
+    """Rounds a count up to a power of two; or, above 64, by at most a quarter."""
     if count <= 64:
         return count and 1 << (count - 1).bit_length()
     unit = 1 << ((count - 1).bit_length() - 3)
@@ -78,7 +76,7 @@ class StagedProgram(Program):
         self._repeats = any("ADVANCED" in launch.constants for launch in launches)
         self._rows = {launch.rows for launch in launches}  # whose tables the kernels read
         self._tables: dict[Rows, Buffer] = {}
-        self._bound: dict[Launch, tuple[int, list[Buffer], Handle]] = {}
+        self._bound: dict[Launch, tuple[int, list[Buffer], Handle]] = {}  # (generation, buffers, bound pipeline)
         self._plans: dict[_Shape, _Plan] = {}
         self._planned_for: object = None
         for launch in launches:  # now, so that a model too large for the device fails as it loads
@@ -98,7 +96,8 @@ class StagedProgram(Program):
             device.write(buffer, np.concatenate([header, np.ascontiguousarray(tables[rows]).view(np.int32)]))
         for tensor, values in inputs.items():
             device.write(self._buffer(tensor), values)
-        last = [self._submit(part, commands, counts) for part, commands in plan.submissions][-1]
+        for part, commands in plan.submissions:
+            last = self._submit(part, commands, counts)
         assert last
         if self._repeats:  # a decoder's next run is nearly always the same commands on a new table
             device.record_ahead(plan.submissions[0][1])
@@ -114,15 +113,15 @@ class StagedProgram(Program):
         return Pending(results)
 
     def _make_room(self, counts: Mapping[Rows, int]) -> None:
-        """A pick cannot leave out its spare rows, so a step's buffers have room for them."""
+        """Grows the arena and the tables. A step's buffers hold its spare rows too, since sampling cannot skip them."""
         held = {rows: count if rows.dense else rounded_rows(count) for rows, count in counts.items()}
         self._buffers.reserve_arena(self._buffer_plan.sizes(held))
         for rows in self._rows:
-            size = _HEADER + max(held[rows], 1) * ROW.itemsize
+            size = _HEADER_BYTES + max(held[rows], 1) * ROW.itemsize
             self._tables[rows] = self._buffers.grown(self._tables.get(rows), size)
 
     def _submit(self, part: _Part, commands: Commands, counts: Mapping[Rows, int]) -> Submission | None:
-        """None if it was timed."""
+        """Submits one part. When profiling, it times the part instead and returns None."""
         device = self._device
         timings = self._backend.timings
         self._backend.interrupt.check()
@@ -146,69 +145,81 @@ class StagedProgram(Program):
             self._plans = {}
             self._planned_for = conditions
         if shape not in self._plans:
-            *earlier, last = self._submissions(shape, is_profiled)
-            buffers = list(map(self._buffer, self._outputs))
-            counts = dict(shape.counts)
-            sizes = [
-                min(4 * counts[out.rows] * out.width, buffer.size)
-                for out, buffer in zip(self._outputs, buffers, strict=True)
-            ]
-            submissions = [(each, device.commands(each.dispatches, each.work)) for each in earlier]
-            final = device.commands(last.dispatches, last.work, list(zip(buffers, sizes, strict=True)))
-            self._plans[shape] = _Plan([*submissions, (last, final)], sizes)
+            self._plans[shape] = self._new_plan(shape, is_profiled)
         return self._plans[shape]
 
+    def _new_plan(self, shape: _Shape, is_profiled: bool) -> _Plan:
+        """Compiles and binds what the shape needs, and makes its commands. The last submission returns the outputs."""
+        parts = self._submissions(shape, is_profiled)
+        counts = dict(shape.counts)
+        results = []
+        for out in self._outputs:
+            buffer = self._buffer(out)
+            results.append((buffer, min(4 * counts[out.rows] * out.width, buffer.size)))
+        submissions = []
+        for part in parts:
+            commands = self._device.commands(part.dispatches, part.work, results if part is parts[-1] else ())
+            submissions.append((part, commands))
+        return _Plan(submissions, [size for _, size in results])
+
     def _submissions(self, shape: _Shape, is_profiled: bool) -> list[_Part]:
+        """Binds every stage, and packs the dispatches of all the steps into submissions within the work limit."""
         counts, keys = dict(shape.counts), dict(shape.keys)
-        staged = {stage: list(self._parts(stage, counts, keys)) for stage in self.stages}
-        first_step = [part for parts in staged.values() for part in parts]
-        later_step = [part for stage, parts in staged.items() if not stage.is_first_step_only for part in parts]
-        submissions = [last := _Part()]
+        first_step: list[_Part] = []
+        later_step: list[_Part] = []
+        for stage in self.stages:
+            for alternatives in stage.dispatches:
+                count = counts[alternatives[0].rows]
+                eligible = [launch for launch in alternatives if count >= launch.from_rows]
+                for launch in eligible:  # all of them, so that a shorter input never has to wait for a compiler
+                    self._bind(launch)
+                parts = self._parts(stage, eligible[-1], count, keys)
+                first_step += parts
+                if not stage.is_first_step_only:
+                    later_step += parts
+        last = _Part()
+        submissions = [last]
         for part in first_step + later_step * (shape.steps - 1):
             is_alone = is_profiled or part.window or last.window
             if last.dispatches and (is_alone or last.work + part.work > self._device.pace.work_limit):
-                submissions.append(last := _Part())
+                last = _Part()
+                submissions.append(last)
             last.dispatches += part.dispatches
-            last.work = last.work + part.work
+            last.work += part.work
             last.window = part.window
             last.label = part.label
-        return [*submissions, _Part()] if is_profiled else submissions  # one that is timed has no results
+        return [*submissions, _Part()] if is_profiled else submissions  # a timed submission returns no results
 
-    def _parts(
-        self, stage: Stage, counts: Mapping[Rows, int], keys_seen: Mapping[tuple[Rows, bool], int]
-    ) -> Iterator[_Part]:
-        """One for each dispatch; or several, if its rows are too many for a submission or for the grid."""
-        for choices in stage.dispatches:
-            count = counts[choices[0].rows]
-            # Those for fewer rows are built too, so that a shorter input never has to wait for a compiler.
-            eligible = [(each, self._bind(each)) for each in choices if count >= each.from_rows]
-            launch, bound = eligible[-1]
-            work = launch.work
-            if heads := launch.heads:
-                keys = min(keys_seen[launch.rows, heads.cross], heads.behind + heads.ahead + launch.group_rows)
-                work += launch.key_work * keys
-            affordable = int(self._device.pace.work_limit / max(work * launch.group_rows, 1))
-            most = launch.group_rows * min(max(affordable, 1), _MAX_GROUPS)
-            for first in range(0, count, most):
-                stop = min(first + most, count)
-                dispatch = (bound, launch.groups, -(-(stop - first) // launch.group_rows))
-                window = (launch.rows, first, stop) if count > most else None
-                yield _Part(
-                    [dispatch], work * (stop - first), window, "sample" if launch.kernel == "sample" else stage.label
-                )
+    def _parts(self, stage: Stage, launch: Launch, count: int, keys: Mapping[tuple[Rows, bool], int]) -> list[_Part]:
+        """Returns a launch as one part; or as several, if its rows are too many for a submission or for the grid."""
+        _, _, bound = self._bound[launch]
+        work = launch.work
+        if heads := launch.heads:
+            visible = min(keys[launch.rows, heads.cross], heads.behind + heads.ahead + launch.group_rows)
+            work += launch.key_work * visible
+        affordable_groups = int(self._device.pace.work_limit / max(work * launch.group_rows, 1))
+        most_rows = launch.group_rows * min(max(affordable_groups, 1), _MAX_GROUPS)
+        label = "sample" if launch.kernel == "sample" else stage.label
+        parts = []
+        for first in range(0, count, most_rows):
+            stop = min(first + most_rows, count)
+            dispatch = (bound, launch.groups, -(-(stop - first) // launch.group_rows))
+            window = (launch.rows, first, stop) if count > most_rows else None
+            parts.append(_Part([dispatch], work * (stop - first), window, label))
+        return parts
 
-    def _bind(self, launch: Launch) -> Handle:
-        known = self._bound.get(launch)
-        if known and known[0] == self._device.generation:
-            return known[2]
+    def _bind(self, launch: Launch) -> None:
+        """Compiles the launch's pipeline and binds it to its current buffers, unless that is done already."""
+        generation, bound_buffers, bound = self._bound.get(launch, (None, None, None))
+        if generation == self._device.generation:
+            return
         self._backend.interrupt.check()  # a driver may take seconds to compile all of a tape's pipelines
         table = self._tables[launch.rows]
         names = [name for name, _ in launch.built.bindings]
         buffers = [table if name == "table" else self._buffer(launch.buffers[name]) for name in names]
-        is_same = known and known[1] == buffers
-        bound = known[2] if known and is_same else self._device.bind(self._device.pipeline(launch.built), buffers)
+        if bound is None or buffers != bound_buffers:
+            bound = self._device.bind(self._device.pipeline(launch.built), buffers)
         self._bound[launch] = self._device.generation, buffers, bound
-        return bound
 
     def _buffer(self, resource: Resource | None) -> Buffer:
         assert resource is not None

@@ -16,11 +16,19 @@ from wavo.graph.rows import Rows, Table, packed, spans
 from wavo.graph.search import NODE
 from wavo.graph.weights import Floats, Weight
 
-# Runs a model's own stages, with its own weights, on made-up rows and in buffers apart from the model's.
+_TOLERANCE = 2e-3  # of an output's largest value; four times the rounding of a compact cache
+_SEEDS = 3  # a near-tie between two tokens may fall either way, but not for each seed
+_FRAMES = 141  # more than a workgroup takes at once
+_DENSE_ROWS = 70  # more than one tile
+_BEAM_ROWS = 11  # several searches
+_BLOCK_VALUES = 4 << 20  # of a matrix, held as floats at a time
 
 
 class Rehearsal:
-    """Every set of rows has `count` of them. Audio comes in chunks of `frames`, and has a third as many tokens."""
+    """Made-up row tables for some stages, and buffers that share only their weights with the model's.
+
+    Every set of rows has `count` rows. Audio comes in chunks of `frames` frames, each with a third as many tokens.
+    """
 
     def __init__(self, backend: WebGpuBackend, stages: Sequence[Stage], count: int, frames: int) -> None:
         self._backend = backend
@@ -69,7 +77,8 @@ class Rehearsal:
 
 def _dense_rows(lengths: Sequence[int]) -> Table:
     rows = packed(lengths)
-    rows["audio_start"], rows["audio_end"] = rows["source_start"], rows["source_end"] = rows["start"], rows["end"]
+    rows["audio_start"] = rows["source_start"] = rows["start"]
+    rows["audio_end"] = rows["source_end"] = rows["end"]
     rows["source"] -= 1  # so that a convolution meets its padding
     rows["token"] = rows["position"] % 4
     return rows
@@ -87,23 +96,14 @@ def _step_rows(count: int, frames: int) -> Table:
     return rows
 
 
-# The known-answer check of one variant: the very shaders and weights that are about to run, against NumPy.
-
-_TOLERANCE = 2e-3  # of an output's largest value; four times the rounding of a compact cache
-_SEEDS = 3  # a near-tie between two tokens may fall either way, but not for each seed
-_FRAMES = 141  # more than a workgroup takes at once
-_DENSE_ROWS = 70  # more than one tile
-_BEAM_ROWS = 11  # several searches
-_BLOCK_VALUES = 4 << 20  # of a matrix, held as floats at a time
-
-Values = dict[ops.Tensor | ops.Cache, Floats]
-
-
 def computes_correctly(backend: WebGpuBackend, stage: Stage, from_rows: int) -> bool:
-    """For the variants that run from so many rows on."""
-    count = _DENSE_ROWS if stage.rows.dense else from_rows + 3 if from_rows else 1
+    """Whether the stage's shaders for `from_rows` rows and more agree with NumPy, on the model's own weights."""
     if stage.rows.beams and stage.thresholds == [0]:
         count = _BEAM_ROWS
+    elif stage.rows.dense:
+        count = _DENSE_ROWS
+    else:
+        count = from_rows + 3 if from_rows else 1
     rehearsal = Rehearsal(backend, [stage], count, _FRAMES)
     return any(_error(rehearsal, stage, np.random.default_rng(seed)) <= _TOLERANCE for seed in range(_SEEDS))
 
@@ -116,7 +116,7 @@ def _error(rehearsal: Rehearsal, stage: Stage, random: np.random.Generator) -> f
         for tensor in read
         if tensor not in made
     }
-    caches = {  # of values that a compact one holds exactly
+    caches = {  # of values that a compact cache holds exactly
         cache: random.standard_normal((slots, cache.width)).astype(np.float16).astype(np.float32)
         for cache, slots in rehearsal.slots.items()
     }
@@ -133,7 +133,7 @@ def _error(rehearsal: Rehearsal, stage: Stage, random: np.random.Generator) -> f
     expected = _reference(stage, rehearsal, inputs, caches)
     with_weights = [op for op in stage.ops if isinstance(op, ops.Chain | ops.Embed | ops.Experts | ops.GroupNorm)]
     if not all(np.isfinite(expected[operand]).all() for op in with_weights for operand in op.writes):
-        return 0.0  # the weights' fault, which a request that meets it will be told of
+        return 0.0  # the weights are at fault, not the GPU; a request that meets them gets an error
     errors = [
         made_up.error_of(op, rehearsal.tables[out.rows], 1, actual, expected[out])
         for (out, op), actual in zip(makers.items(), outputs, strict=True)
@@ -148,7 +148,7 @@ def _error(rehearsal: Rehearsal, stage: Stage, random: np.random.Generator) -> f
 
 def _reference(
     stage: Stage, rehearsal: Rehearsal, inputs: dict[ops.Tensor, Floats], caches: dict[ops.Cache, Floats]
-) -> Values:
+) -> dict[ops.Tensor | ops.Cache, Floats]:
     run = Run({rows: table.copy() for rows, table in rehearsal.tables.items()}, caches, Weight.floats)
     values = dict(inputs)
     with np.errstate(all="ignore"):
@@ -158,6 +158,7 @@ def _reference(
 
 
 def _in_blocks(op: ops.Op) -> ops.Op:
+    """Returns the op with its matrices cut into blocks of rows, so that NumPy never decodes a whole one."""
     if not (isinstance(op, ops.Chain) and op.linear):
         return op
     step = max(_BLOCK_VALUES // op.in_width, 1)
@@ -168,16 +169,16 @@ def _in_blocks(op: ops.Op) -> ops.Op:
 
 
 def _special_inputs(op: ops.Op, count: int, random: np.random.Generator) -> dict[ops.Tensor, Floats]:
-    """Those that cannot be any numbers: a bias of one state, draws that take every path, searches, attention."""
+    """Returns the inputs that cannot be arbitrary numbers: a logit bias, DRAWs, searches, and an attention map."""
     if isinstance(op, ops.Warp):
         return {op.source: random.integers(0, 100, (count, op.source.width)).astype(np.float32)}
     records = {}
-    if isinstance(op, ops.Sample | ops.Candidates | ops.BeamStep) and op.edges:
+    if isinstance(op, ops.TokenOp) and op.edges:
         records[op.edges] = np.zeros(count * op.edges.width // ops.width_of(ops.EDGE), ops.EDGE)
         used = min(len(records[op.edges]), op.source.width) // 2 + 1
         records[op.edges][:used] = made_up.edges(random, 1, used, op.source.width)
     if isinstance(op, ops.Sample) and op.draws:
-        records[op.draws] = np.array([(0.7, 40, 0.9, random.random(ops.MAX_STEPS))] * count, ops.DRAW)
+        records[op.draws] = np.array([(0.7, 40, 0.9, random.random(ops.MAX_STEPS))] * count, ops.DRAW)  # all filters
     if isinstance(op, ops.BeamStep):
         records[op.source] = made_up.candidates(random, count, op.candidates, op.end_tokens)
         records[op.searches] = made_up.searches(count, op.candidates)

@@ -1,7 +1,7 @@
 """Turns a kernel's file and its constants into plain WGSL.
 
-On top of WGSL the files may use `#include path`, which holds once, `#if NAME` (or `!NAME`) with `#else`, and
-`#for i in NAME`, which unrolls over a count, a tuple or a number. `#struct Name` declares a record that the host
+On top of WGSL the files may use `#include path` (each file is included once), `#if NAME` (or `!NAME`) with `#else`,
+and `#for i in NAME`, which unrolls over a count, a tuple or a number. `#struct Name` declares a record that the host
 fills in, from its NumPy type. `$name` is replaced by its value, and `@bind` takes the next binding.
 Numbers become `const` declarations. Unrolling matters: named accumulators stay in registers on
 Metal where arrays do not, and Mesa 22 ends a thread's loops after 65,535 rounds in all.
@@ -75,7 +75,7 @@ def dump(built: Shader, folder: Path) -> None:
 
 @functools.cache
 def version() -> str:
-    """Changes with any kernel's file."""
+    """Returns a checksum of all the kernels' files."""
     files = sorted(Path(str(resources.files("wavo.shaders"))).rglob("*.wgsl"))
     return f"{zlib.crc32(b''.join(file.read_bytes() for file in files)):08x}"
 
@@ -84,7 +84,7 @@ def version() -> str:
 def _build(kernel: str, items: tuple[tuple[str, Constant], ...]) -> Shader:
     constants = dict(items)
     lines = _expand(_lines(kernel), constants, included=set())
-    body = "\n".join(sorted(lines, key=lambda line: not line.startswith("enable ")))
+    body = "\n".join(sorted(lines, key=lambda line: not line.startswith("enable ")))  # WGSL wants `enable` first
     used = set(re.findall(r"\b[A-Z][A-Z_0-9]+\b", body))
     declarations = [
         f"const {name} = {value!r}{'f' if isinstance(value, float) else 'u'};"
@@ -126,7 +126,7 @@ def _expand(lines: list[str], names: Constants, included: set[str]) -> Iterator[
                 holds = bool(names.get(name.removeprefix("!"))) != name.startswith("!")
                 yield from _expand(then if holds else otherwise, names, included)
             case ["#for", variable, "in", name]:
-                (body, _) = _branches(remaining)
+                body, _ = _branches(remaining)
                 items = name if name.isdecimal() else names[name]
                 for item in items if isinstance(items, tuple) else range(int(items)):
                     yield from _expand(body, {**names, variable: item}, included)

@@ -17,22 +17,21 @@ _WARM_SECONDS = 0.1  # for the GPU's clocks to rise
 _SAMPLE_SECONDS = 0.01
 _ROUNDS = 5
 _LEAST_GAIN = 1.05
-_UNTIMED = ops.Sample | ops.Candidates | ops.BeamStep
 
-Check = Callable[[Sequence[Stage], int], bool]  # whether stages compute correctly with up to so many rows
+Check = Callable[[Sequence[Stage], int], bool]  # whether stages compute correctly with up to this many rows
 
 
 class Finding(NamedTuple):
-    """Of one size."""
+    """What timing found for one size (a field of `Tuning`)."""
 
     name: str
-    times: dict[Tile | int, float]  # of the encoder or the step, as parts of the first candidate's
+    times: dict[Tile | int, float]  # of the encoder or the step, as fractions of the first candidate's
     wrong: list[Tile | int]  # faster, but they failed their check
     tuning: Tuning  # with all that is chosen so far
 
 
 def tune(backend: WebGpuBackend, tuning: Tuning, check: Check) -> Iterator[Finding]:
-    """Begins at `tuning`, and goes through the sizes that the tapes compiled so far depend on."""
+    """Yields a finding for each size that the tapes compiled so far depend on, starting from `tuning`."""
     for name, size in SIZES.items():
         program = max(backend.programs, key=lambda each: _work(_timed_stages(backend, each, tuning, size)))
         values = dict.fromkeys([getattr(tuning, name), *size.candidates])
@@ -44,7 +43,8 @@ def tune(backend: WebGpuBackend, tuning: Tuning, check: Check) -> Iterator[Findi
         ratios = [_time_in_turns(backend, list(tapes.values()), count) for count in counts]
         times = dict(zip(values, map(statistics.geometric_mean, zip(*ratios, strict=True)), strict=True))
         wrong = []
-        for value in sorted((value for value in values if times[value] * _LEAST_GAIN < 1), key=times.__getitem__):
+        faster = [value for value in values if times[value] * _LEAST_GAIN < 1]
+        for value in sorted(faster, key=times.__getitem__):
             if check(tapes[value], max(counts)):
                 tuning = tunings[value]
                 break
@@ -53,17 +53,15 @@ def tune(backend: WebGpuBackend, tuning: Tuning, check: Check) -> Iterator[Findi
 
 
 def _timed_stages(backend: WebGpuBackend, program: WebGpuProgram, tuning: Tuning, size: Size) -> list[Stage]:
-    """Every layer, so that the weights come from memory as they really do. Choosing tokens would end rows."""
+    """Returns the stages to time: every layer, so that weights come from memory as in a real run."""
     stages = backend.stages(program.fused, program.outputs, tuning)
-    return [
-        stage
-        for stage in stages
-        if stage.rows.dense == size.is_for_dense_rows and not any(isinstance(op, _UNTIMED) for op in stage.ops)
-    ]
+    sized = [stage for stage in stages if stage.rows.dense == size.is_for_dense_rows]
+    # Choosing tokens is left out, since it would end rows.
+    return [stage for stage in sized if not any(isinstance(op, ops.TokenOp) for op in stage.ops)]
 
 
 def _work(stages: Sequence[Stage]) -> float:
-    """For one row."""
+    """Returns the stages' work for one row."""
     launches = [launch for stage in stages for launch in stage.launches(_LEAST_STEP_ROWS)]
     return sum(launch.work + launch.key_work * CLIP_FRAMES for launch in launches)
 
@@ -73,14 +71,14 @@ def _shaders(stages: Sequence[Stage], counts: Iterable[int]) -> frozenset[tuple[
 
 
 def _affordable_counts(backend: WebGpuBackend, stages: Sequence[Stage], size: Size) -> set[int]:
-    """Fewer rows on a slow GPU, so that it too is done in seconds."""
+    """Returns the row counts to time at: smaller on a slow GPU, so that it too is done in seconds."""
     least = _LEAST_DENSE_ROWS if size.is_for_dense_rows else _LEAST_STEP_ROWS
     most = max(int(backend.device.pace.work_limit / max(_work(stages), 1)), least)
     return {min(count, most) for count in size.row_counts}
 
 
 def _time_in_turns(backend: WebGpuBackend, tapes: Sequence[Sequence[Stage]], count: int) -> list[float]:
-    """Each one's median time, as a part of the first's."""
+    """Times the tapes in turns, and returns each one's median as a fraction of the first's."""
     rehearsal = Rehearsal(backend, tapes[0], count, CLIP_FRAMES)
 
     def seconds(run: Callable[..., object], steps: int) -> float:

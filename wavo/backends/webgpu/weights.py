@@ -1,4 +1,4 @@
-"""Lays matrices out for the device, still in their own tensor types."""
+"""Lays weights out for the device: matrices in their own tensor types, and each chain's vectors in one buffer."""
 
 import itertools
 from collections.abc import Iterator
@@ -14,6 +14,10 @@ _CHUNK_BYTES = 8 << 20  # copied at a time, so that the host never holds a secon
 _MAX_ROWS = 1 << 18  # keeps a dispatch under 65,535 workgroups across
 _LOAD_BYTES = 16
 _PLANAR = {Q8_0: 16, MXFP4: 32}  # types whose codes lie apart from their scales; and the values in one load
+# Every layer has a copy of the RoPE table, so it has short levels and more of them.
+_ROPE_LEVELS = 4
+_ROPE_STEPS = round(ops.MAX_POSITIONS ** (1 / _ROPE_LEVELS))
+_NONE = np.zeros(0, np.float32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +47,7 @@ class Shard:
 
     @property
     def constants(self) -> Constants:
-        """What its file in `shaders/weights`, and `shaders/parts/product.wgsl`, need."""
+        """The constants for the type's file in `shaders/weights`, and for `shaders/parts/product.wgsl`."""
         if self.type not in _PLANAR:
             return {"TYPE": self.type.name, "RUN_QUADS": 1}
         return {
@@ -54,9 +58,10 @@ class Shard:
         }
 
     def chunks(self) -> Iterator[Bytes]:
-        """A planar type has all its codes first, and then all its scales."""
+        """Yields the shard's bytes, a few megabytes at a time. A planar type has all its codes, then all its scales."""
         if self.type not in _PLANAR:
-            yield from (np.hstack([_whole_words(part) for part in together]) for together in self._slices())
+            for together in self._slices():
+                yield np.hstack([_whole_words(part) for part in together])
             return
         scales = []
         scale_bytes = self.type.block_bytes % _LOAD_BYTES
@@ -68,15 +73,17 @@ class Shard:
 
     def _slices(self) -> Iterator[list[Weight]]:
         step = max(1, _CHUNK_BYTES // _row_bytes(self.parts[0]))
-        for together in [self.parts] if self.interleaved else [(part,) for part in self.parts]:
+        groups = [self.parts] if self.interleaved else [(part,) for part in self.parts]
+        for together in groups:
             for start in range(0, together[0].rows, step):
-                yield (slices := [part[start : start + step] for part in together])
+                slices = [part[start : start + step] for part in together]
+                yield slices
                 for uploaded in slices:
                     uploaded.release_pages()
 
 
 class Shards:
-    """Tapes that have the same weights share their shards."""
+    """Splits matrices into shards. Tapes that have the same weights share their shards."""
 
     def __init__(self, largest_buffer: int) -> None:
         self._largest_buffer = largest_buffer
@@ -94,7 +101,7 @@ def _split(weights: tuple[Weight, ...], is_gated: bool, largest_buffer: int) -> 
     shards: list[Shard] = []
     for _, alike in itertools.groupby(weights, lambda weight: weight.type):
         parts = tuple(alike)
-        most = max(4, min(largest_buffer // _row_bytes(parts[0]), _MAX_ROWS) // 4 * 4)  # threads take four
+        most = max(4, min(largest_buffer // _row_bytes(parts[0]), _MAX_ROWS) // 4 * 4)  # a thread takes 4 rows
         if sum(part.rows for part in parts) <= most:
             groups = [parts]
         elif is_gated:
@@ -126,14 +133,6 @@ def _whole_words(weight: Weight) -> Bytes:
     return padded.reshape(weight.rows, -1)
 
 
-# Packs a chain's norm, bias and rotary table into one buffer, since a shader may bind only eight.
-
-# Every layer has a copy of the rotary table, so it has short levels and more of them.
-_TURN_LEVELS = 4
-_ROPE_STEPS = round(ops.MAX_POSITIONS ** (1 / _TURN_LEVELS))
-_NONE = np.zeros(0, np.float32)
-
-
 @dataclass(frozen=True, eq=False)
 class Vector:
     """Floats that are uploaded once."""
@@ -142,7 +141,7 @@ class Vector:
 
 
 class Vectors:
-    """Chains that have the same parts share one buffer."""
+    """Packs a chain's norm, bias and RoPE table into one buffer, since a shader may bind only eight."""
 
     def __init__(self) -> None:
         self._packed: dict[object, tuple[Vector, Constants]] = {}
@@ -151,10 +150,11 @@ class Vectors:
         self, norm: ops.Norm | None, linear: ops.Linear | None, rotary: ops.Rotary | None
     ) -> tuple[Vector, Constants]:
         """The buffer, and the constants that tell `shaders/parts/vectors.wgsl` and its users what is in it."""
-        if (owners := (norm, linear, rotary)) not in self._packed:
+        owners = norm, linear, rotary  # chains that have the same parts share a buffer
+        if owners not in self._packed:
             weight = norm.weight_and_bias if norm else _NONE
             bias = _bias(linear) if linear else _NONE
-            values = np.concatenate([weight, bias, _turns(rotary) if rotary else _NONE])
+            values = np.concatenate([weight, bias, _rope_table(rotary) if rotary else _NONE])
             constants = {
                 "VECTORS": values.size > 0,
                 "BIAS": bias.size > 0,
@@ -162,21 +162,21 @@ class Vectors:
                 "FIRST_TURN": (weight.size + bias.size) // 4,
                 "ROTARY_QUADS": rotary.head_size // 4 if rotary else 0,
                 "ROPE_STEPS": _ROPE_STEPS,
-                "TURN_LEVELS": _TURN_LEVELS,
+                "TURN_LEVELS": _ROPE_LEVELS,
             }
             self._packed[owners] = Vector(values), constants
         return self._packed[owners]
 
 
 def _bias(linear: ops.Linear) -> Floats:
-    """In whole quads, and with a gate by pairs of columns, as threads hold them."""
+    """Returns the bias as threads hold it: padded to whole quads, and with each value beside its gate."""
     if linear.bias is None:
         return _NONE
     bias = linear.bias.reshape(2, -1).T.ravel() if linear.gate else linear.bias
     return np.pad(bias, (0, -bias.size % 4))
 
 
-def _turns(rotary: ops.Rotary) -> Floats:
-    """For all of a head's pairs, so that a kernel need not know which of them turn."""
+def _rope_table(rotary: ops.Rotary) -> Floats:
+    """Returns the RoPE table for all of a head's pairs, so that a kernel need not know which of them rotate."""
     frequencies = np.pad(rotary.frequencies, (0, rotary.head_size // 2 - len(rotary.frequencies)))
-    return ops.Rotary(rotary.head_size, frequencies).turns(_ROPE_STEPS, _TURN_LEVELS).ravel()
+    return ops.Rotary(rotary.head_size, frequencies).rotations(_ROPE_STEPS, _ROPE_LEVELS).ravel()

@@ -1,4 +1,4 @@
 """What runs in the GPU's own process: all that touches wgpu, and nothing that imports NumPy.
 
-wgpu aborts its process when a device is lost, and a driver may crash or hang. Here that costs the caller no work.
+wgpu aborts its process when a device is lost, and a driver may crash or hang. The caller's process survives that.
 """

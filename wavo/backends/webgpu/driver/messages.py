@@ -6,13 +6,11 @@ import queue
 import struct
 from typing import IO, Any
 
-# What goes through the pipes to the GPU's process and back: a JSON value, with any bytes after it.
-
 _SIZES = struct.Struct("<QQ")
 
 
 def head(value: object, payload_size: int) -> bytes:
-    """All of a message but its payload."""
+    """Returns all of a message but its payload. A message is two sizes, a JSON value, and then any bytes."""
     text = json.dumps(value).encode()
     return _SIZES.pack(len(text), payload_size) + text
 
@@ -28,11 +26,11 @@ def _read(pipe: IO[bytes], size: int) -> bytes:
     return data
 
 
-# Notices a request that lasts too long. Both ends of the pipe have one, since either may be left alone.
-
-
 class Watchdog:
-    """Counts its own sleeps, not the clock's seconds, so that a machine that was suspended is not taken for hung."""
+    """Notices a request that lasts too long. Each end of the pipe has one, since either process may outlive the other.
+
+    It counts its own sleeps, not the clock's seconds, so that a machine that was suspended is not taken for hung.
+    """
 
     def __init__(self) -> None:
         self.request: object = None  # the one in progress

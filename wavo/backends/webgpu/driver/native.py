@@ -34,7 +34,7 @@ def is_trusted() -> bool:
 
 @functools.cache
 def binding() -> Any:
-    """wgpu's native back end, imported."""
+    """Imports and returns wgpu's native back end, with its parsed header from the cache if that is there."""
     if sys.platform == "linux":  # without it, Mesa prints errors while it looks for a display
         os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())
     if not is_trusted():
@@ -57,7 +57,7 @@ def binding() -> Any:
 
 
 def _load_declarations(path: Path) -> SimpleNamespace | None:
-    """Something that acts as a cffi.FFI which has read the header already."""
+    """Returns a stand-in for a cffi.FFI that has parsed the header already, or None if the file is unusable."""
     try:
         checksum, _, source = path.read_bytes().partition(b"\n")
     except OSError:
@@ -136,7 +136,7 @@ def _map_callback() -> tuple[list[int], Any, Any]:
 
 
 def _begin_blocking_read(buffer: Any, size: int) -> Callable[[], bytes | None]:
-    """Its first answer is None, since it cannot tell whether the GPU was done already."""
+    """Returns a poll that uses only the public API. It first gives None, as it cannot tell if the GPU is done."""
     promise = buffer.map_async("READ", 0, size)
 
     def answers() -> Iterator[bytes | None]:
@@ -150,5 +150,5 @@ def _begin_blocking_read(buffer: Any, size: int) -> Callable[[], bytes | None]:
 
 
 def seconds_per_tick(queue: Any) -> float:
-    """Of a timestamp query. WebGPU says nanoseconds; wgpu-native leaves the scaling to its caller."""
+    """Returns the unit of a timestamp query. WebGPU says nanoseconds; wgpu-native leaves the scaling to its caller."""
     return 1e-9 * (binding().lib.wgpuQueueGetTimestampPeriod(queue._internal) if is_trusted() else 1)

@@ -1,4 +1,4 @@
-"""The GPU's process: its main loop, and the requests that it answers."""
+"""The GPU's process: its main loop and its requests. Any fault ends it, and the last line on its stderr says why."""
 
 import functools
 import os
@@ -11,18 +11,19 @@ from typing import Any, NoReturn
 import wgpu
 
 from wavo.backends.webgpu.driver import messages, native
-from wavo.backends.webgpu.driver.messages import Watchdog
 from wavo.backends.webgpu.driver.submissions import Commands, Queue
 from wavo.errors import reason
 
-# The main loop of the GPU's process. Any fault ends the process, and the last line on its stderr says why.
+Reply = tuple[object, bytes]
+
+_STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 
 
 def serve(deadline: int) -> None:
     """Answers requests in order. Each names a method of `Session`; only one that returns something gets a reply."""
     replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # drivers print
-    watchdog = Watchdog()
+    os.dup2(2, 1)  # drivers print, which must not reach the pipe for replies
+    watchdog = messages.Watchdog()
     threading.Thread(target=_end_if_hung, args=(watchdog, deadline), daemon=True).start()
     try:
         session = Session()
@@ -31,7 +32,9 @@ def serve(deadline: int) -> None:
             name, *arguments = watchdog.request
             if name == "quit":
                 return
-            if reply := getattr(session, name)(*arguments, *([payload] if payload else [])):
+            if payload:
+                arguments.append(payload)
+            if reply := getattr(session, name)(*arguments):
                 value, data = reply
                 replies.writelines([messages.head(value, len(data)), data])
                 replies.flush()
@@ -42,25 +45,20 @@ def serve(deadline: int) -> None:
         _die(reason(error))
 
 
-def _end_if_hung(watchdog: Watchdog, deadline: int) -> None:
+def _end_if_hung(watchdog: messages.Watchdog, deadline: int) -> None:
     watchdog.watch(2 * deadline)  # a caller that is still there ends it sooner
     _die("the driver gave no answer")
 
 
 def _die(cause: str) -> NoReturn:
-    """At once, since a device in this state may hang when it is released."""
+    """Ends the process at once, since a device in this state may hang when it is released."""
     print(cause, file=sys.stderr, flush=True)
     os._exit(1)
 
 
-# The requests that the GPU's process answers. The caller knows each object by a number of its own choosing.
-
-Reply = tuple[object, bytes]
-
-_STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
-
-
 class Session:
+    """A method for each request. The caller knows each object by a number of its own choosing."""
+
     def __init__(self) -> None:
         self._objects: dict[int, Any] = {}
 
@@ -78,12 +76,12 @@ class Session:
         return self._device.limits, b""
 
     def release(self, numbers: Sequence[int]) -> None:
-        """Objects are never destroyed, only dropped: submitted work may still be using them."""
+        """Drops objects. They are never destroyed, since submitted work may still be using them."""
         for number in numbers:
             self._objects.pop(number, None)
 
     def buffer(self, number: int, size: int) -> Reply:
-        """Replies whether there was room."""
+        """Creates a buffer, and replies whether there was room."""
         try:
             self._objects[number] = self._device.create_buffer(size=size, usage=_STORAGE)
         except wgpu.GPUError as error:
@@ -100,15 +98,9 @@ class Session:
         self._device.queue.submit([encoder.finish()])
 
     def pipeline(self, number: int, source: str, are_written: Sequence[bool]) -> Reply:
-        """It replies when the driver has compiled it."""
-        entries = [
-            {
-                "binding": index,
-                "visibility": "COMPUTE",
-                "buffer": {"type": "storage" if written else "read-only-storage"},
-            }
-            for index, written in enumerate(are_written)
-        ]
+        """Creates a pipeline, and replies when the driver has compiled it."""
+        kinds = [{"type": "storage" if written else "read-only-storage"} for written in are_written]
+        entries = [{"binding": index, "visibility": "COMPUTE", "buffer": kind} for index, kind in enumerate(kinds)]
         layout = self._device.create_bind_group_layout(entries=entries)
         self._objects[number] = self._device.create_compute_pipeline(
             layout=self._device.create_pipeline_layout(bind_group_layouts=[layout]),
@@ -141,5 +133,5 @@ class Session:
         return self._queue.time(self._objects[commands]), b""
 
     def processor_time(self) -> Reply:
-        """Of this thread, so none of a software driver's own is in it."""
+        """Replies with this thread's processor time, which leaves out a software driver's own threads."""
         return time.thread_time(), b""

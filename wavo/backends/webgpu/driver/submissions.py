@@ -22,7 +22,7 @@ _LONGEST_PAUSE = 0.002
 
 
 class _Recording(NamedTuple):
-    """Good for one submission: wgpu aborts at a second."""
+    """Recorded commands, good for one submission: wgpu aborts at a second."""
 
     command_buffer: Any
     staging: Any
@@ -32,7 +32,7 @@ class _Recording(NamedTuple):
 
 @dataclass
 class Commands:
-    """Dispatches; then so many bytes of each result are copied to a staging buffer, after the receipt."""
+    """Dispatches, and each (buffer, size) that is then copied to a staging buffer, after the receipt."""
 
     dispatches: Sequence[native.Dispatch]
     results: Sequence[tuple[Any, int]] = ()
@@ -43,9 +43,9 @@ class Queue:
     def __init__(self, device: Any) -> None:
         self._device = device
         self._serials = device.create_buffer_with_data(data=_SERIALS, usage=wgpu.BufferUsage.COPY_SRC)
-        self._turns = itertools.cycle(range(len(_SERIALS)))
+        self._serial_indices = itertools.cycle(range(len(_SERIALS)))
         self._spare_stagings = collections.defaultdict[int, list[Any]](list)  # by size
-        self._in_flight: collections.deque[tuple[_Recording, float]] = collections.deque()  # and since when
+        self._in_flight: collections.deque[tuple[_Recording, float]] = collections.deque()  # with submission times
         self._last_end = 0.0
 
     def record_ahead(self, commands: Commands) -> None:
@@ -57,7 +57,7 @@ class Queue:
         self._submit(recording)
 
     def wait(self) -> tuple[tuple[float, float], bytes]:
-        """For the oldest submission. Returns the least and the most seconds that it can have taken, and its results."""
+        """Waits for the oldest submission. Returns a lower and an upper bound on its seconds, and its results."""
         recording, submitted = self._in_flight.popleft()
         read = native.begin_reading(recording.staging, recording.size)
         began = time.perf_counter()
@@ -71,10 +71,11 @@ class Queue:
             self._spare_stagings[recording.staging.size].append(recording.staging)
         started = max(submitted, self._last_end)
         self._last_end = time.perf_counter()
-        return (was_running * (self._last_end - started), self._last_end - submitted), data[_RECEIPT_BYTES:]
+        least_seconds = self._last_end - started if was_running else 0.0
+        return (least_seconds, self._last_end - submitted), data[_RECEIPT_BYTES:]
 
     def time(self, commands: Commands) -> float:
-        """Runs them on an idle queue, and returns their seconds: by the GPU's own clock, if it has one that works."""
+        """Runs the commands on an idle queue, and returns their seconds: by the GPU's own clock, if that works."""
         if "timestamp-query" not in self._device.features:
             self.submit(commands)
             return self.wait()[0][1]
@@ -98,7 +99,7 @@ class Queue:
         return self._finish(encoder, commands.results)
 
     def _staging_for(self, size: int) -> Any:
-        """Each submission has its own, so that the next need not wait until this one's results are read."""
+        """Returns a staging buffer. Each submission has its own, so that the next need not wait for it to be read."""
         if size <= _LARGEST_SPARE:
             size = 1 << (size - 1).bit_length()
             if spares := self._spare_stagings[size]:
@@ -108,13 +109,13 @@ class Queue:
     def _finish(self, encoder: Any, results: Sequence[tuple[Any, int]]) -> _Recording:
         staging = self._staging_for(_RECEIPT_BYTES + sum(size for _, size in results))
         offset = _RECEIPT_BYTES
-        turn = next(self._turns)
+        index = next(self._serial_indices)
         for buffer, size in results:
             if size:
                 encoder.copy_buffer_to_buffer(buffer, 0, staging, offset, size)
             offset += size
-        encoder.copy_buffer_to_buffer(self._serials, turn * _RECEIPT_BYTES, staging, 0, _RECEIPT_BYTES)
-        return _Recording(encoder.finish(), staging, offset, _SERIALS[turn])
+        encoder.copy_buffer_to_buffer(self._serials, index * _RECEIPT_BYTES, staging, 0, _RECEIPT_BYTES)
+        return _Recording(encoder.finish(), staging, offset, _SERIALS[index])
 
     def _submit(self, recording: _Recording) -> None:
         self._in_flight.append((recording, time.perf_counter()))

@@ -11,16 +11,16 @@ from wavo.backends.webgpu.kernels.launch import Alternatives, Launch, Resource, 
 from wavo.backends.webgpu.weights import Shard, Vector
 from wavo.graph import ops
 from wavo.graph.fusion import count_uses
-from wavo.graph.ops import describe
 
 
 def stages_of(fused: Sequence[ops.Op], outputs: Sequence[ops.Tensor], chains: Chains) -> list[Stage]:
-    """A step of a decoder is so short that each dispatch counts."""
+    """Returns a fused tape's stages. Ops are joined where possible, as each dispatch counts in a decoder's step."""
     uses = count_uses(fused, outputs)
     stages: list[Stage] = []
     for before, op in zip([None, *fused], fused, strict=False):
         is_sole_reader = before and before.out in op.reads and uses[before.out] == 1
-        if is_sole_reader and isinstance(before, ops.Chain) and (joined := _joined(before, op, chains)):
+        joined = _joined(before, op, chains) if is_sole_reader and isinstance(before, ops.Chain) else None
+        if joined:
             stages[-1] = joined
         else:
             stages.append(Stage([op], _dispatches(op, chains)))
@@ -48,29 +48,29 @@ def _dispatches(op: ops.Op, chains: Chains) -> list[Alternatives]:
         case ops.Mix():
             return [(mix(op),)]
         case ops.Sample():
-            return [(tokens.pick(op),)]
+            return [(tokens.sample(op),)]
         case ops.Candidates():
             return [(tokens.candidates(op),)]
         case ops.BeamStep():
             return [(tokens.beam_step(op),)]
         case ops.Level() | ops.Spectrum() | ops.Lstm():
-            raise TypeError(f"only the CPU has {describe(op)}")
+            raise TypeError(f"only the CPU has {ops.describe(op)}")
 
 
 def _joined(chain: ops.Chain, op: ops.Op, chains: Chains) -> Stage | None:
-    """A query goes into its attention, and a head leaves a greedy pick only the best of its logits."""
+    """Returns one stage for a query projection and its attention, or for an LM head and greedy sampling; or None."""
     shard = _only_shard(chain, chains)
     if shard and isinstance(op, ops.Attend) and not (chain.activation or op.out.rows.beams):
         return Stage([chain, op], [(attention.attend_with_query(chain, shard, op, chains),)])
-    if shard and isinstance(op, ops.Sample) and tokens.is_plain(op):
+    if shard and isinstance(op, ops.Sample) and not (op.edges or op.draws):
         summaries = chain.out.like(4 * -(-shard.rows // SUMMARY_TOKENS))
-        pick = tokens.from_summaries(tokens.pick(op), summaries)
-        return Stage([chain, op], [chains.summarised(chain, shard, summaries), (pick,)])
+        sample = tokens.from_summaries(tokens.sample(op), summaries)
+        return Stage([chain, op], [chains.summarised(chain, shard, summaries), (sample,)])
     return None
 
 
 def _only_shard(chain: ops.Chain, chains: Chains) -> Shard | None:
-    """Of a step's product that needs nothing but its input."""
+    """Returns the shard of a decoder step's product that has only one, and no gate, residual or store; or None."""
     if not chain.linear or chain.out.rows.dense or chain.linear.gate or chain.residual or chain.store:
         return None
     first, *others = chains.shards_of(chain.linear)
@@ -78,17 +78,17 @@ def _only_shard(chain: ops.Chain, chains: Chains) -> Shard | None:
 
 
 def _with_next_input(stages: list[Stage], outputs: Sequence[ops.Tensor], chains: Chains) -> list[Stage]:
-    """A pick embeds its token for the step that follows, so only a run's first step begins with a lookup."""
+    """Makes sampling embed its token for the next step, so that only a run's first step begins with a lookup."""
     first, last = stages[0], stages[-1]
     embed = first.ops[0]
-    pick = last.ops[-1]
-    if not (isinstance(embed, ops.Embed) and isinstance(pick, ops.Sample) and first.rows is last.rows):
+    sample = last.ops[-1]
+    if not (isinstance(embed, ops.Embed) and isinstance(sample, ops.Sample) and first.rows is last.rows):
         return stages
     shard, *others = chains.shards.split((embed.weight,))
     if others or embed.out in outputs or embed.out in last.ops[0].reads:
         return stages
-    *head, (launch,) = last.dispatches
-    looping = Stage([*last.ops, embed], [*head, (tokens.then_embedding(launch, embed, shard, chains),)])
+    (launch,) = last.dispatches[-1]
+    looping = Stage([*last.ops, embed], [*last.dispatches[:-1], (tokens.then_embedding(launch, embed, shard, chains),)])
     return [replace(first, is_first_step_only=True), *stages[1:-1], looping]
 
 

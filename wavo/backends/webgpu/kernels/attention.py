@@ -1,4 +1,4 @@
-"""The launches for attention, for its map, and for warping that."""
+"""The launches for attention, for the attention map, and for its time warping."""
 
 from dataclasses import replace
 
@@ -18,10 +18,8 @@ _MAP_THREADS = 64
 def attend(op: ops.Attend, tuning: Tuning) -> Launch:
     launch = _over_keys("attention_tile", op)
     if op.sinks is not None:
-        sinks = Vector(op.sinks)
-        launch = replace(
-            launch, constants={**launch.constants, "SINKS": True}, buffers={**launch.buffers, "sinks": sinks}
-        )
+        buffers = {**launch.buffers, "sinks": Vector(op.sinks)}
+        launch = replace(launch, constants={**launch.constants, "SINKS": True}, buffers=buffers)
     if op.out.rows.dense and op.heads.size <= _LARGEST_TILED_HEAD:
         return _for_many_rows(launch, op.heads.size // 4, tuning)
     constants = {**launch.constants, "THREADS": tuning.attention_threads, "LOADS": _VALUE_LOADS}
@@ -38,7 +36,7 @@ def attend(op: ops.Attend, tuning: Tuning) -> Launch:
 
 
 def _for_many_rows(launch: Launch, quads: int, tuning: Tuning) -> Launch:
-    """With as many of the tuning's queries for each thread as the workgroup's memory holds."""
+    """Returns the launch for dense rows. A thread has as many of the tuning's queries as workgroup memory allows."""
     queries = tuning.thread_queries
     while queries > 1 and _block_bytes(16 * queries, quads) > tuning.workgroup_bytes:
         queries //= 2
@@ -50,7 +48,7 @@ def _for_many_rows(launch: Launch, quads: int, tuning: Tuning) -> Launch:
 
 
 def _block_bytes(rows: int, quads: int) -> int:
-    """Of the arrays that `attention_block.wgsl` declares."""
+    """The bytes of the workgroup arrays that `attention_block.wgsl` declares."""
     return 16 * ((rows + 32) * (quads | 1) + 11 * rows)
 
 

@@ -10,20 +10,20 @@ from wavo.backends.webgpu.weights import Shard, Shards, Vectors
 from wavo.graph import ops
 from wavo.graph.weights import F16
 
-# The launches for a chain: row-wise work, and products.
-
 THREADS = 128
-ROW_LANES = 32  # that share a row where there is no matrix
-FEW_LANES = 8  # where there are columns enough to fill any GPU, a shorter sum is better
+ROW_LANES = 32  # threads that share a row where there is no matrix
+FEW_LANES = 8  # threads that share a sum where there are columns enough to fill any GPU: fewer are then faster
 SUMMARY_TOKENS = 4 * THREADS // FEW_LANES
 
 _NARROW_COLUMNS = 512
 _MANY_COLUMNS = 8192
-_HEAD_TILES_FROM = 17  # rows; so many columns give enough tiles to fill a GPU
+_HEAD_TILES_FROM = 17  # rows from which a matrix of _MANY_COLUMNS has enough tiles to fill a GPU
 
 
 @dataclass(frozen=True)
 class Chains:
+    """Makes the launches for chains, under one tuning."""
+
     tuning: Tuning
     shards: Shards
     vectors: Vectors
@@ -31,13 +31,13 @@ class Chains:
     def dispatches(self, op: ops.Chain) -> list[Alternatives]:
         if not op.linear:
             return [(self.by_rows(self._plain(op), ROW_LANES),)]
-        if op.norm and op.out.rows.dense:  # by itself, or each tile across would work it out again
+        if op.norm and op.out.rows.dense:  # the norm goes alone, or each tile across would work it out again
             normed = ops.Chain(op.out.like(op.in_width), op.source, op.taps, op.norm)
             return self.dispatches(normed) + self.dispatches(replace(op, source=normed.out, taps=None, norm=None))
         return [self._product(self.with_matrix(op, shard), shard) for shard in self.shards_of(op.linear)]
 
     def summarised(self, op: ops.Chain, shard: Shard, summaries: ops.Tensor) -> Alternatives:
-        """A head that writes the best of every SUMMARY_TOKENS logits in their place."""
+        """Returns the launches of an LM head that writes only the best of every SUMMARY_TOKENS logits."""
         head = self.with_matrix(op, shard)
         constants = {**head.constants, "SUMMARIES": summaries.width // 4, "TOKENS": shard.rows}
         head = replace(head, constants=constants, buffers={**head.buffers, "out": summaries})
@@ -61,7 +61,7 @@ class Chains:
         return replace(plain, constants=constants, buffers=buffers, work=2.0 * op.in_width * shard.rows)
 
     def product_sizes(self, product: Launch, shard: Shard, rows: int, threads: int, lanes: int) -> Constants:
-        """What `shaders/parts/product.wgsl` needs. More fetches in flight would not fit the registers."""
+        """Returns the constants for `shaders/parts/product.wgsl`. More fetches would not fit the registers."""
         fetches = min(-(-shard.runs // lanes), 2 if rows == 1 and "NORM" not in product.constants else 1)
         return {**self.tuning.lane_sum(threads, lanes), "ROWS": rows, "FETCHES": fetches}
 
@@ -74,9 +74,8 @@ class Chains:
             "cache": op.store.cache if op.store else None,
             "out": op.out,
         }
-        return Launch(
-            "rowwise", {**places, **_prologue(op), **_epilogue(op)}, buffers, op.out.rows, work=20.0 * op.in_width
-        )
+        constants = {**places, **_prologue(op), **_epilogue(op)}
+        return Launch("rowwise", constants, buffers, op.out.rows, work=20.0 * op.in_width)
 
     def _product(self, launch: Launch, shard: Shard) -> Alternatives:
         tile = self.tuning.narrow_tile if shard.rows <= _NARROW_COLUMNS else self.tuning.wide_tile
@@ -141,13 +140,10 @@ def _epilogue(op: ops.Chain) -> Constants:
     return constants
 
 
-# The launches that take rows through their experts, and mix the results.
-
-
 def experts(op: ops.Experts, shard: Shard, chains: Chains) -> Launch:
-    """A prompt's rows go one by one too: few of them share an expert."""
+    """Returns the experts' launch. It takes rows one by one, even in prefill, since few rows share an expert."""
     columns = op.linear.columns // op.scores.width
-    (vectors, places) = chains.vectors.pack(None, op.linear, None)
+    vectors, places = chains.vectors.pack(None, op.linear, None)
     constants = {
         **places,
         **chains.decoding(shard),

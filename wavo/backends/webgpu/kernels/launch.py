@@ -1,4 +1,4 @@
-"""A dispatch, as it is known before there is a device or a number of rows."""
+"""Dispatches, and stages of them, as they are known before there is a device or a number of rows."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,19 +7,18 @@ from functools import cached_property
 from wavo.backends.webgpu import shader
 from wavo.backends.webgpu.weights import Shard, Vector
 from wavo.graph import ops
-from wavo.graph.ops import describe
 from wavo.graph.plan import Use
 from wavo.graph.rows import Rows
 
 Resource = ops.Tensor | ops.Cache | Shard | Vector
 
 MEMORY_BOUND = 4  # how much longer than their arithmetic the few-row kernels take
-_WRITTEN = ("out", "scores", "embedded", "paths")
+_WRITTEN = ("out", "scores", "embedded", "paths")  # the names of the bindings that kernels write
 
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """`groups` workgroups across, for every `group_rows` rows."""
+    """One dispatch of a kernel: `groups` workgroups across, for every `group_rows` rows."""
 
     kernel: str
     constants: shader.Constants
@@ -30,7 +29,7 @@ class Launch:
     work: float = 0.0  # about the arithmetic for one row
     key_work: float = 0.0  # and for each key that it sees
     heads: ops.Heads | None = None
-    from_rows: int = 0  # among a dispatch's alternatives, the last that has its rows is used
+    from_rows: int = 0  # the fewest rows that it is for; of a dispatch's alternatives, the last that applies is used
 
     @cached_property
     def built(self) -> shader.Shader:
@@ -39,8 +38,8 @@ class Launch:
     @property
     def use(self) -> Use:
         tensors = {name: item for name, item in self.buffers.items() if isinstance(item, ops.Tensor)}
-        writes = [tensors.pop(name) for name in _WRITTEN if name in tensors]
-        return Use(list(tensors.values()), writes)
+        reads = [tensor for name, tensor in tensors.items() if name not in _WRITTEN]
+        return Use(reads, [tensors[name] for name in _WRITTEN if name in tensors])
 
 
 Alternatives = tuple[Launch, ...]
@@ -60,8 +59,8 @@ class Stage:
 
     @property
     def label(self) -> str:
-        """That of the op with the most work."""
-        return describe(self.ops[-1] if isinstance(self.ops[-1], ops.Attend) else self.ops[0])
+        """The description of the op with the most work."""
+        return ops.describe(self.ops[-1] if isinstance(self.ops[-1], ops.Attend) else self.ops[0])
 
     @property
     def thresholds(self) -> list[int]:

@@ -24,11 +24,7 @@ def embed(op: ops.Embed, shard: Shard, chains: Chains) -> Launch:
     return Launch("embed", constants, {"weights": shard, "out": op.out}, op.out.rows, groups=-(-op.out.width // 256))
 
 
-def is_plain(op: ops.Sample) -> bool:
-    return not (op.edges or op.draws)
-
-
-def pick(op: ops.Sample) -> Launch:
+def sample(op: ops.Sample) -> Launch:
     launch = _ranking("sample", op, is_edited=bool(op.edges or op.draws))
     constants = {**launch.constants, **_advancing(op), "SAMPLED": op.draws is not None}
     work = _SAMPLING_PASSES * launch.work if op.draws else launch.work
@@ -52,7 +48,7 @@ def beam_step(op: ops.BeamStep) -> Launch:
 
 
 def _ranking(kernel: str, op: ops.Sample | ops.Candidates, is_edited: bool) -> Launch:
-    """What `shaders/parts/ranking.wgsl` needs."""
+    """Returns a launch that uses `shaders/parts/ranking.wgsl`. If `is_edited`, it works on a copy of the logits."""
     constants: Constants = {
         "TOKENS": op.source.width,
         "NOT_FINITE": float(ops.NOT_FINITE),

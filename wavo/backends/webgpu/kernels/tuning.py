@@ -12,7 +12,7 @@ class Tile(NamedTuple):
     across: int  # threads
     down: int
     thread_rows: int
-    depth: int  # quads of the inner dimension at a time
+    depth: int  # quads (groups of four values) of the inner dimension at a time
     thread_quads: int = 1  # of columns
     prefetch: bool = False
 
@@ -39,7 +39,7 @@ class Tuning:
     lanes: int = 32  # threads that share a sum, in a step's products
     attention_threads: int = 128  # for one row and head
     tiles_from: int = 129  # rows of a step, from which its products use tiles
-    thread_queries: int = 1  # in attention for many rows; more take the kernel that has them in register tiles
+    thread_queries: int = 1  # for each thread, in attention for many rows; above 1, `attention_block` is the kernel
     workgroup_bytes: int = 16 << 10
     subgroup: int = 1  # threads known to share a subgroup; 1 uses no subgroup operation
     native_f16: bool = False
@@ -48,7 +48,7 @@ class Tuning:
         return replace(self, **{name: value})
 
     def lane_sum(self, threads: int, lanes: int) -> Constants:
-        """What `shaders/parts/lane_sum.wgsl` needs."""
+        """Returns the constants for `shaders/parts/lane_sum.wgsl`."""
         shuffled = min(lanes, self.subgroup)
         return {
             "THREADS": threads,
@@ -84,6 +84,6 @@ SIZES = {
     "thread_queries": Size(True, _FRAMES, (1, 2, 4)),
     "lanes": Size(False, _STEP_ROWS, (8, 16, 32)),
     "attention_threads": Size(False, _STEP_ROWS, (64, 128, 256)),
-    # Each follows a count to which rows are rounded up; see `program.py`.
+    # Each candidate is one more than a count to which rows are rounded up; see `rounded_rows` in `program.py`.
     "tiles_from": Size(False, (32, 64, 128, 256), (17, 33, 65, 129, 257)),
 }
