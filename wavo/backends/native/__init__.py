@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from wavo.backends.native.memory import Buffers
 from wavo.backends.native.pool import Pool
 from wavo.backends.native.program import NativeProgram
-from wavo.backends.native.stages import with_compact_stores_apart
+from wavo.backends.native.stages import split_compact_stores
 from wavo.backends.native.targets import Target
 from wavo.graph import ops
 from wavo.graph.backend import Budget, Interrupt, Memory
 from wavo.graph.fusion import fuse
 from wavo.graph.weights import Bytes
 
-_RUN_BYTES = 600 << 20  # of weights that a run may stream, so that a large model's text still comes token by token
+_RUN_BYTES = 600 << 20  # the most weight bytes that a run reads, so that a large model still streams token by token
 
 
 class NativeBackend:
@@ -38,9 +38,10 @@ class NativeBackend:
         self.pool = Pool(target, threads, self.interrupt)
 
     def compile(self, tape: Sequence[ops.Op], outputs: Sequence[ops.Tensor]) -> NativeProgram:
-        fused = list(with_compact_stores_apart(fuse(tape, outputs)))
+        fused = list(split_compact_stores(fuse(tape, outputs)))
         if any(isinstance(op, ops.Sample | ops.BeamStep) for op in fused):
-            self.steps_per_run = min(1 + _RUN_BYTES // (sum(map(_bytes_read, fused)) + 1), ops.MAX_STEPS)
+            step_bytes = sum(map(_bytes_read, fused))
+            self.steps_per_run = min(1 + _RUN_BYTES // (step_bytes + 1), ops.MAX_STEPS)
         return NativeProgram(self, fused, outputs)
 
     def reserve(self, cache: ops.Cache, slots: int, most: int = 0) -> None:
@@ -61,7 +62,7 @@ class NativeBackend:
 
 
 def _bytes_read(op: ops.Op) -> int:
-    """Of weights, for one row."""
+    """The bytes of weights that the op reads for one row."""
     if not (isinstance(op, ops.Chain | ops.Experts) and op.linear):
         return 0
     size = sum(weight.blocks.nbytes for weight in op.linear.weights)

@@ -1,4 +1,4 @@
-"""Native code checks no bound, so all that could lead it out of a buffer is checked here, before it runs.
+"""Checks shapes and row tables before a run, because native kernels check no bounds themselves.
 
 A model's file and a caller's arguments have been checked long before. What fails here is a fault in wavo.
 """
@@ -41,13 +41,11 @@ def check_shapes(op: ops.Op) -> None:
                 _require(0 <= op.summed.start < op.summed.stop <= heads.count, "an attention map's heads")
             else:
                 _require(op.out.width == op.source.width, "attention's output")
-                _require_vectors(heads.count, *([] if op.sinks is None else [op.sinks]))
+                _require_vectors(heads.count, op.sinks)
                 if op.lineage:
                     is_causal = not (heads.cross or op.out.rows.dense) and heads.behind == ops.UNLIMITED
-                    _require(
-                        is_causal and not op.cache.is_compact and op.lineage.width == ops.width_of(NODE),
-                        "attention by lineage",
-                    )
+                    holds_nodes = op.lineage.width == ops.width_of(NODE)
+                    _require(is_causal and not op.cache.is_compact and holds_nodes, "attention by lineage")
         case ops.Experts():
             _check_experts(op)
         case ops.Mix():
@@ -66,9 +64,8 @@ def check_shapes(op: ops.Op) -> None:
             widths = ops.width_of(SEARCH), ops.width_of(NODE), ops.width_of(BEAM, ops.MAX_STEPS)
             _require((op.searches.width, op.lineage.width, op.out.width) == widths, "the beams' records")
         case ops.Level():
-            _require(
-                op.hop % op.source.width == 0 < op.hop and op.out.width == op.hop + 2 * op.source.width, "a window"
-            )
+            context = op.source.width
+            _require(op.hop % context == 0 and op.hop > 0 and op.out.width == op.hop + 2 * context, "a window")
             _require(op.peak.width == 1 and not op.peak.is_compact, "a peak")
         case ops.Spectrum():
             size = len(op.window)
@@ -95,8 +92,7 @@ def _check_chain(op: ops.Chain) -> None:
     if linear := op.linear:
         _require(width % 4 == 0 and all(weight.width == width for weight in linear.weights), "a matrix's width")
         _require(not linear.gate or [weight.rows for weight in linear.weights] == [linear.width] * 2, "a gate")
-        if linear.bias is not None:
-            _require_vectors(linear.columns, linear.bias)
+        _require_vectors(linear.columns, linear.bias)
         width = linear.width
     if op.residual:
         _require(op.residual.rows is op.out.rows and op.residual.width == width, "a residual")
@@ -111,17 +107,16 @@ def _check_experts(op: ops.Experts) -> None:
     experts = op.scores.width
     _require(op.source.rows is op.scores.rows is op.out.rows and 0 < op.chosen <= experts, "the experts' rows")
     _require(op.source.width in (op.in_width, op.chosen * op.in_width), "the experts' input")
-    _require(
-        op.out.width == op.chosen * op.width and op.width % GROUP == op.in_width % GROUP == 0, "the experts' output"
-    )
+    has_whole_groups = op.width % GROUP == 0 and op.in_width % GROUP == 0
+    _require(op.out.width == op.chosen * op.width and has_whole_groups, "the experts' output")
     shapes = [(experts * op.width, op.in_width)] * (2 if linear.gate else 1)
     _require([(weight.rows, weight.width) for weight in linear.weights] == shapes, "the experts")
     _require(linear.bias is not None, "the experts' bias")
-    _require_vectors(linear.columns, *([] if linear.bias is None else [linear.bias]))
+    _require_vectors(linear.columns, linear.bias)
 
 
 class RunBounds:
-    """What a tape asks of the tables and inputs of each run."""
+    """The limits that a tape sets on the row tables and inputs of each run."""
 
     def __init__(self, fused: Sequence[ops.Op]) -> None:
         advancing = [op for op in fused if isinstance(op, ops.Sample | ops.BeamStep)]
@@ -139,7 +134,7 @@ class RunBounds:
         slots_of: Callable[[ops.Cache], int],
         steps: int,
     ) -> None:
-        """Rows that advance are checked as they are in the first step, and as they will be in the last."""
+        """Raises if a run would leave a buffer. Rows that advance are checked for both the first step and the last."""
         _require(0 < steps <= ops.MAX_STEPS, "the steps")
         _require(all(table.dtype == ROW and table.ndim == 1 for table in tables.values()), "a row table")
         for biased in self._biased:
@@ -152,7 +147,8 @@ class RunBounds:
                 advance(last, steps - 1)
             else:
                 last["token"] = self._logits.get(op.source, ops.UNLIMITED) - 1
-                advance(last, np.minimum(_steps_left(op, last, inputs[op.searches], slots_of(op.lineage)), steps) - 1)
+                steps_left = _steps_left(op, last, inputs[op.searches], slots_of(op.lineage))
+                advance(last, np.minimum(steps_left, steps) - 1)
                 last["step"] = tables[rows]["step"].astype(np.int64).clip(max=ops.MAX_STEPS) + steps - 1
             checked[rows] = joined([tables[rows], last]) if steps > 1 else tables[rows]
 
@@ -161,8 +157,9 @@ class RunBounds:
                 return slots_of(extent)
             return len(tables[extent]) if isinstance(extent, Rows) else extent
 
-        # Layers ask the same of the same rows, so each distinct limit is looked at once.
-        for check, rows, *sizes in {(check, rows, *map(size_of, extents)) for check, rows, *extents in self._limits}:
+        # Many layers set the same limit on the same rows, so each distinct limit is checked once.
+        limits = {(check, rows, *map(size_of, extents)) for check, rows, *extents in self._limits}
+        for check, rows, *sizes in limits:
             if len(checked[rows]):
                 check(checked[rows], *sizes)
 
@@ -186,7 +183,7 @@ def _check_bias(
 
 
 def _steps_left(op: ops.BeamStep, table: Table, searches: Floats, slots: int) -> NDArray[np.int64]:
-    """For each row, before its search has `max_tokens`. Searches must have rows and slots of their own."""
+    """Each row's steps until its search reaches `max_tokens`. Checks that each search has its own rows and slots."""
     _require(searches.shape == (len(table), op.searches.width) and searches.dtype == np.float32, "the searches")
     settings = searches.view(SEARCH)[:, 0]
     (firsts,) = settings["beams"].nonzero()
@@ -205,7 +202,7 @@ def _steps_left(op: ops.BeamStep, table: Table, searches: Floats, slots: int) ->
 
 
 def _limits(op: ops.Op) -> Iterator[tuple[Any, ...]]:
-    """Each is a check, the rows that it is for, and its arguments. A cache or a set of rows stands for its size."""
+    """Yields the op's limits as (check, rows, *arguments). A cache or row set as an argument stands for its size."""
     rows = op.out.rows
     match op:
         case ops.Chain():
@@ -235,11 +232,11 @@ def _limits(op: ops.Op) -> Iterator[tuple[Any, ...]]:
         case ops.Level():
             yield _check_windows, rows, op.hop // op.source.width, op.source.rows, op.peak
         case ops.Lstm():
-            yield _check_single, rows, op.initial.rows
+            yield _check_lstm_state, rows, op.initial.rows
 
 
 def _check_sequences(table: Table, rows: int) -> None:
-    """Each task writes its own sequence's rows, and may read them back."""
+    """Checks that sequences are in range and apart, since each task writes one's rows and may read them back."""
     _check_column(table, "start", 0, rows + 1)
     _check_column(table, "end", 0, rows + 1)
     _require((table["start"][1:] >= np.maximum.accumulate(table["end"][:-1])).all(), "sequences that overlap")
@@ -258,7 +255,7 @@ def _check_windows(table: Table, hop_rows: int, rows: int, peaks: int) -> None:
     _require(rows == 1 + len(table) * hop_rows and peaks > 0, "the windows")
 
 
-def _check_single(table: Table, rows: int) -> None:
+def _check_lstm_state(table: Table, rows: int) -> None:
     _require(rows == 1, "an LSTM's state")
 
 
@@ -267,7 +264,7 @@ def _check_column(table: Table, column: str, low: int, stop: int) -> None:
 
 
 def _check_gather(table: Table, taps: int, length: int) -> None:
-    is_inside = table["source_end"].max() <= length  # as a convolution's are, which have many rows
+    is_inside = table["source_end"].max() <= length  # a quick test that covers convolutions, which have many rows
     is_inside = is_inside or np.minimum(table["source"].astype(np.int64) + taps, table["source_end"]).max() <= length
     _require(is_inside and table["source_start"].min() >= 0, "a row's source")
 
@@ -282,9 +279,10 @@ def _require_within(values: NDArray[Any], low: int, stop: int, what: str) -> Non
     _require(low <= values.min() and values.max() < stop, what)
 
 
-def _require_vectors(length: int, *vectors: Floats) -> None:
+def _require_vectors(length: int, *vectors: Floats | None) -> None:
     for vector in vectors:
-        _require(vector.shape == (length,) and vector.dtype == np.float32 and vector.flags.c_contiguous, "a vector")
+        if vector is not None:
+            _require(vector.shape == (length,) and vector.dtype == np.float32 and vector.flags.c_contiguous, "a vector")
 
 
 def _require(condition: bool | np.bool_, what: str) -> None:

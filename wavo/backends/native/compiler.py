@@ -17,13 +17,13 @@ from wavo.errors import DeviceError, OutputError
 from wavo.fs import cache_folder, write_atomically
 
 _lock = threading.Lock()
-if hasattr(os, "register_at_fork"):  # or a child could inherit LLVM in mid-work, with this lock held for ever
+if hasattr(os, "register_at_fork"):  # otherwise a child forked during a compilation would inherit a held lock
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 _addresses: dict[tuple[Routine, Target], int] = {}  # code is small, and stays for the life of the process
 
 
 def host_targets() -> list[Target]:
-    """Best first."""
+    """The targets that this processor can run, best first."""
     triple = llvm.get_process_triple()
     is_x86 = triple.startswith("x86_64")
     features = {name for name, is_present in llvm.get_host_cpu_features().items() if is_present} if is_x86 else set()
@@ -31,7 +31,7 @@ def host_targets() -> list[Target]:
 
 
 def address_of(routine: Routine, target: Target) -> int:
-    """Where the routine can be called. It is compiled only if the cache has no intact copy."""
+    """The address of the routine's machine code. The routine is compiled only if the cache has no intact copy."""
     with _lock:
         if (routine, target) not in _addresses:
             name = f"{type(routine).__name__}_{_digest(f'{routine!r} {target!r}'.encode()).hex()[:16]}"
@@ -51,19 +51,19 @@ def address_of(routine: Routine, target: Target) -> int:
 
 
 def compile_routine(routine: Routine, name: str, target: Target) -> bytes:
-    """An object file. Kernels are written as they should run, so the one pass only puts variables in registers."""
+    """Returns the routine as an object file."""
     machine = _machine(target)
     with llvm.parse_assembly(routine.module(name, target)) as module:
         module.data_layout = str(machine.target_data)
         module.verify()
         passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
+        passes.add_sroa_pass()  # puts variables in registers; kernels are already vectorised, and need no other pass
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
         return bytes(machine.emit_object(module))
 
 
 def folder_for(target: Target) -> Path:
-    """Whatever could change the machine code changes this name."""
+    """The cache folder for the target's kernels. Its name depends on everything that could change their code."""
     identity = f"{_source_digest()} {target!r} {llvmlite.__version__} {llvm.llvm_version_info}"
     return cache_folder() / "kernels" / f"{target.name}-{_digest(identity.encode()).hex()[:16]}"
 
@@ -85,7 +85,7 @@ def _read(path: Path) -> bytes | None:
 
 
 def _checksum(path: Path, code: bytes) -> bytes:
-    """It covers the name too, so that no file can pass for another."""
+    """The digest of the code and its file name, so that no file can pass for another."""
     return _digest(f"{path.parent.name}/{path.name}".encode() + code)
 
 

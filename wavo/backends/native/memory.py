@@ -1,4 +1,4 @@
-"""Where the native back end's tensors lie: weights in panels, caches, and the arena of scratch buffers."""
+"""The native back end's memory: packed weights, caches, and the arena of scratch buffers."""
 
 import itertools
 import mmap
@@ -16,11 +16,13 @@ from wavo.graph.backend import Memory
 from wavo.graph.ops import Cache
 from wavo.graph.weights import Bytes, Floats, Roundable, Weight
 
-_LINE = 64
+_LINE = 64  # bytes in a cache line
+_PACK_BYTES = 4 << 20  # packed at a time, so that the file's pages and their copy are never both in memory whole
+_ROUNDED_BYTES = 1 << 19  # the same for weights that are rounded; smaller, since rounding makes copies
 
 
 def allocate(size: int, is_sparse: bool = False) -> Bytes:
-    """Zeros that begin on a cache line. All that kernels write comes from here.
+    """Returns zeroed bytes that begin on a cache line. Every buffer that a kernel writes comes from here.
 
     A sparse block takes memory only where it is written. NumPy would ask for huge pages, each paid for in full.
     """
@@ -39,12 +41,12 @@ class Buffers:
         self.generation = 0  # changes whenever a buffer moves
         self.arena: dict[int, Bytes] = {}
         self.caches: weakref.WeakKeyDictionary[Cache, Bytes] = weakref.WeakKeyDictionary()  # [heads, slots, bytes]
-        self._used: weakref.WeakKeyDictionary[Cache, int] = weakref.WeakKeyDictionary()  # slots of each
+        self._used: weakref.WeakKeyDictionary[Cache, int] = weakref.WeakKeyDictionary()  # slots in use
         self.packed_weights: dict[tuple[Weight, Layout], Bytes] = {}
 
     def load(self, weights: Iterable[tuple[Weight, Layout]]) -> None:
-        """Into one allocation, which the system can then give huge pages."""
-        sizes = {key: packed_bytes(*key, self._target) for key in weights if key not in self.packed_weights}
+        """Packs the weights that are not loaded yet. They share one allocation, so that it can get huge pages."""
+        sizes = {key: _packed_bytes(*key, self._target) for key in weights if key not in self.packed_weights}
         starts = [0, *itertools.accumulate(-(-size // _LINE) * _LINE for size in sizes.values())]
         slab = allocate(starts[-1])
         for ((weight, layout), size), start in zip(sizes.items(), starts, strict=False):
@@ -55,7 +57,7 @@ class Buffers:
         return self.caches[cache].shape[1] - SPARE_SLOTS if cache in self.caches else 0
 
     def reserve_cache(self, cache: Cache, slots: int, most: int) -> None:
-        """One that will grow gets all its addresses at once, since moving it would hold up live audio."""
+        """Makes room for `slots`. Addresses for `most` are reserved at once, as a move would hold up live audio."""
         used = self._used.get(cache, 0)
         if cache not in self.caches or slots > self.slots(cache):
             self._grow(cache, slots, most, used)
@@ -76,7 +78,7 @@ class Buffers:
             if place not in self.arena or len(self.arena[place]) < size:
                 self.generation += 1
                 before = len(self.arena.pop(place, ()))
-                self.arena[place] = allocate(max(size, before * 5 // 16 * 4))
+                self.arena[place] = allocate(max(size, before * 5 // 16 * 4))  # at least 5/4 as large, in whole floats
 
     def memory(self) -> Memory:
         caches = [values[:, : self._used[cache]] for cache, values in self.caches.items()]
@@ -90,14 +92,8 @@ class Buffers:
         self.arena.clear()
 
 
-# Lays weights out as the panels that `kernels/parts/blocks.py` reads.
-
-_CHUNK_BYTES = 4 << 20  # moved at a time, so that the file's pages and their copy are never both held whole
-_ROUNDED_BYTES = 1 << 19  # at a time, since rounding makes copies
-
-
 def weights_of(op: ops.Op, target: Target) -> list[tuple[Weight, Layout]]:
-    """The op's weights. They meet the same rows, so they are multiplied as integers only if all of them allow it."""
+    """The op's weights and their layouts. They share their input, so they use integers only if all of them can."""
     weights: Sequence[Weight] = ()
     if isinstance(op, ops.Chain | ops.Experts) and op.linear:
         weights = op.linear.weights
@@ -109,37 +105,39 @@ def weights_of(op: ops.Op, target: Target) -> list[tuple[Weight, Layout]]:
     return [(weight, Layout(weight.type, -(-weight.width // GROUP) * GROUP, in_pairs)) for weight in weights]
 
 
-def packed_bytes(weight: Weight, layout: Layout, target: Target) -> int:
+def _packed_bytes(weight: Weight, layout: Layout, target: Target) -> int:
     return -(-weight.rows // target.panel) * target.panel * layout.row_bytes
 
 
 def pack_weight(zeros: Bytes, weight: Weight, layout: Layout, target: Target) -> None:
+    """Writes the weight into `zeros`, as the panels that `kernels/parts/blocks.py` reads."""
     height = target.panel
     size = weight.type.block_bytes
     panels = zeros.reshape(-1, height * layout.row_bytes)
-    step = max((_ROUNDED_BYTES if layout.type == I16 else _CHUNK_BYTES) // panels.shape[1], 1)
+    step_bytes = _ROUNDED_BYTES if layout.type == I16 else _PACK_BYTES
+    step = max(step_bytes // panels.shape[1], 1)
     for first in range(0, len(panels), step):
-        chunk = weight[first * height : (first + step) * height]
+        portion = weight[first * height : (first + step) * height]
         part = panels[first : first + step]
         if layout.type == I16:
-            _interleave(_as_i16(chunk.floats())[:, None], part[:, None], layout.unit, height)
-        elif size % layout.unit:  # each block's first byte goes apart, so that the others lie in whole pairs
-            source = chunk.blocks.reshape(chunk.rows, -1, size)
+            _interleave(_as_i16(portion.floats())[:, None], part[:, None], layout.unit, height)
+        elif size % layout.unit:  # an odd size: each block's first byte is stored apart, so the rest form whole pairs
+            source = portion.blocks.reshape(portion.rows, -1, size)
             blocks = part.reshape(len(part), -1, size * height)
             _interleave(source[..., :1], blocks[..., :height], 1, height)
             _interleave(source[..., 1:], blocks[..., height:], layout.unit, height)
         else:
-            _interleave(chunk.blocks[:, None], part[:, None], layout.unit, height)
-        chunk.release_pages()
+            _interleave(portion.blocks[:, None], part[:, None], layout.unit, height)
+        portion.release_pages()
 
 
 def _as_i16(values: Floats) -> Bytes:
-    """A span's codes add up to under 2^16 in size, so that their products with 16-bit inputs fit 32 bits."""
+    """Quantises to I16. A span's magnitudes sum to under 2^16, so its dot product with 16-bit inputs fits 32 bits."""
     spans = values.reshape(-1, I16_SPAN)
     with np.errstate(all="ignore"):  # a value that is not finite reaches the results through its scale
         scales = np.maximum(np.einsum("ij->i", np.abs(spans)) / (2**16 - I16_SPAN), 1e-30)
         spans /= scales[:, None]
-        # In the rare span with one value as large as all the others together, that one would not fit.
+        # In the rare span with one value as large as all the others together, that value would not fit 16 bits.
         wide = np.flatnonzero(np.abs(spans.reshape(-1)) > 2**15 - 1) // I16_SPAN
         spans[wide] = spans[wide] / 2
         scales[wide] = scales[wide] * 2
@@ -150,7 +148,7 @@ def _as_i16(values: Floats) -> Bytes:
 
 
 def _interleave(source: Bytes, panels: Bytes, unit: int, height: int) -> None:
-    """From [rows, blocks, bytes] to [panels, blocks, units × rows], which may be padded in rows and in units."""
+    """Copies [rows, blocks, bytes] to [panels, blocks, units × rows], which may be padded in rows and in units."""
     units = source.view(f"u{unit}")
     by_row = panels.view(f"u{unit}").reshape(*panels.shape[:2], -1, height).transpose(0, 3, 1, 2)[..., : units.shape[2]]
     whole, rest = divmod(len(units), height)

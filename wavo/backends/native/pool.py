@@ -17,21 +17,26 @@ from wavo.backends.native.targets import Target
 from wavo.graph.backend import Interrupt, RunInterrupted
 
 _DRIVER = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 9)
+# The address of a system function that gives up the core for a moment, and the argument to pass.
+if sys.platform == "win32":  # Windows' shortest sleep is far too long
+    _SLEEP_CALL = ctypes.cast(ctypes.windll.kernel32.SwitchToThread, ctypes.c_void_p).value, 0
+else:
+    _SLEEP_CALL = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value, 20
 
 
 @dataclass(frozen=True)
 class _Job:
-    """It holds all that a thread touches, since one may arrive when the run is long over."""
+    """One run. It keeps alive all that a thread touches, since a thread may start when the run is long over."""
 
     drive: Callable[..., None]
     stages: NDArray[np.int64]
     progress: NDArray[np.int64]
-    scratch: list[NDArray[np.uint8]]  # for each thread
+    scratch: list[NDArray[np.uint8]]  # one buffer for each thread
     interrupt: Interrupt
 
     def work(self, thread: int) -> None:
         shared = self.stages.ctypes.data, len(self.stages), self.progress.ctypes.data, self.interrupt.word.ctypes.data
-        self.drive(*shared, len(self.scratch), *_REST, thread, self.scratch[thread].ctypes.data)
+        self.drive(*shared, len(self.scratch), *_SLEEP_CALL, thread, self.scratch[thread].ctypes.data)
 
 
 class _Helper:
@@ -53,16 +58,16 @@ class Pool:
         self._drive = _DRIVER(compiler.address_of(Driver(), target))
         self._scratch = [memory.allocate(0)] * threads
         self._helpers = [_Helper(thread) for thread in range(1, threads)]
-        self.close = weakref.finalize(self, _dismiss, self._helpers)
+        self.close = weakref.finalize(self, _stop_threads, self._helpers)
 
     def reserve_scratch(self, size: int) -> None:
         if size > len(self._scratch[0]):
             self._scratch = [memory.allocate(size) for _ in range(self.threads)]
 
     def run(self, stages: NDArray[np.int64], steps: int) -> NDArray[np.int64]:
-        """Runs rows of the driver's STAGE_FIELDS `steps` times over. Returns the clock's ticks, [steps, stages]."""
+        """Runs the stages (rows of STAGE_FIELDS) `steps` times. Returns the clock ticks of each, [steps, stages]."""
         progress = np.zeros((1 + steps * len(stages) * (self.threads + 1)) * LINE, np.int64)
-        progress[0] = steps * len(stages)
+        progress[0] = steps * len(stages)  # `Driver.write` describes the layout
         job = _Job(self._drive, stages.copy(), progress, self._scratch, self._interrupt)
         try:
             for helper in self._helpers:
@@ -77,26 +82,16 @@ class Pool:
         return progress[LINE:].reshape(steps, len(stages), self.threads + 1, LINE)[..., 0, TICKS]
 
     def _wait_for_helpers(self) -> None:
-        """Each has at most one task to finish, and must not still be writing when the buffers are used again."""
+        """Lets each thread finish its current task, so that none is still writing when the buffers are reused."""
         for helper in self._helpers:
             try:
                 with helper.is_working:
                     pass
-            except KeyboardInterrupt:  # an impatient second one; the first is on its way
+            except KeyboardInterrupt:  # a second Ctrl-C; the caller is about to raise the first
                 return self._wait_for_helpers()
         return None
 
 
-def _dismiss(helpers: list[_Helper]) -> None:
+def _stop_threads(helpers: list[_Helper]) -> None:
     for helper in helpers:
         helper.jobs.put(None)
-
-
-def _rest() -> tuple[int | None, int]:
-    """A function of the system that gives up the core for a moment, and its argument."""
-    if sys.platform == "win32":  # its shortest sleep is far too long
-        return ctypes.cast(ctypes.windll.kernel32.SwitchToThread, ctypes.c_void_p).value, 0
-    return ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value, 20
-
-
-_REST = _rest()

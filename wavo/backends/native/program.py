@@ -25,18 +25,19 @@ from wavo.graph.rows import ROW, Rows, Table
 from wavo.graph.search import NOT_RUN
 from wavo.graph.weights import Floats
 
-# The records from which a program's kernels read their arguments. A run rewrites only what has changed.
+# An argument whose value changes when a buffer moves. `Rows` stands for the address of its row table.
+_Located = ops.Tensor | ops.Cache | Slots | Rows
+_Cut = tuple[Rows, Callable[[int], Split]]  # a stage's rows, and the function that splits them into tasks
 
-Located = ops.Tensor | ops.Cache | Slots | Rows  # their words change when a buffer moves; rows stand for their table
-_Cut = tuple[Rows, Callable[[int], Split]]
 
+class _Arguments:
+    """The records of 64-bit words from which kernels read their arguments. A run rewrites only what has changed."""
 
-class Arguments:
     def __init__(self, stages: Sequence[Stage]) -> None:
         words: list[int] = []
         starts = []
-        self._located = collections.defaultdict[Located, list[int]](list)  # the places of each
-        self._counted = collections.defaultdict[tuple[_Cut, str], list[int]](list)
+        self._located = collections.defaultdict[_Located, list[int]](list)  # each argument's indices in `words`
+        self._counted = collections.defaultdict[tuple[_Cut, str], list[int]](list)  # likewise; these depend on the rows
         self._cuts = [(stage.rows, stage.split) for stage in stages]
         for stage, cut in zip(stages, self._cuts, strict=True):
             starts.append(len(words))
@@ -46,7 +47,7 @@ class Arguments:
                 word = 0
                 if name not in given:
                     self._counted[cut, name].append(len(words))
-                elif isinstance(argument, Located):
+                elif isinstance(argument, _Located):
                     self._located[argument].append(len(words))
                 elif argument is not None:
                     word = argument if isinstance(argument, int) else argument.ctypes.data
@@ -54,20 +55,20 @@ class Arguments:
         self._words = np.array(words, np.int64)
         self.records: NDArray[np.int64] = self._words.ctypes.data + 8 * np.array(starts, np.int64)  # their addresses
 
-    def locate(self, word_of: Callable[[Located], int]) -> None:
-        for argument, places in self._located.items():
-            self._words[places] = word_of(argument)
+    def locate(self, word_of: Callable[[_Located], int]) -> None:
+        for argument, indices in self._located.items():
+            self._words[indices] = word_of(argument)
 
     def count(self, counts: Mapping[Rows, int]) -> list[int]:
-        """Writes what depends on the numbers of rows, and returns each stage's number of tasks."""
+        """Writes the arguments that depend on the numbers of rows, and returns each stage's number of tasks."""
         splits = {(rows, split): split(counts[rows]) if counts[rows] else Split(0) for rows, split in set(self._cuts)}
-        for (cut, name), places in self._counted.items():
-            self._words[places] = counts[cut[0]] if name == "count" else splits[cut].arguments.get(name, 0)
+        for (cut, name), indices in self._counted.items():
+            self._words[indices] = counts[cut[0]] if name == "count" else splits[cut].arguments.get(name, 0)
         return [splits[cut].tasks for cut in self._cuts]
 
 
-class Shared(Protocol):
-    """What the programs of one back end have in common."""
+class _Backend(Protocol):
+    """The parts of `NativeBackend` that its programs share."""
 
     target: Target
     buffers: memory.Buffers
@@ -76,9 +77,9 @@ class Shared(Protocol):
 
 
 class NativeProgram(Program):
-    """The host and the kernels share their cores, so a run is over by the time that it is submitted."""
+    """A compiled tape. The host and the kernels use the same cores, so `submit` returns only when the run is over."""
 
-    def __init__(self, backend: Shared, fused: Sequence[ops.Op], outputs: Sequence[ops.Tensor]) -> None:
+    def __init__(self, backend: _Backend, fused: Sequence[ops.Op], outputs: Sequence[ops.Tensor]) -> None:
         self._backend = backend
         self._ops = fused
         self._outputs = outputs
@@ -90,16 +91,16 @@ class NativeProgram(Program):
         self._stages = [stage_of(op, machine) for op in fused]
         backend.pool.reserve_scratch(max((stage.kernel.scratch_bytes(target) for stage in self._stages), default=0))
         self._plan = BufferPlan(list(map(Use.of, fused)), outputs)
-        # What the outputs of steps that are left out hold.
+        # The values that outputs keep for the steps that a run skips.
         self._blanks = {op.out: ops.NOT_SAMPLED for op in fused if isinstance(op, ops.Sample)}
         self._blanks |= {op.out: NOT_RUN for op in fused if isinstance(op, ops.BeamStep)}
         self._bounds = bounds.RunBounds(fused)
-        self._frozen: dict[Rows, Table] = {}  # the last run's tables, if they cannot have changed
-        self._counts: dict[Rows, int] = {}  # that the stages' arguments are for
-        self._generation = -1  # of the buffers that they point to
-        self._rows = {stage.rows for stage in self._stages}  # whose tables the kernels read
-        self._tables: dict[Rows, Table] = {}  # each with room for the most rows so far
-        self._arguments = Arguments(self._stages)
+        self._frozen: dict[Rows, Table] = {}  # the last run's tables, if they are read-only and need no new check
+        self._counts: dict[Rows, int] = {}  # the row counts for which the arguments were written
+        self._generation = -1  # the generation of the buffers that the arguments point to
+        self._rows = {stage.rows for stage in self._stages}  # the row sets whose tables the kernels read
+        self._tables: dict[Rows, Table] = {}  # the kernels' copies, each with room for the most rows so far
+        self._arguments = _Arguments(self._stages)
         self._stage_list = np.zeros((len(fused), len(STAGE_FIELDS)), np.int64)
         self._stage_list[:, STAGE_FIELDS.index("kernel")] = [address_of(stage.kernel, target) for stage in self._stages]
         self._stage_list[:, STAGE_FIELDS.index("record")] = self._arguments.records
@@ -110,8 +111,9 @@ class NativeProgram(Program):
         backend = self._backend
         counts = {rows: len(table) for rows, table in tables.items()}
         is_bound = (counts, backend.buffers.generation) == (self._counts, self._generation)
-        # The voice detector has the same tables thirty times a second, and checking them takes longer than it does.
-        if not (is_bound and self._frozen and all(tables[rows] is table for rows, table in self._frozen.items())):
+        # The VAD submits the same tables thirty times a second, and checking them would take longer than its run.
+        is_loaded = is_bound and self._frozen and all(tables[rows] is table for rows, table in self._frozen.items())
+        if not is_loaded:
             self._load_tables(tables, inputs, steps, is_bound)
         for tensor in self._plan.inputs:
             self._values(tensor)[:] = inputs[tensor]
@@ -134,7 +136,7 @@ class NativeProgram(Program):
         if not is_bound:
             self._bind({rows: len(table) for rows, table in tables.items()})
         for rows, held in self._tables.items():
-            words = np.ascontiguousarray(tables[rows]).view(np.int32)  # by field is slow
+            words = np.ascontiguousarray(tables[rows]).view(np.int32)  # copying field by field is slow
             held.view(np.int32)[: len(words)] = words
         if not (self._bounds.reads_inputs or any(tables[rows].flags.writeable for rows in self._tables)):
             self._frozen = {rows: tables[rows] for rows in self._tables}
@@ -147,21 +149,22 @@ class NativeProgram(Program):
     def _bind(self, counts: dict[Rows, int]) -> None:
         """Makes room for these rows. Unless a buffer has moved, only the arguments that count rows are written anew."""
         buffers = self._backend.buffers
-        generation, self._generation = self._generation, -1  # until it is done
+        generation = self._generation
+        self._generation = -1  # the arguments are invalid until this method finishes
         buffers.reserve_arena(self._plan.sizes(counts))
         for rows in self._rows:
             count = counts[rows]
             if rows not in self._tables or count > len(self._tables[rows]):
                 room = max(count, 2 * len(self._tables.get(rows, ())))
                 self._tables[rows] = memory.allocate(room * ROW.itemsize).view(ROW)
-                generation = -1
+                generation = -1  # a table has moved
         if generation != buffers.generation:
             self._arguments.locate(self._address_of)
         self._stage_list[:, STAGE_FIELDS.index("tasks")] = self._arguments.count(counts)
         self._counts = counts
         self._generation = buffers.generation
 
-    def _address_of(self, argument: Located) -> int:
+    def _address_of(self, argument: _Located) -> int:
         buffers = self._backend.buffers
         match argument:
             case ops.Tensor():

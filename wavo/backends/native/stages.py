@@ -33,11 +33,13 @@ from wavo.graph import ops
 from wavo.graph.rows import Rows
 from wavo.graph.weights import Bytes, Weight
 
-# An op as the threads see it: a kernel, its arguments, and how its work is cut into tasks.
+_TASKS_PER_THREAD = 16  # many small tasks, so that the last thread to finish does not keep the others waiting long
+_MAX_TASK_WORK = 1 << 27  # multiply-adds in a task; limited because a task cannot be interrupted
+_READ_COST = 4  # reading a weight from memory takes as long as this many multiply-adds
 
 
 class Slots(NamedTuple):
-    """Stands for the number of slots that lie between a cache's heads."""
+    """An argument that stands for the number of slots allocated to each head of a cache."""
 
     cache: ops.Cache
 
@@ -47,20 +49,20 @@ Argument = int | NDArray[Any] | ops.Tensor | ops.Cache | Slots | None
 
 class Split(NamedTuple):
     tasks: int
-    arguments: Mapping[str, int] = {}
+    arguments: Mapping[str, int] = {}  # the kernel's arguments that depend on how the work was split
 
 
 @dataclass(frozen=True)
 class Stage:
     kernel: Kernel
-    rows: Rows  # the kernel gets their `table` and `count`
-    arguments: Mapping[str, Argument]
-    split: Callable[[int], Split]  # given the count; stages that share one have it called once
+    rows: Rows  # passed to the kernel as `table` and `count`
+    arguments: Mapping[str, Argument]  # by the names of the parameters of the kernel's `write`
+    split: Callable[[int], Split]  # takes the number of rows; called once for all the stages that share it
 
 
 @dataclass(frozen=True)
 class Machine:
-    """What stages are made for."""
+    """The parts of a back end that a stage depends on."""
 
     target: Target
     threads: int
@@ -68,16 +70,14 @@ class Machine:
 
 
 @functools.cache
-def by_rows(task_rows: int, tasks_each: int = 1) -> Callable[[int], Split]:
+def _by_rows(task_rows: int, tasks_each: int = 1) -> Callable[[int], Split]:
     return lambda count: Split(-(-count // task_rows) * tasks_each)
 
 
-# Chooses the kernel and arguments for each op.
-
-
-def with_compact_stores_apart(fused: Sequence[ops.Op]) -> Iterator[ops.Op]:
-    """A head's scale depends on all its values, and a chain's task has only some of them."""
+def split_compact_stores(fused: Sequence[ops.Op]) -> Iterator[ops.Op]:
+    """Gives each store into a compact cache an op of its own."""
     for op in fused:
+        # A head's scale depends on all its values, but a chain's task computes only some of them.
         if isinstance(op, ops.Chain) and op.store and op.store.cache.is_compact:
             whole = op.out.like(op.out.width + op.store.cache.width)
             yield replace(op, out=whole, store=None)
@@ -93,58 +93,58 @@ def stage_of(op: ops.Op, machine: Machine) -> Stage:
         case ops.Chain(store=ops.Store(cache=ops.Cache(is_compact=True) as cache)):
             arguments |= {"source": op.source, "cache": cache, "slots": Slots(cache)}
             kernel = caches.StoreCompact(cache.width, cache.head_size or cache.width)
-            return Stage(kernel, rows, arguments, by_rows(caches.TASK_ROWS))
+            return Stage(kernel, rows, arguments, _by_rows(caches.TASK_ROWS))
         case ops.Chain():
-            return chain_stage(op, machine)
+            return _chain(op, machine)
         case ops.Embed():
             ((weight, layout),) = weights_of(op, machine.target)
             arguments["panels"] = machine.packed_weights[weight, layout]
-            return Stage(Embed(layout, op.out.width, op.scale, op.column), rows, arguments, by_rows(1))
+            return Stage(Embed(layout, op.out.width, op.scale, op.column), rows, arguments, _by_rows(1))
         case ops.GroupNorm():
             arguments |= {"source": op.source, "weight": op.weight, "bias": op.bias}
-            return Stage(GroupNorm(op.out.width, op.epsilon), op.sequences, arguments, by_rows(1))
+            return Stage(GroupNorm(op.out.width, op.epsilon), op.sequences, arguments, _by_rows(1))
         case ops.DynamicRange():
             arguments["source"] = op.source
-            return Stage(DynamicRange(op.out.width, op.depth, op.scale, op.shift), op.sequences, arguments, by_rows(1))
+            dynamic_range = DynamicRange(op.out.width, op.depth, op.scale, op.shift)
+            return Stage(dynamic_range, op.sequences, arguments, _by_rows(1))
         case ops.Attend() | ops.AttentionMap():
             return _attention(op, machine.target)
         case ops.Warp():
             arguments |= {"source": op.source, "paths": op.paths}
             warp = Warp(op.source.width, op.smoothing, op.before_peak, op.after_peak, op.sink)
-            return Stage(warp, op.sequences, arguments, by_rows(1))
+            return Stage(warp, op.sequences, arguments, _by_rows(1))
         case ops.Experts():
-            return experts_stage(op, machine)
+            return _experts(op, machine)
         case ops.Mix():
             arguments |= {"source": op.source, "scores": op.scores}
-            return Stage(Mix(op.scores.width, op.chosen, op.out.width), rows, arguments, by_rows(1))
+            return Stage(Mix(op.scores.width, op.chosen, op.out.width), rows, arguments, _by_rows(1))
         case ops.Sample():
             arguments |= {"source": op.source, "edges": op.edges, "draws": op.draws}
-            pick = Sample(op.source.width, op.end_tokens, bool(op.edges), bool(op.draws))
-            return Stage(pick, rows, arguments, by_rows(1))
+            sample = Sample(op.source.width, op.end_tokens, bool(op.edges), bool(op.draws))
+            return Stage(sample, rows, arguments, _by_rows(1))
         case ops.Candidates():
             arguments |= {"source": op.source, "edges": op.edges}
-            return Stage(Candidates(op.source.width, op.count, bool(op.edges)), rows, arguments, by_rows(1))
+            return Stage(Candidates(op.source.width, op.count, bool(op.edges)), rows, arguments, _by_rows(1))
         case ops.BeamStep():
             arguments |= {"source": op.source, "searches": op.searches, "edges": op.edges, "lineage": op.lineage}
-            return Stage(BeamStep(op.candidates, op.end_tokens, bool(op.edges)), rows, arguments, by_rows(1))
+            return Stage(BeamStep(op.candidates, op.end_tokens, bool(op.edges)), rows, arguments, _by_rows(1))
         case ops.Level():
             arguments |= {"source": op.source, "peak": op.peak}
             level = Level(op.source.width, op.hop, op.lopsided, op.release, op.least, op.target)
-            return Stage(level, rows, arguments, by_rows(ops.UNLIMITED))
+            return Stage(level, rows, arguments, _by_rows(ops.UNLIMITED))
         case ops.Spectrum():
             return _spectrum(op, machine.target)
         case ops.Lstm():
             ((weight, layout),) = weights_of(op, machine.target)
-            product = address_of(
-                Product(layout, Inputs(layout.width, is_integer=False, has_sums=False)), machine.target
-            )
+            inputs = Inputs(layout.width, is_integer=False, has_sums=False)
+            product = address_of(Product(layout, inputs), machine.target)
             arguments |= {"source": op.source, "initial": op.initial, "product": product}
             arguments["panels"] = machine.packed_weights[weight, layout]
-            return Stage(Lstm(weight.width), rows, arguments, by_rows(ops.UNLIMITED))
+            return Stage(Lstm(weight.width), rows, arguments, _by_rows(ops.UNLIMITED))
 
 
 def is_rounded(op: ops.Attend, target: Target) -> bool:
-    """Whether it is an encoder's plain, full attention, on a processor that multiplies integers faster than floats."""
+    """Whether the op runs in 16-bit integers: an encoder's plain, full attention, where integers are faster."""
     heads = op.heads
     is_plain = op.sinks is None and heads == ops.Heads(heads.count, heads.kv_count, heads.size, heads.scale)
     return target.has_integer_products and op.out.rows.dense and is_plain and not op.cache.is_compact
@@ -174,37 +174,35 @@ def _attention(op: ops.Attend | ops.AttentionMap, target: Target) -> Stage:
         task_rows = 1
         tasks = heads.count
         arguments |= {"sinks": op.sinks, "lineage": op.lineage}
-    return Stage(kernel, op.out.rows, arguments, by_rows(task_rows, tasks))
+    return Stage(kernel, op.out.rows, arguments, _by_rows(task_rows, tasks))
 
 
 def _spectrum(op: ops.Spectrum, target: Target) -> Stage:
-    size, bits = len(op.window), len(op.window).bit_length() - 1
+    size = len(op.window)
+    bits = size.bit_length() - 1
     tables: dict[str, Argument] = {
         "window": op.window,
         "order": np.array([int(f"{index:0{bits}b}"[::-1], 2) for index in range(size)], np.int64),
         "roots": np.exp(-2j * np.pi * np.arange(size // 2) / size).astype(np.complex64),
     }
     kernel = Spectrum(size, op.hop, op.out.width)
-    return Stage(kernel, op.out.rows, {"source": op.source, "out": op.out, **tables}, by_rows(target.panel))
+    return Stage(kernel, op.out.rows, {"source": op.source, "out": op.out, **tables}, _by_rows(target.panel))
 
 
-# The stages that multiply by matrices, each of which ties three routines together.
-
-_TASKS_PER_THREAD = 16  # so that the last to finish keeps the others waiting for little
-_MOST_TASK_WORK = 1 << 27  # multiply-adds; a task cannot be interrupted
-_MEMORY_BOUND = 4  # a weight that is read for one row takes as long as this many multiply-adds
-
-
-def chain_stage(op: ops.Chain, machine: Machine) -> Stage:
+def _chain(op: ops.Chain, machine: Machine) -> Stage:
+    """The stage of a chain. Its kernel calls two other routines, `Prepare` and `Product`, by their addresses."""
     weights = weights_of(op, machine.target)
     linear = op.linear
     norm = op.norm
     inputs = _inputs(op.in_width, weights)
     source_cache = op.source if isinstance(op.source, ops.Cache) else None
     head_size = (source_cache and source_cache.head_size) or op.source.width
-    normalising = (norm.epsilon, norm.centred, norm.bias is not None) if norm else (None, False, False)
-    prepare = Prepare(inputs, op.source.width, head_size, op.taps, *normalising)
-    gate, bias = (linear.gate, linear.bias) if linear else (None, None)
+    epsilon = norm.epsilon if norm else None
+    centred = norm is not None and norm.centred
+    has_norm_bias = norm is not None and norm.bias is not None
+    prepare = Prepare(inputs, op.source.width, head_size, op.taps, epsilon, centred, has_norm_bias)
+    gate = linear.gate if linear else None
+    bias = linear.bias if linear else None
     kernel = Chain(inputs, _epilogue(op, machine.target), linear is not None, bias is not None, gate)
     panels = _panel_list(machine, weights, inputs, is_gated=gate is not None)
     arguments: dict[str, Argument] = {
@@ -221,15 +219,14 @@ def chain_stage(op: ops.Chain, machine: Machine) -> Stage:
         "cache_slots": Slots(op.store.cache) if op.store else None,
         "out": op.out,
     }
-    row_work = op.in_width * (linear.columns if linear else _MEMORY_BOUND)
-    split = _splitter(
-        machine.target.tile_rows, machine.threads, inputs.block_rows(machine.target), len(panels), row_work
-    )
+    row_work = op.in_width * (linear.columns if linear else _READ_COST)
+    max_rows = inputs.block_rows(machine.target)
+    split = _splitter(machine.target.tile_rows, machine.threads, max_rows, len(panels), row_work)
     return Stage(kernel, op.out.rows, arguments, split)
 
 
-def experts_stage(op: ops.Experts, machine: Machine) -> Stage:
-    """The tasks of an expert that no row chose end at once."""
+def _experts(op: ops.Experts, machine: Machine) -> Stage:
+    """The stage of a layer's experts. Every expert gets tasks, which end at once if no row chose that expert."""
     weights = weights_of(op, machine.target)
     experts = op.scores.width
     gate = op.linear.gate
@@ -258,20 +255,22 @@ def _inputs(width: int, weights: list[tuple[Weight, Layout]]) -> Inputs:
 
 
 def _epilogue(op: ops.Chain, target: Target) -> Epilogue:
-    cache, rotary = (op.store.cache, op.store.rotary) if op.store else (None, None)
-    cache_width, cache_head = (cache.width, cache.head_size or cache.width) if cache else (0, 0)
-    rotary_head, turned = (rotary.head_size, 2 * len(rotary.frequencies)) if rotary else (0, 0)
-    edges = [weight.rows for weight in op.linear.weights] if op.linear else []
-    lanes = math.gcd(target.lanes, op.out.width, cache_head, rotary_head, *edges)
+    cache_width = op.store.cache.width if op.store else 0
+    cache_head = (op.store.cache.head_size or cache_width) if op.store else 0
+    rotary = op.store.rotary if op.store else None
+    rotary_head = rotary.head_size if rotary else 0
+    rotated = 2 * len(rotary.frequencies) if rotary else 0
+    weight_rows = [weight.rows for weight in op.linear.weights] if op.linear else []
+    lanes = math.gcd(target.lanes, op.out.width, cache_head, rotary_head, *weight_rows)
     columns = op.out.width + cache_width
     has_residual = op.residual is not None
-    return Epilogue(columns, lanes, op.activation, has_residual, cache_width, cache_head, rotary_head, turned)
+    return Epilogue(columns, lanes, op.activation, has_residual, cache_width, cache_head, rotary_head, rotated)
 
 
 def _panel_list(
     machine: Machine, weights: list[tuple[Weight, Layout]], inputs: Inputs, is_gated: bool
 ) -> NDArray[np.int64]:
-    """[panels, one or with a gate two, the fields of the chain kernel's Panel]"""
+    """The table of the weights' panels, [panels, 2 if gated else 1, fields of `kernels.chain.Panel`]."""
     lists = []
     first_column = 0
     width = machine.target.panel
@@ -291,11 +290,12 @@ def _splitter(*sizes: int) -> Callable[[int], Split]:
     return functools.partial(_split, *sizes)
 
 
-def _split(tile: int, threads: int, most_rows: int, panels: int, row_work: int, count: int) -> Split:
-    blocks = -(-count // most_rows)
+def _split(tile: int, threads: int, max_rows: int, panels: int, row_work: int, count: int) -> Split:
+    """Splits `count` rows into blocks of whole tiles, and shares the panels out among each block's tasks."""
+    blocks = -(-count // max_rows)
     block_rows = -(-count // (blocks * tile)) * tile
     blocks = -(-count // block_rows)
-    work = row_work * max(count, _MEMORY_BOUND)
-    wanted = max(_TASKS_PER_THREAD * threads, work // _MOST_TASK_WORK)
+    work = row_work * max(count, _READ_COST)
+    wanted = max(_TASKS_PER_THREAD * threads, work // _MAX_TASK_WORK)
     block_tasks = max(min(-(-wanted // blocks), panels), 1)
     return Split(blocks * block_tasks, {"block_rows": block_rows, "block_tasks": block_tasks})

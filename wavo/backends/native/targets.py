@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
-# Best first: the features that each needs, the floats in its vectors, and its vector registers.
+# Best first. Each has the CPU features that it needs, the floats in a vector, and the number of vector registers.
 _X86 = {
     "avx512-vnni": ((*_AVX512, "avx512vnni"), 16, 32),
     "avx512": (_AVX512, 16, 32),
@@ -20,7 +20,7 @@ NAMES = (*_X86, PORTABLE)
 class Target:
     name: str
     triple: str
-    processor: str  # only orders the instructions; `features` decides which may be used
+    processor: str  # affects only instruction scheduling; `features` decides which instructions may be used
     features: tuple[str, ...]
     lanes: int  # floats in a vector
     registers: int  # vectors that fit the registers
@@ -49,7 +49,7 @@ class Target:
 
     @property
     def panel(self) -> int:
-        """Columns in a register tile: two vectors."""
+        """Columns in a register tile, which is two vectors wide. A panel of packed weights gives that many outputs."""
         return 2 * self.lanes
 
     @property
@@ -61,12 +61,12 @@ class Target:
 def named(name: str, triple: str, processor: str) -> Target:
     if name != PORTABLE:
         return Target(name, triple, processor, *_X86[name])
-    if triple.startswith(_ARM):  # NEON has registers enough to use two as one vector
+    if triple.startswith(_ARM):  # NEON has enough registers to use two as one vector
         return Target(name, triple, processor, (), lanes=8, registers=16)
-    return Target(name, triple, processor, (), lanes=4, registers=12)  # SSE2 needs its other four for copies
+    return Target(name, triple, processor, (), lanes=4, registers=12)  # SSE2 needs 4 of its 16 for copies
 
 
 def supported(triple: str, processor: str, features: set[str]) -> list[Target]:
-    """Best first. The last is always the portable one."""
+    """The targets that a processor with these features can run, best first. The last is the portable one."""
     names = [name for name, (needed, _, _) in _X86.items() if features.issuperset(needed)]
     return [named(name, triple, processor) for name in (*names, PORTABLE)]

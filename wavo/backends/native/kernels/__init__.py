@@ -1,1 +1,1 @@
-"""A kernel to a file; `parts` has what several share."""
+"""The kernels, written in `native.language`. `graph/ops.py` defines what each computes; `parts` has shared code."""

@@ -9,12 +9,12 @@ from wavo.backends.native.kernels.attention_tile import CHUNK, Lines, exponentia
 from wavo.backends.native.kernels.parts.caches import keys_and_values
 from wavo.backends.native.kernels.parts.functions import (
     LARGEST_CODE,
-    UNSEEN,
+    MASKED,
     exp,
     largest_of,
+    magnitude_bits,
     nearest,
     paired,
-    size_bits,
 )
 from wavo.backends.native.kernels.parts.records import Table
 from wavo.backends.native.kernels.parts.tiles import (
@@ -31,10 +31,10 @@ from wavo.backends.native.language.writer import target
 from wavo.backends.native.targets import Target
 from wavo.graph.ops import Heads
 
-TILES = 4  # of queries in a task
-# Sums must fit 32 bits. So keys and values are rounded to at most the first, and what multiplies them adds up to at
-# most the second. This split leaves both sides about the same error.
-_CACHE_CODE, _CODE_SUM = 2**14 - 1, 2**17 - 2**9
+TILES = 4  # tiles of queries in a task
+# A dot product must fit 32 bits. These two limits share the bits so that both operands have about the same error.
+_CACHE_CODE = 2**14 - 1  # the largest magnitude of a rounded key or value
+_CODE_SUM = 2**17 - 2**9  # the largest sum of the magnitudes of a rounded query, or of a chunk's softmax weights
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class AttentionRounded(Kernel):
         first = Variable(task.number % blocks * TILES * panel)
         stop = minimum(first + TILES * panel, count)
         with repeat_while(lambda: first < stop):
-            rows = table.last_alike(first, heads, 1, stop) + 1 - first
+            rows = table.last_with_same_keys(first, heads, 1, stop) + 1 - first
             place = first * width + head * size
             for row in loop(0, rows, panel):
                 tile_at(row).load(source + (place + row * width), minimum(rows - row, panel), width, heads.scale)
@@ -80,15 +80,15 @@ class AttentionRounded(Kernel):
 
 
 class _Chunk:
-    """Keys, with two dimensions in a word; and values, with two keys in a word. Each has one scale."""
+    """A rounded chunk of keys (two dimensions to a word) and of values (two slots to a word), with a scale for each."""
 
-    def __init__(self, room: Floats, size: int) -> None:
+    def __init__(self, scratch: Floats, size: int) -> None:
         self._size = size
-        self._keys = room
-        self._values = room + CHUNK * size // 2
+        self._keys = scratch
+        self._values = scratch + CHUNK * size // 2
 
     def load(self, keys: Floats, values: Floats, length: Value) -> None:
-        """The last key is repeated to the end of its tile."""
+        """Rounds `length` keys and values. The last key is repeated to the end of its tile."""
         size = self._size
         height = target().tile_rows
         self.length = length
@@ -111,19 +111,19 @@ class _Chunk:
         return self._values.load(pair * self._size + dimension, Type("i32"))
 
     def _scale_of(self, rows: Floats) -> Value:
-        sizes = Variable(zeros("i32"))
+        magnitudes = Variable(zeros("i32"))
         for row in loop(0, self.length):
             vectors = [rows.vector(row * self._size + at, lanes) for at, lanes in vectors_of(self._size)]
-            sizes.set(maximum(sizes, size_bits(vectors)))
-        return largest_of(sizes) * (1 / _CACHE_CODE)
+            magnitudes.set(maximum(magnitudes, magnitude_bits(vectors)))
+        return largest_of(magnitudes) * (1 / _CACHE_CODE)
 
 
 class _Tile:
-    """Some queries, one to a lane, and their online softmax over the chunks so far."""
+    """A tile of queries, one to a lane, and their online softmax over the chunks so far."""
 
-    def __init__(self, room: Lines, size: int) -> None:
+    def __init__(self, scratch: Lines, size: int) -> None:
         self._size = size
-        self._scale, self._highest, self._total, self._sums = (room.after(line) for line in range(4))
+        self._scale, self._highest, self._total, self._sums = (scratch.after(line) for line in range(4))
         self._queries = self._sums.after(size)  # two dimensions in a word
 
     @staticmethod
@@ -137,11 +137,11 @@ class _Tile:
         for dimension in loop(0, self._size):
             summed += abs(floats.line(dimension))
             largest.set(maximum(largest, abs(floats.line(dimension))))
-        step = _step_for(summed, largest)
+        step = _quantisation_step(summed, largest)
         for pair in loop(0, self._size // 2):
             self._queries.set_line(pair, paired(*(nearest(floats.line(2 * pair + odd), 1 / step) for odd in (0, 1))))
         self._scale.set_line(0, step * scale)
-        self._highest.set_line(0, filled_line(UNSEEN))
+        self._highest.set_line(0, filled_line(MASKED))
         self._total.set_line(0, filled_line(0))
         for dimension in loop(0, self._size):
             self._sums.set_line(dimension, filled_line(0))
@@ -149,28 +149,28 @@ class _Tile:
     def attend(self, chunk: _Chunk, scores: Lines) -> None:
         best = self._score(chunk, scores)
         highest = maximum(self._highest.line(0), best)
-        fade = exp(self._highest.line(0) - highest)
+        rescale = exp(self._highest.line(0) - highest)
         total = filled_line(0)
         exponentiate(scores, chunk.length, highest, total)
         self._highest.set_line(0, highest)
-        self._total.set_line(0, multiply_add(self._total.line(0), fade, total))
+        self._total.set_line(0, multiply_add(self._total.line(0), rescale, total))
 
-        step = _step_for(total, exp(best - highest))
-        scores.set_line(chunk.length, filled_line(0))  # the partner of an odd key
+        step = _quantisation_step(total, exp(best - highest))
+        scores.set_line(chunk.length, filled_line(0))  # pairs with the last key if the length is odd
         for key in loop(0, chunk.length, 2):
             scores.set_line(key // 2, paired(*(nearest(scores.line(key + odd), 1 / step) for odd in (0, 1))))
-        self._add_values(chunk, scores, _halves(step * chunk.value_scale), _halves(fade))
+        self._add_values(chunk, scores, _halves(step * chunk.value_scale), _halves(rescale))
 
     def store(self, out: Floats, count: Value, stride: int) -> None:
-        share = 1 / self._total.line(0)
+        inverse_total = 1 / self._total.line(0)
         for dimension in loop(0, self._size):
-            self._sums.set_line(dimension, self._sums.line(dimension) * share)
+            self._sums.set_line(dimension, self._sums.line(dimension) * inverse_total)
         lines_to_rows(self._sums, count, self._size, out, stride)
 
     def _score(self, chunk: _Chunk, scores: Lines) -> Value:
-        """Writes a line for each key. Returns each query's best score among them."""
+        """Writes a line of scores for each key, and returns each query's best score."""
         height = target().tile_rows
-        best = filled_line(UNSEEN)
+        best = filled_line(MASKED)
         for key in loop(0, chunk.length, height):
             tile = new_tile(height, "i32")
             for pair in loop(0, self._size // 2):
@@ -183,8 +183,8 @@ class _Tile:
                 best.set(maximum(best, line))
         return best
 
-    def _add_values(self, chunk: _Chunk, weights: Lines, scale: list[Value], fade: list[Value]) -> None:
-        """sums = sums × fade + values × weights × scale"""
+    def _add_values(self, chunk: _Chunk, weights: Lines, scale: list[Value], rescale: list[Value]) -> None:
+        """sums = sums × rescale + values × weights × scale"""
         height = tile_height(self._size)
         for first in loop(0, self._size, height):
             tile = new_tile(height, "i32")
@@ -193,11 +193,11 @@ class _Tile:
                 add_outer_product(tile, lambda row: chunk.value_pair(pair, first + row), codes, multiply_add_pairs)  # noqa: B023
             for row, products in enumerate(tile):
                 added = [half.to("float") * factor for half, factor in zip(products, scale, strict=True)]
-                self._sums.set_line(first + row, *map(multiply_add, self._sums.halves(first + row), fade, added))
+                self._sums.set_line(first + row, *map(multiply_add, self._sums.halves(first + row), rescale, added))
 
 
-def _step_for(summed: Value, largest: Value) -> Value:
-    """The finest in which numbers can be counted, given the sum of their sizes and the largest. NaN if the sum is."""
+def _quantisation_step(summed: Value, largest: Value) -> Value:
+    """The finest step at which the codes fit, given the sum and the largest of the magnitudes. NaN if the sum is."""
     return maximum(summed * (1 / _CODE_SUM), largest * (1 / (LARGEST_CODE - 1)))
 
 

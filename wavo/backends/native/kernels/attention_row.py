@@ -1,102 +1,95 @@
-"""Attention of one head of one row, with an online softmax. It waits on memory, so it reads everything once.
+"""Attention of one head of one row, with an online softmax. It is memory-bound, so it reads everything once.
 
-A search's beams attend to the same audio. The first one's task takes the others along, so that they share each read.
+A search's beams attend to the same audio, so the first beam's task computes the next few too, and they share each read.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from wavo.backends.native.kernels.parts.caches import SPARE_SLOTS, Slot, keys_and_values
-from wavo.backends.native.kernels.parts.functions import UNSEEN, capped, exp, nearest, sunk
+from wavo.backends.native.kernels.parts.functions import MASKED, capped, exp, lane_numbers, nearest, sink_weight
 from wavo.backends.native.kernels.parts.records import Lineage, Table
 from wavo.backends.native.kernels.parts.tiles import joined, multiply_add_pairs
 from wavo.backends.native.language.arrays import Bytes, Floats, Words
 from wavo.backends.native.language.control import Kernel, Task, loop, vectors_of, when
-from wavo.backends.native.language.values import (
-    Type,
-    Value,
-    Variable,
-    constants,
-    maximum,
-    minimum,
-    multiply_add,
-    select,
-    zeros,
-)
+from wavo.backends.native.language.values import Type, Value, Variable, maximum, minimum, multiply_add, select, zeros
 from wavo.backends.native.language.writer import target
 from wavo.backends.native.targets import Target
 from wavo.graph.ops import Heads
 
-# A few rows' queries for one head, and their scores against a chunk of keys that all of them see.
+_SlotAt = Callable[[Value], Slot]  # gives the slot at an index in the current chunk of keys
+_CHUNK = 256  # keys scored at a time
+_SHARED_ROWS = 4  # rows that one task handles together, if they see the same keys
+_PREFETCH_BYTES = 4096  # how far ahead keys and values are prefetched
+_PART = 8  # values in one part of an integer query: as many 16-bit integers as fill four lanes
 
-SlotAt = Callable[[Value], Slot]  # by a key's place in its chunk
-_PART = 8  # 16-bit integers in four lanes
 
+class _FloatQueries:
+    """A few rows' queries for one head, to be scored against keys that all those rows see."""
 
-class FloatQueries:
     def __init__(self, heads: Heads, queries: Sequence[Floats]) -> None:
         self._parts = vectors_of(heads.size)
         self._queries = [
             [each.vector(at, lanes).padded() * heads.scale for at, lanes in self._parts] for each in queries
         ]
 
-    def score(self, key_at: SlotAt, length: Value, scores: Sequence[Floats]) -> None:
+    def score(self, key_at: _SlotAt, length: Value, scores: Sequence[Floats]) -> None:
         for index in loop(0, length):
             slot = key_at(index)
             key = [slot.unscaled(at, lanes).padded() for at, lanes in self._parts]
-            for query, own in zip(self._queries, scores, strict=True):
+            for query, row_scores in zip(self._queries, scores, strict=True):
                 products = zeros()
                 for query_part, key_part in zip(query, key, strict=True):
                     products = multiply_add(query_part, key_part, products)
-                own[index] = slot.scaled(products.sum())
+                row_scores[index] = slot.scaled(products.sum())
 
 
-class IntegerQueries:
-    """For compact keys, which it multiplies as they lie.
+class _IntegerQueries:
+    """The same queries as 16-bit integers, which are multiplied by compact keys without converting the keys.
 
-    Each row has four lanes of a vector, and eight of a key's values at a time are loaded into every row's.
+    Each row has four lanes of a vector. Eight of a key's values at a time are loaded into every row's lanes.
     """
 
     def __init__(self, heads: Heads, queries: Sequence[Floats]) -> None:
-        self._together = target().lanes // 4  # rows in a vector
+        self._vector_rows = target().lanes // 4  # rows in a vector
         rounded = [_rounded(query, heads.size) for query in queries]
-        rounded += rounded[-1:] * (-len(rounded) % self._together)
+        rounded += rounded[-1:] * (-len(rounded) % self._vector_rows)
         self._groups = []
-        for first in range(0, len(rounded), self._together):
-            parts, scales = zip(*rounded[first : first + self._together], strict=True)
+        for first in range(0, len(rounded), self._vector_rows):
+            parts, scales = zip(*rounded[first : first + self._vector_rows], strict=True)
             codes = [joined(list(part)) for part in zip(*parts, strict=True)]
             self._groups.append((codes, joined([scale.spread(4) for scale in scales]) * heads.scale))
 
-    def score(self, key_at: SlotAt, length: Value, scores: Sequence[Floats]) -> None:
-        """Four keys at a time, and so up to three too many."""
+    def score(self, key_at: _SlotAt, length: Value, scores: Sequence[Floats]) -> None:
+        """Scores four keys at a time, and so up to three past `length`."""
         for first in loop(0, length, 4):
             slots = [key_at(first + index) for index in range(4)]
             for number, (codes, scales) in enumerate(self._groups):
                 by_row = _sums_of_fours([self._products(slot, codes) for slot in slots]) * scales
-                for row, own in enumerate(scores[number * self._together :][: self._together]):
-                    own[first] = by_row.shuffled(range(4 * row, 4 * row + 4))
+                for row, row_scores in enumerate(scores[number * self._vector_rows : (number + 1) * self._vector_rows]):
+                    row_scores[first] = by_row.shuffled(range(4 * row, 4 * row + 4))
 
     def _products(self, slot: Slot, codes: Sequence[Value]) -> Value:
-        """What lies past the key's end meets zeros."""
+        """Four partial dot products with the key for each row. Values read past the key's end are multiplied by 0."""
         total = zeros("i32")
         for index, part in enumerate(codes):
             key = slot.start.load(2 * _PART * index, Type("i32", 4))
-            total = multiply_add_pairs(part, key.shuffled([0, 1, 2, 3] * self._together), total)
+            total = multiply_add_pairs(part, key.shuffled([0, 1, 2, 3] * self._vector_rows), total)
         return slot.scaled(total.to("float"))
 
 
 def _rounded(query: Floats, size: int) -> tuple[list[Value], Value]:
-    """Its parts as integers, and their scale. Those that meet in a lane add up to under 2^16, so no sum overflows."""
+    """Returns the query's parts as 16-bit integers, and their scale."""
     parts = [query.vector(at, min(size - at, _PART)).shuffled(range(_PART)) for at in range(0, size, _PART)]
-    sizes = sum(map(abs, parts[1:]), abs(parts[0]))
-    largest = maximum(sizes.max(), 1e-30) + (sizes - sizes).sum()  # NaN if a value is not finite
-    factor = (2**15 - len(parts)) / largest
+    magnitudes = sum(map(abs, parts[1:]), abs(parts[0]))
+    largest = maximum(magnitudes.max(), 1e-30) + (magnitudes - magnitudes).sum()  # NaN if a value is not finite
+    factor = (2**15 - len(parts)) / largest  # a lane's codes then sum to under 2^16, so no dot product overflows
     codes = [nearest(part, factor).to("i16").bits_as("i32") for part in parts]
     return codes, 1 / factor
 
 
 def _sums_of_fours(vectors: Sequence[Value]) -> Value:
-    """In each four lanes, the sums of those lanes in each of the four vectors."""
+    """Sums each group of four lanes in four vectors. In the result, lane i of a group is its sum in vector i."""
     lanes = target().lanes
 
     def folded(a: Value, b: Value) -> Value:
@@ -104,11 +97,6 @@ def _sums_of_fours(vectors: Sequence[Value]) -> Value:
         return a.shuffled(evens, b) + a.shuffled([lane + 1 for lane in evens], b)
 
     return folded(folded(vectors[0], vectors[1]), folded(vectors[2], vectors[3]))
-
-
-_CHUNK = 256  # keys scored at a time
-_TOGETHER = 4  # rows
-_AHEAD = 4096  # bytes on their way from memory
 
 
 @dataclass(frozen=True)
@@ -119,7 +107,7 @@ class AttentionRow(Kernel):
     has_lineage: bool = False
 
     def scratch_bytes(self, target: Target) -> int:
-        return _CHUNK * (4 * _TOGETHER + 8)
+        return _CHUNK * (4 * _SHARED_ROWS + 8)
 
     def write(
         self,
@@ -139,21 +127,21 @@ class AttentionRow(Kernel):
         keys, values = keys_and_values(cache, slots, heads, self.is_compact, head)
 
         scratch = task.scratch.view(Floats)
-        ancestors = (scratch + _CHUNK * _TOGETHER).view(Words)
-        form = IntegerQueries if self.is_compact and target().has_integer_products else FloatQueries
+        ancestors = (scratch + _CHUNK * _SHARED_ROWS).view(Words)
+        queries_class = _IntegerQueries if self.is_compact and target().has_integer_products else _FloatQueries
 
         def attend(rows: Sequence[Value]) -> None:
             places = [(each * heads.count + head) * heads.size for each in rows]
-            queries = form(heads, [source + place for place in places])
+            queries = queries_class(heads, [source + place for place in places])
             softmaxes = [_Softmax(heads, scratch + index * _CHUNK) for index in range(len(rows))]
             low, high = table.visible(row, heads)
             for first in loop(low, high, _CHUNK):
                 length = minimum(high - first, _CHUNK)
-                key_at, value_at = _in_a_row(keys + first), _in_a_row(values + first)
+                key_at, value_at = _consecutive(keys + first), _consecutive(values + first)
                 if self.has_lineage:
                     _list_ancestors(table, row, lineage, first, length, slots - SPARE_SLOTS, ancestors)
                     is_first_beam = (table.get(row, "slot") + 1).equals(high)
-                    with when(is_first_beam):  # the others have much the same ancestors
+                    with when(is_first_beam):  # the other beams have much the same ancestors
                         for index in loop(0, length):
                             (keys + ancestors[index]).prefetch()
                             (values + ancestors[index]).prefetch()
@@ -168,10 +156,10 @@ class AttentionRow(Kernel):
         if not heads.cross:
             attend([row])
             return
-        first, last = (table.last_alike(row, heads, step, count) for step in (-1, 1))
-        with when(((row - first) % _TOGETHER).equals(0)):
+        first, last = (table.last_with_same_keys(row, heads, step, count) for step in (-1, 1))
+        with when(((row - first) % _SHARED_ROWS).equals(0)):
             with when(last > row):
-                attend([minimum(row + index, last) for index in range(_TOGETHER)])
+                attend([minimum(row + index, last) for index in range(_SHARED_ROWS)])
             with when(last.equals(row)):
                 attend([row])
 
@@ -184,61 +172,63 @@ class _Softmax:
         self.scores = scores
         self._soft_cap = heads.soft_cap
         self.sums = [Variable(zeros()) for _ in self.parts]
-        self._highest = Variable(UNSEEN)
+        self._highest = Variable(MASKED)
         self._total = Variable(zeros())
 
     def weigh(self, length: Value) -> None:
-        """Turns the scores into weights, to a whole number of vectors."""
+        """Turns the scores into softmax numerators, padded to whole vectors, and rescales the earlier sums to match."""
         lanes = target().lanes
         highest = Variable(zeros() + self._highest)
         for first in loop(0, length, lanes):
-            is_key = constants(range(lanes), "i32") < (length - first).to("i32")
-            self.scores[first] = seen = select(is_key, capped(self.scores.vector(first), self._soft_cap), UNSEEN)
-            highest.set(maximum(highest, seen))
-        fade = exp(self._highest - (peak := highest.max()))
+            is_key = lane_numbers(lanes) < (length - first).to("i32")
+            self.scores[first] = scores = select(is_key, capped(self.scores.vector(first), self._soft_cap), MASKED)
+            highest.set(maximum(highest, scores))
+        peak = highest.max()
+        rescale = exp(self._highest - peak)
         self._highest.set(peak)
-        for faded in (self._total, *self.sums):
-            faded.set(faded * fade)
+        for running_sum in (self._total, *self.sums):
+            running_sum.set(running_sum * rescale)
         for first in loop(0, length, lanes):
             self.scores[first] = weights = exp(self.scores.vector(first) - peak)
             self._total += weights
 
     def store(self, out: Floats, sink: Value | None) -> None:
-        share = 1 / (self._total.sum() if sink is None else self._total.sum() + sunk(sink, self._highest))
+        total = self._total.sum()
+        inverse_total = 1 / (total if sink is None else total + sink_weight(sink, self._highest))
         for part, (at, lanes) in zip(self.sums, self.parts, strict=True):
-            out[at] = (part * share).shuffled(range(lanes))
+            out[at] = (part * inverse_total).shuffled(range(lanes))
 
 
 def _list_ancestors(
     table: Table, row: Value, lineage: Lineage, first: Value, length: Value, slots: Value, out: Words
 ) -> None:
-    """The slots in which some of a beam's keys lie. The host cannot check the lineage, so they are clamped here."""
+    """Writes the slots of `length` of a beam's keys. The host cannot check the lineage, so slots are clamped here."""
     fork, slot, end = (table.get(row, column) for column in ("fork", "slot", "end"))
     for key in loop(first, first + length):
         inherited = minimum(maximum(lineage.get(slot - (end - 1 - key), "slot"), 0), slots - 1)
         out[key - first] = select(key < fork, key, select(key < end - 1, inherited, slot))
 
 
-def _in_a_row(first: Slot) -> SlotAt:
+def _consecutive(first: Slot) -> _SlotAt:
     def slot_at(index: Value) -> Slot:
-        (first + index).prefetch(_AHEAD)
+        (first + index).prefetch(_PREFETCH_BYTES)
         return first + index
 
     return slot_at
 
 
-def _listed(first: Slot, slots: Words) -> SlotAt:
+def _listed(first: Slot, slots: Words) -> _SlotAt:
     return lambda index: first + slots[index]
 
 
-def _add_values(softmaxes: Sequence[_Softmax], value_at: SlotAt, length: Value) -> None:
-    """As many columns at a time as have room in the registers for every row's sums."""
+def _add_values(softmaxes: Sequence[_Softmax], value_at: _SlotAt, length: Value) -> None:
+    """Adds the weighted values to each row's sums, taking as many columns at a time as fit the registers."""
     parts = list(enumerate(softmaxes[0].parts))
-    most = max(target().registers * 5 // 8 // len(softmaxes), 1)
-    for first in range(0, len(parts), most):
+    step = max(target().registers * 5 // 8 // len(softmaxes), 1)
+    for first in range(0, len(parts), step):
         for index in loop(0, length):
             slot = value_at(index)
-            value = {part: slot.scaled(slot.unscaled(at, lanes).padded()) for part, (at, lanes) in parts[first:][:most]}
+            value = {part: slot.scaled(slot.unscaled(at, lanes).padded()) for part, (at, lanes) in parts[first:][:step]}
             for softmax in softmaxes:
                 for part, vector in value.items():
                     softmax.sums[part].set(multiply_add(softmax.scores[index], vector, softmax.sums[part]))

@@ -1,10 +1,13 @@
-"""Attention of many rows, a query to a lane: with an online softmax, or as a map of its weights."""
+"""Attention of many rows, one query to a lane: with an online softmax, or as a map of the attention weights.
+
+Keys are read one number at a time, so any head size fills the vectors, and a softmax needs no sum across lanes.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from wavo.backends.native.kernels.parts.caches import Slot, keys_and_values
-from wavo.backends.native.kernels.parts.functions import UNSEEN, capped, exp, sunk
+from wavo.backends.native.kernels.parts.functions import MASKED, capped, exp, sink_weight
 from wavo.backends.native.kernels.parts.records import Table
 from wavo.backends.native.kernels.parts.tiles import add_outer_product, lines_to_rows, new_tile, rows_to_lines
 from wavo.backends.native.language.arrays import Bytes, Floats
@@ -24,14 +27,12 @@ from wavo.backends.native.language.writer import target
 from wavo.backends.native.targets import Target
 from wavo.graph.ops import Heads
 
-# Many rows' queries for one head, one to a lane, and their scores against a chunk of keys.
-# Keys are then read one number at a time, so any head size fills the vectors, and a softmax needs no sum across lanes.
-# A line is one number for each query.
-
-CHUNK = 96  # keys scored at a time; a multiple of every target's tile
+CHUNK = 96  # keys scored at a time; a multiple of every target's `tile_rows`
 
 
 class Lines(Floats):
+    """An array of lines. A line has one number for each of a tile's queries, and is two vectors long."""
+
     def line(self, index: Index) -> Value:
         return self.vector(index * target().panel, target().panel)
 
@@ -39,7 +40,7 @@ class Lines(Floats):
         return [self.vector(index * target().panel + at) for at in (0, target().lanes)]
 
     def set_line(self, index: Index, *vectors: Value) -> None:
-        """From the whole line, or from its halves."""
+        """Stores a line, given whole or as its two halves."""
         for half, vector in enumerate(vectors):
             self[index * target().panel + half * target().lanes] = vector
 
@@ -47,8 +48,8 @@ class Lines(Floats):
         return self + count * target().panel
 
 
-def sequences(table: Table, heads: Heads, first: Value, stop: Value) -> Iterator[tuple[Value, Value]]:
-    """Loops over the first row and the count of each sequence's rows. Apart, none can get a NaN from another."""
+def _sequences(table: Table, heads: Heads, first: Value, stop: Value) -> Iterator[tuple[Value, Value]]:
+    """Yields (first row, count) for each sequence. They are computed apart, so that one's NaN cannot reach another."""
     column = "audio_start" if heads.cross else "start"
     start = Variable(first)
     with repeat_while(lambda: start < stop):
@@ -61,20 +62,20 @@ def sequences(table: Table, heads: Heads, first: Value, stop: Value) -> Iterator
 
 
 @dataclass(frozen=True)
-class Queries:
+class _Queries:
     heads: Heads
-    scratch: Lines  # the queries; the slots [low, high) that each sees; room for a chunk of keys or values
+    scratch: Lines  # one head's queries, then the slots [low, high) that each sees, then a chunk of keys or values
 
     @staticmethod
     def scratch_lines(heads: Heads, target: Target) -> int:
         return heads.size + 2 + -(-CHUNK * heads.size // target.panel)
 
     @property
-    def room(self) -> Floats:
+    def chunk_buffer(self) -> Floats:
         return self.scratch.after(self.heads.size + 2)
 
     def load(self, table: Table, first: Value, count: Value, queries: Floats) -> tuple[Value, Value]:
-        """Returns the slots that any of the rows sees. Spare lanes repeat the last row."""
+        """Loads `count` queries; spare lanes repeat the last. Returns the range of slots that any of them sees."""
         heads = self.heads
         bounds = self.scratch.after(self.heads.size)
         rows_to_lines(lambda row: queries + row * (heads.count * heads.size), count, heads.size, self.scratch.after)
@@ -90,10 +91,10 @@ class Queries:
         return least, most
 
     def score(self, keys: Slot, first_key: Value, length: Value, scores: Lines, highest: Variable) -> None:
-        """Writes a line for each key, up to a whole tile of them, and raises `highest` to each query's best."""
+        """Writes a line of scores for each key, padded to whole tiles, and raises `highest` to each query's best."""
         size = self.heads.size
         height = target().tile_rows
-        floats = (keys + first_key).as_floats(length, self.room)
+        floats = (keys + first_key).as_floats(length, self.chunk_buffer)
         for key in loop(0, length, height):
             tile = new_tile(height)
             for dimension in loop(0, size):
@@ -104,7 +105,7 @@ class Queries:
         low, high = (self.scratch.after(size + line).load(0, Type("i32", target().panel)) for line in (0, 1))
         for key in loop(0, length):
             slot = (first_key + key).to("i32")
-            line = select((low <= slot) & (high > slot), capped(scores.line(key), self.heads.soft_cap), UNSEEN)
+            line = select((low <= slot) & (high > slot), capped(scores.line(key), self.heads.soft_cap), MASKED)
             scores.set_line(key, line)
             highest.set(maximum(highest, line))
 
@@ -122,11 +123,8 @@ def exponentiate(scores: Lines, length: Value, highest: Value, total: Variable) 
 
 
 def tile_height(size: int) -> int:
-    """The most dimensions of a head whose sums fit the registers, and that divide it."""
+    """The largest divisor of the head size for which a tile's sums fit the registers."""
     return max(rows for rows in range(1, (target().registers - 4) // 2 + 1) if size % rows == 0)
-
-
-# Attention of one head of many rows, with an online softmax.
 
 
 @dataclass(frozen=True)
@@ -136,7 +134,7 @@ class AttentionTile(Kernel):
     has_sinks: bool = False
 
     def scratch_bytes(self, target: Target) -> int:
-        return 4 * target.panel * (self.heads.size + CHUNK + 1 + Queries.scratch_lines(self.heads, target))
+        return 4 * target.panel * (self.heads.size + CHUNK + 1 + _Queries.scratch_lines(self.heads, target))
 
     def write(
         self,
@@ -149,49 +147,47 @@ class AttentionTile(Kernel):
         sinks: Floats,
         out: Floats,
     ) -> None:
+        """Computes one head's attention for one tile of rows, with an online softmax."""
         heads = self.heads
         panel = target().panel
         sums = task.scratch.view(Lines)
         scores = sums.after(heads.size)
-        fade = scores.after(CHUNK)
-        queries = Queries(heads, fade.after(1))
+        rescale = scores.after(CHUNK)
+        queries = _Queries(heads, rescale.after(1))
         tiles = (count + panel - 1) // panel
         head = task.number // tiles
         top = task.number % tiles * panel
         keys, values = keys_and_values(cache, slots, heads, self.is_compact, head)
 
-        for first, rows in sequences(table, heads, top, minimum(top + panel, count)):
+        for first, rows in _sequences(table, heads, top, minimum(top + panel, count)):
             place = (first * heads.count + head) * heads.size
             low, high = queries.load(table, first, rows, source + place)
-            highest, total = filled_line(UNSEEN), filled_line(0)
+            highest, total = filled_line(MASKED), filled_line(0)
             for dimension in loop(0, heads.size):
                 sums.set_line(dimension, total)
             for key in loop(low, high, CHUNK):
                 length = minimum(high - key, CHUNK)
                 before = Variable(highest)
                 queries.score(keys, key, length, scores, highest)
-                fade.set_line(0, exp(before - highest))
-                total.set(total * fade.line(0))
+                rescale.set_line(0, exp(before - highest))
+                total.set(total * rescale.line(0))
                 exponentiate(scores, length, highest, total)
-                self._add_values(sums, fade, scores, (values + key).as_floats(length, queries.room), length)
-            share = 1 / (total + sunk(sinks[head], highest) if self.has_sinks else total)
+                self._add_values(sums, rescale, scores, (values + key).as_floats(length, queries.chunk_buffer), length)
+            inverse_total = 1 / (total + sink_weight(sinks[head], highest) if self.has_sinks else total)
             for dimension in loop(0, heads.size):
-                sums.set_line(dimension, sums.line(dimension) * share)
+                sums.set_line(dimension, sums.line(dimension) * inverse_total)
             lines_to_rows(sums, rows, heads.size, out + place, heads.count * heads.size)
 
-    def _add_values(self, sums: Lines, fade: Lines, weights: Lines, values: Floats, length: Value) -> None:
-        """sums = sums × fade + values × weights"""
+    def _add_values(self, sums: Lines, rescale: Lines, weights: Lines, values: Floats, length: Value) -> None:
+        """sums = sums × rescale + values × weights"""
         size = self.heads.size
         height = tile_height(size)
         for dimension in loop(0, size, height):
             tile = new_tile(height)
             for key in loop(0, length):
                 add_outer_product(tile, (values + (key * size + dimension)).__getitem__, weights.halves(key))
-            for row, added in enumerate(tile):
-                sums.set_line(dimension + row, *map(multiply_add, sums.halves(dimension + row), fade.halves(0), added))
-
-
-# The cross-attention weights of many rows, summed over some heads.
+            for row, new in enumerate(tile):
+                sums.set_line(dimension + row, *map(multiply_add, sums.halves(dimension + row), rescale.halves(0), new))
 
 
 @dataclass(frozen=True)
@@ -201,7 +197,7 @@ class AttentionMap(Kernel):
     width: int
 
     def scratch_bytes(self, target: Target) -> int:
-        return 4 * target.panel * (2 * self.width + CHUNK + Queries.scratch_lines(self.heads, target))
+        return 4 * target.panel * (2 * self.width + CHUNK + _Queries.scratch_lines(self.heads, target))
 
     def write(
         self,
@@ -215,22 +211,23 @@ class AttentionMap(Kernel):
         stop_head: Value,
         out: Floats,
     ) -> None:
+        """Sums the cross-attention weights of one tile of rows over the heads [first_head, stop_head)."""
         heads = self.heads
         top = task.number * target().panel
         sums = task.scratch.view(Lines)
         scores = sums.after(self.width)
-        queries = Queries(heads, scores.after(self.width + CHUNK))
-        for first, rows in sequences(table, heads, top, minimum(top + target().panel, count)):
+        queries = _Queries(heads, scores.after(self.width + CHUNK))
+        for first, rows in _sequences(table, heads, top, minimum(top + target().panel, count)):
             for key in loop(0, self.width):
                 sums.set_line(key, filled_line(0))
             for head in loop(first_head, stop_head):
                 keys, _ = keys_and_values(cache, slots, heads, self.is_compact, head)
                 low, high = queries.load(table, first, rows, source + (first * heads.count + head) * heads.size)
-                highest, total = filled_line(UNSEEN), filled_line(0)
+                highest, total = filled_line(MASKED), filled_line(0)
                 for key in loop(low, high, CHUNK):
                     queries.score(keys, key, minimum(high - key, CHUNK), scores.after(key - low), highest)
                 exponentiate(scores, high - low, highest, total)
-                share = 1 / total
+                inverse_total = 1 / total
                 for key in loop(0, high - low):
-                    sums.set_line(key, multiply_add(scores.line(key), share, sums.line(key)))
+                    sums.set_line(key, multiply_add(scores.line(key), inverse_total, sums.line(key)))
             lines_to_rows(sums, rows, self.width, out + first * self.width, self.width)

@@ -16,13 +16,13 @@ from wavo.graph.search import DEAD
 
 
 class _Extensions(Records):
-    """Scratch: each live beam with each of its candidates."""
+    """Scratch, with a record for each extension: a live beam followed by one of its candidate tokens."""
 
     layout = np.dtype(
         [
             *((field, np.float32) for field in ("score", "after_refund", "logprob", "bonus")),
             *((field, np.int32) for field in ("parent", "token", "state", "is_taken")),
-            # These are lists by rank or by beam, and say nothing of their own record.
+            # Separate arrays that borrow the records: the first two are indexed by rank, the others by beam.
             *((field, np.int32) for field in ("by_score", "by_after_refund", "growing", "past_slot", "past_token")),
         ]
     )
@@ -50,19 +50,21 @@ class BeamStep(Kernel):
         first = task.number
         status = Variable(search.NOT_RUN)
         with when(searches.get(first, "beams") > 0):
-            own = _Search(self, first, table, searches, lineage, out, task.scratch.view(_Extensions))
+            beams = _Search(self, first, table, searches, lineage, out, task.scratch.view(_Extensions))
             with when(table.get(first, "token") >= 0):
-                status.set(own.grow(source, edges if self.is_biased else None))
-            for beam in own.each_beam():
-                own.report(beam, "status", status)
+                status.set(beams.grow(source, edges if self.is_biased else None))
+            for beam in beams.each_beam():
+                beams.report(beam, "status", status)
             with when(status.equals(search.GROWING)):
-                own.advance()
+                beams.advance()
             with when(status.differs(search.GROWING)):
-                own.stand_still()
+                beams.skip_step()
         return status > search.GROWING
 
 
 class _Search:
+    """Writes the code of one search's step. The search's beams are consecutive rows, from `first` on."""
+
     def __init__(
         self,
         kernel: BeamStep,
@@ -80,20 +82,20 @@ class _Search:
         self._lineage = lineage
         self._out = out
         self._extensions = extensions
-        self._fork = table.get(first, "fork")
-        self._step = table.get(first, "end") - 1 - self._fork
-        self._record = table.get(first, "step")
-        self._best_mean = Variable(DEAD)
-        self._grown = Variable(0)
+        self._fork = table.get(first, "fork")  # the first slot after the prompt
+        self._step = table.get(first, "end") - 1 - self._fork  # counted from the start of the search
+        self._run_step = table.get(first, "step")  # counted from the start of this run
+        self._best_mean = Variable(DEAD)  # the mean score of the best finished hypothesis
+        self._grown = Variable(0)  # the number of extensions chosen to continue
 
     def each_beam(self) -> Iterator[Value]:
         return loop(0, self._setting("beams"))
 
     def report(self, beam: Index, field: str, value: Value) -> None:
-        self._out.set((self._first + beam) * MAX_STEPS + self._record, field, value)
+        self._out.set((self._first + beam) * MAX_STEPS + self._run_step, field, value)
 
     def grow(self, source: CandidateList, edges: Edges | None) -> Value:
-        """Chooses the extensions that go on, and returns the search's status."""
+        """Chooses the extensions that continue, and returns the search's status."""
         status = Variable(search.GROWING)
         for beam in self.each_beam():
             with when(source.get((self._first + beam) * self._kernel.candidates, "token").equals(NOT_FINITE)):
@@ -102,14 +104,15 @@ class _Search:
             count = self._extend(source, edges)
             self._rank(count, "score")
             self._rank(count, "after_refund")
-            self._take_in_turns(count)
+            self._take_alternately(count)
             status.set(search.OVER)
             with when(self._grown > 0):
-                leader = self._mean(self._extensions.get(0, "growing"))
+                leader = self._mean_score(self._extensions.get(0, "growing"))
                 status.set(select(self._best_mean >= leader, search.OVER, search.GROWING))
         return status
 
     def advance(self) -> None:
+        """Makes the chosen extensions the new beams. Any spare beam slots repeat the first, with a score of DEAD."""
         extensions = self._extensions
         table = self._table
         lineage = self._lineage
@@ -131,17 +134,18 @@ class _Search:
                 table.set(self._first + beam, column, extensions.get(chosen, column))
             table.advance(self._first + beam)
 
-    def stand_still(self) -> None:
+    def skip_step(self) -> None:
         for beam in self.each_beam():
             self._table.set(self._first + beam, "token", NOT_SAMPLED)
-            self._table.set(self._first + beam, "step", self._record + 1)
+            self._table.set(self._first + beam, "step", self._run_step + 1)
 
     def _extend(self, source: CandidateList, edges: Edges | None) -> Value:
         """Lists the extensions, and returns their number."""
         count = Variable(0)
         for parent in self.each_beam():
             row = self._first + parent
-            score, bonus = Variable(select(parent.equals(0), 0.0, DEAD)), Variable(self._setting("bonus"))
+            score = Variable(select(parent.equals(0), 0.0, DEAD))  # only the first beam is live in the first step
+            bonus = Variable(self._setting("bonus"))
             with when(self._step > 0):
                 for variable, field in ((score, "score"), (bonus, "bonus"), (self._best_mean, "best_mean")):
                     variable.set(self._lineage.get(self._node(parent, self._step - 1), field))
@@ -165,56 +169,60 @@ class _Search:
         return count
 
     def _rank(self, count: Value, field: str) -> None:
-        """By insertion, which gives every rank an extension even if some scores are NaN."""
+        """Sorts the extensions by `field`. An insertion sort fills every rank even if some scores are NaN."""
         extensions = self._extensions
         order = f"by_{field}"
         for index in loop(0, count):
             rank = Variable(index)
             extensions.set(rank, order, index)
 
-            def beats_the_one_before(rank: Value = rank, index: Value = index) -> Value:
+            def beats_previous(rank: Value = rank, index: Value = index) -> Value:
                 before = extensions.get(maximum(rank - 1, 0), order)
                 return (rank > 0) & (extensions.get(index, field) > extensions.get(before, field))
 
-            with repeat_while(beats_the_one_before):
+            with repeat_while(beats_previous):
                 extensions.set(rank, order, extensions.get(rank - 1, order))
                 rank += -1
             extensions.set(rank, order, index)
 
-    def _take_in_turns(self, count: Value) -> None:
+    def _take_alternately(self, count: Value) -> None:
+        """Takes extensions from the two rankings alternately, until every beam slot is filled."""
         extensions = self._extensions
-        turn = Variable(0)
-        with repeat_while(lambda: (turn < 2 * count) & (self._grown < self._setting("beams"))):
-            by_score, by_after_refund = (extensions.get(turn // 2, order) for order in ("by_score", "by_after_refund"))
-            index = select((turn % 2).equals(0), by_score, by_after_refund)
+        attempt = Variable(0)
+        with repeat_while(lambda: (attempt < 2 * count) & (self._grown < self._setting("beams"))):
+            by_score = extensions.get(attempt // 2, "by_score")
+            by_after_refund = extensions.get(attempt // 2, "by_after_refund")
+            index = select((attempt % 2).equals(0), by_score, by_after_refund)
             with when(extensions.get(index, "is_taken").equals(0)):
                 extensions.set(index, "is_taken", 1)
                 self._take(index)
-            turn += 1
+            attempt += 1
 
     def _take(self, index: Value) -> None:
+        """Gives an extension a beam slot, unless it ends its hypothesis. The best finished hypothesis is reported."""
         extensions = self._extensions
         ending, kept = self._ending(extensions.get(index, "parent"), extensions.get(index, "token"))
         with when(ending.equals(search.NO_ENDING)):
             extensions.set(self._grown, "growing", index)
             self._grown += 1
-        with when(ending.differs(search.NO_ENDING) & (self._mean(index) > self._best_mean)):
-            self._best_mean.set(self._mean(index))
+        with when(ending.differs(search.NO_ENDING) & (self._mean_score(index) > self._best_mean)):
+            self._best_mean.set(self._mean_score(index))
             self.report(0, "ending", ending)
             self.report(0, "kept", kept)
             for field in ("parent", "token", "logprob"):
                 self.report(0, f"final_{field}", extensions.get(index, field))
 
     def _ending(self, parent: Value, token: Value) -> tuple[Value, Value]:
-        """As `StopRules.ending`, for the parent's tokens and this one."""
+        """Why the parent's tokens and this one end, if they do, and how many to keep. See `StopRules.ending`."""
         count = self._step + 1
         is_last = count >= self._setting("max_tokens")
-        ending, kept = Variable(select(is_last, search.MAX_TOKENS, search.NO_ENDING)), Variable(count)
+        ending = Variable(select(is_last, search.MAX_TOKENS, search.NO_ENDING))
+        kept = Variable(count)
         with when(is_among(token, self._kernel.end_tokens)):
             ending.set(search.END_TOKEN)
             kept.set(self._step)
 
-        def from_the_end(back: Value) -> Value:
+        def token_from_end(back: Value) -> Value:
             earlier = self._lineage.get(self._node(parent, maximum(self._step - back, 0)), "token")
             return select(back > 0, earlier, token)
 
@@ -224,7 +232,7 @@ class _Search:
                 repeated = Variable(0)
 
                 def repeats(size: Value = size, repeated: Value = repeated) -> Value:
-                    return (repeated + size < count) & from_the_end(repeated).equals(from_the_end(repeated + size))
+                    return (repeated + size < count) & token_from_end(repeated).equals(token_from_end(repeated + size))
 
                 with repeat_while(repeats):
                     repeated += 1
@@ -246,7 +254,7 @@ class _Search:
             for field in ("slot", "token"):
                 self._lineage.set(self._node(beam, step), field, extensions.get(parent, f"past_{field}"))
 
-    def _mean(self, index: Value) -> Value:
+    def _mean_score(self, index: Value) -> Value:
         return self._extensions.get(index, "score") / (self._step + 1).to("float")
 
     def _node(self, beam: Value, step: Value) -> Value:

@@ -1,4 +1,4 @@
-"""A chain of `graph/ops.py`. A task prepares a block of rows, multiplies it by some panels, and finishes them."""
+"""The kernel of `ops.Chain`. A task prepares a block of rows, multiplies it by some panels, and runs the epilogue."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,39 +14,41 @@ from wavo.backends.native.language.writer import target
 from wavo.backends.native.targets import Target
 from wavo.graph.ops import ROPE_STEPS, Activation, Function
 
-# The last stages of a chain, on results that are still in the registers: activation, residual, rotation, store.
+_LINE_FLOATS = 16  # floats in a cache line
 
 
-class Outputs(NamedTuple):
-    """What a block of rows writes to. Rows are counted from `first`."""
+class _Outputs(NamedTuple):
+    """The operands of the epilogue for one block of rows. Rows are counted from `first`."""
 
     table: Table
     first: Value
     residual: Floats
-    turns: Floats  # scratch
+    rope_factors: Floats  # scratch, which `Epilogue.prepare_rope` fills
     cache: Floats
     cache_slots: Value
     out: Floats
 
 
-class Place(NamedTuple):
-    """What a column's results have in common, whatever the row."""
+class _Place(NamedTuple):
+    """The addressing that a column's results share, whatever their row."""
 
     column: Value
-    start: Floats  # where it goes in row 0 of the output, or in slot 0 of the cache
-    turn: Value  # its index among a row's rotary factors
+    start: Floats  # the column's address in row 0 of the output, or in slot 0 of the cache
+    rope_index: Value  # the column's index among a row's RoPE factors
 
 
 @dataclass(frozen=True)
 class Epilogue:
+    """The last stages of a chain, applied to results while they are in registers: activation, residual, RoPE, store."""
+
     columns: int
-    lanes: int  # finished at a time; no vector crosses the edge of a weight or a head, so none needs a mask
+    lanes: int  # columns finished at a time; no vector crosses the edge of a weight or a head, so none needs a mask
     activation: Activation | None
     has_residual: bool
     cache_width: int  # 0 without a store
-    cache_head: int
-    rotary_head: int  # 0 without a rotary
-    turned: int  # values at the front of each head
+    cache_head: int  # the cache's head size
+    rotary_head: int  # RoPE's head size; 0 without RoPE
+    rotated: int  # the number of values at the front of each head that RoPE rotates
 
     @property
     def width(self) -> int:
@@ -54,39 +56,40 @@ class Epilogue:
 
     @property
     def rope_floats(self) -> int:
-        """For one row: cosines for a head and for a vector that stays as it is, then their sines."""
+        """The number of a row's RoPE factors: a head's cosines, a vector's worth at angle 0, then the sines of both."""
         return 2 * (self.rotary_head + self.lanes) if self.rotary_head else 0
 
-    def prepare_rope(self, outputs: Outputs, rows: Value, rope_table: Floats) -> None:
+    def prepare_rope(self, outputs: _Outputs, rows: Value, rope_table: Floats) -> None:
         if not self.rotary_head:
             return
         for row in loop(0, rows):
             position = outputs.table.get(outputs.first + row, "position")
-            cosines = outputs.turns + row * self.rope_floats
+            cosines = outputs.rope_factors + row * self.rope_floats
             sines = cosines + self.rope_floats // 2
-            fine = rope_table + abs(position) % ROPE_STEPS * self.turned
-            coarse = rope_table + (ROPE_STEPS + abs(position) // ROPE_STEPS) * self.turned
-            for at, lanes in strips(self.turned):
-                (cos_a, sin_a), (cos_b, sin_b) = (_doubled(angles.vector(at, lanes)) for angles in (fine, coarse))
+            fine = rope_table + abs(position) % ROPE_STEPS * self.rotated
+            coarse = rope_table + (ROPE_STEPS + abs(position) // ROPE_STEPS) * self.rotated
+            for at, lanes in strips(self.rotated):
+                cos_a, sin_a = _cosines_and_sines(fine.vector(at, lanes))  # the position's angle is a + b
+                cos_b, sin_b = _cosines_and_sines(coarse.vector(at, lanes))
                 signs = constants([-1, 1] * (lanes // 2), "float") * select(position < 0, -1.0, 1.0)
                 cosines[at] = cos_a * cos_b - sin_a * sin_b
                 sines[at] = (sin_a * cos_b + cos_a * sin_b) * signs
-            for at, lanes in strips(self.rope_floats // 2 - self.turned):
-                cosines[self.turned + at] = constant(1, Type("float", lanes))
-                sines[self.turned + at] = constant(0, Type("float", lanes))
+            for at, lanes in strips(self.rope_floats // 2 - self.rotated):
+                cosines[self.rotated + at] = constant(1, Type("float", lanes))
+                sines[self.rotated + at] = constant(0, Type("float", lanes))
 
-    def place(self, outputs: Outputs, column: Value) -> Place:
+    def place(self, outputs: _Outputs, column: Value) -> _Place:
         start = outputs.out + column
-        turn = constant(0)
+        rope_index = constant(0)
         if self.cache_width:
             in_cache = caches.first_slot(outputs.cache, outputs.cache_slots, self.cache_head, column - self.width)
             start = Floats(select(column < self.width, start.pointer, in_cache.pointer))
         if self.rotary_head:
             is_value = column >= self.columns - self.cache_width // 2
-            turn = select(is_value, self.rotary_head, column % self.rotary_head)
-        return Place(column, start, turn)
+            rope_index = select(is_value, self.rotary_head, column % self.rotary_head)
+        return _Place(column, start, rope_index)
 
-    def finish(self, outputs: Outputs, row: Value, place: Place, y: Value) -> None:
+    def finish(self, outputs: _Outputs, row: Value, place: _Place, y: Value) -> None:
         index = outputs.first + row
         if self.activation:
             scale = self.activation.scale
@@ -94,38 +97,37 @@ class Epilogue:
         if self.has_residual:
             y += outputs.residual.vector(index * self.columns + place.column, self.lanes)
         if self.rotary_head:
-            turns = outputs.turns + (row * self.rope_floats + place.turn)
+            rope_factors = outputs.rope_factors + (row * self.rope_floats + place.rope_index)
             partners = y.shuffled(lane ^ 1 for lane in range(self.lanes))
-            y = multiply_add(y, turns.vector(0, self.lanes), partners * turns.vector(self.rope_floats // 2, self.lanes))
+            cosines = rope_factors.vector(0, self.lanes)
+            sines = rope_factors.vector(self.rope_floats // 2, self.lanes)
+            y = multiply_add(y, cosines, partners * sines)
         self._destination(outputs, index, place)[0] = y
 
-    def prefetch(self, outputs: Outputs, row: Value, place: Place) -> None:
-        """What `finish` will touch. A tile's rows lie far apart, so the processor cannot foresee them."""
+    def prefetch(self, outputs: _Outputs, row: Value, place: _Place) -> None:
+        """Prefetches what `finish` will touch. A tile's rows lie too far apart for the hardware prefetcher."""
         index = outputs.first + row
         self._destination(outputs, index, place).prefetch(0)
         if self.has_residual:
             outputs.residual.prefetch(index * self.columns + place.column)
 
-    def _destination(self, outputs: Outputs, index: Value, place: Place) -> Floats:
+    def _destination(self, outputs: _Outputs, index: Value, place: _Place) -> Floats:
         offset = index * self.width
         if self.cache_width:
             offset = select(place.column < self.width, offset, outputs.table.get(index, "slot") * self.cache_head)
         return place.start + offset
 
 
-def _doubled(angles: Value) -> tuple[Value, Value]:
-    """From cosines and sines in turn: each cosine twice, and each sine twice."""
+def _cosines_and_sines(angles: Value) -> tuple[Value, Value]:
+    """Splits alternating cosines and sines into two vectors: each cosine twice, and each sine twice."""
     lanes = range(angles.type.lanes)
     return angles.shuffled(lane & -2 for lane in lanes), angles.shuffled(lane | 1 for lane in lanes)
 
 
-_LINE_FLOATS = 16
-
-
 class Panel(NamedTuple):
-    """An entry in a linear layer's list. Under a gate, each panel of values is followed by that of their gates."""
+    """An entry in a linear layer's table of panels. With a gate, each panel of values precedes its gate panel."""
 
-    product: Value  # the routine that multiplies by its tensor type
+    product: Value  # the address of the `Product` routine for the panel's tensor type
     address: Value
     first_column: Value
     columns: Value  # fewer than a whole panel's at the end of a weight
@@ -168,8 +170,8 @@ class Chain(Kernel):
         rows = minimum(count - first, block_rows)
         totals = task.scratch.view(Floats)
         prepared = task.scratch + self._rows_at(target())
-        turns = totals + self._total_floats(target())
-        outputs = Outputs(table, first, residual, turns, cache, cache_slots, out)
+        rope_factors = totals + self._total_floats(target())
+        outputs = _Outputs(table, first, residual, rope_factors, cache, cache_slots, out)
         with when((task.previous < 0) | block.differs(task.previous // block_tasks)):
             call(prepare, table, source, source_slots, norm_weight, first, rows, prepared)
             self.epilogue.prepare_rope(outputs, rows, rope_table)
@@ -178,12 +180,12 @@ class Chain(Kernel):
             for index in loop(panel_count * part // block_tasks, panel_count * (part + 1) // block_tasks):
                 self._multiply(read_panels(panels, index, 2 if self.gate else 1), prepared, rows, totals, bias, outputs)
         else:
-            self._pass_on(prepared, rows, outputs)
+            self._finish_without_linear(prepared, rows, outputs)
 
     def _multiply(
-        self, panels: list[Panel], prepared: Bytes, rows: Value, totals: Floats, bias: Floats, outputs: Outputs
+        self, panels: list[Panel], prepared: Bytes, rows: Value, totals: Floats, bias: Floats, outputs: _Outputs
     ) -> None:
-        """By one panel; or by a panel of values and that of their gates."""
+        """Multiplies the rows by one panel, or by a panel of values and its gate panel, and runs the epilogue."""
         epilogue = self.epilogue
         width = target().panel
         tile_rows = target().tile_rows
@@ -206,7 +208,7 @@ class Chain(Kernel):
                     y = sums[0] * FUNCTIONS[self.gate](sums[1]) if self.gate else sums[0]
                     epilogue.finish(outputs, top + row, place, y)
 
-    def _pass_on(self, prepared: Bytes, rows: Value, outputs: Outputs) -> None:
+    def _finish_without_linear(self, prepared: Bytes, rows: Value, outputs: _Outputs) -> None:
         epilogue = self.epilogue
         for row in loop(0, rows):
             x = (prepared + row * self.inputs.row_bytes).view(Floats)
@@ -217,12 +219,12 @@ class Chain(Kernel):
         return 2 * target.tile_rows * target.panel
 
     def _rows_at(self, target: Target) -> int:
-        """Scratch holds a tile's totals, the block's rotary factors, and its prepared rows."""
+        """The prepared rows' offset in scratch. They follow a tile's totals and the block's RoPE factors."""
         floats = self._total_floats(target) + self.inputs.block_rows(target) * self.epilogue.rope_floats
         return -(-4 * floats // 64) * 64
 
 
-def read_panels(panels: Words, index: Value, together: int) -> list[Panel]:
+def read_panels(panels: Words, index: Value, sides: int) -> list[Panel]:
     fields = len(Panel._fields)
-    entries = [panels + (together * index + side) * fields for side in range(together)]
+    entries = [panels + (sides * index + side) * fields for side in range(sides)]
     return [Panel(*(entry[field] for field in range(fields))) for entry in entries]

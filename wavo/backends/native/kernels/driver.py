@@ -1,7 +1,7 @@
-"""What every thread runs: takes tasks from stage after stage, until the run is over.
+"""The loop that every thread runs: it takes tasks from stage after stage, until the run is over.
 
-Threads wait for tasks to be finished, never for each other. One that is late, or has lost its core to another
-process, holds up nothing but the task that it has in hand: the others take over the rest of its share.
+Threads wait for tasks to be finished, never for each other. A thread that is late, or has lost its core to another
+process, holds up only its current task: the other threads steal the rest of its share.
 """
 
 from dataclasses import dataclass
@@ -12,10 +12,10 @@ from wavo.backends.native.language.values import Type, Value, Variable, constant
 from wavo.backends.native.language.writer import target
 
 STAGE_FIELDS = ("kernel", "record", "tasks")
-INTERRUPTED = -1  # in place of a run's number of turns
+INTERRUPTED = -1  # stored in `progress[0]`, in place of the number of phases
 LINE = 16  # words between counters, so that no two share a cache line or its neighbour
-TICKS = 8  # the word, in a turn's first line, where thread 0 adds up its time for profiles
-_SPINS = 700  # tens of microseconds: longer than most waits in a step, and short beside a time slice
+TICKS = 8  # the offset from a phase's first counter to the word where thread 0 adds up its time, for profiles
+_SPINS = 700  # before sleeping. Tens of microseconds: longer than most waits in a step, far shorter than a time slice
 
 
 @dataclass(frozen=True)
@@ -27,27 +27,27 @@ class Driver(Routine):
         progress: Words,
         interrupt: Words,
         threads: Value,
-        rest: Value,
-        rest_argument: Value,
+        sleep: Value,
+        sleep_argument: Value,
         thread: Value,
         scratch: Bytes,
     ) -> None:
-        """A turn is one stage of one step.
+        """Runs the phases in order. A phase is one stage of one step.
 
-        `progress` begins with the number of turns, which anyone may lower to end the run. Then each turn has a
-        line for its finished tasks, and one for the tasks taken from each thread's share.
+        `progress` begins with the number of phases, which any thread may lower to end the run. Then each phase has
+        counters, LINE words apart: one of its finished tasks, and one of the tasks taken from each thread's share.
         """
-        turn = Variable(0)
+        phase = Variable(0)
 
-        def goes_on() -> Value:
+        def is_running() -> Value:
             with when(interrupt.latest(0).differs(0)):  # ends the run for every thread, even if it is cleared at once
                 progress.update(0, "min", INTERRUPTED)
-            return turn < progress.latest(0)
+            return phase < progress.latest(0)
 
-        with repeat_while(goes_on):
-            stage = stages + turn % stage_count * len(STAGE_FIELDS)
+        with repeat_while(is_running):
+            stage = stages + phase % stage_count * len(STAGE_FIELDS)
             kernel, record, tasks = (stage[field] for field in range(len(STAGE_FIELDS)))
-            counters = progress + (1 + turn * (threads + 1)) * LINE
+            counters = progress + (1 + phase * (threads + 1)) * LINE
             finished = Variable(0)
             previous = Variable(-1)
             began = _clock()
@@ -55,25 +55,26 @@ class Driver(Routine):
                 owner = (thread + neighbour) % threads
                 first, stop = ((tasks * share + threads - 1) // threads for share in (owner, owner + 1))
                 taken = counters + (1 + owner) * LINE
-                with repeat_while(lambda: (first + taken.latest(0) < stop) & goes_on()):  # noqa: B023
+                with repeat_while(lambda: (first + taken.latest(0) < stop) & is_running()):  # noqa: B023
                     task = first + taken.update(0, "add", 1)
                     with when(task < stop):
-                        with when(call(kernel, record, task, previous, scratch).differs(0)):
-                            progress.update(0, "min", (turn // stage_count + 1) * stage_count)
+                        is_last_step = call(kernel, record, task, previous, scratch).differs(0)
+                        with when(is_last_step):
+                            progress.update(0, "min", (phase // stage_count + 1) * stage_count)
                         previous.set(task)
                         finished += 1
             with when(finished > 0):
                 counters.update(0, "add", finished)
 
             spins = Variable(0)
-            with repeat_while(lambda: (counters.latest(0) < tasks) & goes_on()):
+            with repeat_while(lambda: (counters.latest(0) < tasks) & is_running()):
                 _pause()
                 spins += 1
                 with when(spins > _SPINS):
-                    call(rest, rest_argument)
+                    call(sleep, sleep_argument)
             with when(thread.equals(0)):
                 counters[TICKS] += _clock() - began
-            turn += 1
+            phase += 1
 
 
 def _clock() -> Value:
@@ -83,5 +84,5 @@ def _clock() -> Value:
 def _pause() -> None:
     if target().is_x86:
         intrinsic("x86.sse2.pause", None)
-    elif target().is_arm:  # its `yield` takes no time, and this barrier about as long as a pause
+    elif target().is_arm:  # Arm's `yield` takes no time, while this barrier takes about as long as x86's pause
         intrinsic("aarch64.isb", None, constant(15, Type("i32")))

@@ -1,4 +1,4 @@
-"""Looks up one token's or position's row, in the panels that the output layer may share."""
+"""Looks up one token's or position's row, in packed weights that the output layer may share."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ class Embed(Kernel):
     def write(self, task: Task, table: Table, panels: Bytes, out: Floats) -> None:
         layout = self.layout
         panel_rows = target().panel
-        token = maximum(table.get(task.number, self.column), 0)  # the rows of a search that is over have none
+        token = maximum(table.get(task.number, self.column), 0)  # negative in the rows of a finished search
         row = out + task.number * self.width
         start = panels + token // panel_rows * panel_rows * layout.row_bytes
         for group in loop(0, layout.width // GROUP):

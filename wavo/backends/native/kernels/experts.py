@@ -1,29 +1,16 @@
-"""A mixture of experts: each one's products with the rows that chose it, and the sum of their results."""
+"""A mixture of experts: each expert's products with the rows that chose it, and the weighted sum of the results."""
 
 from dataclasses import dataclass
 
 from wavo.backends.native.kernels.chain import Panel, read_panels
-from wavo.backends.native.kernels.parts.functions import FUNCTIONS, exp
-from wavo.backends.native.kernels.prepare import Inputs
+from wavo.backends.native.kernels.parts.functions import FUNCTIONS, exp, lane_numbers
+from wavo.backends.native.kernels.prepare import Inputs, clear
 from wavo.backends.native.language.arrays import Floats, Words
 from wavo.backends.native.language.control import Kernel, Task, call, loop, repeat_while, strips, when
-from wavo.backends.native.language.values import (
-    Type,
-    Value,
-    Variable,
-    constant,
-    constants,
-    maximum,
-    minimum,
-    multiply_add,
-    select,
-    zeros,
-)
+from wavo.backends.native.language.values import Value, Variable, maximum, minimum, multiply_add, select, zeros
 from wavo.backends.native.language.writer import target
 from wavo.backends.native.targets import Target
 from wavo.graph.ops import Function
-
-# A task finds the rows that chose one expert, and multiplies them by some of its panels.
 
 
 @dataclass(frozen=True)
@@ -31,8 +18,8 @@ class Experts(Kernel):
     inputs: Inputs
     experts: int
     chosen: int
-    shares_input: bool
-    width: int  # of a result: a whole number of panels
+    shares_input: bool  # whether all of a row's experts take the same input
+    width: int  # of one expert's result: a whole number of panels
     gate: Function | None
     limit: float
 
@@ -51,31 +38,32 @@ class Experts(Kernel):
         bias: Floats,
         out: Floats,
     ) -> None:
-        most = self.inputs.block_rows(target())
+        """Finds the rows that chose one expert, and multiplies them by one of `parts` shares of its panels."""
+        max_rows = self.inputs.block_rows(target())
         row_bytes = self.inputs.row_bytes
         expert = task.number // parts
         part = task.number % parts
-        each = self.width // target().panel
+        panel_count = self.width // target().panel
         places = task.scratch.view(Words)
         prepared = task.scratch + self._rows_at(target())
-        totals = (places + most).view(Floats)
+        totals = (places + max_rows).view(Floats)
         row = Variable(0)
         with repeat_while(lambda: row < count):
             found = Variable(0)
-            with repeat_while(lambda: (row < count) & (found < most)):
-                rank = rank_of(scores + row * self.experts, self.experts, expert)
+            with repeat_while(lambda: (row < count) & (found < max_rows)):
+                rank = _rank_of(scores + row * self.experts, self.experts, expert)
                 with when(rank < self.chosen):
                     places[found] = place = row * self.chosen + rank
                     call(prepare, 0, source, 0, 0, row if self.shares_input else place, 1, prepared + found * row_bytes)
                     found += 1
                 row += 1
-            for index in loop(each * part // parts, each * (part + 1) // parts):
-                own = read_panels(panels, expert * each + index, 2 if self.gate else 1)
+            for index in loop(panel_count * part // parts, panel_count * (part + 1) // parts):
+                sides = read_panels(panels, expert * panel_count + index, 2 if self.gate else 1)
                 for top in loop(0, found, target().tile_rows):
                     height = minimum(found - top, target().tile_rows)
-                    for side, panel in enumerate(own):
+                    for side, panel in enumerate(sides):
                         call(panel.product, panel.address, prepared + top * row_bytes, height, self._tile(totals, side))
-                    self._finish(own, totals, bias, places + top, height, out + index * target().panel)
+                    self._finish(sides, totals, bias, places + top, height, out + index * target().panel)
 
     def _finish(
         self, panels: list[Panel], totals: Floats, bias: Floats, places: Words, height: Value, out: Floats
@@ -96,11 +84,8 @@ class Experts(Kernel):
         return totals + side * target().tile_rows * target().panel
 
     def _rows_at(self, target: Target) -> int:
-        """Scratch holds where each row's result goes, two tiles' totals, and the prepared rows."""
+        """The prepared rows' offset in scratch. They follow each row's place in the output, and two tiles of totals."""
         return -(-(8 * self.inputs.block_rows(target) + 8 * target.tile_rows * target.panel) // 64) * 64
-
-
-# Sums the results of one row's experts, by the softmax of their scores.
 
 
 @dataclass(frozen=True)
@@ -110,15 +95,16 @@ class Mix(Kernel):
     width: int
 
     def write(self, task: Task, source: Floats, scores: Floats, out: Floats) -> None:
+        """Sums the results of one row's experts, weighted by the softmax of their scores."""
         scores = scores + task.number * self.experts
         mixed = out + task.number * self.width
-        best, total = Variable(scores[0]), Variable(0.0)
+        best = Variable(scores[0])
+        total = Variable(0.0)
         for expert in loop(1, self.experts):
             best.set(maximum(best, scores[expert]))
-        for at, lanes in strips(self.width):
-            mixed[at] = constant(0, Type("float", lanes))
+        clear(mixed, self.width)
         for expert in loop(0, self.experts):
-            rank = rank_of(scores, self.experts, expert)
+            rank = _rank_of(scores, self.experts, expert)
             with when(rank < self.chosen):
                 weight = exp(scores[expert] - best)
                 result = source + (task.number * self.chosen + rank) * self.width
@@ -129,15 +115,12 @@ class Mix(Kernel):
             mixed[at] = mixed.vector(at, lanes) / total
 
 
-# Where an expert stands among a row's scores.
-
-
-def rank_of(scores: Floats, count: int, expert: Value) -> Value:
-    """How many come before it. If some are NaN, several may share a rank, but no rank is negative."""
-    own = scores[expert]
+def _rank_of(scores: Floats, count: int, expert: Value) -> Value:
+    """The number of experts that rank before this one. With NaN scores ranks may repeat, but none is negative."""
+    own_score = scores[expert]
     before = Variable(zeros("i32"))
     for at, lanes in strips(count):
         others = scores.vector(at, lanes)
-        is_earlier = constants(range(lanes), "i32") < (expert - at).to("i32")
-        before += select(is_earlier, others >= own, others > own).to("i32", signed=False).padded()
+        is_earlier = lane_numbers(lanes) < (expert - at).to("i32")
+        before += select(is_earlier, others >= own_score, others > own_score).to("i32", signed=False).padded()
     return before.sum().to("i64")

@@ -1,15 +1,13 @@
-"""Normalising over a whole sequence: GroupNorm, and the dynamic range of Whisper's mel."""
+"""GroupNorm, and the dynamic range of Whisper's log-mel. A task covers all the rows and channels of one sequence."""
 
 from dataclasses import dataclass
 
-from wavo.backends.native.kernels.parts.functions import UNSEEN, mean_and_variance
+from wavo.backends.native.kernels.parts.functions import MASKED, mean_and_variance
 from wavo.backends.native.kernels.parts.logits import highest_of
 from wavo.backends.native.kernels.parts.records import Table
 from wavo.backends.native.language.arrays import Floats
 from wavo.backends.native.language.control import Kernel, Task, loop, strips
 from wavo.backends.native.language.values import Type, Variable, constant, maximum, multiply_add, sqrt
-
-# Normalises one sequence over all its rows and channels.
 
 
 @dataclass(frozen=True)
@@ -19,7 +17,7 @@ class GroupNorm(Kernel):
 
     def write(self, task: Task, table: Table, source: Floats, weight: Floats, bias: Floats, out: Floats) -> None:
         start, end = table.get(task.number, "start"), table.get(task.number, "end")
-        # Doubles have the digits to spare for the mean square less the squared mean.
+        # The variance is E[x²] - E[x]², which loses digits, so the sums are doubles.
         means, squares = (Variable(constant(0, Type("double"))) for _ in range(2))
         for row in loop(start, end):
             row_mean, row_variance = mean_and_variance(source + row * self.width, self.width, centred=True)
@@ -34,9 +32,6 @@ class GroupNorm(Kernel):
                 out[row * self.width + at] = multiply_add(normed, weight.vector(at, lanes), bias.vector(at, lanes))
 
 
-# Limits how far below its greatest value one sequence may go.
-
-
 @dataclass(frozen=True)
 class DynamicRange(Kernel):
     width: int
@@ -46,7 +41,7 @@ class DynamicRange(Kernel):
 
     def write(self, task: Task, table: Table, source: Floats, out: Floats) -> None:
         start, end = table.get(task.number, "start"), table.get(task.number, "end")
-        highest = Variable(UNSEEN)
+        highest = Variable(MASKED)
         for row in loop(start, end):
             highest.set(maximum(highest, highest_of(source + row * self.width, self.width)))
         for row in loop(start, end):

@@ -1,4 +1,4 @@
-"""The first half of a chain: gathers and normalises rows, and leaves them as the product wants them."""
+"""The first half of a chain: gathers and normalises rows, and lays them out as `Product` reads them."""
 
 from dataclasses import dataclass
 
@@ -11,13 +11,13 @@ from wavo.backends.native.language.control import Routine, loop, strips, vectors
 from wavo.backends.native.language.values import Type, Value, constant, sqrt, zeros
 from wavo.backends.native.targets import Target
 
-_BLOCK_BYTES = 192 << 10  # of prepared rows: they stay in a core's L2 cache while the panels pass
+_BLOCK_BYTES = 192 << 10  # a block of prepared rows this large stays in a core's L2 cache while the weights are read
 _BLOCK_ROWS = 96
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """A prepared row: its values, as floats or rounded to 16 bits, then a scale and a sum for each group of them."""
+    """The layout of a prepared row: its values, as floats or 16-bit integers, then each group's scale and sum."""
 
     width: int  # padded with zeros to whole groups
     is_integer: bool
@@ -33,11 +33,11 @@ class Inputs:
 
     @property
     def row_bytes(self) -> int:
-        """An odd number of cache lines, or a tile's rows could all fall into one cache set."""
+        """The row stride: an odd number of cache lines, so that a tile's rows do not all fall into one cache set."""
         return 64 * (-(-(self.sums_at + 4 * self.width // GROUP) // 64) | 1)
 
     def block_rows(self, target: Target) -> int:
-        """The most that a task prepares at once."""
+        """The most rows that a task prepares at once."""
         return max(min(_BLOCK_BYTES // self.row_bytes, _BLOCK_ROWS) // target.tile_rows, 1) * target.tile_rows
 
 
@@ -45,7 +45,7 @@ class Inputs:
 class Prepare(Routine):
     inputs: Inputs
     source_width: int
-    head_size: int  # of the source: its width, unless it is a cache of several heads
+    head_size: int  # the source's width, unless the source is a cache of several heads
     taps: int | None
     epsilon: float | None  # None without a norm
     centred: bool
@@ -54,46 +54,46 @@ class Prepare(Routine):
     def write(
         self, table: Table, source: Floats, slots: Value, norm_weight: Floats, first: Value, count: Value, out: Bytes
     ) -> None:
-        """Rows from `first` on. After them, `out` has room for one row of floats."""
+        """Prepares `count` rows from `first` on. After those rows, `out` must have room for one row of floats."""
         inputs = self.inputs
         width = self.source_width * (self.taps or 1)
         for index in loop(0, count):
             row = out + index * inputs.row_bytes
-            line = (out + count * inputs.row_bytes if inputs.is_integer else row).view(Floats)
+            floats = (out + count * inputs.row_bytes if inputs.is_integer else row).view(Floats)
             x = source + (first + index) * width
             if self.taps:
-                x = self._gather(table, first + index, source, slots, line)
+                x = self._gather(table, first + index, source, slots, floats)
             if self.epsilon is not None:
-                self._normalise(x, width, norm_weight, line)
+                self._normalise(x, width, norm_weight, floats)
             elif inputs.is_integer:
-                line = x
+                floats = x
             elif not self.taps:
-                _copy(x, line, width)
-            _clear(line + width, inputs.width - width)
+                copy(x, floats, width)
+            clear(floats + width, inputs.width - width)
             if inputs.is_integer or inputs.has_sums:
                 for group in loop(0, inputs.width // GROUP):
-                    self._finish_group(line + group * GROUP, row, group)
+                    self._finish_group(floats + group * GROUP, row, group)
 
-    def _gather(self, table: Table, row: Value, source: Floats, slots: Value, line: Floats) -> Floats:
+    def _gather(self, table: Table, row: Value, source: Floats, slots: Value, floats: Floats) -> Floats:
         for tap in loop(0, self.taps or 1):
             slot = table.get(row, "source") + tap
-            part = line + tap * self.source_width
+            part = floats + tap * self.source_width
             is_inside = (table.get(row, "source_start") <= slot) & (slot < table.get(row, "source_end"))
             with when(is_inside):
                 for column in loop(0, self.source_width, self.head_size):
                     head = caches.first_slot(source, slots, self.head_size, column)
-                    _copy(head + slot * self.head_size, part + column, self.head_size)
+                    copy(head + slot * self.head_size, part + column, self.head_size)
             with when(is_inside.equals(0)):
-                _clear(part, self.source_width)
-        return line
+                clear(part, self.source_width)
+        return floats
 
-    def _normalise(self, x: Floats, width: int, weight: Floats, line: Floats) -> None:
-        """Any bias follows the weight."""
+    def _normalise(self, x: Floats, width: int, weight: Floats, floats: Floats) -> None:
+        """Writes the LayerNorm or RMSNorm of `x` to `floats`. Any bias is stored right after `weight`."""
         mean, variance = mean_and_variance(x, width, self.centred)
         factor = 1 / sqrt(variance + (self.epsilon or 0.0))
         for at, lanes in strips(width):
             scaled = (x.vector(at, lanes) - mean) * factor * weight.vector(at, lanes)
-            line[at] = scaled + weight.vector(width + at, lanes) if self.has_norm_bias else scaled
+            floats[at] = scaled + weight.vector(width + at, lanes) if self.has_norm_bias else scaled
 
     def _finish_group(self, values: Floats, row: Bytes, group: Value) -> None:
         vectors = [values.vector(at) for at, _ in vectors_of(GROUP)]
@@ -108,11 +108,11 @@ class Prepare(Routine):
             row[self.inputs.sums_at + 4 * group] = total.sum() * scale
 
 
-def _copy(source: Floats, out: Floats, length: int) -> None:
+def copy(source: Floats, out: Floats, length: int) -> None:
     for at, lanes in strips(length):
         out[at] = source.vector(at, lanes)
 
 
-def _clear(out: Floats, length: int) -> None:
+def clear(out: Floats, length: int) -> None:
     for at, lanes in strips(length):
         out[at] = constant(0, Type("float", lanes))

@@ -1,4 +1,4 @@
-"""Prepared rows × one panel of a weight, which is decoded in the registers as it streams by."""
+"""Multiplies prepared rows by one panel of a weight, which is dequantised in registers as it is read."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +12,7 @@ from wavo.backends.native.language.control import Routine, loop, repeat_while
 from wavo.backends.native.language.values import Type, Value, Variable, multiply_add, zeros
 from wavo.backends.native.language.writer import target
 
-_AHEAD = 6144  # bytes of weights on their way from memory
+_PREFETCH_BYTES = 6144  # how far ahead the weights are prefetched
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Product(Routine):
     inputs: Inputs
 
     def write(self, panel: Bytes, rows: Bytes, count: Value, totals: Floats) -> None:
-        """`totals` is [count, panel]."""
+        """Writes the products of `count` rows to `totals`, [count, panel], in the tallest tiles that fit."""
         done = Variable(0)
         tallest = target().tile_rows
         for height in sorted({tallest, -(-tallest // 3), 1}, reverse=True):
@@ -38,7 +38,7 @@ class Product(Routine):
         for group in loop(0, layout.width // GROUP):
             blocks = [vector.at(group // layout.block_groups) for vector in vectors]
             decoded = [DECODERS[layout.type.name](block, group % layout.block_groups) for block in blocks]
-            upcoming = panel + group * (layout.block_bytes * target().panel // layout.block_groups) + _AHEAD
+            upcoming = panel + group * (layout.block_bytes * target().panel // layout.block_groups) + _PREFETCH_BYTES
             first = 0
             for spans in zip(*decoded, strict=True):
                 sums = new_tile(height, "i32" if layout.in_pairs else "float")
@@ -64,7 +64,8 @@ class Product(Routine):
                 add_outer_product(sums, partial(self._input, x, "float"), [code.to("float") for code in codes])
 
     def _add_scaled(self, totals: Floats, sums: Tile, spans: tuple[Span, ...], rows: Bytes, group: Value) -> None:
-        scales, input_sums = rows + (self.inputs.scales_at + 4 * group), rows + (self.inputs.sums_at + 4 * group)
+        scales = rows + (self.inputs.scales_at + 4 * group)
+        input_sums = rows + (self.inputs.sums_at + 4 * group)
         for row, row_sums in enumerate(sums):
             for vector, (span, part) in enumerate(zip(spans, row_sums, strict=True)):
                 at = row * target().panel + vector * target().lanes

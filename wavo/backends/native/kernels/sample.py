@@ -1,52 +1,39 @@
-"""Chooses a row's token, greedily or by a draw; or its few best, as candidates for a search."""
+"""Samples a row's token, greedily or at random; or lists its few best tokens, as candidates for a beam search."""
 
 import functools
 import operator
 from dataclasses import dataclass
 
-from wavo.backends.native.kernels.parts.functions import EXP_LIMIT, exp
-from wavo.backends.native.kernels.parts.logits import filled, highest_of, is_among, softmax_of
+from wavo.backends.native.kernels.parts.functions import EXP_LIMIT, exp, lane_numbers
+from wavo.backends.native.kernels.parts.logits import edge_padded, highest_of, is_among, softmax_of
 from wavo.backends.native.kernels.parts.records import CandidateList, Edges, Records, Table
+from wavo.backends.native.kernels.prepare import copy
 from wavo.backends.native.language.arrays import Floats, Words
 from wavo.backends.native.language.control import Kernel, Task, loop, repeat_while, strips, when
-from wavo.backends.native.language.values import (
-    Type,
-    Value,
-    Variable,
-    constant,
-    constants,
-    maximum,
-    minimum,
-    select,
-    zeros,
-)
+from wavo.backends.native.language.values import Type, Value, Variable, constant, maximum, minimum, select, zeros
 from wavo.backends.native.language.writer import target
 from wavo.backends.native.targets import Target
 from wavo.graph.ops import DRAW, MAX_STEPS, NOT_FINITE
 from wavo.graph.search import DEAD
 
-# Chooses one row's token, and advances the row to the next step.
+_SUMS = 4  # vectors summed side by side, to hide the latency of addition. As many vectors of zeros follow the scores
+_TWO = 1 << 30  # the bits of 2.0, which is above every weight. Positive floats sort in the same order as their bits
 
 
-# Draws a token without sorting: bisection on the weights finds the token at any point of their ranking.
-
-SPARE_VECTORS = 4  # after the scores. So many are summed side by side, to hide the wait for each addition
-_TWO = 1 << 30  # the bits of a float above every weight. Those of positive floats are in the order of the floats
-
-
-class Draws(Records):
+class _Draws(Records):
     layout = DRAW
 
     def token(self, row: Value, step: Value, scores: Floats, tokens: int, best: Value) -> Value:
-        """Turns the scores into weights, and draws one."""
-        sharpness = 1 / self.get(row, "temperature")
+        """Samples a token, turning the scores into weights in place. Top-k and top-p use bisection, not a sort."""
+        inverse_temperature = 1 / self.get(row, "temperature")
         for at, count in strips(tokens):
-            x = (scores.vector(at, count) - best) * sharpness
+            x = (scores.vector(at, count) - best) * inverse_temperature
             scores[at] = select(x > -EXP_LIMIT, exp(x), 0.0)
-        for spare in range(SPARE_VECTORS):
+        for spare in range(_SUMS):
             scores[tokens + spare * target().lanes] = zeros()
 
-        by_count, by_weight = _Measure(scores, tokens, is_count=True), _Measure(scores, tokens, is_count=False)
+        by_count = _Measure(scores, tokens, is_count=True)
+        by_weight = _Measure(scores, tokens, is_count=False)
         top_k, top_p = self.get(row, "top_k"), self.get(row, "top_p")
         has_top_k = (top_k > 0) & (top_k < tokens)
         has_top_p = top_p < 1
@@ -59,69 +46,71 @@ class Draws(Records):
 
 @dataclass(frozen=True)
 class _Measure:
-    """Each token counts as its weight, or as one."""
+    """Running totals over the tokens. Each token adds one if `is_count` (for top-k), and otherwise its weight."""
 
     weights: Floats
     tokens: int
     is_count: bool
 
     def total(self, low: Value | int = 0) -> Value:
-        """Of the tokens whose weights' bits are at least `low`."""
+        """The total over the tokens whose weights, as bits, are at least `low`."""
         lanes = target().lanes
-        sums = [Variable(zeros()) for _ in range(SPARE_VECTORS)]
-        for at in loop(0, self.tokens, SPARE_VECTORS * lanes):
+        sums = [Variable(zeros()) for _ in range(_SUMS)]
+        for at in loop(0, self.tokens, _SUMS * lanes):
             for index, partial in enumerate(sums):
                 weights = self.weights.vector(at + index * lanes)
-                partial += select(weights.bits_as("i32") >= low, self._share(weights), 0.0)
+                partial += select(weights.bits_as("i32") >= low, self._amount(weights), 0.0)
         return functools.reduce(operator.add, sums).sum()
 
     def find(self, goal: Value, by_rank: Value) -> Value:
-        """The token at which the running total passes the goal, in the order of rank or else of id."""
+        """The token at which the running total passes the goal, going by falling weight if `by_rank`, else by id."""
         low, high = (Variable(constant(bits, Type("i32"))) for bits in (0, _TWO))
-        from_low, from_high = Variable(float(self.tokens)), Variable(0.0)
+        total_from_low, total_from_high = Variable(float(self.tokens)), Variable(0.0)
 
-        def has_unequal_tokens() -> Value:
-            return (high - low > 1) & (from_low - from_high > 1.5 * self._share(low.bits_as("float")))
+        def can_narrow() -> Value:  # whether [low, high) still spans several weights and holds several tokens
+            return (high - low > 1) & (total_from_low - total_from_high > 1.5 * self._amount(low.bits_as("float")))
 
-        with repeat_while(lambda: by_rank & has_unequal_tokens()):
+        with repeat_while(lambda: by_rank & can_narrow()):
             middle = (low + high) >> 1
             total = self.total(middle)
             is_past = total > goal
-            for variable, value in ((low, middle), (from_low, total)):
-                variable.set(select(is_past, value, variable))
-            for variable, value in ((high, middle), (from_high, total)):
-                variable.set(select(is_past, variable, value))
+            low.set(select(is_past, middle, low))
+            total_from_low.set(select(is_past, total, total_from_low))
+            high.set(select(is_past, high, middle))
+            total_from_high.set(select(is_past, total_from_high, total))
 
         lanes = target().lanes
-        left = (goal - from_high).to("double")
-        vector, left = self._walk(constant(0), constant(self.tokens), lanes, low, high, left)
-        token, _ = self._walk(vector, minimum(vector + lanes, self.tokens), 1, low, high, left)
+        remaining = (goal - total_from_high).to("double")
+        vector, remaining = self._scan(constant(0), constant(self.tokens), lanes, low, high, remaining)
+        token, _ = self._scan(vector, minimum(vector + lanes, self.tokens), 1, low, high, remaining)
         return token
 
-    def _walk(self, start: Value, stop: Value, lanes: int, low: Value, high: Value, goal: Value) -> tuple[Value, Value]:
-        """Among weights in [low, high): the last vector that begins within the goal, and what is then left of it."""
-        found, left_there, left = Variable(start), Variable(goal), Variable(goal)
+    def _scan(self, start: Value, stop: Value, lanes: int, low: Value, high: Value, goal: Value) -> tuple[Value, Value]:
+        """Sums weights in [low, high). Returns the vector at which the goal is passed, and the goal left before it."""
+        found = Variable(start)
+        remaining_at_found = Variable(goal)
+        remaining = Variable(goal)
         for at in loop(start, stop, lanes):
             weights = self.weights.vector(at, lanes)
             bits = weights.bits_as("i32")
-            share = select((bits >= low) & (bits < high), self._share(weights), 0.0).sum().to("double")
-            is_reached = (share > 0) & (left >= 0)
+            amount = select((bits >= low) & (bits < high), self._amount(weights), 0.0).sum().to("double")
+            is_reached = (amount > 0) & (remaining >= 0)
             found.set(select(is_reached, at, found))
-            left_there.set(select(is_reached, left, left_there))
-            left.set(left - share)
-        return found, left_there
+            remaining_at_found.set(select(is_reached, remaining, remaining_at_found))
+            remaining.set(remaining - amount)
+        return found, remaining_at_found
 
-    def _share(self, weights: Value) -> Value:
+    def _amount(self, weights: Value) -> Value:
         return constant(1.0, weights.type) if self.is_count else weights
 
 
 def _keep_through(weights: Floats, tokens: int, last: Value) -> None:
-    """Takes the weight from every token that ranks after `last`."""
+    """Zeroes the weight of every token that ranks after `last`."""
     least = weights[last]
     lanes = target().lanes
     for at in loop(0, tokens, lanes):
         x = weights.vector(at)
-        is_no_later = constants(range(lanes), "i32") <= (last - at).to("i32")
+        is_no_later = lane_numbers(lanes) <= (last - at).to("i32")
         weights[at] = select((x > least) | (x.equals(least) & is_no_later), x, 0.0)
 
 
@@ -137,9 +126,10 @@ class Sample(Kernel):
         return self.is_biased or self.is_sampled
 
     def scratch_bytes(self, target: Target) -> int:
-        return 4 * (self.tokens + SPARE_VECTORS * target.lanes) if self.changes_scores else 0
+        return 4 * (self.tokens + _SUMS * target.lanes) if self.changes_scores else 0
 
-    def write(self, task: Task, table: Table, source: Floats, edges: Edges, draws: Draws, out: Floats) -> Value:
+    def write(self, task: Task, table: Table, source: Floats, edges: Edges, draws: _Draws, out: Floats) -> Value:
+        """Chooses one row's token, and advances the row to the next step. Returns whether it is an end token."""
         row = task.number
         scores = logits = source + row * self.tokens
         step, state, fallback = (table.get(row, column) for column in ("step", "state", "fallback_state"))
@@ -147,12 +137,11 @@ class Sample(Kernel):
         best = softmax.highest
         if self.changes_scores:
             scores = task.scratch.view(Floats)
-            for at, count in strips(self.tokens):
-                scores[at] = logits.vector(at, count)
+            copy(logits, scores, self.tokens)
         if self.is_biased:
             edges.add_bias(state, fallback, logits, scores)
             best = highest_of(scores, self.tokens)
-        token = Variable(_first_with(best, scores, self.tokens))
+        token = Variable(_first_token_with(best, scores, self.tokens))
         if self.is_sampled:
             with when((draws.get(row, "temperature") > 0) & softmax.is_finite):
                 token.set(draws.token(row, step, scores, self.tokens, best))
@@ -168,15 +157,12 @@ class Sample(Kernel):
         return is_among(token, self.end_tokens)
 
 
-def _first_with(score: Value, scores: Floats, tokens: int) -> Value:
+def _first_token_with(score: Value, scores: Floats, tokens: int) -> Value:
     first = Variable(constant(tokens - 1, Type("i32", target().lanes)))
     for at, count in strips(tokens):
-        ids = filled(constants(range(count), "i32")) + (at.to("i32") if isinstance(at, Value) else at)
-        first.set(select(filled(scores.vector(at, count)).equals(score), minimum(first, ids), first))
-    return -(-first).max().to("i64")
-
-
-# One row's few best tokens, in a single pass that keeps them sorted.
+        ids = edge_padded(lane_numbers(count)) + (at.to("i32") if isinstance(at, Value) else at)
+        first.set(select(edge_padded(scores.vector(at, count)).equals(score), minimum(first, ids), first))
+    return -(-first).max().to("i64")  # the least lane
 
 
 @dataclass(frozen=True)
@@ -189,14 +175,14 @@ class Candidates(Kernel):
         return 12 * self.kept + 4 * self.tokens * self.is_biased
 
     def write(self, task: Task, table: Table, source: Floats, edges: Edges, out: CandidateList) -> None:
+        """Finds one row's `kept` best tokens, in a single pass that keeps them sorted."""
         row = task.number
         scores = logits = source + row * self.tokens
         best_tokens = task.scratch.view(Words)
         best_scores = (best_tokens + self.kept).view(Floats)
         if self.is_biased:
             scores = best_scores + self.kept
-            for at, lanes in strips(self.tokens):
-                scores[at] = logits.vector(at, lanes)
+            copy(logits, scores, self.tokens)
             edges.add_bias(table.get(row, "state"), table.get(row, "fallback_state"), logits, scores)
 
         for rank in loop(0, self.kept):
@@ -214,7 +200,7 @@ class Candidates(Kernel):
             out.set(row * self.kept + rank, "logprob", softmax.logprob(logits[token]))
 
     def _insert(self, token: Value, score: Value, best_tokens: Words, best_scores: Floats) -> None:
-        """After its equals, which have lower ids."""
+        """Inserts a token that beats the worst so far. It goes after any of equal score, which have lower ids."""
         rank = Variable(self.kept - 1)
         with when(score > best_scores[rank]):
             with repeat_while(lambda: (rank > 0) & (score > best_scores[maximum(rank - 1, 0)])):

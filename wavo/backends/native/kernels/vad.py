@@ -1,4 +1,4 @@
-"""The voice detector's own kernels: levelling, a spectrum and an LSTM."""
+"""The kernels that only the voice activity detector (VAD) uses: levelling, a spectrum and an LSTM."""
 
 from dataclasses import dataclass
 
@@ -11,8 +11,6 @@ from wavo.backends.native.language.values import Value, Variable, maximum, minim
 from wavo.backends.native.language.writer import target
 from wavo.backends.native.targets import Target
 
-# Brings windows of samples to an even level, one after another, as a single task.
-
 
 @dataclass(frozen=True)
 class Level(Kernel):
@@ -24,30 +22,29 @@ class Level(Kernel):
     target: float
 
     def write(self, task: Task, count: Value, source: Floats, peak: Floats, out: Floats) -> None:
-        heard = self.context + self.hop
+        """Brings each VAD frame, with its context, to an even level. One task does all the frames, in order."""
+        length = self.context + self.hop
         for row in loop(0, count):
             samples = source + row * self.hop
-            window = out + row * (heard + self.context)
-            mean, _ = mean_and_variance(samples, heard, centred=True)
-            for at, lanes in strips(heard):
+            window = out + row * (length + self.context)
+            mean, _ = mean_and_variance(samples, length, centred=True)
+            for at, lanes in strips(length):
                 centred = samples.vector(at, lanes) - mean
                 window[at] = maximum(centred, centred * self.lopsided)
-            mean, variance = mean_and_variance(window, heard, centred=True)
+            mean, variance = mean_and_variance(window, length, centred=True)
             log_rms = 0.5 * log(maximum(variance, self.least**2))
             peak[0] = log_peak = maximum(log_rms, peak[0] - self.release)
             gain = self.target / exp(log_peak)
-            for at, lanes in strips(heard):
+            for at, lanes in strips(length):
                 window[at] = (window.vector(at, lanes) - mean) * gain
-            for at in loop(0, self.context):
-                window[heard + at] = window[heard - 2 - at]
-
-
-# The magnitudes of some frames' Fourier transforms.
-# Each lane is a frame. Two real frames make one complex transform, so a task has a frame for each column of a tile.
+            for at in loop(0, self.context):  # reflection padding
+                window[length + at] = window[length - 2 - at]
 
 
 @dataclass(frozen=True)
 class Spectrum(Kernel):
+    """FFT magnitudes, a frame to a lane. A task has `Target.panel` frames, as two real frames share one complex FFT."""
+
     size: int  # a power of two
     hop: int
     width: int  # of an output row
@@ -66,7 +63,7 @@ class Spectrum(Kernel):
         roots: Floats,
         out: Floats,
     ) -> None:
-        """`order` reverses the bits of an index, and `roots` has the real and imaginary parts of those of unity."""
+        """Transforms one task's frames. `order` is the bit reversal, and `roots` has the complex roots of unity."""
         panel = target().panel
         lanes = target().lanes
         points = task.scratch.view(Floats)
@@ -83,30 +80,30 @@ class Spectrum(Kernel):
 
         self._transform(points, roots)
         for frequency in loop(0, self.size // 2 + 1):
-            # A real frame's transform is symmetric, which tells the two apart.
-            (real, imaginary), (mirror_real, mirror_imaginary) = (
-                _complex(points, index) for index in (frequency, (self.size - frequency) % self.size)
-            )
-            points[frequency * panel] = _size(real + mirror_real, imaginary - mirror_imaginary) * 0.5
-            points[frequency * panel + lanes] = _size(imaginary + mirror_imaginary, real - mirror_real) * 0.5
+            # A real frame's transform is conjugate-symmetric, which separates the two frames that share an FFT.
+            mirror = (self.size - frequency) % self.size
+            real, imaginary = _complex(points, frequency)
+            mirror_real, mirror_imaginary = _complex(points, mirror)
+            points[frequency * panel] = _modulus(real + mirror_real, imaginary - mirror_imaginary) * 0.5
+            points[frequency * panel + lanes] = _modulus(imaginary + mirror_imaginary, real - mirror_real) * 0.5
         for at in loop((self.size // 2 + 1) * panel, self.width * panel, lanes):
             points[at] = zeros()
         lines_to_rows(points, frames, self.width, out + first * self.width, self.width)
 
     def _transform(self, points: Floats, roots: Floats) -> None:
-        """Cooley and Tukey's, in place, from points in bit-reversed order."""
+        """Runs the Cooley-Tukey FFT in place, on points in bit-reversed order."""
         span = Variable(1)
         with repeat_while(lambda: span < self.size):
             for place in loop(0, span):
                 root = roots + place * self.size // span
                 cosine, sine = root[0], root[1]
                 for low in loop(place, self.size, 2 * span):
-                    (real, imaginary) = _complex(points, low)
-                    (high_real, high_imaginary) = _complex(points, low + span)
-                    turned_real = multiply_add(high_real, cosine, -high_imaginary * sine)
-                    turned_imaginary = multiply_add(high_real, sine, high_imaginary * cosine)
-                    _set_complex(points, low, real + turned_real, imaginary + turned_imaginary)
-                    _set_complex(points, low + span, real - turned_real, imaginary - turned_imaginary)
+                    real, imaginary = _complex(points, low)
+                    high_real, high_imaginary = _complex(points, low + span)
+                    rotated_real = multiply_add(high_real, cosine, -high_imaginary * sine)
+                    rotated_imaginary = multiply_add(high_real, sine, high_imaginary * cosine)
+                    _set_complex(points, low, real + rotated_real, imaginary + rotated_imaginary)
+                    _set_complex(points, low + span, real - rotated_real, imaginary - rotated_imaginary)
             span.set(2 * span)
 
 
@@ -119,11 +116,8 @@ def _set_complex(points: Floats, index: Value, real: Value, imaginary: Value) ->
     points[index * target().panel + target().lanes] = imaginary
 
 
-def _size(real: Value, imaginary: Value) -> Value:
+def _modulus(real: Value, imaginary: Value) -> Value:
     return sqrt(multiply_add(real, real, imaginary * imaginary))
-
-
-# An LSTM's steps, one row after another, as a single task.
 
 
 @dataclass(frozen=True)
@@ -136,6 +130,7 @@ class Lstm(Kernel):
     def write(
         self, task: Task, count: Value, source: Floats, initial: Floats, product: Value, panels: Bytes, out: Floats
     ) -> None:
+        """Runs an LSTM step for each row. One task does all the rows, in order."""
         size = self.size
         panel = target().panel
         recurrent = task.scratch.view(Floats)
@@ -143,15 +138,14 @@ class Lstm(Kernel):
             state = out + row * (2 * size)
             before = Floats(select(row > 0, (state + -2 * size).pointer, initial.pointer))
             for step in loop(0, 4 * size, panel):
-                # Back and forth, since the panels that were read last are still in the nearest cache.
+                # Alternate rows go through the panels backwards, since those read last are still in the L1 cache.
                 column = select((row % 2).equals(0), step, 4 * size - panel - step)
                 call(product, panels + column * (2 * size), before, 1, recurrent + column)
             for at in loop(0, size, target().lanes):
-                remember, forget, candidate, show = (
+                i, f, g, o = (
                     source.vector(row * (4 * size) + gate * size + at) + recurrent.vector(gate * size + at)
                     for gate in range(4)
                 )
-                state[size + at] = cell = sigmoid(forget) * before.vector(size + at) + sigmoid(remember) * tanh(
-                    candidate
-                )
-                state[at] = sigmoid(show) * tanh(cell)
+                cell = sigmoid(f) * before.vector(size + at) + sigmoid(i) * tanh(g)
+                state[size + at] = cell
+                state[at] = sigmoid(o) * tanh(cell)

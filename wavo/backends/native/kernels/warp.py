@@ -17,10 +17,11 @@ class Warp(Kernel):
     sink: int
 
     def write(self, task: Task, table: Table, source: Floats, paths: Floats, out: Floats) -> None:
-        """A row of `paths` has the best total up to each frame, and then the frame at which that path entered it."""
+        """Finds the monotonic path with the most attention, then traces it back to give each token its frames."""
         start, end, frames = (table.get(task.number, column) for column in ("start", "end", "audio_end"))
         for row in loop(start, end):
             weights = source + row * self.width
+            # The best path's total up to each frame, then the frame at which that path entered this row.
             totals = paths + row * (2 * self.width)
             above = paths + maximum(row - 1, start) * (2 * self.width)
             total, entry = Variable(0.0), Variable(0)
@@ -39,6 +40,7 @@ class Warp(Kernel):
             stop.set(first)
 
     def _write_span(self, weights: Floats, first: Value, stop: Value, is_first: Value, out: Floats) -> None:
+        """Writes a token's frames [first, stop), trimmed to those around the peak of its smoothed attention."""
         out[0] = first.to("float")
         out[1] = stop.to("float")
         with when(stop - first > self.before_peak):

@@ -68,10 +68,10 @@ class Words(Array):
     element = "i64"
 
     def latest(self, index: Index) -> Value:
-        """What another thread last put there; all that it wrote before is then visible too."""
+        """Loads a word atomically. All that another thread wrote before it stored the word is then visible too."""
         return Value(INDEX, expression(f"load atomic i64, {(self + index).pointer} acquire, align 8"))
 
     def update(self, index: Index, operation: str, operand: Index) -> Value:
-        """Applies "add" or "min" in one indivisible step, and returns the value before."""
+        """Applies "add" or "min" atomically, and returns the previous value."""
         (value,) = alike(operand)
         return Value(INDEX, expression(f"atomicrmw {operation} {(self + index).pointer}, {value} acq_rel"))

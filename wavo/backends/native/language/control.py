@@ -10,31 +10,29 @@ from wavo.backends.native.language.values import INDEX, Index, Value, Variable, 
 from wavo.backends.native.language.writer import expression, function, statement, target, writing
 from wavo.backends.native.targets import Target
 
-# Loops, branches and calls. Python runs each body once, to write it.
-
 
 @contextlib.contextmanager
 def when(condition: Value) -> Iterator[None]:
     after = _branch_on(condition)
     yield
-    _go_on_at(after)
+    _start_block(after)
 
 
 @contextlib.contextmanager
 def repeat_while(condition: Callable[[], Value]) -> Iterator[None]:
     test = function().new_name()
-    _go_on_at(test)
+    _start_block(test)
     after = _branch_on(condition())
     yield
     statement(f"br label %{test}\n{after}:")
 
 
 def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
-    """As `range`, when the kernel runs."""
+    """Writes a loop that counts as `range` does when the kernel runs."""
     index = Variable(start)
     with when(index < stop):
         body = function().new_name()
-        _go_on_at(body)
+        _start_block(body)
         yield Value(INDEX, index.name)
         index += step
         after = function().new_name()
@@ -42,7 +40,7 @@ def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
 
 
 def strips(length: int) -> Iterator[tuple[Index, int]]:
-    """The start and lanes of vectors that cover a length: a loop of whole ones, then perhaps a short one."""
+    """Yields (start, lanes) of the vectors that cover `length`: a loop of whole vectors, then perhaps a short one."""
     lanes = target().lanes
     whole = length // lanes * lanes
     if whole:
@@ -52,7 +50,7 @@ def strips(length: int) -> Iterator[tuple[Index, int]]:
 
 
 def vectors_of(length: int) -> list[tuple[int, int]]:
-    """As `strips`, but unrolled, so that each vector can have a register of its own."""
+    """The same vectors as `strips` gives, but unrolled, so that each can have a register of its own."""
     return [(start, min(target().lanes, length - start)) for start in range(0, length, target().lanes)]
 
 
@@ -63,26 +61,26 @@ def call(address: Value, *arguments: Index | Array) -> Value:
 
 
 def _branch_on(condition: Value) -> str:
-    """What is written next runs if the condition holds. Returns the label to which the rest goes."""
+    """Starts a block that runs only if the condition holds. Returns the label that is jumped to otherwise."""
     body, otherwise = function().new_name(), function().new_name()
     statement(f"br {condition}, label %{body}, label %{otherwise}\n{body}:")
     return otherwise
 
 
-def _go_on_at(label: str) -> None:
+def _start_block(label: str) -> None:
     statement(f"br label %{label}\n{label}:")
 
 
-# Whole functions. Each is a frozen dataclass of its constants, with a `write` method for its body.
-
-
 class Routine:
-    """Takes the parameters of `write`, each a 64-bit word read as its annotation says, and returns one word."""
+    """One function of machine code. A subclass is a frozen dataclass of its constants, and `write` gives its body.
+
+    The function takes the parameters of `write`, each a 64-bit word read as its annotation says, and returns one word.
+    """
 
     write: Callable[..., Value | None]
 
     def module(self, name: str, target: Target) -> str:
-        """As LLVM IR."""
+        """Returns the routine as a module of LLVM IR."""
         body = self._body()
         kinds = _parameters(body)
         words = {parameter: Value(INDEX, f"%{parameter}") for parameter in kinds}
@@ -99,14 +97,14 @@ class Task(NamedTuple):
     """One of the independent parts into which a kernel's work is cut."""
 
     number: Value
-    previous: Value  # the number of the task that this thread did last, and so left in its scratch; or -1
+    previous: Value  # the number of this thread's last task in the stage, whose data is still in `scratch`; or -1
     scratch: Bytes
 
 
 class Kernel(Routine):
-    """Does one task. `write` takes the `Task`, and then arguments that the host has put in a record.
+    """A routine that does one task. `write` takes the `Task`, then arguments that the host has put in a record.
 
-    It may return a true value to make this step the last of its run.
+    `write` may return a true value to make this step the last of its run.
     """
 
     def scratch_bytes(self, target: Target) -> int:
@@ -115,7 +113,7 @@ class Kernel(Routine):
     @classmethod
     @functools.cache
     def arguments(cls) -> list[str]:
-        """Their names, in the order of the record."""
+        """The names of the arguments after the `Task`, in the order of the record."""
         return list(_parameters(cls.write))[1:]
 
     def _body(self) -> Callable[..., Value | None]:

@@ -1,4 +1,4 @@
-"""Typed numbers and vectors, with Python's operators. A number or a scalar beside a vector fills every lane."""
+"""Typed numbers and vectors, with Python's operators. A scalar that is combined with a vector is broadcast."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Type(NamedTuple):
 
     @property
     def suffix(self) -> str:
-        """As in the names of LLVM's intrinsics."""
+        """The type as the names of LLVM's intrinsics spell it, such as "v8f32"."""
         return (f"v{self.lanes}" if self.lanes else "") + ("f" if self.is_float else "i") + str(BITS[self.element])
 
 
@@ -32,7 +32,7 @@ INDEX = Type("i64")
 
 
 class Value:
-    """Integers compare as signed; `>>`, `//` and `%` are for those that are not negative."""
+    """A scalar or vector known only at run time. Integers compare as signed; `>>`, `//` and `%` are unsigned."""
 
     def __init__(self, kind: Type, name: str) -> None:
         self.type = kind
@@ -116,7 +116,7 @@ class Value:
         return _comparison("ne", "une", self, other)
 
     def to(self, element: str, *, signed: bool = True) -> Value:
-        """The same numbers in another type. Floats do not become integers this way, as NaN would be undefined."""
+        """Converts to another element type. Not for floats to integers, where NaN would be undefined."""
         result = Type(element, self.type.lanes)
         is_wider = BITS[element] > BITS[self.type.element]
         if result == self.type:
@@ -135,18 +135,18 @@ class Value:
         return Value(result, expression(f"bitcast {self} to {result}"))
 
     def spread(self, lanes: int) -> Value:
-        """A scalar in every lane."""
+        """Broadcasts a scalar to a vector."""
         single = Type(self.type.element, 1)
         return Value(single, expression(f"insertelement {single} poison, {self}, i32 0")).shuffled([0] * lanes)
 
     def shuffled(self, lanes: Iterable[int], second: Value | None = None) -> Value:
-        """The given lanes, in that order. After its own come those of `second`, or zeros."""
+        """The given lanes, in that order. Indices past this vector's end select from `second`, or give zeros."""
         order = constants(list(lanes), "i32")
         text = f"shufflevector {self}, {constant(0, self.type) if second is None else second}, {order}"
         return Value(Type(self.type.element, order.type.lanes), expression(text))
 
     def padded(self) -> Value:
-        """A short vector, filled up with zeros."""
+        """This vector, padded with zeros to the target's width."""
         return self.shuffled(min(lane, self.type.lanes) for lane in range(target().lanes))
 
     def sum(self) -> Value:
@@ -213,17 +213,17 @@ def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
 
 
 def maximum(first: Value, second: Operand) -> Value:
-    """NaN if `first` is."""
+    """The greater operand, or NaN if `first` is NaN."""
     return select(first < second, second, first)
 
 
 def minimum(first: Value, second: Operand) -> Value:
-    """NaN if `first` is."""
+    """The lesser operand, or NaN if `first` is NaN."""
     return select(first > second, second, first)
 
 
 def multiply_add(left: Operand, right: Operand, addend: Operand) -> Value:
-    """In one instruction, where the processor has it."""
+    """Returns left × right + addend, fused where the processor has the instruction."""
     operands = alike(left, right, addend)
     return intrinsic(f"fmuladd.{operands[0].type.suffix}", operands[0].type, *operands)
 
@@ -233,7 +233,7 @@ def sqrt(x: Value) -> Value:
 
 
 def intrinsic(name: str, result: Type | None, *arguments: Value, flags: str = "") -> Value:
-    """Calls llvm.NAME. With no `result`, what it returns means nothing."""
+    """Calls llvm.NAME. If `result` is None, the call is void and the returned value is a placeholder."""
     signature = ", ".join(str(argument.type) for argument in arguments)
     function().declarations.add(f"declare {result or 'void'} @llvm.{name}({signature})")
     text = f"call {flags} {result or 'void'} @llvm.{name}({', '.join(map(str, arguments))})"
@@ -244,7 +244,7 @@ def intrinsic(name: str, result: Type | None, *arguments: Value, flags: str = ""
 
 
 def alike(*operands: Operand, lanes: int = 0) -> list[Value]:
-    """The operands in one type."""
+    """Converts the operands to one type: Python numbers become constants, and scalars are broadcast."""
     values = [operand for operand in operands if isinstance(operand, Value)]
     values = values or [constant(operand) for operand in operands if not isinstance(operand, Value)]
     kind = Type(values[0].type.element, max(lanes, *(value.type.lanes for value in values)))
@@ -261,7 +261,8 @@ def _as(kind: Type, operand: Operand) -> Value:
 
 def _arithmetic(for_integers: str | None, for_floats: str | None, *operands: Operand) -> Value:
     left, right = alike(*operands)
-    if not (opcode := for_floats if left.type.is_float else for_integers):
+    opcode = for_floats if left.type.is_float else for_integers
+    if not opcode:
         raise TypeError(f"{left.type} has no {for_integers or for_floats}")
     return Value(left.type, expression(f"{opcode} {left}, {right.name}"))
 
@@ -275,6 +276,6 @@ def _comparison(for_integers: str, for_floats: str, *operands: Operand) -> Value
 def _literal(number: float, element: str) -> str:
     if not Type(element).is_float:
         return f"{number:d}"
-    if element == "float":  # LLVM spells it as the double of the same value
+    if element == "float":  # LLVM spells a float as the double of the same value
         (number,) = struct.unpack("f", struct.pack("f", number))
     return f"0x{struct.pack('>d', number).hex()}"

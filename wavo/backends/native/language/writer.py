@@ -1,4 +1,4 @@
-"""The text of the function that is being written."""
+"""Collects the LLVM IR of the function that is being written."""
 
 import contextlib
 import itertools
@@ -12,7 +12,7 @@ class Function:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.declarations: set[str] = set()
-        self.variables: list[str] = []  # LLVM keeps them in registers only if they come first
+        self.variables: list[str] = []  # allocas, which LLVM keeps in registers only if they come first
         self.lines: list[str] = []
         self._numbers = itertools.count()
 

@@ -1,1 +1,1 @@
-"""Pieces that are written into several kernels."""
+"""Code that is inlined into several kernels."""

@@ -1,4 +1,4 @@
-"""Reads a panel: some rows of a weight, interleaved so that one load gives the same bytes of each.
+"""Reads a panel of packed weights: `Target.panel` rows, interleaved so that one load gives the same bytes of each.
 
 The lanes of a vector are different rows, so a tensor type's formula is written as if for one row.
 """
@@ -12,13 +12,13 @@ from wavo.graph.weights import TensorType
 
 GROUP = 32  # values that are multiplied between two applications of a scale
 I16_SPAN = GROUP // 2
-# In no file: it is made from floats as they load. Each span is a float scale, then its codes.
+# Not a GGML type: float weights are rounded to it as they load. Each span is a float scale, then 16-bit codes.
 I16 = TensorType("I16", -1, GROUP, 2 * (4 + 2 * I16_SPAN))
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A panel is [units of a row, rows, bytes of a unit]. It is no larger than in the file."""
+    """How a weight is packed. A panel is [units of a row, rows, bytes of a unit], and no larger than in the file."""
 
     type: TensorType
     width: int  # padded to whole groups
@@ -26,9 +26,12 @@ class Layout:
 
     @property
     def unit(self) -> int:
+        """The number of a row's bytes that stay together when rows are interleaved."""
         if self.type == I16:
             return 4
-        return 2 if self.in_pairs else self.type.block_bytes if self.type.block_values == 1 else 1
+        if self.in_pairs:
+            return 2
+        return self.type.block_bytes if self.type.block_values == 1 else 1
 
     @property
     def row_bytes(self) -> int:
@@ -40,7 +43,7 @@ class Layout:
 
     @property
     def block_bytes(self) -> int:
-        """A plain type's block is taken to be one group."""
+        """The bytes in one row's block. For an unquantised type, a block is taken to be one group."""
         return self.row_bytes * self.block_groups * GROUP // self.width
 
 
@@ -49,19 +52,19 @@ class Block:
     """One block of `lanes` neighbouring rows. Offsets are in bytes, as in the tensor type's definition."""
 
     layout: Layout
-    start: Bytes  # of the block, for the whole panel
-    row: Index  # the first, counted in the panel
+    start: Bytes  # where the block begins, for the whole panel
+    row: Index  # the first of the rows, counted from the top of the panel
     lanes: int
 
     def at(self, index: Value) -> "Block":
-        """The block that many further along the rows."""
+        """The block that lies `index` blocks further along the same rows."""
         return replace(self, start=self.start + index * (self.layout.block_bytes * target().panel))
 
     def unit(self, offset: Index, element: str) -> Value:
         return (self.start + self.row * self.layout.unit).load(offset * target().panel, Type(element, self.lanes))
 
     def odd_byte(self) -> Value:
-        """The first of a block that has an odd number, which is never in a pair."""
+        """The first byte of a block whose size is odd. That byte is never part of a pair."""
         return self.start.load(self.row, Type("i8", self.lanes)).to("i32", signed=False)
 
     def integer(self, offset: Index, size: int = 1) -> Value:
@@ -76,25 +79,26 @@ class Block:
         return from_half(self.integer(offset, 2).to("i16"))
 
     def bytes(self, offset: Index, signed: bool = False) -> Value:
-        """For each row, the byte at `offset`; or, in pairs, it and the next."""
+        """For each row, the byte at `offset`; with `in_pairs`, that byte and the next."""
         if self.layout.in_pairs:
             return self.unit(offset, "i16").bits_as("i8").to("i16", signed=signed)
         return self.unit(offset, "i8").to("i32", signed=signed)
 
     def bits(self, offset: int, index: Value) -> Value:
-        """As `bytes`, for bit `index` of a 16-bit field."""
+        """For each row, bit `index` of the 16-bit field at `offset`; with `in_pairs`, that bit and the next."""
         shifted = self.integer(offset, 2) >> index.to("i32")
         return (shifted & 1 | (shifted & 2) << 15).bits_as("i16") if self.layout.in_pairs else shifted & 1
 
 
 def from_half(bits: Value) -> Value:
-    """From 16-bit integers that hold float16."""
+    """Converts float16, given as its bits in 16-bit integers, to float32."""
     if target().has_halves:
         return bits.bits_as("half").to("float")
     wide = bits.to("i32", signed=False)
-    size = wide & 0x7FFF
-    normal = ((size << 13) + select(size >= 0x7C00, 224, 112).to("i32") * (1 << 23)).bits_as("float")
-    value = select(size < 0x400, size.to("float") * 2.0**-24, normal)
+    magnitude = wide & 0x7FFF
+    # The exponent's bias grows by 112. Infinity and NaN get twice that, so that their exponent stays all ones.
+    normal = ((magnitude << 13) + select(magnitude >= 0x7C00, 224, 112).to("i32") * (1 << 23)).bits_as("float")
+    value = select(magnitude < 0x400, magnitude.to("float") * 2.0**-24, normal)  # the first case is subnormal
     return (value.bits_as("i32") | (wide & 0x8000) << 16).bits_as("float")
 
 

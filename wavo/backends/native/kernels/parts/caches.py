@@ -1,6 +1,7 @@
-"""How a cache lies in memory: [heads, slots, one head's values], so that attention reads each head as one stream.
+"""A cache's layout, and the kernel that stores rows in a compact cache.
 
-The values are floats; in a compact cache, 16-bit integers followed by their scale.
+The layout is [heads, slots, one head's values], so that attention reads each head as one stream. The values are floats;
+in a compact cache, they are 16-bit integers followed by their scale.
 """
 
 from dataclasses import dataclass, replace
@@ -12,7 +13,8 @@ from wavo.backends.native.language.control import Kernel, Task, loop, strips, ve
 from wavo.backends.native.language.values import Index, Type, Value, minimum
 from wavo.graph.ops import Heads
 
-SPARE_SLOTS = 16  # follow each head's last, as a register tile reads whole groups of keys
+SPARE_SLOTS = 16  # padding after each head's last slot, since a register tile reads whole groups of keys
+TASK_ROWS = 32  # rows that one task of `StoreCompact` rounds and stores
 
 
 def slot_bytes(head_size: int, is_compact: bool) -> int:
@@ -20,7 +22,7 @@ def slot_bytes(head_size: int, is_compact: bool) -> int:
 
 
 def first_slot(cache: Floats, slots: Value, head_size: int, column: Index) -> Floats:
-    """A column's place in slot 0 of a cache of floats. Each later slot is `head_size` further on."""
+    """A column's address in slot 0 of a cache of floats. Each later slot is `head_size` further on."""
     return cache + (column // head_size * head_size * slots + column % head_size)
 
 
@@ -47,25 +49,20 @@ class Slot:
         for line in range(0, slot_bytes(self.size, self.is_compact), 64):
             self.start.prefetch(bytes_ahead + line)
 
-    def as_floats(self, count: Value, room: Floats) -> Floats:
-        """[count, size], from this slot on. A compact cache's are expanded into `room`."""
+    def as_floats(self, count: Value, scratch: Floats) -> Floats:
+        """The `count` slots from this one on, as [count, size] floats. Compact slots are expanded into `scratch`."""
         if not self.is_compact:
             return self.start.view(Floats)
         for index in loop(0, count):
             for at, lanes in strips(self.size):
-                room[index * self.size + at] = (self + index).scaled((self + index).unscaled(at, lanes))
-        return room
+                scratch[index * self.size + at] = (self + index).scaled((self + index).unscaled(at, lanes))
+        return scratch
 
 
 def keys_and_values(cache: Bytes, slots: Value, heads: Heads, is_compact: bool, head: Value) -> tuple[Slot, Slot]:
-    """The first of those that a query head attends to."""
+    """Slot 0 of the keys, and slot 0 of the values, that a query head attends to."""
     keys = Slot(cache, heads.size, is_compact) + head // (heads.count // heads.kv_count) * slots
     return keys, keys + heads.kv_count * slots
-
-
-# Stores a few rows in a compact cache.
-
-TASK_ROWS = 32
 
 
 @dataclass(frozen=True)

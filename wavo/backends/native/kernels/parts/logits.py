@@ -1,4 +1,4 @@
-"""What the kernels that choose tokens need to know of a row's logits."""
+"""The maximum and softmax of a row's logits, and other parts of the sampling and search kernels."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,13 +9,13 @@ from wavo.backends.native.language.control import strips, when
 from wavo.backends.native.language.values import Type, Value, Variable, constant, maximum, zeros
 from wavo.backends.native.language.writer import target
 
-_NEGLIGIBLE = 25.0  # below the highest logit: a million such tokens would add a hundred-thousandth
+_NEGLIGIBLE = 25.0  # logits this far below the highest may be skipped: a million of them would add about 1e-5
 
 
 class Softmax(NamedTuple):
     highest: Value
-    log_total: Value  # of exp(each logit - the highest)
-    is_finite: Value  # whether every logit is
+    log_total: Value  # log(sum(exp(logit - highest)))
+    is_finite: Value  # whether every logit is finite
 
     def logprob(self, logit: Value) -> Value:
         return logit - self.highest - self.log_total
@@ -24,24 +24,24 @@ class Softmax(NamedTuple):
 def softmax_of(logits: Floats, tokens: int) -> Softmax:
     highest = highest_of(logits, tokens)
     total = Variable(zeros())
-    doubt = Variable(zeros())
+    nan_check = Variable(zeros())
     for at, count in strips(tokens):
         x = logits.vector(at, count)
         with when((x > highest - _NEGLIGIBLE).any()):
             total += exp(x - highest).padded()
-        doubt += (x - x).padded()  # NaN if a logit is not finite
-    return Softmax(highest, log(total.sum()), doubt.sum().equals(0))
+        nan_check += (x - x).padded()  # NaN if a logit is not finite
+    return Softmax(highest, log(total.sum()), nan_check.sum().equals(0))
 
 
 def highest_of(scores: Floats, count: int) -> Value:
     highest = Variable(scores[0].spread(target().lanes))
     for at, lanes in strips(count):
-        highest.set(maximum(highest, filled(scores.vector(at, lanes))))
+        highest.set(maximum(highest, edge_padded(scores.vector(at, lanes))))
     return highest.max()
 
 
-def filled(x: Value) -> Value:
-    """A short vector with its last lane repeated."""
+def edge_padded(x: Value) -> Value:
+    """Pads a short vector to the target's width by repeating its last lane."""
     return x.shuffled(min(lane, x.type.lanes - 1) for lane in range(target().lanes))
 
 

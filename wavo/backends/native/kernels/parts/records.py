@@ -1,4 +1,4 @@
-"""The graph's arrays of records, as kernels see them: the row table, a logit bias, and a search."""
+"""The kernels' views of the row table (`graph/rows.py`), the logit bias (`graph/ops.py`) and `graph/search.py`."""
 
 from typing import ClassVar
 
@@ -11,29 +11,24 @@ from wavo.graph.ops import EDGE, Heads
 from wavo.graph.rows import ADVANCED, ROW
 from wavo.graph.search import BEAM, CANDIDATE, NODE, SEARCH
 
-# Arrays of NumPy's structured types, as kernels see them.
-
 
 class Records(Array):
-    """Every field is made of 32-bit integers or floats."""
+    """An array of a NumPy structured type, whose fields are all made of 32-bit integers or floats."""
 
     element = "i32"
     layout: ClassVar[np.dtype[np.void]]
 
     def get(self, index: Index, field: str, item: Index = 0) -> Value:
-        word = self[self._place(index, field) + item]
+        word = self[self._offset(index, field) + item]
         return word.bits_as("float") if self.layout[field].base == np.float32 else word.to("i64")
 
     def set(self, index: Index, field: str, value: Operand) -> None:
         value = value if isinstance(value, Value) else constant(value)
-        self[self._place(index, field)] = value if value.type.is_float else value.to("i32")
+        self[self._offset(index, field)] = value if value.type.is_float else value.to("i32")
 
-    def _place(self, index: Index, field: str) -> Index:
+    def _offset(self, index: Index, field: str) -> Index:
         assert self.layout.fields
         return index * (self.layout.itemsize // 4) + self.layout.fields[field][1] // 4
-
-
-# The row table of `graph/rows.py`, as kernels see it.
 
 
 class Table(Records):
@@ -50,46 +45,45 @@ class Table(Records):
         start, slot, end = (self.get(row, column) for column in ("start", "slot", "end"))
         return maximum(start, slot - heads.behind), minimum(end, slot + heads.ahead + 1)
 
-    def last_alike(self, row: Value, heads: Heads, step: int, count: Value) -> Value:
-        """The furthest row in that direction, of the first `count`, up to which all see the same keys."""
+    def last_with_same_keys(self, row: Value, heads: Heads, step: int, count: Value) -> Value:
+        """The last of the consecutive rows that see `row`'s keys, going by `step` (1 or -1) within [0, count)."""
         found = Variable(row)
         low, high = self.visible(row, heads)
 
-        def goes_on() -> Value:
+        def next_has_same_keys() -> Value:
             other = minimum(maximum(found + step, 0), count - 1)
             other_low, other_high = self.visible(other, heads)
             return other.differs(found) & other_low.equals(low) & other_high.equals(high)
 
-        with repeat_while(goes_on):
+        with repeat_while(next_has_same_keys):
             found += step
         return found
 
 
-# A pick's bias: the edges that lead from state to state.
-
-
 class Edges(Records):
+    """A logit bias as a state machine. Each state is a run of edges, sorted by token."""
+
     layout = EDGE
 
     def add_bias(self, state: Value, fallback: Value, logits: Floats, scores: Floats) -> None:
-        for first in (fallback, state):
+        for first in (fallback, state):  # the state's own edges come last, and so override the fallback's
             for edge in loop(first, self.get(first, "stop")):
                 token = self.get(edge, "token")
                 scores[token] = logits[token] + self.get(edge, "bias")
 
     def follow(self, state: Value, fallback: Value, token: Value) -> tuple[Value, Value]:
-        """What a beam gains by the token, and the next state."""
+        """Returns what the token adds to a beam's score, and the next state."""
         refund = self.get(state, "refund")
         gain, next_state = Variable(-refund), Variable(fallback)
         for first, owed in ((fallback, refund), (state, 0.0)):
-            edge = self._nearest(first, token)
+            edge = self._find(first, token)
             with when(self.get(edge, "token").equals(token)):
                 gain.set(self.get(edge, "bias") - owed)
                 next_state.set(self.get(edge, "next_state"))
         return gain, next_state
 
-    def _nearest(self, state: Value, token: Value) -> Value:
-        """The state's edge for the token, if it has one."""
+    def _find(self, state: Value, token: Value) -> Value:
+        """Bisects for the state's edge for the token. If there is none, returns another of the state's edges."""
         low, high = Variable(state), Variable(self.get(state, "stop"))
         with repeat_while(lambda: high - low > 1):
             middle = (low + high) // 2
@@ -97,9 +91,6 @@ class Edges(Records):
             low.set(select(is_before, middle, low))
             high.set(select(is_before, high, middle))
         return low
-
-
-# The records of `graph/search.py`, as kernels see them.
 
 
 class CandidateList(Records):

@@ -1,4 +1,4 @@
-"""GGML's tensor types. Each function decodes group `group` of a block: 32 values, each scale × code - minimum."""
+"""GGML's tensor types. Each function decodes one group of a block: 32 values, each scale × code - minimum."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,11 +7,11 @@ from typing import NamedTuple
 from wavo.backends.native.kernels.parts.blocks import I16, I16_SPAN, Block, from_half
 from wavo.backends.native.language.values import Value, maximum, select
 
-Codes = Callable[[Value], Value]  # from a value's place in its run
+Codes = Callable[[Value], Value]  # loads the codes at an index in a run
 
 
 class Span(NamedTuple):
-    """Values that share their factors, in runs of `length` that each lie alike in memory."""
+    """Values that share a scale and a minimum. They come in runs of `length`, each with a function that loads it."""
 
     runs: Sequence[Codes]
     length: int
@@ -96,13 +96,13 @@ def q6_k(block: Block, group: Value) -> list[Span]:
 
 
 def mxfp4(block: Block, group: Value) -> list[Span]:
-    """A code is a sign and one of 0, 1, 2, 3, 4, 6, 8 and 12. The scale is 2^(its byte - 128)."""
+    """Decodes MXFP4: a code is a sign and one of 0, 1, 2, 3, 4, 6, 8 and 12, and the scale is 2^(first byte - 128)."""
 
     def code(half: int, at: Value) -> Value:
         nibble = block.bytes(1 + at) >> 4 * half
         small = nibble & 7
-        size = maximum(maximum(small, 2 * small - 4), 4 * small - 16)
-        return select((nibble & 8).equals(0), size, -size)
+        magnitude = maximum(maximum(small, 2 * small - 4), 4 * small - 16)
+        return select((nibble & 8).equals(0), magnitude, -magnitude)
 
     exponent = block.odd_byte()
     subnormal = (exponent + 1) << 21
@@ -118,7 +118,7 @@ def _field(codes: Value, shift: Value, mask: int) -> Value:
 
 
 def _k_factors(block: Block, group: Value) -> tuple[Value, Value]:
-    """Twelve bytes hold a 6-bit scale and minimum for each of eight groups."""
+    """A K-quant group's scale and minimum. Twelve bytes hold both, in 6 bits each, for the block's eight groups."""
     first, second, third = (block.integer(start + group % 4) for start in (4, 8, 12))
     scale = select(group < 4, first & 63, third & 15 | first >> 6 << 4)
     minimum = select(group < 4, second & 63, third >> 4 | second >> 6 << 4)

@@ -1,4 +1,7 @@
-"""The register tile: sums of outer products, which every many-row product and attention come down to."""
+"""The register tile, whose sums of outer products make up every matrix product, and the transposes that feed it.
+
+A line is one column of `Target.panel` rows, transposed so that its numbers lie side by side.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -8,7 +11,8 @@ from wavo.backends.native.language.values import Index, Type, Value, Variable, i
 from wavo.backends.native.language.writer import target
 
 Tile = list[list[Variable]]  # [rows][2 vectors]
-Product = Callable[[Value, Value, Value], Value]
+_MultiplyAdd = Callable[[Value, Value, Value], Value]
+_SIDE = 4  # columns transposed at a time; every width is a multiple of this
 
 
 def new_tile(rows: int, element: str = "float") -> Tile:
@@ -16,7 +20,7 @@ def new_tile(rows: int, element: str = "float") -> Tile:
 
 
 def add_outer_product(
-    tile: Tile, scalar_of: Callable[[int], Value], vectors: Sequence[Value], product: Product = multiply_add
+    tile: Tile, scalar_of: Callable[[int], Value], vectors: Sequence[Value], product: _MultiplyAdd = multiply_add
 ) -> None:
     """tile[row] += scalar_of(row) × vectors"""
     for row, sums in enumerate(tile):
@@ -26,7 +30,7 @@ def add_outer_product(
 
 
 def multiply_add_pairs(left: Value, right: Value, total: Value) -> Value:
-    """Each 32-bit lane of `left` and `right` is two 16-bit integers. Both their products are added to the total."""
+    """Adds two products to each lane of `total`. Each 32-bit lane of `left` and `right` is two 16-bit integers."""
     lanes = target().lanes
     result = Type("i32", lanes)
     pairs = (left.bits_as("i16"), right.bits_as("i16"))
@@ -35,15 +39,10 @@ def multiply_add_pairs(left: Value, right: Value, total: Value) -> Value:
     return total + intrinsic("x86.avx512.pmaddw.d.512" if lanes == 16 else "x86.avx2.pmadd.wd", result, *pairs)
 
 
-# Between rows in memory, and lines: a number from each of a tile's rows, side by side.
-
-_SIDE = 4  # columns moved at a time; every width is a multiple of this
-
-
 def rows_to_lines(
     row_at: Callable[[Value], Floats], count: Value, width: int, line_at: Callable[[Value], Floats]
 ) -> None:
-    """Lanes past `count` repeat the last row."""
+    """Transposes `count` rows into `width` lines. Lanes past `count` repeat the last row."""
     lanes = target().lanes
     for first in loop(0, target().panel, lanes):
         rows = [row_at(minimum(first + lane, count - 1)) for lane in range(lanes)]
@@ -54,7 +53,7 @@ def rows_to_lines(
 
 
 def lines_to_rows(lines: Floats, count: Value, width: int, out: Floats, stride: Index) -> None:
-    """Lanes past `count` go to the last row, before its own lane does."""
+    """Transposes lines into `count` rows. Lanes past `count` go to the last row, which its own lane then overwrites."""
     lanes = target().lanes
     for first in loop(0, count, lanes):
         rows = [out + minimum(first + lane, count - 1) * stride for lane in range(lanes)]
