@@ -1,4 +1,7 @@
-"""Reads GGUF through a memory map. gguf.GGUFReader needs seconds for a vocabulary; this needs milliseconds."""
+"""Reads GGUF through a memory map. gguf.GGUFReader needs seconds for a vocabulary; this needs milliseconds.
+
+A model may be split into several files, side by side: NAME-00001-of-00003.gguf and so on.
+"""
 
 import math
 import re
@@ -17,7 +20,9 @@ MAGIC = b"GGUF"
 MAX_HEADER_BYTES = 64 << 20
 MAX_ENTRIES = 1 << 16  # of keys, and of tensors
 MAX_STRINGS = 1 << 21
+MAX_PARTS = 128  # each holds a file descriptor, of which a process may have as few as 256
 
+_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _TYPES = {tensor_type.ggml_id: tensor_type for tensor_type in TENSOR_TYPES}
@@ -34,7 +39,7 @@ class _Allowance:
 
 
 def read_gguf(path: Path, name: str | None = None) -> ModelFile:
-    """A whole model, from its one file or from any of its parts. Messages call it `name`."""
+    """Reads a whole model, from its one file or from any of its parts. Messages call the model `name`."""
     allowance = _Allowance()
     given = parse_gguf(map_file(path), name or str(path), allowance)
     count = given.integer("split.count", 1, low=0)  # merging parts leaves a 0
@@ -52,11 +57,12 @@ def read_gguf(path: Path, name: str | None = None) -> ModelFile:
 
 
 def _joined(parts: list[ModelFile], name: str) -> ModelFile:
-    """The first part has the metadata. The others state only their place, and how many tensors there are in all."""
+    """Joins a split model's parts. The first has the metadata; the others state only their number and the totals."""
     total = parts[0].integer("split.tensors.count", low=0)
     tensors: dict[str, StoredTensor] = {}
     for index, part in enumerate(parts):
-        number, count = part.integer("split.no", 0, low=0) + 1, part.integer("split.count", 1, low=0)
+        number = part.integer("split.no", 0, low=0) + 1
+        count = part.integer("split.count", 1, low=0)
         if (number, count) != (index + 1, len(parts)):
             part.refuse(f"it should be part {index + 1} of {len(parts)}, but is part {number} of {max(count, 1)}")
         if part.integer("split.tensors.count", low=0) != total:
@@ -70,7 +76,7 @@ def _joined(parts: list[ModelFile], name: str) -> ModelFile:
 
 
 def parse_gguf(data: Buffer, name: str, allowance: _Allowance | None = None) -> ModelFile:
-    """One file alone."""
+    """Parses one file, without looking for other parts."""
     allowance = allowance or _Allowance()
     header = _Header(data, name, allowance)
     if data[:4] != MAGIC:
@@ -110,7 +116,7 @@ class _Header:
 
     def advance(self, size: int) -> int:
         start = self.offset
-        self.offset = self.offset + size
+        self.offset += size
         if self.offset > len(self.data):
             self.refuse("the file is truncated: it ends inside its header")
         if self.offset > self.allowance.header_bytes:
@@ -177,14 +183,8 @@ def _type_name(type_id: int) -> str:
     return next((known.name for known in GGMLQuantizationType if known == type_id), str(type_id))
 
 
-# A model may be split into several GGUF files: NAME-00001-of-00003.gguf and so on, side by side.
-
-MAX_PARTS = 128  # each holds a file descriptor, of which a process may have as few as 256
-_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
-
-
 def part_names(filename: str) -> list[str]:
-    """Of all the parts, in order, from that of any one. A file that is not named as a part is the only one."""
+    """Returns the names of all the parts, in order, given any one. A file not named as a part is the only one."""
     found = _PART.fullmatch(filename)
     if not found or not 1 <= int(found[2]) <= int(found[3]) <= MAX_PARTS:
         return [filename]
@@ -192,6 +192,6 @@ def part_names(filename: str) -> list[str]:
 
 
 def whole_name(filename: str) -> str:
-    """What the file would be called if it had not been split."""
+    """Returns the name that the file would have if it had not been split."""
     found = _PART.fullmatch(filename)
     return found[1] + found[4] if found else filename

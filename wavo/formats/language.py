@@ -1,4 +1,4 @@
-"""Which language a speech checkpoint is in. Most do not say so in their config, and English is no safe guess."""
+"""Finds a speech checkpoint's language. Most configs do not state it, and English is not a safe guess."""
 
 import re
 from dataclasses import replace
@@ -18,17 +18,19 @@ _ISO_639_1 = """
     nr nv ny oc oj om or os pa pi pl ps pt qu rm rn ro ru rw sa sc sd se sg si sk sl sm sn so sq sr ss st su sv sw ta te
     tg th ti tk tl tn to tr ts tt tw ty ug uk ur uz ve vi vo wa wo xh yi yo za zh zu
 """.split()  # noqa: SIM905
-_SHORTER = {"eng": "en", "jpn": "ja", "jp": "ja", "zho": "zh", "chi": "zh", "cmn": "zh"}  # of those that wavo heeds
+_ALIASES = {"eng": "en", "jpn": "ja", "jp": "ja", "zho": "zh", "chi": "zh", "cmn": "zh"}  # for codes that wavo uses
 _MAKERS = ("usefulsensors", "moonshine-ai", "onnx-community")
 _ENGLISH_NAME = re.compile("moonshine-(tiny|base|streaming-(tiny|small|medium))(-onnx)?")
 _FAMILY_WORD = "(?:moonshine|streaming|tiny|base|small|medium)"
 
 
 def language_of(name: str, folder: Path | None, config: ModelFile | None = None) -> str | None:
-    """What the config or else the model card states, or else what the name does. `name` is as the user gave it."""
+    """Returns the language stated by the config, or else the model card, or else the name as the user gave it."""
     names = [name, _full_name(folder)] if folder else [name]
     named = next(filter(None, map(_in_name, names)), None)
-    stated = _codes(config.metadata.get("language") if config else None) or _codes(folder and _in_card(folder / CARD))
+    stated = _codes(config.metadata.get("language")) if config else []
+    if not stated and folder:
+        stated = _codes(_in_card(folder / CARD))
     if len(stated) == 1:
         return stated[0]
     return named if not stated or named in stated else None
@@ -46,24 +48,26 @@ def is_code(language: object) -> bool:
 
 
 def is_unmigrated(conversion: ModelFile) -> bool:
-    """Whether it is a Moonshine of format version 1, which says English where its language was not known."""
+    """Whether this is a Moonshine conversion of format version 1, which says English if its language was unknown."""
     is_english = conversion.texts(KEY, []) == ["en"]
     return is_english and _IS_STATED not in conversion.metadata and conversion.architecture.startswith("moonshine")
 
 
 def _full_name(folder: Path) -> str:
-    """OWNER/NAME for a revision in the hub's cache, and otherwise the folder's own."""
+    """Returns OWNER/NAME for a revision in the hub's cache, and otherwise the folder's name."""
     revision = re.search(r"/models--([^/]+)/snapshots/[^/]+$", folder.resolve().as_posix())
     return revision[1].replace("--", "/") if revision else folder.resolve().name
 
 
 def _in_name(name: str) -> str | None:
-    """As in moonshine-streaming-small-ja, base-es-ONNX and moonshine-tuned-de. The makers' English ones have none."""
+    """Returns the language in a name such as moonshine-streaming-small-ja, base-es-ONNX or moonshine-tuned-de."""
     owner, _, base = name.lower().replace("\\", "/").rpartition("/")
     for pattern in (rf"{_FAMILY_WORD}[-_.]([a-z]+)(?![a-z0-9])", rf"{_FAMILY_WORD}.*[-_.]([a-z]+)$"):
         for word in re.findall(f"(?={pattern})", base):
-            if (code := _SHORTER.get(word, word)) in _ISO_639_1:
+            code = _ALIASES.get(word, word)
+            if code in _ISO_639_1:
                 return str(code)
+    # The makers' English models have no language in their names.
     return "en" if _ENGLISH_NAME.fullmatch(base) and owner in ("", *_MAKERS) else None
 
 
@@ -79,8 +83,8 @@ def _in_card(path: Path) -> object:
 
 
 def _codes(stated: object) -> list[str]:
-    """Without regions or scripts, and without such entries as `multilingual`."""
+    """Returns the stated language codes, without regions or scripts, and without such entries as `multilingual`."""
     entries = stated if isinstance(stated, list) else [stated]
     tags = ["no" if entry is False else entry for entry in entries]  # YAML reads Norwegian's code as false
     codes = [re.split("[-_]", tag.strip().lower())[0] for tag in tags if isinstance(tag, str)]
-    return list(dict.fromkeys(_SHORTER.get(code, code) for code in codes if is_code(code)))
+    return list(dict.fromkeys(_ALIASES.get(code, code) for code in codes if is_code(code)))

@@ -49,11 +49,11 @@ def parse_weights(data: Buffer, name: str) -> tuple[_Config, dict[str, StoredTen
         version, *fields, is_shared, group = struct.unpack_from("<8iBi", header, 4)
         if version not in (1, 2):
             raise ModelError(f"{name}: llama2.c checkpoint version {version} is not supported")
-    else:  # only its length vouches for version 0
+    else:  # version 0 has no magic number, so only the file's length confirms it
         version = 0
         fields = list(struct.unpack_from("<7i", header))
         group = 0
-        is_shared = fields[5] > 0
+        is_shared = fields[5] > 0  # the vocabulary size is negative if the output matrix is not the embedding
         fields[5] = abs(fields[5])
     config = _Config(*fields)
     is_sane = min(config) > 0 and config.layers <= MAX_LAYERS and config.vocabulary <= MAX_TOKENS
@@ -87,6 +87,7 @@ def parse_weights(data: Buffer, name: str) -> tuple[_Config, dict[str, StoredTen
 
 
 def _layout(config: _Config, version: int, is_shared: bool) -> list[tuple[str, tuple[int, ...]]]:
+    """Returns each tensor's name and shape, in the file's order. A tensor with an empty name is skipped."""
     width = config.width
     hidden = config.hidden
     head_size = config.width // config.heads
@@ -97,7 +98,8 @@ def _layout(config: _Config, version: int, is_shared: bool) -> list[tuple[str, t
     def layers(*kinds: str) -> list[tuple[str, tuple[int, ...]]]:
         return [(f"blk.{index}.{kind}", shapes.get(kind, (width,))) for kind in kinds for index in range(config.layers)]
 
-    embedding, final_norm = ("token_embd", (config.vocabulary, width)), ("output_norm", (width,))
+    embedding = ("token_embd", (config.vocabulary, width))
+    final_norm = ("output_norm", (width,))
     head = [] if is_shared else [("output", (config.vocabulary, width))]
     if version:
         return [*layers("attn_norm", "ffn_norm"), final_norm, embedding, *layers(*_ATTENTION, *_MLP), *head]
@@ -107,7 +109,8 @@ def _layout(config: _Config, version: int, is_shared: bool) -> list[tuple[str, t
 
 def parse_tokenizer(data: Buffer, name: str, size: int) -> dict[str, Any]:
     tokens: list[str] = []
-    scores, offset = [], 4
+    scores = []
+    offset = 4
     while offset + 8 <= len(data) and len(tokens) < size:
         score, length = struct.unpack_from("<fI", data, offset)
         offset += 8 + length

@@ -38,7 +38,7 @@ class StoredTensor:
     type: TensorType
     shape: tuple[int, ...]  # NumPy order
     data: Bytes  # flat
-    is_transposed: bool = False  # a float32 matrix that lies column by column
+    is_transposed: bool = False  # a float32 matrix in column-major order
 
     @classmethod
     def from_floats(cls, values: Floats) -> StoredTensor:
@@ -46,7 +46,7 @@ class StoredTensor:
         return cls(weight.type, values.shape, weight.blocks.reshape(-1))
 
     def weight(self) -> Weight:
-        """The tensor as a matrix, all dimensions after the first joined."""
+        """Returns the tensor as a matrix, with all dimensions after the first flattened."""
         if self.is_transposed:
             return Transposed(self.type, self.data.reshape(self.shape[1], -1))
         return Weight(self.type, self.data.reshape(self.shape[0] if len(self.shape) > 1 else 1, -1))
@@ -58,13 +58,13 @@ class StoredTensor:
 
 @dataclass(frozen=True)
 class ModelFile:
-    """Values are read under GGUF's names, whatever the format on disk. A default of None means required."""
+    """A model's keys and tensors under GGUF's names, whatever its format. A key whose default is None is required."""
 
     name: str
     metadata: Mapping[str, Any]
     tensors: Mapping[str, StoredTensor]
     short_name: str = ""  # for people and clients; `name` is for messages, and may be a path
-    path: Path | None = None  # from which `read_gguf` gives its tensors again
+    path: Path | None = None  # where `read_gguf` can read the tensors again
 
     def refuse(self, problem: str) -> NoReturn:
         raise ModelError(f"{self.name}: {problem}")
@@ -75,13 +75,13 @@ class ModelFile:
 
     @property
     def shapes_key(self) -> str:
-        """The same for all models that take the same kernels."""
+        """A hash of the tensors' types and shapes, which is the same for all models that use the same kernels."""
         shapes = sorted({(tensor.type.name, tensor.shape) for tensor in self.tensors.values()})
         return f"{zlib.crc32(repr(shapes).encode()):08x}"
 
     @property
     def weights_key(self) -> str:
-        """Tells a model from others of its shapes, by the start of each tensor."""
+        """A hash that tells models of the same shapes apart, by the first bytes of each tensor."""
         starts = b"".join(tensor.data[:64].tobytes() for tensor in self.tensors.values())
         return f"{self.shapes_key}{zlib.crc32(starts):08x}"
 
@@ -95,7 +95,7 @@ class ModelFile:
 
     @property
     def main_type(self) -> str:
-        """The type of most of its values, in lower case."""
+        """The tensor type that holds most of the model's values, in lower case."""
         counts: Counter[str] = Counter()
         for tensor in self.tensors.values():
             counts[tensor.type.name.lower()] += math.prod(tensor.shape)
@@ -142,7 +142,7 @@ class ModelFile:
         return self._tensor(name, (rows, width)).weight()
 
     def stack(self, name: str, count: int, rows: int, width: int) -> Weight:
-        """So many matrices as one, each below the last."""
+        """Returns `count` matrices as one, each below the last."""
         tensor = self._tensor(name, (count, rows, width))
         return Weight(tensor.type, tensor.data.reshape(count * rows, -1))
 
@@ -150,9 +150,9 @@ class ModelFile:
         return self._tensor(name, shape).floats()
 
     def kernel(self, name: str, channels: int, inputs: int, taps: int) -> Weight:
-        """A [channels, inputs, taps] convolution kernel as a matrix over `taps` rows side by side."""
+        """Returns a [channels, inputs, taps] convolution kernel as a [channels, taps × inputs] matrix."""
         tensor = self._tensor(name, (channels, inputs, taps))
-        values = tensor.data.view(f"u{tensor.type.block_bytes}")  # so few taps never fill a quantised block
+        values = tensor.data.view(f"u{tensor.type.block_bytes}")  # never quantised: so few taps do not fill a block
         by_tap = np.ascontiguousarray(values.reshape(channels, inputs, taps).swapaxes(1, 2))
         tensor.weight().release_pages()
         return Weight(tensor.type, by_tap.reshape(channels, -1).view(np.uint8))

@@ -1,6 +1,6 @@
 """Reads a GPT-2 snapshot, as fomichev's llm.c keeps one, under GGUF's names.
 
-It is a config and two pairs of files. In each pair, the meta file lists the offset and length of each item of the data.
+A snapshot is a config and two pairs of files. A pair's meta file lists the offset and length of each item of its data.
 """
 
 import io
@@ -22,7 +22,7 @@ _END = "<|endoftext|>"
 
 
 def parse_snapshot(config_data: Buffer, name: str, beside: Callable[[str], Buffer]) -> ModelFile:
-    """`beside` maps the file of a name in the config's folder."""
+    """Parses a snapshot, given its config. `beside` memory-maps a file of the config's folder by name."""
     config = _config(config_data, name)
     config.require("version", 1)
     width, heads = config.integer("embeddings"), config.integer("heads")
@@ -42,7 +42,7 @@ def parse_snapshot(config_data: Buffer, name: str, beside: Callable[[str], Buffe
 
 
 def _config(data: Buffer, name: str) -> ModelFile:
-    """Lines of a key and its value, up to any #. Of two with one key, the first counts."""
+    """Parses lines of a key and its value, up to any #. If a key is repeated, its first value counts."""
     if len(data) > _MAX_CONFIG_BYTES:
         ModelFile(name, {}, {}).refuse("it is too large to be a snapshot's config")
     pairs = re.findall(r"^(\w+)[ \t]+([^#\r\n]*)", open_text(io.BytesIO(data), "replace").read(), re.MULTILINE)
@@ -52,7 +52,8 @@ def _config(data: Buffer, name: str) -> ModelFile:
 
 
 def _items(config: ModelFile, pair: str, beside: Callable[[str], Buffer]) -> list[Bytes]:
-    """The config's paths are those of the folder that it was made in, so only their names count."""
+    """Returns the items of the "param" or "vocab" pair of files."""
+    # The config's paths are those of the folder that it was made in, so only the file names count.
     meta_name, data_name = (re.split(r"[/\\]", config.text(f"{pair}_{part}"))[-1] for part in ("meta", "data"))
     if not all(name.strip(".") and name.isprintable() for name in (meta_name, data_name)):
         config.refuse(f"{pair}_meta and {pair}_data must name files")
@@ -69,8 +70,8 @@ def _items(config: ModelFile, pair: str, beside: Callable[[str], Buffer]) -> lis
 
 
 def _tensors(config: ModelFile, items: list[Bytes]) -> dict[str, StoredTensor]:
-    lies_by_input = not config.integer("transposed", 0, low=0, high=1)
-    layouts = [_layout(config, has_masks) for has_masks in (True, False)]  # newer transformers leave those out
+    is_column_major = not config.integer("transposed", 0, low=0, high=1)
+    layouts = [_layout(config, has_masks) for has_masks in (True, False)]  # newer transformers save no attention masks
     layout = next((each for each in layouts if len(each) == len(items)), None)
     if not layout:
         config.refuse(f"it has {len(items)} parameters, where its layers need {len(layouts[0])} or {len(layouts[1])}")
@@ -79,7 +80,8 @@ def _tensors(config: ModelFile, items: list[Bytes]) -> dict[str, StoredTensor]:
         if len(data) != 4 * math.prod(shape):
             config.refuse(f"parameter {number} has {len(data)} bytes, which do not fit the shape {list(shape)}")
         if name:
-            tensors[name] = StoredTensor(F32, shape, data, lies_by_input and name.startswith("blk") and len(shape) == 2)
+            is_transposed = is_column_major and name.startswith("blk") and len(shape) == 2
+            tensors[name] = StoredTensor(F32, shape, data, is_transposed)
     return tensors
 
 
@@ -103,12 +105,12 @@ def _layout(config: ModelFile, has_masks: bool) -> list[tuple[str, tuple[int, ..
 
 
 def _vocabulary(config: ModelFile, items: list[Bytes]) -> dict[str, Any]:
-    """Its maker turned only the first 33 stand-ins back into their bytes. It kept no merges, but the ids rank them."""
+    """Returns the tokenizer's keys. A snapshot has no merges, so they are ranked by the token ids."""
     if len(items) != config.integer("vocab_len"):
         config.refuse(f"it has {len(items)} tokens, and not its vocab_len")
     if not all(0 < len(item) <= _LONGEST_TOKEN and item[-1] == 0 for item in items):
         config.refuse(f"each of its tokens must end with a NUL, within {_LONGEST_TOKEN} bytes")
-    try:
+    try:  # llm.c turned only the first 33 stand-ins back into their bytes
         pieces = [item[:-1].tobytes().decode().translate(token_types.STAND_INS) for item in items]
     except UnicodeError:
         config.refuse("its tokens are not UTF-8")

@@ -12,17 +12,14 @@ LLAMA3_PATTERN = (
 )
 
 _CAPITALS, _SMALL = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-O200K_PATTERN = "|".join(
-    [
-        *(
-            rf"[^\r\n\p{{L}}\p{{N}}]?{letters}(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-            for letters in (f"{_CAPITALS}*{_SMALL}+", f"{_CAPITALS}+{_SMALL}*")
-        ),
-        r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-    ]
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+O200K_PATTERN = (
+    rf"{_LEAD}{_CAPITALS}*{_SMALL}+{_CONTRACTION}|{_LEAD}{_CAPITALS}+{_SMALL}*{_CONTRACTION}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
-# Such a vocabulary spells a byte that prints as itself, and the other 68 as the characters from U+0100 on.
+# A byte-level vocabulary spells each printable byte as itself, and the other 68 as the characters from U+0100 on.
 _NOT_PRINTING = [*range(33), *range(127, 161), 173]
 STAND_INS = {byte: chr(0x100 + index) for index, byte in enumerate(_NOT_PRINTING)}
 
@@ -39,7 +36,7 @@ def piece_bytes(piece: str) -> bytes:
 
 
 def merges_of(pieces: Mapping[str, int]) -> list[tuple[str, str]]:
-    """Every split of a piece into two others, in the pieces' order. The values are token ids."""
+    """Returns every split of a piece into two other pieces, in the pieces' order. `pieces` maps them to token ids."""
     merges = []
     for piece in pieces:
         if len(piece) > _LONGEST_MERGED:

@@ -35,14 +35,14 @@ class Entry:
 
     @property
     def types(self) -> tuple[str, ...]:
-        """The default comes first."""
+        """The tensor types on offer, the default first."""
         return TYPES if self.is_speech else ("f16", "q8_0", "f32")
 
     def filename(self, tensor_type: str) -> str:
         return f"{self.name}-{tensor_type.upper()}.gguf"
 
 
-_TINY_AND_BASE = {
+_TINY_AND_BASE = {  # the error rates of Moonshine's two sizes, by language
     "ar": (26.79, 24.50),
     "ja": (13.36, 10.53),
     "ko": (8.98, 8.13),
@@ -51,7 +51,7 @@ _TINY_AND_BASE = {
     "zh": (13.78, 17.00),
 }
 _ENGLISH, _ALL, _ALL_BUT_CANTONESE = ("en",), tuple(NAMES), tuple(code for code in NAMES if code != "yue")
-_WHISPERS = {
+_WHISPERS = {  # languages, megabytes and error rate
     "tiny": (_ALL_BUT_CANTONESE, 46, 7.53),
     "tiny.en": (_ENGLISH, 46, 5.72),
     "base": (_ALL_BUT_CANTONESE, 85, 5.12),
@@ -85,7 +85,7 @@ CATALOG = {entry.name: entry for entry in _ENTRIES}
 
 
 def look_up(name: str) -> tuple[Entry, str | None]:
-    """The entry that NAME or NAME:TYPE means, and the type if one is given."""
+    """Returns the entry that NAME or NAME:TYPE means, and the type if one is given."""
     base, tensor_type = split_type(name)
     if base.lower() not in CATALOG:
         sized = [key for key in CATALOG if key.partition("-")[2] == base.lower()]  # as in `--model small`

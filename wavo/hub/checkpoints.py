@@ -15,7 +15,7 @@ _TOKENIZER_SETTINGS = "tokenizer_config.json"
 
 
 def download_source(repository: str) -> Path:
-    """A source that is in the cache needs the hub only for optional files, and can do without those."""
+    """Returns the folder of a repository's checkpoint. A cached one needs the hub only for files it can do without."""
     if folder := cached_source(repository):
         lacking = [name for name in _optional_files(repository, folder) if not (folder / name).exists()]
         unknown = [name for name in lacking if not client.is_known_absent(repository, name)]
@@ -31,7 +31,7 @@ def download_source(repository: str) -> Path:
 
 
 def cached_source(repository: str) -> Path | None:
-    """A revision in the cache with the config, the tokenizer and all the weights, whichever program fetched them."""
+    """Returns a cached revision that has the config, the tokenizer and all the weights, whoever fetched them."""
     return next(filter(_is_complete, hf_cache.snapshots(repository)), None)
 
 
@@ -39,10 +39,11 @@ def _is_complete(folder: Path) -> bool:
     layouts = [[SINGLE], *([inner + ENCODER, inner + DECODER] for inner in SUBFOLDERS)]
     if (folder / INDEX).exists() and not (folder / SINGLE).exists():
         layouts = [shards(folder)]
-    return all(
-        any(all((folder / name).exists() for name in names) for names in choices)
-        for choices in ([["config.json"]], [[TOKENIZER], OLD_TOKENIZER], layouts)
-    )
+
+    def has(names: list[str]) -> bool:
+        return all((folder / name).exists() for name in names)
+
+    return has(["config.json"]) and (has([TOKENIZER]) or has(OLD_TOKENIZER)) and any(map(has, layouts))
 
 
 def _optional_files(repository: str, folder: Path) -> tuple[str, ...]:
@@ -56,7 +57,7 @@ def _optional_files(repository: str, folder: Path) -> tuple[str, ...]:
 
 
 def _is_known_onnx(repository: str) -> bool:
-    """Its language is known, and asking it for safetensors is a wasted request."""
+    """Whether this is a Moonshine ONNX export in the catalog, whose language is known and which has no safetensors."""
     return any(repository == entry.export and entry.kind == "moonshine" for entry in CATALOG.values())
 
 
@@ -79,7 +80,7 @@ def _download_files(repository: str) -> Path:
 
 
 def _download_safetensors(repository: str) -> bool:
-    """Returns whether it has any."""
+    """Downloads the repository's safetensors, and returns whether it has any."""
     if client.download_if_present(repository, SINGLE):
         return True
     index = client.download_if_present(repository, INDEX)

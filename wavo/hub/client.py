@@ -1,4 +1,4 @@
-"""Files from the Hugging Face hub, through its client. That is slow to import, so each use imports it."""
+"""Downloads from the Hugging Face hub. Its client is slow to import, so each function imports what it uses."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +12,7 @@ _REFUSALS = (401, 403, 407, 429, 451)
 
 
 class NotServedError(ModelError):
-    """The hub answered, but would not give the file. Unlike after a lost connection, another file may do."""
+    """The hub answered, but would not serve the file. Unlike after a lost connection, another file is worth trying."""
 
 
 def download(repository: str, filename: str) -> Path:
@@ -28,23 +28,23 @@ def download_if_present(repository: str, filename: str) -> Path | None:
 
     try:
         return Path(hf_hub_download(repository, filename))
-    except Exception as error:  # the client lets through whatever its HTTP library of the day raises
+    except Exception as error:  # the client lets through whatever its HTTP library raises
         if is_known_absent(repository, filename) or _status(error) == 404:
             return None
         raise _failure(repository, filename, error) from error
 
 
 def in_one_revision(repository: str, download_all: Callable[[], Path]) -> Path:
-    """`download_all` gives the path of its first file. It runs again if the branch has moved on and left that behind.
+    """Runs `download_all`, and returns the path of its first file, with all the files in one revision.
 
-    Files that have not changed are not transferred again.
+    If the branch moved on meanwhile, `download_all` runs again. Unchanged files are not transferred twice.
     """
     first = download_all()
     return first if hf_cache.current_revision(repository) in first.parts else download_all()
 
 
 def probe(repository: str, filename: str) -> None:
-    """Raises as a download would, but at once: that tries for half a minute to reach the hub."""
+    """Raises what a download would, but at once. A download tries for half a minute to reach the hub."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     try:
@@ -59,15 +59,15 @@ def list_files(repository: str) -> list[str]:
     try:
         info = model_info(repository, timeout=constants.HF_HUB_ETAG_TIMEOUT, expand=["siblings"])
     except Exception as error:
-        has_answered = _status(error) or isinstance(error, ValueError)  # the second is an answer that is not JSON
+        has_answered = _status(error) or isinstance(error, ValueError)  # a ValueError: the answer is not JSON
         failure = NotServedError if has_answered else ModelError
         raise failure(f"{repository}: cannot list its files: {_explain(error)}") from error
     return [sibling.rfilename for sibling in info.siblings or []]
 
 
 def is_known_absent(repository: str, filename: str) -> bool:
-    """At the revision that was fetched last. This holds offline too."""
-    from huggingface_hub import _CACHED_NO_EXIST  # it is public
+    """Whether the cache records that the last fetched revision lacks the file. This works offline too."""
+    from huggingface_hub import _CACHED_NO_EXIST  # public, despite its name
 
     return _cache_entry(repository, filename) is _CACHED_NO_EXIST
 
@@ -78,7 +78,7 @@ def _failure(repository: str, filename: str, error: Exception) -> ModelError:
 
 
 def _cache_entry(repository: str, filename: str) -> object:
-    """A path as text, the client's mark for a file that the hub is known to lack, or None."""
+    """Returns a path as text, the client's sentinel for a file that the hub is known to lack, or None."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
@@ -88,7 +88,7 @@ def _cache_entry(repository: str, filename: str) -> object:
 
 
 def _status(error: BaseException | None) -> int | None:
-    """The client reports a refusal as a lost connection, and keeps the status on the error's cause."""
+    """Returns the HTTP status of an error or of its cause. The client wraps a refusal in a connection error."""
     status: int | None = getattr(getattr(error, "response", None), "status_code", None)
     return status or (_status(error.__cause__) if error else None)
 

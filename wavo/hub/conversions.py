@@ -1,7 +1,7 @@
 """The conversions that wavo keeps in its own cache. Each is LABEL-VARIANT.gguf.
 
-A repository's label is OWNER--NAME, and its variant a type. A folder's label is its name and a hash of its path, and
-its variant a hash of what it held.
+A repository's label is OWNER--NAME, and its variant a tensor type. A folder's label is its name and a hash of its
+path, and its variant a hash of its files' names, sizes and times.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from wavo.fs import cache_folder, writing
 from wavo.hub import hf_cache
 from wavo.hub.catalog import TYPES
 
-DEFAULT_TYPE = "default"  # which type that is, only the source can tell
+DEFAULT_TYPE = "default"  # stands for the source's default tensor type, which is not known until it is read
 _OF_REPOSITORY = re.compile(rf"(\w[\w.-]*?)--(\w[\w.-]*)-({'|'.join((*TYPES, DEFAULT_TYPE))})\.gguf")
 _OF_FOLDER = re.compile(r"([\w.-]*-[0-9a-f]{8})-[0-9a-f]{8}\.gguf")
 
@@ -33,7 +33,7 @@ class Conversion(NamedTuple):
 
 
 def conversions() -> list[Conversion]:
-    """A file there that wavo would not have named so is somebody else's."""
+    """Returns the conversions in the cache. A file that wavo would not have named so is somebody else's."""
     found = []
     for path in sorted(_folder().glob("*.gguf")):
         if parts := _OF_REPOSITORY.fullmatch(path.name):
@@ -65,7 +65,7 @@ def from_repository(repository: str, tensor_type: str | None) -> Path:
 
 
 def from_folder(folder: Path) -> Path:
-    """Converts again when a file in the folder has changed, and then drops the older result."""
+    """Returns a folder's conversion. If a file in the folder has changed, converts again and drops the older result."""
     try:
         paths = [path for path in folder.iterdir() if path.is_file()]
         if not any(path.suffix in (".safetensors", ".ort") for path in paths):
@@ -74,7 +74,8 @@ def from_folder(folder: Path) -> Path:
     except OSError as error:
         raise ModelError(f"{folder}: {reason(error)}") from error
     label = label_of(folder)
-    path = _converted(path_for(label, f"{zlib.crc32(ascii(files).encode()):08x}"), lambda: folder, str(folder), None)
+    variant = f"{zlib.crc32(ascii(files).encode()):08x}"
+    path = _converted(path_for(label, variant), lambda: folder, str(folder), None)
     for older in paths_of(label):
         if older != path:
             remove(older)
@@ -116,12 +117,11 @@ def _converted(path: Path, folder: Callable[[], Path], name: str, tensor_type: s
         from wavo.formats.convert import read_source
         from wavo.formats.convert.writer import write_gguf
 
-        try:  # now, and not after a download
+        try:  # an unwritable cache should fail now, and not after a download
             path.parent.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=path.parent).close()
         except OSError as error:
-            raise OutputError(
-                f"{path.parent}: cannot write: {reason(error)}; set WAVO_CACHE to another folder"
-            ) from error
+            advice = "set WAVO_CACHE to another folder"
+            raise OutputError(f"{path.parent}: cannot write: {reason(error)}; {advice}") from error
         write_gguf(read_source(folder(), name), path, tensor_type)
     return path

@@ -1,4 +1,4 @@
-"""Picks one model among the GGUF files of a repository, by their names."""
+"""Chooses one model among the GGUF files of a repository, by their names."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -13,23 +13,23 @@ _PREFERRED = "q4_k_m q4_k q4_k_s q4_0 q4_1 q5_k_m q5_k q5_k_s q5_0 q5_1 q6_k q8_
 _QUANTISATION = re.compile(
     r"(?<![a-z0-9])(?:[it]?q\d(?:_(?:\d|k|nl|x*[sml]))*|(?:bf|fp?)(?:16|32)|(?:mx|nv)fp4)(?![a-z0-9])"
 )
-_MOST_LISTED = 40
+_MAX_LISTED = 40
 
 
 def quantisation_of(filename: str) -> str | None:
-    """In lower case, as the file's name or else its folder's states it."""
+    """Returns the quantisation that the file's name, or else its folder's, states, in lower case."""
     found = _QUANTISATION.findall(filename.lower())
     return _usual_spelling(found[-1]) if found else None
 
 
 def models_among(filenames: Iterable[str]) -> list[str]:
-    """One file for each model: the first part of a split one, unless it is there whole as well."""
+    """Returns one file for each model: the first part of a split model, unless the whole file is there as well."""
     firsts = {part_names(name)[0] for name in filenames if name.lower().endswith(".gguf") and not _is_accessory(name)}
     return sorted(name for name in firsts if whole_name(name) == name or whole_name(name) not in firsts)
 
 
 def matching(models: Collection[str], choice: str) -> list[str]:
-    """`choice` is what follows the colon: a quantisation, or a file's name with or without its folder."""
+    """Returns the models that match `choice`, the text after the colon: a quantisation, a path or a file's name."""
     wanted = whole_name(choice).lower()
     if by_path := [name for name in models if whole_name(name).lower() == wanted]:
         return by_path
@@ -37,7 +37,7 @@ def matching(models: Collection[str], choice: str) -> list[str]:
 
 
 def candidates(models: Collection[str], choice: str | None) -> list[str]:
-    """A single one, unless there is none or the user must say which."""
+    """Returns the models that could be meant: exactly one, unless there is none or the user must say which."""
     if choice:
         return matching(models, choice)
     runnable = [name for name in models if _is_runnable(name)]
@@ -49,13 +49,14 @@ def candidates(models: Collection[str], choice: str | None) -> list[str]:
 
 
 def choose(repository: str, models: Collection[str], choice: str | None) -> str:
-    """The one model that is meant, or an error that lists what could be."""
+    """Returns the one model that is meant, or raises an error that lists the choices."""
     found = candidates(models, choice)
     if len(found) > 1:
         raise ambiguity(repository, found, models)
     if found and _is_runnable(found[0]):
         return found[0]
-    if not (runnable := [name for name in models if _is_runnable(name)]):
+    runnable = [name for name in models if _is_runnable(name)]
+    if not runnable:
         raise ModelError(f"{repository}: wavo runs none of its quantisations: {listed(models, models)}")
     problem = f"wavo cannot run {choice}" if found else f"it has no {choice}"
     raise ModelError(f"{repository}: {problem}; name one of these after the colon: {listed(runnable, models)}")
@@ -66,24 +67,24 @@ def ambiguity(repository: str, found: Collection[str], models: Collection[str]) 
 
 
 def choice_for(filename: str, models: Collection[str]) -> str:
-    """The shortest choice that means this model alone."""
+    """Returns the shortest text after the colon that means this model alone."""
     quantisation = quantisation_of(filename)
     return quantisation if quantisation and matching(models, quantisation) == [filename] else filename
 
 
 def listed(filenames: Collection[str], models: Collection[str]) -> str:
-    choices = [choice_for(name, models) for name in list(filenames)[:_MOST_LISTED]]
+    choices = [choice_for(name, models) for name in list(filenames)[:_MAX_LISTED]]
     return ", ".join(choices) + (f" and {len(filenames) - len(choices)} more" if len(filenames) > len(choices) else "")
 
 
 def _is_accessory(filename: str) -> bool:
-    """A projector, or an importance matrix. Models that were made with the latter often say so in their names."""
+    """Whether the file is a projector or an importance matrix. "imatrix" beside a quantisation names a model."""
     name = _bare_name(filename)
     return "mmproj" in name or "projector" in name or ("imatrix" in name and not quantisation_of(filename))
 
 
 def _is_runnable(filename: str) -> bool:
-    """As far as its name tells. Letters after a type name a mixture that is mostly that type."""
+    """Whether the name suggests a type that wavo runs. A suffix such as _M names a mixture that is mostly that type."""
     quantisation = quantisation_of(filename)
     if not quantisation:
         return True
@@ -100,5 +101,5 @@ def _bare_name(filename: str) -> str:
 
 
 def _model_name(filename: str) -> str:
-    """What the quantisations of one model have in common."""
+    """Returns the name without its quantisation, which is the same for all files of one model."""
     return re.sub(r"[\W_]", "", _QUANTISATION.sub("", _bare_name(filename)))

@@ -1,6 +1,6 @@
-"""The little that wavo knows of the layout of the Hugging Face hub's cache. Tests hold it to the real client.
+"""Finds and removes files in the Hugging Face hub's cache. Tests check the layout against the real client.
 
-The client cannot do these two jobs. Importing it takes longer than loading a model; and its scan leaves out a
+The client itself is not used to find files. Importing it takes longer than loading a model, and its scan omits a
 repository whose branch names a revision with no files, which is what a request for an absent file leaves behind.
 """
 
@@ -27,7 +27,7 @@ def current_revision(repository: str) -> str | None:
 
 
 def snapshots(repository: str) -> list[Path]:
-    """The current revision's comes first. Pulling one file moves the branch on, and leaves the others behind."""
+    """Returns each revision's folder, the current one first. Pulling a file may leave the others in an older one."""
     current = current_revision(repository)
     return sorted(_folder(repository).glob("snapshots/*/"), key=lambda snapshot: (snapshot.name != current, snapshot))
 
@@ -41,25 +41,26 @@ def copies(repository: str, filename: str) -> list[Path]:
 
 
 def find(repository: str, filename: str) -> Path | None:
-    """In the current revision, or else in any."""
+    """Returns the file from the current revision, or else from any."""
     return next(iter(copies(repository, filename)), None)
 
 
 def contents(repository: str) -> list[Path]:
-    """All that its folder holds, unfinished downloads included."""
+    """Returns every path in the repository's folder, unfinished downloads included."""
     return list(_folder(repository).rglob("*"))
 
 
 def origin(path: Path) -> tuple[str, str] | None:
-    """The repository and the name of a file in a snapshot, or of the snapshot's own folder, which is empty."""
-    match path.relative_to(_root()).parts if path.is_relative_to(_root()) else ():
+    """Returns the repository and the filename of a path in a snapshot. For the snapshot's folder, the name is empty."""
+    parts = path.relative_to(_root()).parts if path.is_relative_to(_root()) else ()
+    match parts:
         case (folder, "snapshots", _, *names) if folder.startswith("models--"):
             return _repository(Path(folder)), "/".join(names)
     return None
 
 
 def remove_file(repository: str, filename: str) -> None:
-    """From every revision."""
+    """Removes a file from every revision."""
     folder = _folder(repository)
     with writing(folder):
         links = copies(repository, filename)
@@ -79,7 +80,7 @@ def remove_repository(repository: str) -> None:
         _check_writable(folder)
         _delete(folders={folder})
         if folder.exists():
-            shutil.rmtree(folder)  # raises what the client passed over
+            shutil.rmtree(folder)  # raises the error that the client ignored
 
 
 def _root() -> Path:
@@ -95,18 +96,18 @@ def _repository(folder: Path) -> str:
 
 
 def _blobs(paths: Iterable[Path]) -> set[Path]:
-    """One link on, and no further: a blob may in turn link to content that other repositories share."""
+    """Returns the links' direct targets. A blob may in turn link to content that other repositories share."""
     targets = (path.parent / path.readlink() for path in paths if path.is_symlink())
     return {target.parent.resolve() / target.name for target in targets}
 
 
 def _check_writable(folder: Path) -> None:
-    """The client would only log a refusal, traceback and all."""
+    """Raises if the folder is read-only. The client would only log the error, with a traceback."""
     tempfile.TemporaryFile(dir=folder).close()
 
 
 def _delete(blobs: Iterable[Path] = (), folders: Iterable[Path] = ()) -> None:
-    """Through the client, which also frees shared content once nothing links to it."""
+    """Deletes through the client, which also frees shared content once nothing links to it."""
     from huggingface_hub import scan_cache_dir
 
     # Not by revision, since a fork has the same revisions as its source.

@@ -7,11 +7,9 @@ from wavo.formats.gguf import part_names
 from wavo.hub import client, conversions, gguf_choice, hf_cache
 from wavo.hub.catalog import CATALOG, TYPES, Entry
 
-# Finds and fetches the catalog's models: those downloaded as they are, and those converted once and kept.
-
 
 def find(entry: Entry, tensor_type: str | None) -> Path | None:
-    """Without a type, whichever is here. Never touches the network."""
+    """Returns an entry's file if it is on this machine: of any type, if none is given. Never uses the network."""
     source = entry.checkpoint or entry.export
     for each in [tensor_type] if tensor_type else entry.types:
         if entry.is_speech and (published := hf_cache.find(entry.repository, entry.filename(each))):
@@ -46,31 +44,32 @@ def _has_cached_export(entry: Entry) -> bool:
 
 
 def _from_export_instead(entry: Entry, tensor_type: str, failure: ModelError) -> Path:
-    # The export is three times the size, so it is no answer to a bad connection, unless it is here already.
+    # The export is three times the size, so after a bad connection it is used only if it is cached already.
     is_here = _has_cached_export(entry)
     if not entry.export or not (is_here or isinstance(failure, client.NotServedError)):
         raise failure
     try:
         if not is_here:
-            client.download(entry.export, "config.json")  # promise nothing until the hub is seen to serve it
+            client.download(entry.export, "config.json")  # check that the hub serves it before announcing it
         warn(f"{failure}; converting the same model from {entry.export} instead, once")
         return conversions.from_repository(entry.export, tensor_type)
     except ModelError as error:
         raise ModelError(f"{failure}; {error}") from error
 
 
-# The model that OWNER/NAME or OWNER/NAME:CHOICE means: one of its GGUF files, or the conversion of its checkpoint.
-
-
 def fetch(repository: str, choice: str | None) -> Path:
-    """What is on the machine comes first, and costs no request. Of what is on the hub, a checkpoint comes first."""
-    exports = {entry.export: entry.types[0] for entry in CATALOG.values()}  # they share the copies of their names
+    """Returns the model that OWNER/NAME[:CHOICE] means: one of its GGUF files, or the conversion of its checkpoint.
+
+    A model on this machine is preferred, and costs no request. On the hub, a checkpoint is preferred to GGUF files.
+    """
+    exports = {entry.export: entry.types[0] for entry in CATALOG.values()}  # each shares its catalog entry's file
     tensor_type = choice.lower() if choice else exports.get(repository)
     may_convert = tensor_type in (None, *TYPES)
     if may_convert and (repository in exports or _has_checkpoint_here(repository, tensor_type)):
         return conversions.from_repository(repository, tensor_type)
     here = cached_models(repository)
-    if len(found := gguf_choice.candidates(here, choice)) == 1:
+    found = gguf_choice.candidates(here, choice)
+    if len(found) == 1:
         return here[found[0]]
 
     try:
@@ -96,7 +95,7 @@ def fetch(repository: str, choice: str | None) -> Path:
 
 
 def cached_models(repository: str) -> dict[str, Path]:
-    """The GGUF models of which one revision has every part, by their names in the repository."""
+    """Returns the cached GGUF models that have every part in one revision, by their names in the repository."""
     found: dict[str, Path] = {}
     for snapshot in reversed(hf_cache.snapshots(repository)):
         filenames = set(hf_cache.filenames(snapshot))
@@ -116,7 +115,7 @@ def _has_checkpoint_here(repository: str, tensor_type: str | None) -> bool:
 
 
 def _lists_checkpoint(filenames: list[str]) -> bool:
-    """Repositories of GGUF files often have a config too, but no other weights."""
+    """Whether the files include a config, a tokenizer and weights. GGUF repositories often have the config alone."""
     from wavo.hub.checkpoints import WEIGHTS
 
     has_tokenizer = "tokenizer.json" in filenames or "vocab.json" in filenames

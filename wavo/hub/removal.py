@@ -15,7 +15,7 @@ from wavo.hub.resolve import is_repository, looks_like_path
 
 @dataclass
 class _Plan:
-    paths: list[Path] = field(default_factory=list)  # all that may go
+    paths: list[Path] = field(default_factory=list)  # all that the steps may remove
     steps: list[Callable[[], None]] = field(default_factory=list)
 
     def add(self, paths: list[Path], step: Callable[[], None]) -> None:
@@ -28,7 +28,6 @@ class _Plan:
             self.add([path], partial(conversions.remove, path))
 
     def add_download(self, repository: str, filename: str) -> None:
-        """With its other parts."""
         for name in part_names(filename):
             self.add(hf_cache.copies(repository, name), partial(hf_cache.remove_file, repository, name))
 
@@ -38,7 +37,7 @@ class _Plan:
 
 
 def remove(name: str) -> int:
-    """Takes what `-m` takes, and what `wavo models` and `wavo pull` show. Returns the bytes that were freed."""
+    """Removes a model, named as for `-m` or as `wavo models` and `wavo pull` show it. Returns the bytes freed."""
     if not name:  # as a path, it would be the current folder
         raise UsageError("the model's name is empty")
     plan = _plan_for(name)
@@ -51,7 +50,8 @@ def remove(name: str) -> int:
 
 
 def _plan_for(name: str) -> _Plan:
-    plan, path = _Plan(), Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    plan = _Plan()
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
     if name.partition(":")[0].lower() in catalog.CATALOG:
         entry, tensor_type = catalog.look_up(name)
         for repository in filter(None, (entry.repository, entry.export)):
@@ -114,6 +114,6 @@ def _type_of(conversion: conversions.Conversion) -> str:
 
 
 def _sizes(paths: list[Path]) -> dict[Path, int]:
-    """Of the files that hold the paths' bytes. One that has another hard link frees nothing."""
+    """Returns the size of each file behind the paths, except files with another hard link, which free nothing."""
     files = {path.resolve() for path in paths if path.is_file()}
     return {path: path.stat().st_size for path in files if path.stat().st_nlink == 1}

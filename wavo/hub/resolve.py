@@ -1,4 +1,4 @@
-"""From what a user typed (a path, a name, a folder, a repository, or nothing) to an open model file."""
+"""Opens the model file that a user means by a path, a name, a folder or a repository, or else the default one."""
 
 import importlib.util
 import logging
@@ -16,10 +16,11 @@ from wavo.hub.catalog import Kind
 from wavo.languages import AUTO, language_refusal
 
 Source = str | os.PathLike[str]
+_log = logging.getLogger("wavo.choice")
 
 
 def open_model(source: Source, tokenizer: Source | None = None) -> ModelFile:
-    """A GGUF file, a GPT-2 snapshot, or else a llama2.c checkpoint."""
+    """Opens a GGUF file, a GPT-2 snapshot, or else a llama2.c checkpoint."""
     path = locate(source)
     data = map_file(path)
     name = os.fspath(source)
@@ -46,6 +47,7 @@ def open_text_model(source: Source | None, tokenizer: Source | None) -> ModelFil
 
 
 def locate(source: Source) -> Path:
+    """Returns the path of a model's file, which is first downloaded or converted if need be."""
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise UsageError(f"a model is a path or a name, not {source!r:.60}")
     text = os.fspath(source)
@@ -56,7 +58,7 @@ def locate(source: Source) -> Path:
 
     if os.path.isdir(path):  # noqa: PTH112
         return conversions.from_folder(path)
-    for entry in catalog.CATALOG.values():  # a known repository shares the copy that its name has
+    for entry in catalog.CATALOG.values():  # a repository in the catalog shares its entry's file
         if entry.checkpoint and text.partition(":")[0] == entry.checkpoint:
             text = text.replace(entry.checkpoint, entry.name)
     if isinstance(source, str) and is_repository(text):
@@ -71,11 +73,11 @@ def locate(source: Source) -> Path:
 
 
 def is_repository(text: str) -> bool:
-    """OWNER/NAME or OWNER/NAME:CHOICE, unless it looks more like a path that was mistyped."""
+    """Whether the text is OWNER/NAME or OWNER/NAME:CHOICE, and does not look more like a mistyped path."""
     found = re.fullmatch(r"(\w[\w.-]{0,95})/(\w[\w.-]{0,95})(:.+)?", text)
-    return (
-        found is not None and not found[2].lower().endswith((".gguf", ".bin", ".llmc")) and not Path(found[1]).exists()
-    )
+    if found is None:
+        return False
+    return not found[2].lower().endswith((".gguf", ".bin", ".llmc")) and not Path(found[1]).exists()
 
 
 def looks_like_path(text: str) -> bool:
@@ -95,19 +97,14 @@ def read_located(path: Path, name: str) -> ModelFile:
 
 
 def catalog_entry(source: Source) -> catalog.Entry | None:
-    """What a name stands for, so that a model of the wrong kind is refused before it is fetched."""
+    """Returns the catalog's entry for a name, so that a model of the wrong kind can be refused before it is fetched."""
     return catalog.CATALOG.get(source.partition(":")[0].lower()) if isinstance(source, str) else None
 
 
-# Which speech model is meant: the one that was named, or else the default for a language.
-
-_log = logging.getLogger("wavo.choice")
-
-
 def open_speech_model(source: Source | None, language: str | None, kind: Kind | None = None) -> ModelFile:
-    """With a `kind`, a model of another family is refused."""
+    """Opens the named speech model, or else the language's default. With a `kind`, other families are refused."""
     if source is None and (kind == "whisper" or language not in (None, "en")):
-        file = _opened(_default_for(language, kind), language, kind)
+        file = _open_named(_default_for(language, kind), language, kind)
         _log.info("using %s", file.short_name)
         return file
     if source is None:
@@ -115,10 +112,10 @@ def open_speech_model(source: Source | None, language: str | None, kind: Kind | 
     if source is None:
         path, name = _default_speech_model()
         return replace(gguf.read_gguf(path), short_name=name)
-    return _opened(source, language, kind)
+    return _open_named(source, language, kind)
 
 
-def _opened(source: Source, language: str | None, kind: Kind | None) -> ModelFile:
+def _open_named(source: Source, language: str | None, kind: Kind | None) -> ModelFile:
     if entry := catalog_entry(source):
         if not entry.is_speech:
             raise ModelError(f"{source}: a text model cannot transcribe")
@@ -148,7 +145,7 @@ def _default_for(language: str | None, kind: Kind | None) -> str:
 
 def _is_multilingual(source: str) -> bool:
     entry = catalog_entry(source)
-    return len(entry.languages if entry else _opened(source, None, None).texts(KEY, [])) > 1
+    return len(entry.languages if entry else _open_named(source, None, None).texts(KEY, [])) > 1
 
 
 def _short_name(source: str) -> str:
@@ -160,7 +157,7 @@ def _short_name(source: str) -> str:
 
 
 def _default_speech_model() -> tuple[Path, str]:
-    """And its name in the catalog."""
+    """Returns the default speech model's path, and its name in the catalog."""
     from wavo.hub import conversions, installed
 
     entries = [catalog.CATALOG[name] for name in catalog.DEFAULT_SPEECH]

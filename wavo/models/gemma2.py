@@ -1,4 +1,4 @@
-"""Gemma 2: a norm on both sides of each branch, soft caps, and a sliding window on every other layer."""
+"""Gemma 2: a norm before and after each sublayer, soft-capped logits, and a sliding window on every other layer."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from wavo.models.loaders import TextLoader, halves_paired
 from wavo.nn.decoder import Decoder
 from wavo.nn.layers import Layer, SelfAttention, sequence
 
-_LAYERS_OF_27B = 46  # the one size whose scores are scaled by width / heads; the file does not say so
+_LAYERS_OF_27B = 46  # only this size scales attention scores by (width / heads) ** -0.5; its file does not say so
 
 
 def load(file: ModelFile) -> Decoder:

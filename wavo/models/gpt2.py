@@ -16,10 +16,8 @@ def load(file: ModelFile) -> Decoder:
         file.refuse(f"its width, {width}, does not divide into {heads.count} heads")
 
     def layer(block: str) -> Layer:
-        qkv, out = (
-            loader.linear(f"{block}.attn_qkv", 3 * width, width),
-            loader.linear(f"{block}.attn_output", width, width),
-        )
+        qkv = loader.linear(f"{block}.attn_qkv", 3 * width, width)
+        out = loader.linear(f"{block}.attn_output", width, width)
         mlp = sequence(
             loader.norm(f"{block}.ffn_norm"),
             loader.linear(f"{block}.ffn_up", hidden, width),

@@ -1,4 +1,4 @@
-"""gpt-oss: routed experts with a clamped gate, attention sinks, a window on every other layer, and YaRN."""
+"""gpt-oss: a mixture of experts with a clamped gate, attention sinks, a sliding window on every other layer, YaRN."""
 
 import math
 from dataclasses import replace
@@ -13,14 +13,14 @@ from wavo.nn.decoder import Decoder
 from wavo.nn.layers import Layer, MixtureOfExperts, SelfAttention, rotary, sequence
 
 _GATE_LIMIT = 7.0
-_MOST_EXPERTS = 1024
+_MAX_EXPERTS = 1024
 
 
 def load(file: ModelFile) -> Decoder:
     loader = TextLoader(file)
     heads = loader.heads()
-    (rope, gain) = _yarn(loader)
-    heads = replace(heads, scale=heads.scale * gain**2)  # queries and keys both have it
+    rope, gain = _yarn(loader)
+    heads = replace(heads, scale=heads.scale * gain**2)  # YaRN scales both queries and keys by the gain
 
     def layer(index: int, block: str) -> Layer:
         attention = SelfAttention(
@@ -38,7 +38,7 @@ def load(file: ModelFile) -> Decoder:
 
 
 def _projections(loader: TextLoader, block: str) -> tuple[Linear, Linear]:
-    """Into attention, and out of it. The biases of queries and keys are paired as their weights are."""
+    """Returns the QKV and output projections. The query and key biases are reordered as `halves_paired` does."""
     query, key, value, out = loader.projections(block)
     size = loader.heads().size
 
@@ -53,7 +53,7 @@ def _projections(loader: TextLoader, block: str) -> tuple[Linear, Linear]:
 def _experts(loader: TextLoader, block: str) -> MixtureOfExperts:
     file = loader.file
     width = loader.width
-    count = file.integer("gpt-oss.expert_count", high=_MOST_EXPERTS)
+    count = file.integer("gpt-oss.expert_count", high=_MAX_EXPERTS)
     hidden = file.integer("gpt-oss.expert_feed_forward_length")
     if width % 32 or hidden % 32:
         file.refuse(f"experts of {width} by {hidden} are not supported; both must be multiples of 32")
@@ -73,22 +73,23 @@ def _experts(loader: TextLoader, block: str) -> MixtureOfExperts:
 
 
 def _yarn(loader: TextLoader) -> tuple[Rotary, float]:
-    """The rotary, and the gain of its sines and cosines. As in OpenAI's code, the ramp's ends are not rounded."""
+    """Returns YaRN's RoPE frequencies, and the gain of its sines and cosines."""
     file = loader.file
     size = loader.heads().size
     file.require("gpt-oss.rope.scaling.type", "yarn")
     file.require("gpt-oss.rope.dimension_count", size)
-    base, factor = file.number("gpt-oss.rope.freq_base"), file.number("gpt-oss.rope.scaling.factor")
+    base = file.number("gpt-oss.rope.freq_base")
+    factor = file.number("gpt-oss.rope.scaling.factor")
     trained = file.integer("gpt-oss.rope.scaling.original_context_length")
     fast = file.number("gpt-oss.rope.scaling.yarn_beta_fast", 32)
     slow = file.number("gpt-oss.rope.scaling.yarn_beta_slow", 1)
     if base < 2 or factor < 1 or not fast > 2 * slow > 1e-3:
-        file.refuse(
-            f"YaRN by a factor of {factor:g} on base {base:g}, from {fast:g} to {slow:g} turns, is not supported"
-        )
-    # Pairs that turned fewer times than `slow` in training are slowed by the whole factor; above `fast`, not at all.
-    first, last = (size / 2 * math.log(trained / (2 * math.pi * turns), base) for turns in (fast, slow))
+        scaling = f"YaRN by a factor of {factor:g} on base {base:g}, from {fast:g} to {slow:g} turns"
+        file.refuse(f"{scaling}, is not supported")
+    # A pair that makes fewer than `slow` rotations over the trained context is slowed by the whole factor, and one that
+    # makes more than `fast` not at all. A ramp lies between. As in OpenAI's code, its ends are not rounded.
+    first, last = (size / 2 * math.log(trained / (2 * math.pi * rotations), base) for rotations in (fast, slow))
     first, last = max(first, 0), min(last, size - 1)
-    slowed = np.clip((np.arange(size // 2) - first) / max(last - first, 1e-3), 0, 1)
-    frequencies = rotary(size, size, base).frequencies * (1 - slowed + slowed / factor)
+    ramp = np.clip((np.arange(size // 2) - first) / max(last - first, 1e-3), 0, 1)
+    frequencies = rotary(size, size, base).frequencies * (1 - ramp + ramp / factor)
     return Rotary(size, frequencies), 1 + 0.1 * math.log(factor)

@@ -1,4 +1,4 @@
-"""Llama and its kin (SmolLM2, TinyLlama, Mistral): RMSNorm, grouped-query attention and SwiGLU."""
+"""Llama, and SmolLM2, TinyLlama and Mistral, which share its design: RMSNorm, grouped-query attention and SwiGLU."""
 
 from dataclasses import replace
 

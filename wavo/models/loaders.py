@@ -1,6 +1,4 @@
-"""Weight loaders: they read a family's keys and tensors, by GGUF's usual names, into layers."""
-
-from __future__ import annotations
+"""Weight loaders: they build layers from a model file's keys and tensors, by GGUF's usual names."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,20 +10,18 @@ from wavo.graph.ops import MAX_POSITIONS, UNLIMITED, Activation, Function, Heads
 from wavo.graph.weights import Roundable, Weight
 from wavo.nn.layers import Conv, CrossAttention, Layer, Module, SelfAttention, rotary, sequence
 
-# The attention shapes that the kernels take, and the four matrices that every family has.
-
-MAX_HEAD_SIZE = 256
+_MAX_HEAD_SIZE = 256  # that the kernels take
 _PARTS = "q", "k", "v", "out"
 
 
-def supported(file: ModelFile, heads: Heads) -> Heads:
+def _checked_heads(file: ModelFile, heads: Heads) -> Heads:
     if heads.size % 4 or heads.count % heads.kv_count:
         file.refuse(f"{heads.count} heads of size {heads.size} on {heads.kv_count} key heads are not supported")
     return heads
 
 
-def projections(file: ModelFile, names: Sequence[str], heads: Heads, width: int) -> tuple[Weight, ...]:
-    """Queries, keys, values and output, in that order."""
+def _attention_matrices(file: ModelFile, names: Sequence[str], heads: Heads, width: int) -> tuple[Weight, ...]:
+    """Returns the query, key, value and output matrices, in that order."""
     inner = heads.count * heads.size
     kv_inner = heads.kv_count * heads.size
     shapes = (inner, width), (kv_inner, width), (kv_inner, width), (width, inner)
@@ -33,21 +29,21 @@ def projections(file: ModelFile, names: Sequence[str], heads: Heads, width: int)
 
 
 def halves_paired(weight: Weight, head_size: int) -> Weight:
-    """Some turn dimension i with i + size / 2. Made neighbours in queries and keys alike, they score the same."""
+    """Reorders each head's rows so that dimensions i and i + size / 2, which some models rotate together, are adjacent.
+
+    wavo's RoPE rotates adjacent pairs. Queries and keys that are reordered alike give the same scores.
+    """
     paired = weight[np.arange(weight.rows).reshape(-1, 2, head_size // 2).swapaxes(1, 2).reshape(-1)]
     weight.release_pages()
     return paired
 
 
-# What the speech families share: reading transcribe.cpp's keys and tensor names.
-
-
 @dataclass(frozen=True)
 class SpeechLoader:
-    """Reads the encoder's or the decoder's half of a file."""
+    """Builds the layers of a speech model's encoder or decoder, from transcribe.cpp's keys and tensor names."""
 
     file: ModelFile
-    name: str
+    name: str  # "encoder" or "decoder"
     has_biases: bool = False  # in norms and in attention too
 
     def integer(self, key: str, default: int | None = None, high: int = 1 << 24) -> int:
@@ -64,8 +60,8 @@ class SpeechLoader:
     def heads(self, *, cross: bool = False, behind: int = UNLIMITED, ahead: int = UNLIMITED) -> Heads:
         count = self.integer("n_heads")
         kv_count = self.integer("n_kv_heads", count)
-        size = self.integer("head_dim", self.width // count, high=MAX_HEAD_SIZE)
-        return supported(self.file, Heads(count, kv_count, size, size**-0.5, cross, behind, ahead))
+        size = self.integer("head_dim", self.width // count, high=_MAX_HEAD_SIZE)
+        return _checked_heads(self.file, Heads(count, kv_count, size, size**-0.5, cross, behind, ahead))
 
     def embedding_and_output(self) -> tuple[Weight, Weight]:
         file = self.file
@@ -107,21 +103,18 @@ class SpeechLoader:
         q_proj = self._projection(cross, "q")
         kv_proj = self._projection(cross, "k", "v")
         out_proj = self._projection(cross, "out")
-        return Layer(
-            self.norm(f"{block}.norm_self"),
-            self._self_attention(f"{block}.self_attn", self.heads(ahead=0), rope),
-            mlp,
-            CrossAttention(
-                sequence(self.norm(f"{block}.norm_cross"), q_proj), kv_proj, out_proj, self.heads(cross=True)
-            ),
-        )
+        self_norm = self.norm(f"{block}.norm_self")
+        self_attention = self._self_attention(f"{block}.self_attn", self.heads(ahead=0), rope)
+        query = sequence(self.norm(f"{block}.norm_cross"), q_proj)
+        cross_attention = CrossAttention(query, kv_proj, out_proj, self.heads(cross=True))
+        return Layer(self_norm, self_attention, mlp, cross_attention)
 
     def _self_attention(self, name: str, heads: Heads, rope: Rotary | None) -> SelfAttention:
         return SelfAttention(self._projection(name, "q", "k", "v"), self._projection(name, "out"), heads, rope)
 
     def _projection(self, name: str, *parts: str) -> Linear:
-        """One linear layer for these of an attention's matrices, with their outputs side by side."""
-        matrices = projections(self.file, [f"{name}.{part}" for part in _PARTS], self.heads(), self.width)
+        """Returns the named projections of an attention block as one linear layer, with their outputs side by side."""
+        matrices = _attention_matrices(self.file, [f"{name}.{part}" for part in _PARTS], self.heads(), self.width)
         weights = tuple(matrices[_PARTS.index(part)] for part in parts)
         if not self.has_biases:
             return Linear(weights)
@@ -133,11 +126,10 @@ class SpeechLoader:
         return Linear(weights, np.hstack(biases))
 
 
-# What the text families share: reading llama.cpp's keys and tensor names.
-
-
 @dataclass(frozen=True)
 class TextLoader:
+    """Builds the layers of a text model, from llama.cpp's keys and tensor names."""
+
     file: ModelFile
     has_layer_norms: bool = False  # or else RMSNorms
 
@@ -158,31 +150,31 @@ class TextLoader:
 
     @property
     def behind(self) -> int:
-        """How far back a sliding-window layer sees."""
+        """The number of earlier tokens that a sliding-window layer attends to."""
         window = self.file.integer(self.key("attention.sliding_window"), 0, low=0)
         return window - 1 if window else UNLIMITED
 
     def heads(self) -> Heads:
         count = self.file.integer(self.key("attention.head_count"))
         kv_count = self.file.integer(self.key("attention.head_count_kv"), count)
-        size = self.file.integer(self.key("attention.key_length"), self.width // count, high=MAX_HEAD_SIZE)
+        size = self.file.integer(self.key("attention.key_length"), self.width // count, high=_MAX_HEAD_SIZE)
         self.file.require(self.key("attention.value_length"), size)
-        return supported(self.file, Heads(count, kv_count, size, size**-0.5, ahead=0))
+        return _checked_heads(self.file, Heads(count, kv_count, size, size**-0.5, ahead=0))
 
     def rotary(self) -> Rotary:
         file = self.file
         size = self.heads().size
-        turned = file.integer(self.key("rope.dimension_count"), size, high=size)
+        rotated = file.integer(self.key("rope.dimension_count"), size, high=size)
         base = file.number(self.key("rope.freq_base"), 10000.0)
         scaling = file.text(self.key("rope.scaling.type"), "linear")
-        if scaling not in ("none", "linear") or turned % 2 or base < 1:
-            file.refuse(f"rotary scaling {scaling!r:.40} over {turned} dimensions with base {base:g} is not supported")
-        frequencies = rotary(size, turned, base).frequencies
+        if scaling not in ("none", "linear") or rotated % 2 or base < 1:
+            file.refuse(f"rotary scaling {scaling!r:.40} over {rotated} dimensions with base {base:g} is not supported")
+        frequencies = rotary(size, rotated, base).frequencies
         if scaling == "linear":
             old_factor = file.number(self.key("rope.scale_linear"), 1.0)
             frequencies /= file.number(self.key("rope.scaling.factor"), old_factor) or 1.0
         if "rope_freqs.weight" in file.tensors:
-            factors = file.floats("rope_freqs.weight", turned // 2)
+            factors = file.floats("rope_freqs.weight", rotated // 2)
             if not (factors > 0).all():
                 file.refuse("tensor rope_freqs.weight must be positive")
             frequencies /= factors
@@ -196,12 +188,11 @@ class TextLoader:
         return Norm(weight, self.file.number(self.key("attention.layer_norm_rms_epsilon")), centred=False)
 
     def linear(self, name: str, rows: int, width: int) -> Linear:
-        """With its bias."""
         return Linear((self.file.matrix(f"{name}.weight", rows, width),), self.file.floats(f"{name}.bias", rows))
 
     def projections(self, block: str) -> tuple[Weight, ...]:
         names = [f"{block}.attn_{part}" for part in ("q", "k", "v", "output")]
-        return projections(self.file, names, self.heads(), self.width)
+        return _attention_matrices(self.file, names, self.heads(), self.width)
 
     def mlp(self, block: str, gate: Function) -> Module:
         hidden = self.file.integer(self.key("feed_forward_length"))
@@ -212,13 +203,13 @@ class TextLoader:
 
     def embedding_and_head(self) -> tuple[Weight, Module]:
         size = len(self.file.texts("tokenizer.ggml.tokens"))
-        embedding = output = self.file.matrix("token_embd.weight", size, self.width)
+        embedding = output = self.file.matrix("token_embd.weight", size, self.width)  # tied by default
         if "output.weight" in self.file.tensors:
             output = self.file.matrix("output.weight", size, self.width)
         return embedding, sequence(self.norm("output_norm"), Linear((output,)))
 
     def refuse_extras(self, *block_tensors: str) -> None:
-        """Experts, biases and the like change the result, so a file that has them must not run without."""
+        """Refuses a file with experts, biases or other unknown tensors, since ignoring them would change the result."""
         self.file.require(self.key("expert_count"), 0)
         self.file.require(self.key("rope.scaling.attn_factor"), 1)
         usual = "attn_norm attn_q attn_k attn_v attn_output ffn_norm ffn_up ffn_gate ffn_down".split()  # noqa: SIM905

@@ -1,4 +1,4 @@
-"""Whisper's front end, as ops: the logarithm of a mel spectrogram."""
+"""Whisper's front end, as ops: a log-mel spectrogram."""
 
 from collections.abc import Sequence
 
@@ -9,17 +9,16 @@ from wavo.graph.rows import Rows, Table, plain, spans, strided
 from wavo.graph.weights import Floats, Weight
 
 WINDOW, HOP = 400, 160  # samples
-_ROW = 80  # samples; a window and a hop are both whole rows
-_RANGE = 8.0  # powers of ten, below the loudest
+_ROW = 80  # samples in each row of the input; a window and a hop are both whole rows
+_RANGE = 8.0  # powers of ten that are kept below a chunk's greatest power
 
 
 class LogMel:
-    """The Fourier transform is a product, which costs a hundredth of what the encoder does."""
+    """The Fourier transform and the mel filters as matrix products. The first costs a hundredth of the encoder."""
 
-    def __init__(self, window: Floats, filters: Floats) -> None:
-        """`filters` is [bands, frequencies]."""
+    def __init__(self, window: Floats, filters: Floats) -> None:  # `filters` is [bands, frequencies]
         angles = 2 * np.pi / WINDOW * np.outer(np.arange(WINDOW // 2 + 1), np.arange(WINDOW))
-        # The sines of the first and last frequency are zero. Without them there are as many parts as samples.
+        # The sines of the first and last frequency are zero. Without them there are as many outputs as samples.
         self.fourier = Linear((Weight.from_floats(np.concatenate([np.cos(angles), np.sin(angles[1:-1])]) * window),))
         self.bands = Linear((Weight.from_floats(np.hstack([filters, filters[:, 1:-1]])),))
 
@@ -34,14 +33,15 @@ class LogMelTape:
         self.output = record(DynamicRange(powers.like(powers.width), logarithms, self._chunks, _RANGE, 0.25, 1.0))
 
     def feed(self, chunks: Sequence[Floats], frames: int) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
-        """Each chunk is followed by silence, up to so many frames, and mirrored at both ends."""
+        """Returns a run's tables and inputs. Each chunk is zero-padded to `frames` frames, and its ends reflected."""
         edge = WINDOW // 2
         samples = np.zeros((len(chunks), frames * HOP + WINDOW), np.float32)
         for row, chunk in zip(samples, chunks, strict=True):
             row[edge : edge + len(chunk)] = chunk
         samples[:, :edge] = samples[:, 2 * edge : edge : -1]
         samples[:, -edge:] = samples[:, -edge - 2 : -2 * edge - 2 : -1]
-        lengths, source_lengths = [frames] * len(chunks), [samples.shape[1] // _ROW] * len(chunks)
+        lengths = [frames] * len(chunks)
+        source_lengths = [samples.shape[1] // _ROW] * len(chunks)
         tables = {
             self._samples.rows: plain(sum(source_lengths)),
             self.output.rows: strided(lengths, source_lengths, HOP // _ROW),

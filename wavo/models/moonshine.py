@@ -1,4 +1,4 @@
-"""Moonshine tiny and base: a convolutional stem on raw samples, then full attention with rotary positions."""
+"""Moonshine: a convolutional stem on raw samples, then an encoder-decoder with RoPE. Streaming shares its decoder."""
 
 import math
 import re
@@ -13,14 +13,17 @@ from wavo.graph.ops import MAX_POSITIONS, Activation, GroupNorm, Linear, Rotary,
 from wavo.graph.rows import Rows, Table, plain, spans, strided
 from wavo.graph.weights import Floats, Weight
 from wavo.models.loaders import SpeechLoader
-from wavo.models.speech import Detector, Prepared, SpeechModel, levelled
+from wavo.models.speech import LanguageDetector, Prepared, SpeechModel, levelled
 from wavo.nn.decoder import Decoder
 from wavo.nn.encoder import Encoder
 from wavo.nn.layers import Conv, Module, rotary, sequence
 from wavo.nn.sampler import LogitBias
 
-KERNELS, STRIDES = (127, 7, 3), (64, 3, 2)
-MAX_SECONDS = 300  # base's widest activation then still fits WebGPU's guaranteed 128 MiB
+_KERNELS, _STRIDES = (127, 7, 3), (64, 3, 2)  # of the stem's three convolutions
+_START_TOKEN, _END_TOKEN = 1, 2
+_MAX_SECONDS = 300  # base's widest activation then still fits WebGPU's guaranteed 128 MiB
+_LONGEST_CHUNK = 20.0  # seconds; more context gains nothing, and attention is quadratic
+_PADDING = int(0.3 * SAMPLE_RATE)
 
 
 def load(file: ModelFile) -> SpeechModel:
@@ -29,8 +32,8 @@ def load(file: ModelFile) -> SpeechModel:
 
 
 class MoonshineEncoder:
-    frame_samples = math.prod(STRIDES)
-    max_samples = MAX_SECONDS * SAMPLE_RATE
+    frame_samples = math.prod(_STRIDES)
+    max_samples = _MAX_SECONDS * SAMPLE_RATE
     is_incremental = False
 
     def __init__(self, file: ModelFile) -> None:
@@ -39,20 +42,20 @@ class MoonshineEncoder:
         file.require("stt.moonshine.decoder.d_model", width)
         file.require("stt.moonshine.conv_stem.groupnorm_num_groups", 1)
         file.require("stt.moonshine.conv_stem.channels", [width, 2 * width, width])
-        file.require("stt.moonshine.conv_stem.kernel_sizes", list(KERNELS))
-        file.require("stt.moonshine.conv_stem.strides", list(STRIDES))
+        file.require("stt.moonshine.conv_stem.kernel_sizes", list(_KERNELS))
+        file.require("stt.moonshine.conv_stem.strides", list(_STRIDES))
 
         def conv(index: int, channels: int, inputs: int) -> Conv:
-            return loader.conv(f"enc.conv.{index}", channels, inputs, KERNELS[index], Activation("gelu"))
+            return loader.conv(f"enc.conv.{index}", channels, inputs, _KERNELS[index], Activation("gelu"))
 
-        # With samples in rows of one stride, and a zero added to the kernel, the first layer spans two rows.
-        kernel = np.pad(file.floats("enc.conv.0.weight", width, 1, KERNELS[0])[:, 0], ((0, 0), (0, 1)))
+        # The samples lie in rows of one stride (64). Padded from 127 taps to 128, the first kernel spans two rows.
+        kernel = np.pad(file.floats("enc.conv.0.weight", width, 1, _KERNELS[0])[:, 0], ((0, 0), (0, 1)))
         first = Conv(2, sequence(Linear((Weight.from_floats(kernel),)), Activation("tanh")))
         self.convs = first, conv(1, 2 * width, width), conv(2, width, 2 * width)
         self.norm_weight = file.floats("enc.conv.norm.weight", width)
         self.norm_bias = file.floats("enc.conv.norm.bias", width)
         self.norm_epsilon = file.number("stt.moonshine.conv_stem.groupnorm_eps", 1e-5)
-        rope = load_rotary(loader)
+        rope = _load_rope(loader)
         self.layers = [loader.encoder_layer(block, loader.heads(), rope) for block in loader.blocks]
         self.final_norm = loader.norm("enc.final_norm")
 
@@ -64,19 +67,18 @@ class MoonshineEncoder:
 
 
 class EncoderTape:
-    """GroupNorm and attention both span the whole chunk, so nothing carries over between runs."""
+    """The encoder's ops. GroupNorm and attention both span the whole chunk, so nothing carries over between runs."""
 
     def __init__(self, encoder: MoonshineEncoder) -> None:
-        self._samples = Tensor(Rows(dense=True), STRIDES[0])
+        self._samples = Tensor(Rows(dense=True), _STRIDES[0])
         self._chunks = Rows()
         self._conv_rows = [Rows(dense=True) for _ in encoder.convs]
         self._cache = encoder.layers[0].self_attention.heads.new_cache()  # each layer in turn uses it
 
         tape = self._samples.tape
         x = encoder.convs[0](self._samples, self._conv_rows[0], tape)
-        normed = record(
-            GroupNorm(x.like(x.width), x, self._chunks, encoder.norm_weight, encoder.norm_bias, encoder.norm_epsilon)
-        )
+        norm = GroupNorm(x.like(x.width), x, self._chunks, encoder.norm_weight, encoder.norm_bias, encoder.norm_epsilon)
+        normed = record(norm)
         x = encoder.convs[1](normed, self._conv_rows[1], tape)
         x = stem = encoder.convs[2](x, self._conv_rows[2], tape)
         self.pauses = [stem]
@@ -90,58 +92,55 @@ class EncoderTape:
         self, backend: Backend, chunks: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
     ) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
         first, second, third = zip(*(_stem_lengths(len(chunk)) for chunk in chunks), strict=True)
-        blocks = [length + 1 for length in first]
-        samples = np.empty((sum(blocks), STRIDES[0]), np.float32)
-        for chunk, rows in zip(chunks, np.split(samples, np.cumsum(blocks)[:-1]), strict=True):
-            rows[-1] = 0  # the chunk may end in it
+        sample_rows = [length + 1 for length in first]
+        samples = np.empty((sum(sample_rows), _STRIDES[0]), np.float32)
+        for chunk, rows in zip(chunks, np.split(samples, np.cumsum(sample_rows)[:-1]), strict=True):
+            rows[-1] = 0  # the chunk may not fill its last row
             rows.reshape(-1)[: len(chunk)] = chunk[: rows.size]
         backend.reserve(self._cache, sum(third))
         tables = {
-            self._samples.rows: plain(sum(blocks)),
+            self._samples.rows: plain(sum(sample_rows)),
             self._chunks: spans(first),
-            self._conv_rows[0]: strided(first, blocks, 1),
-            self._conv_rows[1]: strided(second, first, STRIDES[1]),
-            self._conv_rows[2]: strided(third, second, STRIDES[2]),
+            self._conv_rows[0]: strided(first, sample_rows, 1),
+            self._conv_rows[1]: strided(second, first, _STRIDES[1]),
+            self._conv_rows[2]: strided(third, second, _STRIDES[2]),
         }
         return tables, {self._samples: samples}
 
 
 def _stem_lengths(samples: int) -> list[int]:
+    """Returns the output length of each of the stem's convolutions."""
     lengths = [samples]
-    for kernel, stride in zip(KERNELS, STRIDES, strict=True):
+    for kernel, stride in zip(_KERNELS, _STRIDES, strict=True):
         lengths.append(max(0, (lengths[-1] - kernel) // stride + 1))
     return lengths[1:]
 
 
-# The rotary and the decoder that both Moonshine families share.
-
-START_TOKEN, END_TOKEN = 1, 2
-
-
-def load_rotary(loader: SpeechLoader) -> Rotary:
+def _load_rope(loader: SpeechLoader) -> Rotary:
     file = loader.file
-    prefix = f"stt.{loader.file.architecture}"
+    prefix = f"stt.{file.architecture}"
     size = loader.heads().size
-    factor, base = file.number(f"{prefix}.partial_rotary_factor"), file.number(f"{prefix}.rope_theta")
-    turned = int(size * factor + 1e-3) & ~1  # the factor was rounded to float32, perhaps downwards
-    if not 2 <= turned <= size or base < 1:
+    factor = file.number(f"{prefix}.partial_rotary_factor")
+    base = file.number(f"{prefix}.rope_theta")
+    rotated = int(size * factor + 1e-3) & ~1  # the factor was rounded to float32, perhaps downwards
+    if not 2 <= rotated <= size or base < 1:
         file.refuse(f"a rotary factor of {factor:g} with base {base:g} is not supported")
-    return rotary(size, turned, base)
+    return rotary(size, rotated, base)
 
 
 def load_decoder(file: ModelFile) -> Decoder:
     _refuse_other_designs(file)
     loader = SpeechLoader(file, "decoder")
     embedding, output = loader.embedding_and_output()
-    if embedding.rows <= END_TOKEN:
+    if embedding.rows <= _END_TOKEN:
         file.refuse("its vocabulary has no end token")
-    rope = load_rotary(loader)
-    layers = [loader.decoder_layer(block, _gated_mlp(loader, block), rope) for block in loader.blocks]
+    rope = _load_rope(loader)
+    layers = [loader.decoder_layer(block, _swiglu_mlp(loader, block), rope) for block in loader.blocks]
     positions = loader.integer("max_position_embeddings", high=MAX_POSITIONS)
     return Decoder(embedding, layers, sequence(loader.norm("dec.final_norm"), Linear((output,))), positions)
 
 
-def _gated_mlp(loader: SpeechLoader, block: str) -> Module:
+def _swiglu_mlp(loader: SpeechLoader, block: str) -> Module:
     hidden = loader.integer("ffn_dim")
     both = loader.linear(f"{block}.ffn.fc1", 2 * hidden, loader.width)
     gated = Linear((both.weights[0][:hidden], both.weights[0][hidden:]), both.bias, gate="silu")
@@ -155,25 +154,21 @@ def _refuse_other_designs(file: ModelFile) -> None:
     file.require(f"{prefix}.encoder.activation", "gelu")
     file.require(f"{prefix}.decoder.activation", "silu")
     file.require(f"{prefix}.attention_bias", False)
-    file.require(f"{prefix}.decoder_start_token_id", START_TOKEN)
-    file.require(f"{prefix}.bos_token_id", START_TOKEN)
-    file.require(f"{prefix}.eos_token_id", END_TOKEN)
-
-
-# How both Moonshine families like their audio, and how many tokens they need for it.
-
-_LONGEST_CHUNK = 20.0  # seconds; more context gains nothing, and attention is quadratic
-_PADDING = int(0.3 * SAMPLE_RATE)
+    file.require(f"{prefix}.decoder_start_token_id", _START_TOKEN)
+    file.require(f"{prefix}.bos_token_id", _START_TOKEN)
+    file.require(f"{prefix}.eos_token_id", _END_TOKEN)
 
 
 class MoonshineModel:
-    detector: Detector | None = None
+    """Either Moonshine family as a `SpeechModel`: how its audio is padded, and how many tokens it may generate."""
+
+    detector: LanguageDetector | None = None
     is_unsure_of_other_languages = True
     can_translate = False
     max_prompt_tokens = 0
     single_pass_bias: LogitBias | None = None
-    end_tokens: tuple[int, ...] = (END_TOKEN,)
-    shortest_chunk = 895  # a frame of tiny's and base's
+    end_tokens: tuple[int, ...] = (_END_TOKEN,)
+    shortest_chunk = 895  # the samples that give one encoder frame in tiny and base
     longest_pause = 2.0
     margin = 0.5
     retries = 3
@@ -188,30 +183,30 @@ class MoonshineModel:
         self._tokens_per_second = 6.5 if self.languages == ("en",) else 13.0
 
         decoder_seconds = max(decoder.max_positions // self._tokens_per_second, 2.0)
-        most_padding = 2 * _PADDING * (self.retries + 1)
-        encoder_seconds = max((encoder.max_samples - most_padding) / SAMPLE_RATE, 0.2)
+        max_padding = 2 * _PADDING * (self.retries + 1)
+        encoder_seconds = max((encoder.max_samples - max_padding) / SAMPLE_RATE, 0.2)
         self.longest_chunk = min(_LONGEST_CHUNK, decoder_seconds, encoder_seconds)
 
     def prompt(self, language: str, translates: bool, prompt_tokens: Sequence[int]) -> tuple[int, ...]:
-        return (START_TOKEN,)
+        return (_START_TOKEN,)
 
     def prepare(self, samples: Floats, retry: int, is_live: bool, is_cut: bool) -> Prepared:
         padding = self._padding(retry, is_cut)
-        # An incremental encoder levels each frame itself, and a new gain would unsettle them all.
+        # An incremental encoder normalises each frame itself, and a new gain would invalidate its cached frames.
         padded = np.pad(samples, padding) if is_live and self.encoder.is_incremental else levelled(samples, padding)
         return Prepared(padded[: self.encoder.max_samples], padding)
 
     def token_budget(self, samples: int) -> int:
-        """Fast talkers and spelt-out numbers pass the usual rate, so there is room above it."""
+        """Returns the usual number of tokens, with room to spare for fast talkers and spelt-out numbers."""
         return min(int(1.3 * self._tokens_per_second * samples / SAMPLE_RATE) + 6, self.decoder.max_positions)
 
     def single_pass_budget(self, samples: int) -> int:
         return min(self._pass_budget(samples), self.decoder.max_positions)
 
     def _padding(self, retry: int, is_cut: bool) -> int:
-        """Silence around speech keeps the model from looping, and from dropping its last words. A cut is no ending.
+        """Returns the samples of silence to add at each end, which keep the model from looping or dropping last words.
 
-        It can also make base say nothing at all, so the last try has none.
+        A cut chunk gets less, since its speech does not end. Silence can make base say nothing: the last try has none.
         """
         if retry == self.retries:
             return 0

@@ -1,4 +1,4 @@
-"""Streaming Moonshine: a causal frontend and windowed attention, so that old frames never change."""
+"""Streaming Moonshine: a causal front end and sliding-window attention, so that old frames never change."""
 
 import functools
 from collections.abc import Sequence
@@ -16,10 +16,10 @@ from wavo.models.moonshine import MoonshineModel, load_decoder
 from wavo.models.speech import SpeechModel
 from wavo.nn.layers import sequence, with_positions
 
-PREFIX = "stt.moonshine_streaming"
-WINDOW = 80  # samples that the frontend takes at a time
-TAPS, STRIDE = 5, 2  # of both convolutions
-FRAME = WINDOW * STRIDE * STRIDE
+_PREFIX = "stt.moonshine_streaming"
+_WINDOW = 80  # samples that the front end takes at a time
+_TAPS, _STRIDE = 5, 2  # of both convolutions
+_FRAME = _WINDOW * _STRIDE * _STRIDE  # samples
 
 
 def load(file: ModelFile) -> SpeechModel:
@@ -29,61 +29,58 @@ def load(file: ModelFile) -> SpeechModel:
 
 
 class Encoder:
-    frame_samples = FRAME
+    frame_samples = _FRAME
     is_incremental = True
 
     def __init__(self, file: ModelFile, decoder_width: int, positions: int) -> None:
         loader = SpeechLoader(file, "encoder")
         width = loader.width
-        file.require(f"{PREFIX}.encoder.frame_len", WINDOW)
-        file.require(f"{PREFIX}.encoder_layernorm_unit_offset", True)
+        file.require(f"{_PREFIX}.encoder.frame_len", _WINDOW)
+        file.require(f"{_PREFIX}.encoder_layernorm_unit_offset", True)
 
-        gain = np.exp(np.minimum(file.floats("enc.embedder.comp.log_k", 1), 80)).repeat(WINDOW)
+        gain = np.exp(np.minimum(file.floats("enc.embedder.comp.log_k", 1), 80)).repeat(_WINDOW)
         self.frontend = sequence(
-            Norm(gain, file.number(f"{PREFIX}.cmvn_eps", 1e-6), centred=True),
+            Norm(gain, file.number(f"{_PREFIX}.cmvn_eps", 1e-6), centred=True),
             Activation("asinh"),
-            Linear((file.matrix("enc.embedder.linear.weight", width, WINDOW),)),
+            Linear((file.matrix("enc.embedder.linear.weight", width, _WINDOW),)),
             Activation("silu"),
         )
         self.convs = (
-            loader.conv("enc.embedder.conv1", 2 * width, width, TAPS, Activation("silu")),
-            loader.conv("enc.embedder.conv2", width, 2 * width, TAPS),
+            loader.conv("enc.embedder.conv1", 2 * width, width, _TAPS, Activation("silu")),
+            loader.conv("enc.embedder.conv2", width, 2 * width, _TAPS),
         )
-        windows = file.integers(f"{PREFIX}.encoder.sliding_windows")
-        if (
-            len(windows) != 2 * len(loader.blocks)
-            or min(windows[::2]) < 1
-            or not 0 <= min(windows) <= max(windows) < 1e6
-        ):
+        windows = file.integers(f"{_PREFIX}.encoder.sliding_windows")
+        lefts, rights = windows[::2], windows[1::2]  # each layer's context, in frames
+        if len(windows) != 2 * len(loader.blocks) or min(lefts) < 1 or min(rights) < 0 or max(windows) >= 1e6:
             file.refuse("its sliding windows do not fit its encoder layers")
         self.layers = [
             loader.encoder_layer(block, loader.heads(behind=left - 1, ahead=max(right - 1, 0)), None)
-            for block, left, right in zip(loader.blocks, windows[::2], windows[1::2], strict=True)
+            for block, left, right in zip(loader.blocks, lefts, rights, strict=True)
         ]
         self.final_norm = loader.norm("enc.final_norm")
         self.positions = file.matrix("adapter.pos_emb.weight", positions, width)
-        self.max_samples = positions * FRAME
+        self.max_samples = positions * _FRAME
         self.project = sequence()
         if width != decoder_width:
             self.project = Linear((file.matrix("adapter.proj.weight", decoder_width, width),))
 
     def frames(self, samples: int) -> int:
-        return -(-samples // FRAME)
+        return -(-samples // _FRAME)
 
     def record(self, incremental: bool) -> "EncoderTape":
         return EncoderTape(self, incremental)
 
 
 class EncoderTape:
-    """Every stage leaves its rows in a cache, and the next gathers from it the rows that it still owes.
+    """The encoder's ops. Each stage stores its rows in a cache, from which the next gathers those that it needs.
 
-    A run therefore computes only frames that are new or were waiting for later ones. Without
+    A run therefore computes only frames that are new or were waiting for their right context. Without
     `incremental`, nothing need outlast a layer, and all layers share their caches.
     """
 
     def __init__(self, encoder: Encoder, incremental: bool) -> None:
         self._incremental = incremental
-        self._windows = Tensor(Rows(dense=not incremental), WINDOW)
+        self._windows = Tensor(Rows(dense=not incremental), _WINDOW)
         self._conv_rows = [Rows(dense=not incremental) for _ in encoder.convs]
         self._conv_caches: list[Cache] = []
         self._layer_rows: list[tuple[Rows, int]] = []  # each with how far it looks ahead
@@ -100,10 +97,10 @@ class EncoderTape:
         def new_cache(role: str, width: int, head_size: int | None = None) -> Cache:
             return Cache(width, head_size)
 
-        cache_for = new_cache if incremental else functools.cache(new_cache)
+        cache_for = new_cache if incremental else functools.cache(new_cache)  # memoised, so layers share by role
         self.pauses: list[Tensor] = []
         for layer in encoder.layers:
-            if not incremental:  # such a run is short anyway
+            if not incremental:  # an incremental run is too short to need pauses
                 self.pauses.append(x)
             attention = layer.self_attention
             keys = cache_for("keys", attention.heads.cache_width, attention.heads.size)
@@ -121,6 +118,7 @@ class EncoderTape:
         self.stages = {"stem": stem, "encoder": encoded}
 
     def _delay(self, x: Tensor, cache: Cache, rows: Rows) -> Tensor:
+        """Stores `x`, and gathers `rows`, which begin earlier: they include the frames that awaited right context."""
         self._layer_caches.add(cache)
         Store(cache)(x)
         return gather(cache, 1, rows, x.tape)
@@ -128,32 +126,32 @@ class EncoderTape:
     def feed(
         self, backend: Backend, chunks: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
     ) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
-        # These three count rows of the current stage.
-        lengths = [-(-len(chunk) // WINDOW) for chunk in chunks]
-        settled = unchanged // WINDOW if self._incremental else 0
-        first = first_slot * FRAME // WINDOW
+        # These three count rows of the current stage. `settled` rows are in the cache already, and cannot change.
+        lengths = [-(-len(chunk) // _WINDOW) for chunk in chunks]
+        settled = unchanged // _WINDOW if self._incremental else 0
+        first = first_slot * _FRAME // _WINDOW
 
-        fresh = [np.pad(chunk[settled * WINDOW :], (0, -len(chunk) % WINDOW)) for chunk in chunks]
-        tables = {self._windows.rows: _moved(packed(lengths)[settled:], first, first)}
+        fresh = [np.pad(chunk[settled * _WINDOW :], (0, -len(chunk) % _WINDOW)) for chunk in chunks]
+        tables = {self._windows.rows: _shifted(packed(lengths)[settled:], first, first)}
         for rows, cache in zip(self._conv_rows, self._conv_caches, strict=True):
             backend.reserve(cache, first + sum(lengths))
             source_lengths = lengths
-            lengths = [-(-length // STRIDE) for length in lengths]
-            settled = -(-settled // STRIDE)
-            outputs = strided(lengths, source_lengths, STRIDE, padding=TAPS - 1)[settled:]
-            tables[rows] = _moved(outputs, first // STRIDE, first)
-            first //= STRIDE
+            lengths = [-(-length // _STRIDE) for length in lengths]
+            settled = -(-settled // _STRIDE)
+            outputs = strided(lengths, source_lengths, _STRIDE, padding=_TAPS - 1)[settled:]
+            tables[rows] = _shifted(outputs, first // _STRIDE, first)
+            first //= _STRIDE
         for cache in self._layer_caches:
             backend.reserve(cache, first + sum(lengths))
-        frames = _moved(packed(lengths), first, first)
+        frames = _shifted(packed(lengths), first, first)
         for rows, ahead in self._layer_rows:
             settled = max(settled - ahead, 0)
             tables[rows] = frames[settled:]
-        return tables, {self._windows: np.concatenate(fresh).reshape(-1, WINDOW)}
+        return tables, {self._windows: np.concatenate(fresh).reshape(-1, _WINDOW)}
 
 
-def _moved(rows: Table, slots: int, source_slots: int) -> Table:
-    """The same rows, further on in the cache that they fill and in the one that they gather from."""
+def _shifted(rows: Table, slots: int, source_slots: int) -> Table:
+    """Shifts rows in place: by `slots` in the cache that they fill, by `source_slots` in the one that they read."""
     for column in ("slot", "start", "end"):
         rows[column] += slots
     for column in ("source", "source_start", "source_end"):

@@ -1,4 +1,4 @@
-"""What a speech model is. Nothing outside this folder knows more of a family than this."""
+"""The interface of a speech model. Code outside this folder knows a model family only through it."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,58 +12,58 @@ from wavo.nn.decoder import Decoder
 from wavo.nn.encoder import Encoder
 from wavo.nn.sampler import LogitBias
 
-_RMS = 0.06
+_TARGET_RMS = 0.06  # about as loud as most recorded speech
 
 
 class Prepared(NamedTuple):
-    """A chunk of audio as the encoder should hear it."""
+    """A chunk of audio, levelled and padded for the encoder."""
 
     samples: Floats
-    lead_in: int  # samples that were put before the chunk
+    lead_in: int  # samples of padding before the chunk
 
 
-class Detector(NamedTuple):
-    """After this prompt, the logits of these tokens tell which language is spoken."""
+class LanguageDetector(NamedTuple):
+    """Language identification: after `prompt`, the logits of `tokens` tell which language is spoken."""
 
     prompt: tuple[int, ...]
-    tokens: Mapping[str, int]
-    bias: LogitBias  # that puts them before all others
+    tokens: Mapping[str, int]  # by language code
+    bias: LogitBias  # ranks the language tokens above all others
 
 
 class SpeechModel(Protocol):
     encoder: Encoder
     decoder: Decoder
-    languages: tuple[str, ...]  # by their codes; none if its file states none
-    detector: Detector | None  # if it has several
-    is_unsure_of_other_languages: bool  # whether its own surprise shows that another is spoken
+    languages: tuple[str, ...]  # language codes; empty if the file states none
+    detector: LanguageDetector | None  # None unless the model has several languages
+    is_unsure_of_other_languages: bool  # whether low log-probabilities are a sign that another language is spoken
     can_translate: bool  # into English
-    max_prompt_tokens: int  # of text that it can be told came before; 0 if it takes none
+    max_prompt_tokens: int  # of earlier text to condition on; 0 if the model takes none
     end_tokens: tuple[int, ...]
-    single_pass_bias: LogitBias | None  # that of the family's reference implementation
-    shortest_chunk: int  # samples; in fewer it would only invent a word
-    longest_chunk: float  # seconds that it reads well at once
-    longest_pause: float  # seconds that are better kept inside a chunk than ended at
-    margin: float  # seconds of quiet that it likes before and after speech
-    retries: int  # how often a chunk that fails is worth trying again
-    attention_lead: float  # seconds by which a token looks at the audio before its sound begins
+    single_pass_bias: LogitBias | None  # the logit bias of the family's reference implementation
+    shortest_chunk: int  # samples; on fewer, the model would only invent a word
+    longest_chunk: float  # seconds that the model transcribes well at once
+    longest_pause: float  # seconds; a longer pause ends a chunk
+    margin: float  # seconds of quiet to keep before and after speech
+    retries: int  # how many times to decode a failed chunk again
+    attention_lead: float  # seconds by which a token's cross-attention comes before its sound
 
     def prompt(self, language: str, translates: bool, prompt_tokens: Sequence[int]) -> tuple[int, ...]: ...
 
     def prepare(self, samples: Floats, retry: int, is_live: bool, is_cut: bool) -> Prepared:
-        """`retry` is 0 for a chunk's first try. The speech in one that is cut goes on after it."""
+        """Levels and pads a chunk. `retry` is 0 on the first try; `is_cut` means that the speech goes on after it."""
 
     def token_budget(self, samples: int) -> int:
-        """More tokens than this, for a chunk of so many samples, mean that the model has run on."""
+        """Returns the most tokens to expect of a chunk of this length. More mean that the model has failed to stop."""
 
     def single_pass_budget(self, samples: int) -> int:
-        """The limit of the family's reference implementation."""
+        """Returns the token limit of the family's reference implementation."""
 
 
 def levelled(samples: Floats, padding: int = 0) -> Floats:
-    """Without an offset, and as loud as most recorded speech; with so much silence at each end."""
+    """Returns the samples with no DC offset, at the target RMS, and with `padding` zeros at each end."""
     padded = room_for(len(samples) + 2 * padding)
-    centred = np.subtract(
-        samples, np.einsum("i->", samples) / len(samples), out=padded[padding : padding + len(samples)]
-    )
-    centred *= _RMS / max(math.sqrt(np.einsum("i,i", centred, centred) / len(samples)), 1e-6)
+    mean = np.einsum("i->", samples) / len(samples)
+    centred = np.subtract(samples, mean, out=padded[padding : padding + len(samples)])
+    rms = math.sqrt(np.einsum("i,i", centred, centred) / len(samples))
+    centred *= _TARGET_RMS / max(rms, 1e-6)
     return padded

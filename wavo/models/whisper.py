@@ -1,4 +1,4 @@
-"""Whisper: two convolutions on a mel spectrogram of 30 seconds, then full attention with learned positions."""
+"""Whisper: two convolutions on a 30-second log-mel spectrogram, then an encoder-decoder with learned positions."""
 
 import math
 from collections.abc import Sequence
@@ -15,13 +15,14 @@ from wavo.graph.weights import Floats
 from wavo.languages import code_of
 from wavo.models import mel
 from wavo.models.loaders import SpeechLoader
-from wavo.models.speech import Detector, Prepared, SpeechModel, levelled
+from wavo.models.speech import LanguageDetector, Prepared, SpeechModel, levelled
 from wavo.nn.decoder import Decoder
 from wavo.nn.encoder import Encoder
 from wavo.nn.layers import sequence, with_positions
 from wavo.nn.sampler import LogitBias
 
-TAPS, STRIDE = 3, 2  # of both convolutions; of the second
+_TAPS = 3  # the kernel size of both convolutions
+_STRIDE = 2  # of the second convolution
 _FRONT_END: dict[str, str | int] = {
     "type": "mel",
     "sample_rate": SAMPLE_RATE,
@@ -29,6 +30,10 @@ _FRONT_END: dict[str, str | int] = {
     "hop_length": mel.HOP,
     "normalize": "whisper_logmel",
 }
+_SUPPRESSION = 100.0  # more than any gap between logits, but finite, so that the language tokens keep their order
+_MIN_RMS = 0.003  # quieter audio is levelled: Whisper's training audio was not, but little of it was so quiet
+_PADDING = int(0.3 * SAMPLE_RATE)
+_TOKENS_PER_SECOND = 32  # some scripts take three tokens for each letter
 
 
 def load(file: ModelFile) -> SpeechModel:
@@ -40,16 +45,16 @@ def load(file: ModelFile) -> SpeechModel:
     decoder = Decoder(
         embedding,
         [loader.decoder_layer(block, loader.mlp(block), None) for block in loader.blocks],
-        sequence(loader.norm("dec.final_norm"), Linear((output,), output_bias(file))),
+        sequence(loader.norm("dec.final_norm"), Linear((output,), _output_bias(file))),
         positions.rows,
         positions=positions,
-        alignment_heads=alignment_heads(loader),
+        alignment_heads=_alignment_heads(loader),
     )
     return WhisperModel(file, WhisperEncoder(file), decoder)
 
 
 class WhisperEncoder:
-    frame_samples = STRIDE * mel.HOP
+    frame_samples = _STRIDE * mel.HOP
     is_incremental = False
 
     def __init__(self, file: ModelFile) -> None:
@@ -64,17 +69,16 @@ class WhisperEncoder:
             file.refuse(f"it has {bands} mel bands; only multiples of 4 are supported")
         window = file.floats("frontend.window", mel.WINDOW)
         self.mel = mel.LogMel(window, file.floats("frontend.mel_filterbank", bands, mel.WINDOW // 2 + 1))
-        self.convs = [
-            loader.conv(f"enc.conv.{index}", width, inputs, TAPS, Activation("gelu"))
-            for index, inputs in enumerate((bands, width))
-        ]
+        conv0 = loader.conv("enc.conv.0", width, bands, _TAPS, Activation("gelu"))
+        conv1 = loader.conv("enc.conv.1", width, width, _TAPS, Activation("gelu"))
+        self.convs = [conv0, conv1]
         self.positions = file.matrix("enc.pos_emb.weight", loader.integer("max_source_positions"), width)
         self.max_samples = self.positions.rows * self.frame_samples
         self.layers = [loader.encoder_layer(block, loader.heads(), None) for block in loader.blocks]
         self.final_norm = loader.norm("enc.final_norm")
 
     def frames(self, samples: int) -> int:
-        """It was trained on whole windows, and loops or stops short on less."""
+        """Returns a full window's frames for any audio: Whisper was trained so, and loops or stops early on fewer."""
         return self.positions.rows if samples else 0
 
     def record(self, incremental: bool) -> "EncoderTape":
@@ -103,30 +107,26 @@ class EncoderTape:
         self, backend: Backend, chunks: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
     ) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
         encoder = self._encoder
-        frames, hops = ([stride * encoder.positions.rows] * len(chunks) for stride in (1, STRIDE))
-        tables, inputs = self._mel.feed(chunks, hops[0])
+        frames = [encoder.positions.rows] * len(chunks)
+        mel_frames = [_STRIDE * encoder.positions.rows] * len(chunks)
+        tables, inputs = self._mel.feed(chunks, mel_frames[0])
         backend.reserve(self._cache, sum(frames))
-        tables[self._conv_rows[0]] = strided(hops, hops, 1, padding=TAPS // 2)
-        tables[self._conv_rows[1]] = strided(frames, hops, STRIDE, padding=TAPS // 2)
+        tables[self._conv_rows[0]] = strided(mel_frames, mel_frames, 1, padding=_TAPS // 2)
+        tables[self._conv_rows[1]] = strided(frames, mel_frames, _STRIDE, padding=_TAPS // 2)
         return tables, inputs
 
 
-# What Whisper is told before it writes, what it may not write, and how it likes its audio.
-
-_SUPPRESSION = 100.0  # no logit is so far above the next; being finite, it leaves the languages' tokens in their order
-_FAINT = 0.003  # it was trained on audio as it came, but little of that was quieter than this
-_PADDING = int(0.3 * SAMPLE_RATE)
-_TOKENS_PER_SECOND = 32  # some scripts take three for each letter
-
-
-def output_bias(file: ModelFile) -> Floats:
-    """Rules out what is not speech, such as "[Music]", and all the marks and times that follow the end token."""
+def _output_bias(file: ModelFile) -> Floats:
+    """Returns a bias against non-speech tokens, as in "[Music]", and the special and timestamp tokens after EOS."""
     bias = np.zeros(len(file.texts("tokenizer.ggml.tokens")), np.float32)
-    bias[_tokens(file, "suppress_tokens")] = bias[_token(file, "tokenizer.ggml.eos") + 1 :] = -_SUPPRESSION
+    bias[_tokens(file, "suppress_tokens")] = -_SUPPRESSION
+    bias[_token(file, "tokenizer.ggml.eos") + 1 :] = -_SUPPRESSION
     return bias
 
 
 class WhisperModel:
+    """Whisper as a `SpeechModel`: its prompt, its language tokens and its limits."""
+
     shortest_chunk = SAMPLE_RATE // 10
     longest_pause = 6.0  # a short chunk takes as long to encode as a full one
     margin = 1.0
@@ -143,30 +143,33 @@ class WhisperModel:
         self.end_tokens: tuple[int, ...] = (_token(file, "tokenizer.ggml.eos"),)
         not_first = {(1, token): (-math.inf, 0) for token in _tokens(file, "begin_suppress_tokens")}
         self.single_pass_bias: LogitBias | None = LogitBias(not_first, start=1)
-        self._start, self._previous_text, self._no_times = (
-            _token(file, f"stt.whisper.{name}") for name in ("decoder_start", "prev_sot", "no_timestamps")
-        )
+        self._start = _token(file, "stt.whisper.decoder_start")
+        self._previous_text = _token(file, "stt.whisper.prev_sot")
+        self._no_timestamps = _token(file, "stt.whisper.no_timestamps")
 
         is_multilingual = file.flag("stt.capability.lang_detect", False)
         self._language_tokens = _language_tokens(file) if is_multilingual else {}
         self._tasks = [_token(file, f"stt.whisper.{task}") for task in ("transcribe", "translate") if is_multilingual]
         self.languages = tuple(self._language_tokens) or ("en",)
-        first = LogitBias({(0, token): (3 * _SUPPRESSION, 0) for token in self._language_tokens.values()})
-        self.detector = Detector((self._start,), self._language_tokens, first) if len(self.languages) > 1 else None
-        self.is_unsure_of_other_languages = not is_multilingual  # in most of its own, it is as unsure as that
-        # Turbo was not trained to, and answers in the language that it hears.
+        boost = LogitBias({(0, token): (3 * _SUPPRESSION, 0) for token in self._language_tokens.values()})
+        detector = LanguageDetector((self._start,), self._language_tokens, boost)
+        self.detector = detector if len(self.languages) > 1 else None
+        self.is_unsure_of_other_languages = not is_multilingual  # a multilingual model is as unsure in most of its own
+        # Turbo was not trained to translate, and answers in the spoken language.
         self.can_translate = is_multilingual and "turbo" not in file.text("stt.variant", "")
 
     def prompt(self, language: str, translates: bool, prompt_tokens: Sequence[int]) -> tuple[int, ...]:
         before = (self._previous_text, *prompt_tokens) if prompt_tokens else ()
         task = (self._language_tokens[language], self._tasks[translates]) if self._tasks else ()
-        return *before, self._start, *task, self._no_times
+        return *before, self._start, *task, self._no_timestamps
 
     def prepare(self, samples: Floats, retry: int, is_live: bool, is_cut: bool) -> Prepared:
-        """A chunk that is too short to be halved would otherwise fail in the same way again."""
+        """Levels faint audio. A retry adds leading silence, or a chunk too short to halve would just fail again."""
         samples = samples[: self.encoder.max_samples]
         lead_in = min(retry * _PADDING, self.encoder.max_samples - len(samples))
-        return Prepared(np.pad(levelled(samples) if samples.std() < _FAINT else samples, (lead_in, 0)), lead_in)
+        if samples.std() < _MIN_RMS:
+            samples = levelled(samples)
+        return Prepared(np.pad(samples, (lead_in, 0)), lead_in)
 
     def token_budget(self, samples: int) -> int:
         return int(_TOKENS_PER_SECOND * samples / SAMPLE_RATE) + 16
@@ -176,12 +179,14 @@ class WhisperModel:
 
 
 def _language_tokens(file: ModelFile) -> dict[str, int]:
-    """A fine-tune may state fewer languages than it has tokens for."""
-    first, stop = _token(file, "stt.whisper.decoder_start") + 1, _token(file, "stt.whisper.translate")
+    """Returns the token of each language that the file states. A fine-tune may state fewer than it has tokens for."""
+    first = _token(file, "stt.whisper.decoder_start") + 1
+    stop = _token(file, "stt.whisper.translate")
     spellings = file.texts("tokenizer.ggml.tokens")
     tokens = {code_of(spellings[token].strip("<|>")): token for token in range(first, stop)}
     stated = set(map(code_of, file.texts("general.languages", []))) or tokens.keys()
-    if not (tokens := {code: token for code, token in tokens.items() if code in stated and is_code(code)}):
+    tokens = {code: token for code, token in tokens.items() if code in stated and is_code(code)}
+    if not tokens:
         file.refuse("it has no token for any of its languages")
     return tokens
 
@@ -195,10 +200,8 @@ def _tokens(file: ModelFile, name: str) -> list[int]:
     return [token for token in file.integers(f"stt.whisper.{name}", []) if 0 <= token < size]
 
 
-# The heads of Whisper's cross-attention that follow the speech, and so give word times.
-
-# As OpenAI found them, each LAYER.HEAD. The published GGUF files do not hold them; those that wavo converts do.
-_PUBLISHED = {
+# OpenAI's alignment heads, each as LAYER.HEAD. The published GGUF files lack them; files that wavo converts have them.
+_PUBLISHED_HEADS = {
     "tiny": "2.2 3.0 3.2 3.3 3.4 3.5",
     "tiny.en": "1.0 2.0 2.5 3.0 3.1 3.2 3.3 3.4",
     "base": "3.1 4.2 4.3 4.7 5.1 5.2 5.4 5.6",
@@ -212,12 +215,15 @@ _PUBLISHED = {
 }
 
 
-def alignment_heads(decoder: SpeechLoader) -> list[tuple[int, int]]:
-    """None, which means all, if they are not known; or if they do not fit, as a distilled model's may not."""
+def _alignment_heads(decoder: SpeechLoader) -> list[tuple[int, int]]:
+    """Returns the (layer, head) pairs whose cross-attention follows the speech, and so gives word times.
+
+    An empty list means all heads. It is returned if they are unknown, or do not fit, as in a distilled model.
+    """
     file = decoder.file
     layers = len(decoder.blocks)
     heads = decoder.heads().count
-    published = _PUBLISHED.get(file.text("stt.variant", "").removeprefix("whisper-"), "")
+    published = _PUBLISHED_HEADS.get(file.text("stt.variant", "").removeprefix("whisper-"), "")
     numbers = file.integers("stt.whisper.alignment_heads", list(map(int, published.replace(".", " ").split())))
     pairs = sorted(set(zip(numbers[::2], numbers[1::2], strict=False)))
     return pairs if all(0 <= layer < layers and 0 <= head < heads for layer, head in pairs) else []

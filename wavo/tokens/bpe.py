@@ -1,13 +1,13 @@
-"""Byte-pair encoding of plain text by a GGUF vocabulary, through the tokenizers library."""
+"""Sets up the tokenizers library for byte-pair encoding of plain text, as a GGUF vocabulary describes it.
+
+`vocabulary` always maps the pieces that merging may produce to their tokens.
+"""
 
 from tokenizers import Regex, models, normalizers, pre_tokenizers
 from tokenizers import Tokenizer as Merger
 
 from wavo.formats import token_types
 from wavo.formats.model_file import ModelFile
-
-# Sets up the tokenizers library to merge plain text as a GGUF vocabulary says.
-# `vocabulary` is always the pieces that merging may produce, with their tokens.
 
 _MERGES = "tokenizer.ggml.merges"
 _PATTERNS = {"llama-bpe": token_types.LLAMA3_PATTERN, "gpt-4o": token_types.O200K_PATTERN}
@@ -44,7 +44,7 @@ def sentencepiece_merger(
 
 
 def _sentencepiece_merges(file: ModelFile, vocabulary: dict[str, int], types: list[int]) -> list[tuple[str, str]]:
-    """The piece with the best score is merged first. Files whose scores are all alike may list merges instead."""
+    """Returns the merges, the best-scoring piece's first. A file whose scores are all equal may list merges instead."""
     scores = file.numbers("tokenizer.ggml.scores", [0.0] * len(types))
     if len(scores) != len(types):
         file.refuse("its token scores do not fit its tokens")
@@ -57,7 +57,7 @@ def _sentencepiece_merges(file: ModelFile, vocabulary: dict[str, int], types: li
 
 
 def _stored_merges(file: ModelFile, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
-    """Without those that would make a control token."""
+    """Returns the merges that the file lists, without those that would make a control token."""
     merges = []
     for merge in file.texts(_MERGES, []):
         left, _, right = merge.partition(" ")

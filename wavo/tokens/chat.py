@@ -8,31 +8,34 @@ from wavo.errors import ModelError, UsageError
 from wavo.tokens.renderer import Renderer
 from wavo.tokens.tokenizer import Tokenizer
 
-# Refuses a prompt that cannot fit the context, before tokenizing it takes some 160 bytes for each character.
+Messages = Sequence[Mapping[str, str]]
 
+_PRIVATE_USE = range(0xF0000, 0x110000)
 _PART = 1 << 15  # characters that are tokenized at once, to count them
 _DROPPED_BY_TEMPLATE = 1 << 22  # characters: a template may leave out the reasoning in earlier replies
 
 
 class PromptLimit:
+    """Refuses a prompt that cannot fit the context, before tokenizing it takes some 160 bytes for each character."""
+
     def __init__(self, tokenizer: Tokenizer, context_length: int) -> None:
         self._context_length = context_length
         self.characters = context_length * tokenizer.longest_piece
 
     def check_messages(self, messages: Iterable[Mapping[str, str]]) -> None:
-        """Before they are rendered."""
+        """Refuses messages that are far too long, before they are rendered."""
         length = sum(len(message["role"]) + len(message["content"]) for message in messages)
         if length > self.characters + _DROPPED_BY_TEMPLATE:
             self._refuse("too many")
 
     def check_text(self, text: str, encode: Callable[[str], list[int]]) -> None:
-        """A text that passes may still be too long, but costs about as much to tokenize as one that fits."""
+        """Refuses a text that is far too long. One that passes may still not fit, but is cheap enough to tokenize."""
         if len(text) > self.characters:
             self._refuse("too many")
         count = 0
         for end in range(_PART, len(text), _PART):
             count += len(encode(text[end - _PART : end]))
-            if count > 2 * self._context_length:  # a cut adds a few tokens to a part of hundreds at least
+            if count > 2 * self._context_length:  # cutting adds only a few tokens to a part's hundreds or more
                 self._refuse("too many")
 
     def check_count(self, tokens: int) -> None:
@@ -43,15 +46,8 @@ class PromptLimit:
         raise UsageError(f"the prompt has {count} tokens; the context takes 1 to {self._context_length}")
 
 
-# Turns a conversation into tokens, through the model's own template.
-
-Messages = Sequence[Mapping[str, str]]
-
-_PRIVATE_USE = range(0xF0000, 0x110000)
-
-
 class ChatTemplate:
-    """Any number of threads may share it. `name` is the model's, for errors."""
+    """A model's chat template, which any number of threads may share. `name` is the model's, for error messages."""
 
     def __init__(self, tokenizer: Tokenizer, name: str) -> None:
         self._tokenizer = tokenizer
@@ -59,7 +55,7 @@ class ChatTemplate:
         self._renderer = Renderer(tokenizer.chat_template, name)
 
     def tokens(self, messages: Messages, limit: PromptLimit | None = None) -> list[int]:
-        """The prompt for the assistant's next turn. Only the template can put a control token in it."""
+        """Returns the prompt for the assistant's next turn. Only the template can put a control token in it."""
         tokenizer = self._tokenizer
         if not _is_conversation(messages):
             raise UsageError('messages must be a list of one or more {"role": ..., "content": ...}, both strings')
@@ -71,17 +67,15 @@ class ChatTemplate:
         stand_ins = self._stand_ins(messages)
         hide = str.maketrans(stand_ins)
         reveal = str.maketrans({stand_in: character for character, stand_in in stand_ins.items()})
-        text = self._renderer.render(
-            {
-                "messages": [_hidden(message, hide) for message in messages],
-                "tools": None,
-                "documents": None,
-                "add_generation_prompt": True,
-                "bos_token": tokenizer.piece(tokenizer.bos),
-                "eos_token": tokenizer.piece(tokenizer.eos),
-            },
-            stand_ins,
-        )
+        variables: dict[str, object] = {
+            "messages": [_hidden(message, hide) for message in messages],
+            "tools": None,
+            "documents": None,
+            "add_generation_prompt": True,
+            "bos_token": tokenizer.piece(tokenizer.bos),
+            "eos_token": tokenizer.piece(tokenizer.eos),
+        }
+        text = self._renderer.render(variables, stand_ins)
         encode = functools.partial(tokenizer.encode, restore=lambda part: part.translate(reveal))
         if limit:
             limit.check_text(text, encode)
@@ -91,7 +85,7 @@ class ChatTemplate:
         self._renderer.close()
 
     def _stand_ins(self, messages: Messages) -> dict[str, str]:
-        """An unused character for each that begins a control token: with those hidden, no message can spell one."""
+        """Maps each character that begins a control token to an unused one, so no message can spell such a token."""
         used = set(self._tokenizer.chat_template)
         for message in messages:
             used.update(message["role"], message["content"])
@@ -114,12 +108,7 @@ def _hidden(message: Mapping[str, str], hide: Mapping[int, str]) -> dict[str, st
 
 
 def _is_conversation(messages: object) -> bool:
-    return (
-        isinstance(messages, Sequence)
-        and len(messages) > 0
-        and all(
-            isinstance(item, Mapping) and isinstance(item.get(key), str)
-            for item in messages
-            for key in ("role", "content")
-        )
-    )
+    if not isinstance(messages, Sequence) or len(messages) == 0:
+        return False
+    keys = ("role", "content")
+    return all(isinstance(item, Mapping) and isinstance(item.get(key), str) for item in messages for key in keys)

@@ -21,7 +21,7 @@ _DEADLINE_SECONDS = 60  # the worker ends itself long before; this is for one th
 
 
 class Renderer:
-    """Any number of threads may share it. The worker starts at the first request."""
+    """Renders one template in a worker process, which starts at the first request. Threads may share a renderer."""
 
     def __init__(self, template: str, name: str) -> None:
         self._template = template
@@ -32,7 +32,7 @@ class Renderer:
         _renderers.add(self)
 
     def render(self, variables: dict[str, object], stand_ins: dict[str, str]) -> str:
-        """`stand_ins` maps characters to those that have taken their place in the variables."""
+        """Returns the rendered text. `stand_ins` maps characters to those that have replaced them in `variables`."""
         request = {"template": self._template, "variables": variables, "stand_ins": stand_ins}
         with self._lock:
             if self._is_closed:
@@ -51,7 +51,7 @@ class Renderer:
             self._end_worker()
 
     def leave_to_parent(self) -> None:
-        """In a forked child, where the worker is another process's, and the lock may be held by a lost thread."""
+        """Drops the worker and the lock in a forked child: the worker is the parent's, and the lock may be held."""
         self._lock = threading.Lock()
         if self._worker:
             self._worker.disown()
@@ -70,7 +70,7 @@ class Renderer:
 
 
 class _Worker:
-    """One process. If its parent dies, it sees its input close and ends itself."""
+    """One worker process. If its parent dies, the process sees its input close and exits."""
 
     def __init__(self) -> None:
         # In a process group of its own, a Ctrl-C at the terminal does not reach it.
@@ -89,17 +89,17 @@ class _Worker:
 
     @property
     def is_ready(self) -> bool:
-        """Not after an interrupted request, whose reply would be taken for the next one's."""
+        """Whether the process is alive and owes no reply, which would be mistaken for the next request's."""
         return not self._owes_reply and self._process.poll() is None
 
     def ask(self, request: Mapping[str, object]) -> dict[str, str]:
-        """The reply holds either "text" or "error"."""
+        """Sends a request and returns the reply, which holds either "text" or "error"."""
         self._owes_reply = True
         give_up_at = time.monotonic() + _DEADLINE_SECONDS
         deadline = threading.Timer(_DEADLINE_SECONDS, self._process.kill)
         try:
             deadline.start()
-            with contextlib.suppress(OSError):  # it has died, and its output says why
+            with contextlib.suppress(OSError):  # the process has died, and its output says why
                 self._input.write(json.dumps(request).encode() + b"\n")
                 self._input.flush()
             reply = self._read_reply()

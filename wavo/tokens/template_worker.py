@@ -30,7 +30,7 @@ _STRIPS = {"strip", "lstrip", "rstrip"}
 
 
 class _GenerationTag(Extension):
-    """{% generation %} marks the assistant's text for training, and changes nothing in the output."""
+    """The {% generation %} tag, which marks the assistant's text for training and changes nothing in the output."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -40,10 +40,10 @@ class _GenerationTag(Extension):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """In messages, a stand-in has taken the place of each character that could begin a control token.
+    """A Jinja sandbox in which a template can compare, search and split messages as if they had no stand-ins.
 
-    Here a template can compare, search and split them as if it had not, and so find a </think>. What it copies from
-    them to the output still has the stand-ins.
+    A stand-in replaces each character of a message that could begin a control token. A template can still find a
+    </think>, but what it copies from a message to the output keeps the stand-ins.
     """
 
     def __init__(self) -> None:
@@ -55,6 +55,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         self.stand_ins: dict[str, str] = {}
 
     def compiled(self, template: str) -> Template:
+        """Compiles a template, with the stand-ins revealed on each side of every comparison."""
         tree = self.parse(template)
         sides: list[Any] = list(tree.find_all((nodes.Compare, nodes.Operand)))
         for side in sides:
@@ -62,7 +63,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return self.from_string(tree)
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        text, name = getattr(function, "__self__", None), getattr(function, "__name__", None)
+        text = getattr(function, "__self__", None)
+        name = getattr(function, "__name__", None)
         if isinstance(text, str) and arguments:
             sought, *rest = arguments
             if name in _SEARCHES:
@@ -88,7 +90,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return text.translate(str.maketrans(self.stand_ins))
 
     def _spelt_alike(self, text: str, sought: str) -> tuple[str, str]:
-        """Both with stand-ins, if the text has what is sought from a message. Nothing is ever revealed."""
+        """Returns both with stand-ins in `sought`, if `text` has it in that form. No stand-in is ever revealed."""
         hidden = self._hidden(sought)
         return (text.replace(sought, hidden), hidden) if hidden in text else (text, sought)
 

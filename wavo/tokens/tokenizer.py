@@ -10,15 +10,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from wavo.errors import UsageError
-from wavo.formats import token_types
 from wavo.formats.model_file import ModelFile
+from wavo.formats.token_types import BYTE, CONTROL, NORMAL, STAND_INS, UNKNOWN, UNUSED, USER_DEFINED, piece_bytes
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer as Merger
 
-
 _KEY = "tokenizer.ggml."
-_MOST_MARKS = 4096
+_HARMONY_TAIL = 4096  # harmony's control tokens are among this many at the end of the vocabulary
 _END_OF_TURN = {
     "<|eot_id|>",
     "<|eom_id|>",
@@ -29,17 +28,23 @@ _END_OF_TURN = {
     "<end_of_turn>",
 }
 _END_OF_HARMONY_TURN = {"<|return|>", "<|call|>", "<|endoftext|>"}  # there, <|end|> only ends one of a turn's messages
+_FIRST_BYTE, _FIRST_TEXT, _FIRST_CONTROL = 3, 259, 32000  # in Moonshine's vocabulary: Llama 2's, then control tokens
+
+# For byte-level vocabularies, such as GPT-2's: the rules that split text before merging, and the alphabet of bytes.
+_RULES = ("smollm", "llama-bpe", "gpt-2", "gpt-4o")
+_ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "gpt2": "gpt-2"}
+_BYTE_OF = {STAND_INS.get(byte, chr(byte)): byte for byte in range(256)}
 
 
 class Tokenizer:
-    """Whatever takes a pass over the vocabulary is built on first use, since transcribing needs none of it."""
+    """A model's tokenizer. Tables over the whole vocabulary are built on first use, since transcribing needs none."""
 
     def __init__(self, file: ModelFile) -> None:
-        if is_moonshine(file):
-            file = as_llama_vocabulary(file)
+        if file.text("general.architecture", "").startswith("moonshine"):
+            file = _as_llama_vocabulary(file)
         self._file = file
         self._pieces = file.texts(_KEY + "tokens")
-        self._types = file.integers(_KEY + "token_type", [token_types.NORMAL] * len(self._pieces))
+        self._types = file.integers(_KEY + "token_type", [NORMAL] * len(self._pieces))
         if len(self._types) != len(self._pieces):
             file.refuse("its token types do not fit its tokens")
         self.chat_template = file.text("tokenizer.chat_template", "")
@@ -48,8 +53,8 @@ class Tokenizer:
         self.eos = self._stated_token("eos")
         ends = (self.eos, self._stated_token("eot"), self._stated_token("eom"))
         self._stated_ends = {token for token in ends if token is not None}
-        # gpt-oss's format, called harmony, in which a reply is several messages. Its marks are near the end.
-        self.has_channels = {"<|channel|>", "<|message|>", "<|return|>"}.issubset(self._pieces[-_MOST_MARKS:])
+        # gpt-oss's format, called harmony, in which a reply is several messages.
+        self.has_channels = {"<|channel|>", "<|message|>", "<|return|>"}.issubset(self._pieces[-_HARMONY_TAIL:])
         self._unknown = self._stated_token("unknown")
 
         model = file.text(_KEY + "model")
@@ -71,15 +76,15 @@ class Tokenizer:
 
     @cached_property
     def longest_piece(self) -> int:
-        """No token stands for more characters than this."""
+        """The most characters that one token can stand for."""
         return max(map(len, self._pieces), default=0)
 
     def prepare_encoding(self) -> None:
-        """Builds now what the first `encode` would, and so refuses now a file whose scores or merges are bad."""
+        """Builds now what the first `encode` would, so that a file with bad scores or merges is refused early."""
         _ = self._whole_tokens, self._merger
 
     def encode(self, text: str, restore: Callable[[str], str] = str) -> list[int]:
-        """With BOS if the model wants it. `restore` is applied to the text between tokens that match whole."""
+        """Returns the tokens, with BOS if the model takes one. `restore` maps the text between special tokens first."""
         if re.search("[\ud800-\udfff]", text):
             raise UsageError("the prompt is not valid Unicode; is it in another encoding than UTF-8?")
         tokens: list[int] = []
@@ -90,27 +95,27 @@ class Tokenizer:
         return tokens
 
     def encode_word(self, word: str, space: str = " ") -> list[int]:
-        """A word or a phrase as it stands after a space, and as plain text whatever it spells."""
+        """Returns the tokens of a word or phrase after a space, as plain text even if it spells a special token."""
         return list(self._merger.encode(word if self.adds_space else space + word).ids)
 
     def piece(self, token: int | None) -> str:
-        """The token as the vocabulary spells it."""
+        """Returns the token as the vocabulary spells it."""
         return "" if token is None else self._pieces[token]
 
     def tokens_of(self, pieces: Iterable[str]) -> tuple[int, ...]:
-        """Of those pieces that the vocabulary has."""
+        """Returns the tokens of those pieces that are in the vocabulary."""
         return tuple(self._pieces.index(piece) for piece in pieces if piece in self._pieces)
 
     def bytes_of(self, token: int) -> bytes:
-        """What the token adds to UTF-8 text, which may be part of a character."""
+        """Returns the UTF-8 bytes that the token adds to a text, which may be part of a character."""
         piece = self._pieces[token]
         kind = self._types[token]
-        # A marker that is an ordinary added token is spelt: a template looks for </think> in earlier replies.
-        if kind in (token_types.UNUSED, token_types.CONTROL, token_types.UNKNOWN) or self._is_end(token):
+        # A marker that is an ordinary added token keeps its text: a template looks for </think> in earlier replies.
+        if kind in (UNUSED, CONTROL, UNKNOWN) or self._is_end(token):
             return b""
         if self._byte_level_rule is None:
-            return token_types.piece_bytes(piece)
-        return piece.encode() if kind == token_types.USER_DEFINED else _byte_level_bytes(piece)
+            return piece_bytes(piece)
+        return piece.encode() if kind == USER_DEFINED else _byte_level_bytes(piece)
 
     def _stated_token(self, name: str) -> int | None:
         key = f"{_KEY}{name}_token_id"
@@ -125,15 +130,13 @@ class Tokenizer:
         piece = self._pieces[token]
         kind = self._types[token]
         # Some files give their turn markers the type of ordinary added tokens.
-        is_marker = kind == token_types.USER_DEFINED and piece.startswith(("<", "[")) and piece in self.chat_template
-        return kind in (token_types.CONTROL, token_types.UNKNOWN) or is_marker or self._is_end(token)
+        is_marker = kind == USER_DEFINED and piece.startswith(("<", "[")) and piece in self.chat_template
+        return kind in (CONTROL, UNKNOWN) or is_marker or self._is_end(token)
 
     @cached_property
-    def _whole_tokens(self) -> WholeTokens:
-        added = {
-            piece: token for token, piece in enumerate(self._pieces) if self._types[token] == token_types.USER_DEFINED
-        }
-        return WholeTokens(added | self.controls)
+    def _whole_tokens(self) -> _WholeTokens:
+        added = {piece: token for token, piece in enumerate(self._pieces) if self._types[token] == USER_DEFINED}
+        return _WholeTokens(added | self.controls)
 
     @cached_property
     def _merger(self) -> Merger:
@@ -142,17 +145,16 @@ class Tokenizer:
         vocabulary = {
             piece: token
             for token, piece in enumerate(self._pieces)
-            if self._types[token] not in (token_types.USER_DEFINED, token_types.UNUSED) and not self._is_control(token)
+            if self._types[token] not in (USER_DEFINED, UNUSED) and not self._is_control(token)
         }
         if self._byte_level_rule is not None:
             return bpe.byte_level_merger(self._file, vocabulary, self._byte_level_rule)
         return bpe.sentencepiece_merger(self._file, vocabulary, self._types, self._unknown, self.adds_space)
 
 
-# Finds the tokens that are matched whole in a text, and never come from merging: control and added tokens.
+class _WholeTokens:
+    """Finds the special tokens in a text: control and added tokens, which match whole and never come from merging."""
 
-
-class WholeTokens:
     def __init__(self, tokens: Mapping[str, int]) -> None:
         self._tokens = {piece: token for piece, token in tokens.items() if piece}
         self._longest_first = sorted({len(piece) for piece in self._tokens}, reverse=True)
@@ -160,7 +162,7 @@ class WholeTokens:
         self._possible_start = re.compile("|".join(first_characters) or "(?!)")  # with no tokens, it never matches
 
     def split(self, text: str) -> Iterator[str | int]:
-        """The whole tokens and the text around them, in order."""
+        """Yields the special tokens and the text around them, in order."""
         done = 0
         for found in self._possible_start.finditer(text):
             start = found.start()
@@ -175,25 +177,16 @@ class WholeTokens:
         return next((piece for piece in candidates if piece in self._tokens), None)
 
 
-# Moonshine's vocabulary: Llama 2's, followed by control tokens.
+def _as_llama_vocabulary(file: ModelFile) -> ModelFile:
+    """Returns a Moonshine file's pieces under the keys that a Llama file would give them.
 
-_FIRST_BYTE, _FIRST_TEXT, _FIRST_CONTROL = 3, 259, 32000
-
-
-def is_moonshine(file: ModelFile) -> bool:
-    return file.text("general.architecture", "").startswith("moonshine")
-
-
-def as_llama_vocabulary(file: ModelFile) -> ModelFile:
-    """The file's pieces, with the keys that a Llama file would give them.
-
-    Training fixed what each id means, so the file's own account of that is not needed. Nor are its merges, which
+    Training fixed what each id means, so the file's own token types are not needed. Nor are its merges, which
     follow from the order of the pieces, and which a file made from a tokenizer.bin has in the wrong order.
     """
     pieces = file.texts("tokenizer.ggml.tokens")
-    types = np.full(len(pieces), token_types.CONTROL)
-    types[_FIRST_BYTE:_FIRST_TEXT] = token_types.BYTE
-    types[_FIRST_TEXT:_FIRST_CONTROL] = token_types.NORMAL
+    types = np.full(len(pieces), CONTROL)
+    types[_FIRST_BYTE:_FIRST_TEXT] = BYTE
+    types[_FIRST_TEXT:_FIRST_CONTROL] = NORMAL
     keys = {
         "model": "llama",
         "tokens": pieces,
@@ -203,14 +196,6 @@ def as_llama_vocabulary(file: ModelFile) -> ModelFile:
         "eos_token_id": 2,
     }
     return ModelFile(file.name, {f"tokenizer.ggml.{key}": value for key, value in keys.items()}, {})
-
-
-# Byte-level vocabularies, such as GPT-2's: how they spell bytes, and how they split text before merging.
-
-_RULES = ("smollm", "llama-bpe", "gpt-2", "gpt-4o")
-_ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "gpt2": "gpt-2"}
-
-_BYTE_OF = {token_types.STAND_INS.get(byte, chr(byte)): byte for byte in range(256)}
 
 
 def _splitting_rule(file: ModelFile) -> str:
@@ -223,7 +208,7 @@ def _splitting_rule(file: ModelFile) -> str:
 
 
 def _byte_level_bytes(piece: str) -> bytes:
-    """A piece that is not spelt in this alphabet is plain text."""
+    """Returns the bytes that a byte-level piece spells. A piece with characters outside that alphabet is plain text."""
     if all(character in _BYTE_OF for character in piece):
         return bytes(_BYTE_OF[character] for character in piece)
     return piece.encode()

@@ -1,4 +1,4 @@
-"""From a speech model's tokens to words."""
+"""Groups a speech model's tokens into words."""
 
 import codecs
 import re
@@ -17,11 +17,11 @@ class Spelling(NamedTuple):
     text: str
     first: int
     stop: int
-    silent: int  # the token that begins its closing punctuation; with none, `stop`
+    silent: int  # the index of the token that begins the word's closing punctuation, or `stop` if it has none
 
 
 class _Fragment(NamedTuple):
-    """The shortest run of tokens, [first, stop), that spells whole characters and more than space."""
+    """The shortest run of tokens, [first, stop), that spells whole characters and not only spaces."""
 
     text: str
     first: int
@@ -29,13 +29,12 @@ class _Fragment(NamedTuple):
 
 
 def split_words(tokenizer: Tokenizer, tokens: Sequence[int], language: str) -> list[Spelling]:
-    """Every token belongs to one word. A character that the tokens leave unfinished is dropped."""
+    """Returns the words. Every token belongs to one, and a character that the tokens leave unfinished is dropped."""
     words: list[Spelling] = []
     for fragment in _fragments(tokenizer, tokens):
-        if not words:
-            words.append(_new_word(space_of(language) + fragment.text.lstrip(), fragment))
-        elif _begins_word(words[-1].text, fragment.text, language):
-            words.append(_new_word(fragment.text, fragment))
+        if not words or _begins_word(words[-1].text, fragment.text, language):
+            text = fragment.text if words else space_of(language) + fragment.text.lstrip()
+            words.append(Spelling(text, fragment.first, fragment.stop, silent=fragment.stop))
         else:
             words[-1] = _extended(words[-1], fragment)
     if words:
@@ -44,20 +43,19 @@ def split_words(tokenizer: Tokenizer, tokens: Sequence[int], language: str) -> l
 
 
 def _fragments(tokenizer: Tokenizer, tokens: Sequence[int]) -> Iterator[_Fragment]:
-    text, unfinished_character, first = "", b"", 0
+    text = ""
+    unfinished_character = b""
+    first = 0
     for stop, token in enumerate(tokens, start=1):
         data = unfinished_character + tokenizer.bytes_of(token)
         characters, used = codecs.utf_8_decode(data, "ignore")
         unfinished_character = data[used:]
         text += characters if characters.isprintable() else _CONTROL_CHARACTERS.sub(" ", characters)
-        if not unfinished_character and (visible := text.lstrip()):
+        visible = text.lstrip()
+        if visible and not unfinished_character:
             yield _Fragment(" " + visible if text[0].isspace() else visible, first, stop)
             text = ""
             first = stop
-
-
-def _new_word(text: str, fragment: _Fragment) -> Spelling:
-    return Spelling(text, fragment.first, fragment.stop, silent=fragment.stop)
 
 
 def _extended(word: Spelling, fragment: _Fragment) -> Spelling:

@@ -1,10 +1,10 @@
-"""Reads other people's formats as GGUF's keys and tensors. Nothing here needs PyTorch, or unpickles."""
+"""Reads other formats as GGUF's keys and tensors. Nothing here needs PyTorch, or unpickles."""
 
 from pathlib import Path
 
 from wavo.errors import ModelError
 from wavo.formats.convert import gpt2, llama, moonshine, moonshine_onnx, moonshine_voice, whisper
-from wavo.formats.convert.checkpoint import SINGLE, has_safetensors, read_checkpoint, read_config
+from wavo.formats.convert.checkpoint import INDEX, SINGLE, read_checkpoint, read_config
 from wavo.formats.language import labelled, language_of
 from wavo.formats.model_file import ModelFile
 from wavo.languages import AUTO, NAMES, language_refusal
@@ -19,9 +19,9 @@ _CONVERTERS = {
 
 
 def read_source(folder: Path, name: str, language: str | None = None) -> ModelFile:
-    """`language` is a speech model's; by default it is the one that the source states, if any."""
+    """Reads a checkpoint's folder as a model. A speech model is labelled with `language`, or else its stated one."""
     model, config = _read(folder, name)
-    if model.architecture == "whisper":  # a fine-tune's name and card tell of its data; it may know others too
+    if model.architecture == "whisper":  # a fine-tune may know more languages than its name and card state
         if language not in (None, AUTO, *NAMES):
             raise language_refusal(name, NAMES, str(language))
         return model if language == AUTO else labelled(model, language or whisper.only_language(model, folder))
@@ -33,7 +33,7 @@ def read_source(folder: Path, name: str, language: str | None = None) -> ModelFi
 
 
 def _read(folder: Path, name: str) -> tuple[ModelFile, ModelFile | None]:
-    """The model, and its config if it has one."""
+    """Returns the model, and its config if it has one."""
     if (folder / moonshine_voice.ENCODER).exists():
         return moonshine_voice.convert(folder, name), None
     if not (folder / "config.json").exists():
@@ -41,7 +41,7 @@ def _read(folder: Path, name: str) -> tuple[ModelFile, ModelFile | None]:
             raise ModelError(f"{name}: a snapshot is not converted; run it with -m {snapshot}")
         raise ModelError(f"{name}: not a Hugging Face checkpoint (no config.json) or a Moonshine Voice folder")
     config = read_config(folder, name)
-    if has_safetensors(folder):
+    if (folder / SINGLE).exists() or (folder / INDEX).exists():
         checkpoint = read_checkpoint(config, folder)
     elif graphs := moonshine_onnx.graphs_in(folder):
         checkpoint = moonshine_onnx.read_export(config, graphs)

@@ -15,19 +15,16 @@ from wavo.formats import token_types
 from wavo.formats.model_file import MAX_TOKENS, Buffer, ModelFile, StoredTensor, map_file
 from wavo.graph.weights import BF16, F16, F32
 
-# A Hugging Face checkpoint: its config, with nested keys joined by dots, and its mapped safetensors.
-
 MAX_JSON_BYTES = 64 << 20
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+TOKENIZER = "tokenizer.json"
+OLD_TOKENIZER = ["vocab.json", "merges.txt", "added_tokens.json"]  # many fine-tunes of Whisper have only these
 _TYPES = {"F32": F32, "F16": F16, "BF16": BF16}
 
 
 def read_config(folder: Path, name: str) -> ModelFile:
+    """Reads config.json, with nested keys joined by dots."""
     return ModelFile(name, _flattened(read_json(folder / "config.json")), {})
-
-
-def has_safetensors(folder: Path) -> bool:
-    return (folder / SINGLE).exists() or (folder / INDEX).exists()
 
 
 def read_checkpoint(config: ModelFile, folder: Path) -> ModelFile:
@@ -54,7 +51,7 @@ def parse_json(data: bytes, name: str) -> dict[str, Any]:
 
 
 def parse_safetensors(data: Buffer, name: str) -> dict[str, StoredTensor]:
-    """By hand, because the library's NumPy reader neither maps tensors nor knows BF16."""
+    """Parses a safetensors file. The library's NumPy reader is not used: it neither maps tensors nor knows BF16."""
     base = 8 + int.from_bytes(data[:8], "little")
     if base > len(data):
         raise ModelError(f"{name}: the file is truncated, or is not safetensors")
@@ -79,7 +76,7 @@ def parse_safetensors(data: Buffer, name: str) -> dict[str, StoredTensor]:
 
 
 def renamed(checkpoint: ModelFile, rules: Mapping[str, str]) -> dict[str, StoredTensor]:
-    """Applies each pattern in turn to every name. A rule that leaves nothing drops the tensor."""
+    """Returns the tensors with each rule's pattern replaced, in turn, in every name. An empty name drops the tensor."""
     tensors = {}
     for name, tensor in checkpoint.tensors.items():
         for pattern, replacement in rules.items():
@@ -90,9 +87,16 @@ def renamed(checkpoint: ModelFile, rules: Mapping[str, str]) -> dict[str, Stored
 
 
 def rotary_key(checkpoint: ModelFile, name: str) -> str:
-    """transformers has moved its rotary settings twice."""
+    """Returns the config's key for a RoPE setting, which is in one of three places, by the version of transformers."""
     keys = (f"rope_parameters.{name}", f"rope_scaling.{name}")
     return next((key for key in keys if key in checkpoint.metadata), name)
+
+
+def integer_array(config: ModelFile, key: str, requirement: str) -> Any:
+    try:
+        return np.array(config.metadata.get(key), np.int32).reshape(-1)
+    except (TypeError, ValueError, OverflowError):
+        config.refuse(f"{key} must {requirement}")
 
 
 def shards(folder: Path) -> list[str]:
@@ -108,12 +112,6 @@ def _flattened(config: dict[str, Any]) -> dict[str, Any]:
     for key, value in config.items():
         flat |= {f"{key}.{inner}": item for inner, item in value.items()} if isinstance(value, dict) else {key: value}
     return {key: value for key, value in flat.items() if value is not None}
-
-
-# Reads the vocabulary and merges of a tokenizer.json.
-
-TOKENIZER = "tokenizer.json"
-OLD_TOKENIZER = ["vocab.json", "merges.txt", "added_tokens.json"]  # all that many fine-tunes of Whisper have
 
 
 @dataclass(frozen=True)
@@ -135,31 +133,32 @@ def tokens_in(folder: Path, size: int) -> Tokens:
 
 
 def read_tokens(content: dict[str, Any], name: str, size: int) -> Tokens:
-    """`size` is the embedding's, which may have rows that no token uses."""
+    """Reads the vocabulary and merges of a tokenizer.json. `size` counts the embedding's rows, used or not."""
     match content:
         case {"model": {"vocab": dict(vocabulary), "merges": list(merges)} as model} if size <= MAX_TOKENS:
             added = content.get("added_tokens", [])
         case _:
             raise ModelError(f"{name}: not a BPE tokenizer of at most {MAX_TOKENS} tokens")
-    pieces, types = [f"[PAD{index}]" for index in range(size)], [token_types.UNUSED] * size
+    pieces = [f"[PAD{index}]" for index in range(size)]
+    types = [token_types.UNUSED] * size
     has_bytes = bool(model.get("byte_fallback"))
 
     def place(piece: object, index: object, kind: int) -> None:
         if not isinstance(piece, str) or type(index) is not int or not 0 <= index < size:
             raise ModelError(f"{name}: token {piece!r:.40} has id {index!r:.20}, outside the model's {size} tokens")
-        is_byte = has_bytes and token_types.is_byte_piece(piece)
+        if has_bytes and token_types.is_byte_piece(piece):
+            kind = token_types.BYTE
+        elif piece == model.get("unk_token"):
+            kind = token_types.UNKNOWN
         pieces[index] = encodable(piece)
-        types[index] = token_types.BYTE if is_byte else token_types.UNKNOWN if piece == model.get("unk_token") else kind
+        types[index] = kind
 
     for piece, index in vocabulary.items():
         place(piece, index, token_types.NORMAL)
     for token in added if isinstance(added, list) else [None]:
-        token = token if isinstance(token, dict) else {}
-        place(
-            token.get("content"),
-            token.get("id"),
-            token_types.CONTROL if token.get("special") else token_types.USER_DEFINED,
-        )
+        token = token if isinstance(token, dict) else {}  # `place` refuses an empty entry
+        kind = token_types.CONTROL if token.get("special") else token_types.USER_DEFINED
+        place(token.get("content"), token.get("id"), kind)
     return Tokens(pieces, types, [_pair(merge, name) for merge in merges], has_bytes)
 
 
@@ -171,5 +170,5 @@ def _pair(merge: object, name: str) -> tuple[str, str]:
 
 
 def encodable(text: str) -> str:
-    """JSON can spell lone surrogates, which UTF-8 cannot."""
+    """Returns the text with lone surrogates replaced. JSON can spell them, but UTF-8 cannot."""
     return text.encode("utf-8", "replace").decode()

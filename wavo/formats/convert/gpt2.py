@@ -1,4 +1,4 @@
-"""GPT-2 checkpoints, in llama.cpp's layout."""
+"""Converts GPT-2 checkpoints to llama.cpp's layout."""
 
 from pathlib import Path
 
@@ -40,7 +40,7 @@ def convert(checkpoint: ModelFile, folder: Path) -> ModelFile:
     }
     tensors = renamed(checkpoint, _NAMES | ({r"^output\.weight": ""} if is_tied else {}))
     for name, tensor in tensors.items():
-        if name.startswith("blk") and len(tensor.shape) == 2:  # transformers keeps these by input
+        if name.startswith("blk") and len(tensor.shape) == 2:  # transformers stores these as [inputs, outputs]
             values = tensor.data.view(f"u{tensor.type.block_bytes}").reshape(tensor.shape)
             tensors[name] = StoredTensor(tensor.type, tensor.shape[::-1], values.T.flatten().view(tensor.data.dtype))
     general = {"general.architecture": "gpt2", "general.name": Path(checkpoint.name).absolute().name}

@@ -1,4 +1,4 @@
-"""Llama checkpoints, in llama.cpp's layout."""
+"""Converts Llama checkpoints to llama.cpp's layout."""
 
 from pathlib import Path
 from typing import Any
@@ -45,25 +45,21 @@ def convert(checkpoint: ModelFile, folder: Path) -> ModelFile:
     if window := checkpoint.integer("sliding_window", 0, low=0):
         keys["attention.sliding_window"] = window
 
-    tensors = renamed(
-        checkpoint, _NAMES | ({r"^output\.weight": ""} if checkpoint.flag("tie_word_embeddings", False) else {})
-    )
+    is_tied = checkpoint.flag("tie_word_embeddings", False)
+    tensors = renamed(checkpoint, _NAMES | ({r"^output\.weight": ""} if is_tied else {}))
     for name, tensor in tensors.items():
         if name.endswith(("attn_q.weight", "attn_k.weight")):
             if size % 2 or tensor.shape[0] % size:
                 checkpoint.refuse(f"tensor {name:.80} does not divide into heads of {size}")
-            # transformers turns dimension i with i + size / 2; GGUF makes them neighbours.
+            # transformers rotates dimension i with i + size / 2; GGUF makes them neighbours.
             rows = tensor.data.reshape(tensor.shape[0] // size, 2, size // 2, -1).swapaxes(1, 2)
             tensors[name] = StoredTensor(tensor.type, tensor.shape, rows.reshape(-1))
 
-    scaling = checkpoint.text(
-        rotary_key(checkpoint, "rope_type"), checkpoint.text(rotary_key(checkpoint, "type"), "default")
-    )
+    old_scaling = checkpoint.text(rotary_key(checkpoint, "type"), "default")
+    scaling = checkpoint.text(rotary_key(checkpoint, "rope_type"), old_scaling)
     if scaling == "linear":
-        keys |= {
-            "rope.scaling.type": "linear",
-            "rope.scaling.factor": checkpoint.number(rotary_key(checkpoint, "factor")),
-        }
+        keys["rope.scaling.type"] = "linear"
+        keys["rope.scaling.factor"] = checkpoint.number(rotary_key(checkpoint, "factor"))
     elif scaling == "llama3":
         tensors["rope_freqs.weight"] = _llama3_factors(checkpoint, size, keys["rope.freq_base"])
     elif scaling != "default":
@@ -74,10 +70,10 @@ def convert(checkpoint: ModelFile, folder: Path) -> ModelFile:
 
 
 def _llama3_factors(checkpoint: ModelFile, size: int, base: float) -> StoredTensor:
-    """Slow dimensions are stretched by the whole factor, fast ones not at all, and those between in part."""
+    """Returns Llama 3's divisors of the RoPE frequencies: the whole factor if slow, 1 if fast, and a ramp between."""
     names = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
     factor, low, high, positions = (np.float64(checkpoint.number(rotary_key(checkpoint, name))) for name in names)
     with np.errstate(all="ignore"):
-        turns = positions * base ** (-np.arange(0, size, 2) / size) / (2 * np.pi)
-        kept = np.clip((turns - low) / (high - low), 0, 1)
+        rotations = positions * base ** (-np.arange(0, size, 2) / size) / (2 * np.pi)
+        kept = np.clip((rotations - low) / (high - low), 0, 1)
         return StoredTensor.from_floats((1 / (kept + (1 - kept) / factor)).astype(np.float32))

@@ -1,4 +1,4 @@
-"""Moonshine checkpoints, of both families, in the layout of the published GGUF files."""
+"""Converts Moonshine checkpoints, of both families, to the layout of the published GGUF files."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from wavo.formats.convert.checkpoint import Tokens, renamed, rotary_key, tokens_in
+from wavo.formats.convert.checkpoint import Tokens, integer_array, renamed, rotary_key, tokens_in
 from wavo.formats.model_file import ModelFile, StoredTensor
 
 _NAMES = {
@@ -50,7 +50,8 @@ def with_tokens(checkpoint: ModelFile, tokens: Tokens) -> ModelFile:
         norms = [name for name in tensors if re.fullmatch(r"enc\..*norm.*", name)]
         tensors |= {name: StoredTensor.from_floats(tensors[name].floats() + 1) for name in norms}
 
-    keys = (_streaming_keys if is_streaming else _keys)(checkpoint) | {
+    keys = _streaming_keys(checkpoint) if is_streaming else _keys(checkpoint)
+    keys |= {
         "decoder.vocab_size": len(tokens.pieces),
         "decoder.max_position_embeddings": checkpoint.integer("max_position_embeddings"),
         "decoder.tie_word_embeddings": is_tied,
@@ -63,7 +64,7 @@ def with_tokens(checkpoint: ModelFile, tokens: Tokens) -> ModelFile:
         "attention_bias": checkpoint.flag("attention_bias", False)
         or checkpoint.flag("encoder_config.attention_bias", False),
     }
-    sizes = {288: "tiny", 416: "base"} if not is_streaming else {320: "tiny", 620: "small", 768: "medium"}
+    sizes = {320: "tiny", 620: "small", 768: "medium"} if is_streaming else {288: "tiny", 416: "base"}
     variant = f"{architecture.replace('_', '-')}-{sizes.get(int(keys['encoder.d_model']), 'custom')}"
     metadata = {
         "general.architecture": architecture,
@@ -90,8 +91,8 @@ def with_tokens(checkpoint: ModelFile, tokens: Tokens) -> ModelFile:
     return ModelFile(checkpoint.name, metadata, tensors)
 
 
-def _side(config: ModelFile, side: str, own: str, shared: str, activation: str) -> dict[str, Any]:
-    """`own` prefixes the config keys that each side has for itself, `shared` the widths."""
+def _stack_keys(config: ModelFile, side: str, own: str, shared: str, activation: str) -> dict[str, Any]:
+    """Returns the encoder's or decoder's keys. In the config, `shared` prefixes the widths, and `own` the rest."""
     heads = config.integer(f"{own}num_attention_heads")
     return {
         f"{side}.n_layers": config.integer(f"{own}num_hidden_layers"),
@@ -106,8 +107,8 @@ def _side(config: ModelFile, side: str, own: str, shared: str, activation: str) 
 def _keys(config: ModelFile) -> dict[str, Any]:
     width = config.integer("hidden_size")
     return {
-        **_side(config, "encoder", "encoder_", "", "gelu"),
-        **_side(config, "decoder", "decoder_", "", "silu"),
+        **_stack_keys(config, "encoder", "encoder_", "", "gelu"),
+        **_stack_keys(config, "decoder", "decoder_", "", "silu"),
         "pad_head_dim_to_multiple_of": config.integer("pad_head_dim_to_multiple_of", 0, low=0),
         "conv_stem.groupnorm_num_groups": 1,
         "conv_stem.groupnorm_eps": 1e-5,
@@ -118,15 +119,11 @@ def _keys(config: ModelFile) -> dict[str, Any]:
 
 
 def _streaming_keys(config: ModelFile) -> dict[str, Any]:
-    keys = _side(config, "encoder", "encoder_config.", "encoder_config.", "gelu") | _side(
-        config, "decoder", "", "", "silu"
-    )
+    keys = _stack_keys(config, "encoder", "encoder_config.", "encoder_config.", "gelu")
+    keys |= _stack_keys(config, "decoder", "", "", "silu")
     for side, key in (("encoder", "encoder_config.head_dim"), ("decoder", "head_dim")):
         keys[f"{side}.head_dim"] = config.integer(key, keys[f"{side}.d_model"] // keys[f"{side}.n_heads"])
-    try:
-        windows = np.array(config.metadata.get("encoder_config.sliding_windows"), np.int32).reshape(-1)
-    except (TypeError, ValueError, OverflowError):
-        config.refuse("encoder_config.sliding_windows must be pairs of integers")
+    windows = integer_array(config, "encoder_config.sliding_windows", "be pairs of integers")
     milliseconds = config.number("encoder_config.frame_ms", 5.0)
     return keys | {
         "encoder.frame_ms": milliseconds,

@@ -11,19 +11,21 @@ from wavo.formats.convert.onnx import Graph, parse_onnx
 from wavo.formats.model_file import MAX_LAYERS, ModelFile, StoredTensor, map_file
 from wavo.graph.weights import Floats
 
-# Finds Moonshine's weights in its exported graphs, and gives them the names that transformers does.
-
+ENCODER, DECODER = "encoder_model.onnx", "decoder_model_merged.onnx"
+SUBFOLDERS = ("onnx/", "")  # where the hub's exports keep the graphs, and where the exporter leaves them
 EMBEDDING = "model.decoder.embed_tokens.weight"
+_HEAD = "proj_out.weight"
 # As in the published GGUF files. Exports that claim 512 positions go beyond what the makers state.
 PUBLISHED_CONFIG = {"max_position_embeddings": 194, "pad_head_dim_to_multiple_of": 8}
 _OLDER_NAMES = {"dense": "o_proj", "up_proj": "fc1", "down_proj": "fc2"}
 _MAX_VALUES = 1 << 27
+_Shapes = dict[str, tuple[int, ...]]
 
 
 def side_weights(
     graph: Graph, side: str, name: str, multiplier: str, matrix: Callable[[Graph, str, str], Floats]
 ) -> dict[str, Floats]:
-    """All but the embedding. `multiplier` ends the names of the nodes whose second input `matrix` reads."""
+    """Returns the encoder's or decoder's weights, but for the embedding, under transformers' names."""
     if sum(values.nbytes for values in graph.initializers.values()) > 2 * _MAX_VALUES:
         raise ModelError(f"{name}: its {side} is far larger than any Moonshine's")
     weights = {}
@@ -31,17 +33,19 @@ def side_weights(
         if values.dtype != np.float32 or not values.size:
             continue
         key = re.sub(r"^model\.decoder\.|_merged_0$|_add_tensor$", "", key)
+        role = re.fullmatch(r"onnx::(Mul|Add)_\d+", key)
         if re.fullmatch(r"(layers\.\d+\.[\w.]+|conv\d|(layer_)?norm)\.(weight|bias)", key):
             weights[key] = values
-        elif side == "encoder" and (role := re.fullmatch(r"onnx::(Mul|Add)_\d+", key)) and values.shape[1:] == (1,):
+        elif side == "encoder" and role and values.shape[1:] == (1,):
             weights["groupnorm." + {"Mul": "weight", "Add": "bias"}[role[1]]] = values[:, 0]
-    # Matrices have anonymous names; each is found through the node that multiplies by it.
+    # Matrices have anonymous names. Each is the second input of a node whose name ends with `multiplier`.
     layer_part = r"\w+_attn/(?:[qkvo]_proj|dense)|mlp/(?:fc[12]|up_proj|down_proj)"
     total = 0
     for node, inputs in graph.node_inputs.items():
         found = re.fullmatch(rf"(?:/model/decoder)?/(layers\.\d\d?/(?:{layer_part}))/{multiplier}", node)
         if found and len(inputs) > 1:
-            values = weights[found[1].replace("/", ".") + ".weight"] = matrix(graph, inputs[1], name).T
+            values = matrix(graph, inputs[1], name).T
+            weights[found[1].replace("/", ".") + ".weight"] = values
             total += values.size
             if total > _MAX_VALUES:  # many nodes may name one matrix
                 raise ModelError(f"{name}: its {side} is far larger than any Moonshine's")
@@ -51,21 +55,13 @@ def side_weights(
     }
 
 
-# A float32 ONNX export of Moonshine tiny or base: two graphs beside the checkpoint's config and tokenizer.
-
-ENCODER, DECODER = "encoder_model.onnx", "decoder_model_merged.onnx"
-SUBFOLDERS = ("onnx/", "")  # where the hub's exports keep the graphs, and where the exporter leaves them
-_HEAD = "proj_out.weight"
-
-_Shapes = dict[str, tuple[int, ...]]
-
-
 def graphs_in(folder: Path) -> Path | None:
-    """The folder of any .onnx files, so that an export of the wrong kind is told what it lacks."""
+    """Returns the folder that has .onnx files of any name, so that an unusable export gets a precise error."""
     return next((folder / inner for inner in SUBFOLDERS if any((folder / inner).glob("*.onnx"))), None)
 
 
 def read_export(config: ModelFile, folder: Path) -> ModelFile:
+    """Reads an export of tiny or base as a checkpoint: two graphs, which lie beside a config and a tokenizer."""
     if config.text("model_type") != "moonshine":
         config.refuse("of ONNX exports, only those of Moonshine tiny and base can be converted")
     for file in (ENCODER, DECODER):
@@ -76,7 +72,7 @@ def read_export(config: ModelFile, folder: Path) -> ModelFile:
 
 
 def as_checkpoint(config: ModelFile, encoder: Graph, decoder: Graph) -> ModelFile:
-    """Refuses graphs whose weights are not exactly those that the config describes."""
+    """Returns the graphs' weights as a checkpoint, and refuses any but exactly those that the config describes."""
     weights = side_weights(encoder, "encoder", config.name, "MatMul", _matrix)
     weights |= side_weights(decoder, "decoder", config.name, "MatMul", _matrix)
     weights[EMBEDDING] = _matrix(decoder, f"{EMBEDDING}_merged_0", config.name)

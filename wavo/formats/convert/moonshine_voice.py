@@ -1,4 +1,4 @@
-"""A Moonshine Voice folder: two quantised ONNX Runtime graphs and a tokenizer.bin."""
+"""Converts a Moonshine Voice folder: two quantised ONNX Runtime graphs and a tokenizer.bin."""
 
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ def convert(folder: Path, name: str) -> ModelFile:
 
 
 def as_checkpoint(encoder: Graph, decoder: Graph, name: str) -> ModelFile:
-    """The graphs' weights under the names that transformers gives them."""
+    """Returns the graphs' weights under the names that transformers gives them."""
     weights = side_weights(encoder, "encoder", name, "MatMul_quant", _dequantised)
     weights |= side_weights(decoder, "decoder", name, "MatMul_quant", _dequantised)
     weights[EMBEDDING] = _dequantised(decoder, f"{EMBEDDING}_merged_0_quantized", name)
@@ -57,7 +57,7 @@ def parse_tokenizer(data: Buffer, name: str) -> Tokens:
     offset = 0
     while offset < len(data) and len(pieces) < MAX_TOKENS // 8:
         length = data[offset]
-        offset = offset + 1
+        offset += 1
         if length >= 128:  # a second byte holds the bits above these seven
             length = length - 128 + 128 * int.from_bytes(data[offset : offset + 1])
             offset += 1
@@ -68,8 +68,6 @@ def parse_tokenizer(data: Buffer, name: str) -> Tokens:
     pieces[3:_FIRST_TEXT] = [f"<0x{byte:02X}>" for byte in range(256)]
     text = {piece: index for index, piece in enumerate(pieces) if _FIRST_TEXT <= index < _FIRST_CONTROL}
     types = [token_types.UNKNOWN, *[token_types.CONTROL] * 2, *[token_types.BYTE] * 256]
-    types += [
-        token_types.NORMAL if index < _FIRST_CONTROL else token_types.CONTROL
-        for index in range(_FIRST_TEXT, len(pieces))
-    ]
+    types += [token_types.NORMAL] * len(pieces[_FIRST_TEXT:_FIRST_CONTROL])
+    types += [token_types.CONTROL] * len(pieces[_FIRST_CONTROL:])
     return Tokens(pieces, types, token_types.merges_of(text), has_byte_fallback=True)

@@ -1,4 +1,4 @@
-"""Reads the nodes and float32 weights of an ONNX graph from an .onnx file, which is a protocol buffer."""
+"""An ONNX graph's nodes and weights, and the reader of float32 .onnx files, which are protocol buffers."""
 
 import math
 from collections import defaultdict
@@ -11,31 +11,7 @@ from numpy.typing import NDArray
 from wavo.errors import ModelError
 from wavo.formats.model_file import Buffer
 
-# As much of an ONNX graph as is needed to find its weights, whichever format stores it.
-
 MAX_DEPTH, MAX_NAME, MAX_DIMENSIONS = 4, 1024, 8
-
-
-@dataclass
-class Graph:
-    """With the branches of `If` nodes merged in."""
-
-    initializers: dict[str, NDArray[Any]] = field(default_factory=dict)
-    node_inputs: dict[str, list[str]] = field(default_factory=dict)
-
-
-@dataclass
-class GraphReader:
-    data: Buffer
-    name: str
-    reads: int = 0  # so far; each format has its limit
-
-    def refuse(self, problem: str) -> NoReturn:
-        raise ModelError(f"{self.name}: {problem}")
-
-
-# Reads the float32 initializers and the nodes of an .onnx file, which is a protocol buffer.
-
 MAX_READS = 1 << 19  # a large file could be all tiny fields; a real model needs a tenth of this
 _DAMAGED = "the file is truncated or damaged, or is not ONNX"
 
@@ -51,6 +27,24 @@ _FLOAT32, _INDICES_AND_FLAGS = 1, (6, 7, 9)
 _OTHER_TYPES = {2: "quantised", 3: "quantised", 10: "float16", 11: "float64", 16: "bfloat16"}
 
 
+@dataclass
+class Graph:
+    """As much of an .onnx or .ort graph as is needed to find its weights. The branches of `If` nodes are merged in."""
+
+    initializers: dict[str, NDArray[Any]] = field(default_factory=dict)
+    node_inputs: dict[str, list[str]] = field(default_factory=dict)
+
+
+@dataclass
+class GraphReader:
+    data: Buffer
+    name: str
+    reads: int = 0  # numbers read so far; each format has its limit
+
+    def refuse(self, problem: str) -> NoReturn:
+        raise ModelError(f"{self.name}: {problem}")
+
+
 def parse_onnx(data: Buffer, name: str) -> Graph:
     reader = _Reader(data, name)
     graph = Graph()
@@ -63,10 +57,10 @@ def parse_onnx(data: Buffer, name: str) -> Graph:
 
 
 class _Reader(GraphReader):
-    """A span is a range of positions in the file."""
+    """Reads a protocol buffer. A span is a range of positions in the file."""
 
     def varint(self, span: range) -> tuple[int, range]:
-        """The integer at the start of the span, and the rest of the span."""
+        """Returns the integer at the start of the span, and the rest of the span."""
         self.reads += 1
         if self.reads > MAX_READS:
             self.refuse("it has far more fields than a model needs")
@@ -97,12 +91,11 @@ class _Reader(GraphReader):
         return fields
 
     def integers(self, spans: list[range]) -> list[int]:
-        """A writer may give each its own field, or pack them into one."""
+        """Returns a repeated field's integers, whether they are packed or each has a field of its own."""
         values = []
         for span in spans:
-            rest = span
-            while rest:
-                value, rest = self.varint(rest)
+            while span:
+                value, span = self.varint(span)
                 values.append(value)
         return values
 
@@ -110,7 +103,7 @@ class _Reader(GraphReader):
         return [self.data[span.start : span[:MAX_NAME].stop].decode("utf-8", "replace") for span in spans]
 
     def text(self, spans: list[range]) -> str:
-        """The last one counts, if a field is repeated."""
+        """Returns a field's text: the last, if the field is repeated."""
         return "".join(self.texts(spans[-1:]))
 
     def read_graph(self, span: range, graph: Graph, depth: int) -> None:
@@ -138,8 +131,9 @@ class _Reader(GraphReader):
         if key in graph.initializers:
             self.refuse(f"two tensors are named {key:.80}")
         shape = self.integers(tensor[_TENSOR_DIMENSIONS])
-        span, *more = tensor[_TENSOR_BYTES] + tensor[_TENSOR_FLOATS] or [range(0)]
-        if more or len(shape) > MAX_DIMENSIONS or 4 * math.prod(shape) != len(span):
+        spans = tensor[_TENSOR_BYTES] + tensor[_TENSOR_FLOATS]
+        span = spans[0] if spans else range(0)
+        if len(spans) > 1 or len(shape) > MAX_DIMENSIONS or 4 * math.prod(shape) != len(span):
             self.refuse(f"tensor {key:.80} has a shape that does not fit its bytes")
         values = np.frombuffer(self.data, "<f4", len(span) // 4, span.start)
         graph.initializers[key] = values.reshape(shape if span else 0)

@@ -30,7 +30,7 @@ def parse_ort(data: Buffer, name: str) -> Graph:
 
 
 class _Reader(GraphReader):
-    """A position of 0 stands for a field that is absent."""
+    """Reads a flatbuffer. Tables and vectors are given by their positions in the file, and 0 means an absent field."""
 
     def number(self, layout: str, at: int) -> int:
         self.reads += 1
@@ -46,14 +46,15 @@ class _Reader(GraphReader):
             return 0
         offsets = table - self.number("<i", table)
         offset = self.number("<H", offsets + 4 + 2 * index) if 4 + 2 * index < self.number("<H", offsets) else 0
-        return offset and table + offset
+        return table + offset if offset else 0
 
     def child(self, table: int, index: int) -> int:
         at = self.field(table, index)
-        return at and self.follow(at)
+        return self.follow(at) if at else 0
 
     def items(self, vector: int, size: int) -> range:
-        positions = range(vector + 4, vector + 4 + size * (vector and self.number("<I", vector)), size)
+        count = self.number("<I", vector) if vector else 0
+        positions = range(vector + 4, vector + 4 + size * count, size)
         if positions.stop > len(self.data):
             self.refuse("the file is truncated or damaged")
         return positions
@@ -73,9 +74,8 @@ class _Reader(GraphReader):
             if dtype := _DTYPES.get(at and self.number("<i", at)):
                 graph.initializers[self.text(self.child(tensor, _NAME))] = self.values(tensor, np.dtype(dtype))
         for node in self.children(table, _GRAPH_NODES):
-            graph.node_inputs[self.text(self.child(node, _NAME))] = list(
-                map(self.text, self.children(node, _NODE_INPUTS))
-            )
+            inputs = [self.text(at) for at in self.children(node, _NODE_INPUTS)]
+            graph.node_inputs[self.text(self.child(node, _NAME))] = inputs
             for attribute in self.children(node, _NODE_ATTRIBUTES):
                 if branch := self.child(attribute, _ATTRIBUTE_GRAPH):
                     self.read_graph(branch, graph, depth + 1)

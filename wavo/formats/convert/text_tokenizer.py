@@ -1,4 +1,4 @@
-"""A text checkpoint's tokenizer, its end tokens and its chat template, under llama.cpp's keys."""
+"""Converts a text checkpoint's tokenizer, end tokens and chat template to llama.cpp's keys."""
 
 import json
 from pathlib import Path
@@ -6,21 +6,22 @@ from typing import Any
 
 import numpy as np
 
+from wavo.formats import token_types
 from wavo.formats.convert.checkpoint import MAX_JSON_BYTES, Tokens, read_json, read_tokens
 from wavo.formats.model_file import ModelFile, map_file
-from wavo.formats.token_types import LLAMA3_PATTERN
 
 
 def tokenizer_keys(checkpoint: ModelFile, folder: Path) -> dict[str, Any]:
-    content, settings = read_json(folder / "tokenizer.json"), read_json(folder / "tokenizer_config.json", optional=True)
+    content = read_json(folder / "tokenizer.json")
+    settings = read_json(folder / "tokenizer_config.json", optional=True)
     tokens = read_tokens(content, str(folder / "tokenizer.json"), checkpoint.integer("vocab_size"))
     keys = _sentencepiece(content, tokens) if tokens.has_byte_fallback else _byte_level(content, tokens, checkpoint)
     keys |= {"tokens": tokens.pieces, "token_type": np.array(tokens.types)}
 
-    ends = read_json(folder / "generation_config.json", optional=True).get("eos_token_id")
-    ends = [*_ids(_named(settings, "eos_token", tokens)), *_ids(checkpoint.metadata.get("eos_token_id")), *_ids(ends)]
+    ends = _ids(_named_token(settings, "eos_token", tokens)) + _ids(checkpoint.metadata.get("eos_token_id"))
+    ends += _ids(read_json(folder / "generation_config.json", optional=True).get("eos_token_id"))
     keys |= dict(zip(("eos_token_id", "eot_token_id", "eom_token_id"), dict.fromkeys(ends), strict=False))
-    if starts := _ids(_named(settings, "bos_token", tokens)) + _ids(checkpoint.metadata.get("bos_token_id")):
+    if starts := _ids(_named_token(settings, "bos_token", tokens)) + _ids(checkpoint.metadata.get("bos_token_id")):
         keys["bos_token_id"] = starts[0]
     adds_bos = '"single": [{"SpecialToken"' in json.dumps(content.get("post_processor"))
     keys["add_bos_token"] = bool(settings.get("add_bos_token", adds_bos))
@@ -36,7 +37,7 @@ def tokenizer_keys(checkpoint: ModelFile, folder: Path) -> dict[str, Any]:
 
 
 def _sentencepiece(content: dict[str, Any], tokens: Tokens) -> dict[str, Any]:
-    """GGUF orders merges by the score of the token that they make."""
+    """Returns a SentencePiece vocabulary's keys. GGUF orders merges by the score of the token that they make."""
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(tokens.merges)))}
     steps = json.dumps([content.get("normalizer"), content.get("pre_tokenizer")])
     return {
@@ -51,9 +52,7 @@ def _byte_level(content: dict[str, Any], tokens: Tokens, checkpoint: ModelFile) 
     match content.get("pre_tokenizer"), content.get("normalizer"):
         case {"pretokenizers": [{"individual_digits": True}, {"type": "ByteLevel", "add_prefix_space": False}]}, None:
             rule = "smollm"
-        case {"pretokenizers": [{"pattern": {"Regex": pattern}}, {"type": "ByteLevel"}]}, None if (
-            pattern == LLAMA3_PATTERN
-        ):
+        case {"pretokenizers": [{"pattern": {"Regex": token_types.LLAMA3_PATTERN}}, {"type": "ByteLevel"}]}, None:
             rule = "llama-bpe"
         case {"type": "ByteLevel", "add_prefix_space": False}, None:
             rule = "gpt-2"
@@ -62,13 +61,12 @@ def _byte_level(content: dict[str, Any], tokens: Tokens, checkpoint: ModelFile) 
     return {"model": "gpt2", "pre": rule, "merges": [" ".join(pair) for pair in tokens.merges]}
 
 
-def _named(settings: dict[str, Any], key: str, tokens: Tokens) -> int | None:
+def _named_token(settings: dict[str, Any], key: str, tokens: Tokens) -> int | None:
     piece = settings.get(key)
     piece = piece.get("content") if isinstance(piece, dict) else piece
     return tokens.pieces.index(piece) if piece in tokens.pieces else None
 
 
 def _ids(value: object) -> list[int]:
-    return [
-        item for item in (value if isinstance(value, list) else [value]) if type(item) is int and 0 <= item < 1 << 24
-    ]
+    items = value if isinstance(value, list) else [value]
+    return [item for item in items if type(item) is int and 0 <= item < 1 << 24]

@@ -1,4 +1,4 @@
-"""Whisper checkpoints, in the layout of the published GGUF files."""
+"""Converts Whisper checkpoints to the layout of the published GGUF files."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from wavo.formats import token_types
-from wavo.formats.convert.checkpoint import read_json, renamed, tokens_in
+from wavo.formats.convert.checkpoint import integer_array, read_json, renamed, tokens_in
 from wavo.formats.model_file import ModelFile, StoredTensor
 from wavo.graph.weights import Floats
 from wavo.languages import code_of
@@ -31,7 +31,7 @@ _NAMES = {
     r"\.embed_tokens": ".token_embd",
     r"^proj_out": "dec.lm_head",
 }
-_MARKS = {
+_SPECIAL_TOKENS = {
     "decoder_start": "<|startoftranscript|>",
     "sot": "<|startoftranscript|>",
     "translate": "<|translate|>",
@@ -49,27 +49,28 @@ def convert(checkpoint: ModelFile, folder: Path) -> ModelFile:
     checkpoint = replace(checkpoint, metadata={**checkpoint.metadata, **_generation_settings(folder)})
     tokens = tokens_in(folder, checkpoint.integer("vocab_size"))
     bands = checkpoint.integer("num_mel_bins", high=512)
-    if missing := [piece for piece in (_END, *_MARKS.values()) if piece not in tokens.pieces]:
+    if missing := [piece for piece in (_END, *_SPECIAL_TOKENS.values()) if piece not in tokens.pieces]:
         checkpoint.refuse(f"its tokenizer has no {missing[0]}")
     end = tokens.pieces.index(_END)
-    marks = {name: tokens.pieces.index(piece) for name, piece in _MARKS.items()}
+    special = {name: tokens.pieces.index(piece) for name, piece in _SPECIAL_TOKENS.items()}
     is_multilingual = checkpoint.flag("is_multilingual", len(tokens.pieces) != _ENGLISH_ONLY_TOKENS)
-    languages = [piece.strip("<|>") for piece in tokens.pieces[marks["sot"] + 1 : marks["translate"]]]
+    languages = [piece.strip("<|>") for piece in tokens.pieces[special["sot"] + 1 : special["translate"]]]
     is_tied = checkpoint.flag("tie_word_embeddings", True)
     tensors = renamed(checkpoint, _NAMES | ({r"^dec\.lm_head.*": ""} if is_tied else {}))
     tensors["frontend.mel_filterbank"] = StoredTensor.from_floats(_mel_filters(bands))
     tensors["frontend.window"] = StoredTensor.from_floats(np.hanning(_WINDOW + 1)[:-1].astype(np.float32))
 
     lists = ("suppress_tokens", "begin_suppress_tokens", "alignment_heads")
+    stated_lists = [name for name in lists if checkpoint.metadata.get(name)]
     keys = {
-        **_side(checkpoint, "encoder", "max_source_positions"),
-        **_side(checkpoint, "decoder", "max_target_positions"),
+        **_stack_keys(checkpoint, "encoder", "max_source_positions"),
+        **_stack_keys(checkpoint, "decoder", "max_target_positions"),
         "encoder.num_mel_bins": bands,
         "decoder.vocab_size": len(tokens.pieces),
         "decoder.tie_word_embeddings": is_tied,
         "decoder.scale_embedding": checkpoint.flag("scale_embedding", False),
-        **{f"{name}_token_id": token for name, token in marks.items()},
-        **{name: _whole_numbers(checkpoint, name) for name in lists if checkpoint.metadata.get(name)},
+        **{f"{name}_token_id": token for name, token in special.items()},
+        **{name: integer_array(checkpoint, name, "hold whole numbers") for name in stated_lists},
     }
     variant = _variant(checkpoint, is_multilingual)
     metadata = {
@@ -95,7 +96,8 @@ def convert(checkpoint: ModelFile, folder: Path) -> ModelFile:
 
 
 def only_language(model: ModelFile, folder: Path) -> str | None:
-    """Training on one language spoils a model's ear for which it hears, so a fine-tune's settings name it."""
+    """Returns the model's only language, if it has one."""
+    # Fine-tuning on one language spoils language identification, so a fine-tune's generation config names it.
     stated = _generation_settings(folder).get("language") if model.flag("stt.capability.lang_detect", False) else "en"
     return code_of(stated.strip("<|>")) if isinstance(stated, str) else None
 
@@ -105,7 +107,7 @@ def _generation_settings(folder: Path) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if value is not None}
 
 
-def _side(config: ModelFile, side: str, positions: str) -> dict[str, Any]:
+def _stack_keys(config: ModelFile, side: str, positions: str) -> dict[str, Any]:
     return {
         f"{side}.n_layers": config.integer(f"{side}_layers"),
         f"{side}.d_model": config.integer("d_model"),
@@ -121,13 +123,6 @@ def _variant(config: ModelFile, is_multilingual: bool) -> str:
     if size == "large" and config.integer("num_mel_bins") == 128:
         size += "-v3-turbo" if config.integer("decoder_layers") == 4 else "-v3"
     return f"whisper-{size}" + ("" if is_multilingual else ".en")
-
-
-def _whole_numbers(config: ModelFile, key: str) -> Any:
-    try:
-        return np.array(config.metadata[key], np.int32).reshape(-1)
-    except (TypeError, ValueError, OverflowError):
-        config.refuse(f"{key} must hold whole numbers")
 
 
 def _front_end(config: ModelFile) -> dict[str, Any]:
@@ -155,7 +150,7 @@ def _front_end(config: ModelFile) -> dict[str, Any]:
 
 
 def _mel_filters(bands: int) -> Floats:
-    """Triangles of equal area on Slaney's scale: 15 mels evenly to 1 kHz, then 27 for each factor of 6.4."""
+    """Returns triangular filters of equal area on Slaney's scale: 15 mels up to 1 kHz, then 27 per factor of 6.4."""
     mels = np.linspace(0, 15 + 27 * np.log(_RATE / 2 / 1000) / np.log(6.4), bands + 2)
     edges = np.where(mels < 15, mels * 1000 / 15, 1000 * 6.4 ** ((mels - 15) / 27))
     frequencies = np.fft.rfftfreq(_WINDOW, 1 / _RATE)

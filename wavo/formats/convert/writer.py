@@ -18,9 +18,9 @@ _KEPT_EXACT = ("enc.conv.", "enc.pos_emb.", "dec.pos_emb.", "frontend.", "positi
 
 
 def write_gguf(model: ModelFile, path: Path, type_name: str | None, overwrite: bool = True) -> None:
-    """By default speech models are Q8_0, as published, and text models F16."""
+    """Writes a model to `path`. By default speech models are Q8_0, as published, and text models F16."""
     wanted = _TYPES[type_name or ("q8_0" if "stt.variant" in model.metadata else "f16")]
-    types = {name: _stored_type(model, name, wanted) for name, tensor in model.tensors.items()}
+    types = {name: _stored_type(model, name, wanted) for name in model.tensors}
     with replacing(path, overwrite=overwrite) as scratch:
         writer = gguf.GGUFWriter(scratch, model.architecture)
         for key, value in {**model.metadata, "general.file_type": _FILE_TYPES[wanted]}.items():
@@ -44,7 +44,7 @@ def write_gguf(model: ModelFile, path: Path, type_name: str | None, overwrite: b
 
 
 def _stored_type(model: ModelFile, name: str, wanted: TensorType) -> TensorType:
-    """As in the published files: vectors and some others stay F32, and odd rows become F16."""
+    """Returns the type as published: F32 for vectors and `_KEPT_EXACT`, and F16 for rows that do not fill blocks."""
     tensor = model.tensors[name]
     if len(tensor.shape) == 1 or name.startswith(_KEPT_EXACT):
         return F32
