@@ -10,7 +10,7 @@ from wavo.errors import DeviceError, DeviceMemoryError, reason, warn
 from wavo.formats.model_file import ModelFile
 from wavo.graph.backend import Backend
 
-LARGE_MODEL_BYTES = 2 << 30  # loading so much for the CPU would take longer than opening a GPU, and may not fit
+LARGE_MODEL_BYTES = 2 << 30  # loading this much for the CPU would take longer than opening a GPU, and may not fit
 _LEAST_CACHE_BYTES = 16 << 20
 
 _log = logging.getLogger("wavo")
@@ -25,7 +25,7 @@ class Placement:
         self._is_automatic = isinstance(self._device, Auto)
         self._model_key = file.shapes_key
         self._cpu: Backend | None = None
-        self._told: list[str] = []  # every warning so far
+        self._warned: list[str] = []  # every warning so far
         self.warnings: collections.deque[str] = collections.deque()  # for a caller's thread to issue
         may_begin_on_cpu = isinstance(self._device, Auto) and not self._device.at_once
         self.may_move = may_begin_on_cpu and file.tensor_bytes < LARGE_MODEL_BYTES and backends.may_have_gpu()
@@ -37,7 +37,7 @@ class Placement:
 
     @property
     def readers(self) -> int:
-        """Recordings that are worth reading at once."""
+        """The number of recordings that are worth reading at once."""
         return min(self.backend.budget.readers, self._cores)
 
     def open_gpu(self) -> Backend | None:
@@ -51,7 +51,7 @@ class Placement:
         _log.info("running on %s from here on", gpu.name)
 
     def adapt(self, error: BaseException, requests: int) -> bool:
-        """Mends a fault that is the device's, if it may. Returns whether the requests can simply go again."""
+        """Under "auto", answers a device fault with a smaller batch or the CPU. Returns whether to simply retry."""
         if not (self._is_automatic and isinstance(error, DeviceError)):
             return False
         if isinstance(error, DeviceMemoryError) and requests:
@@ -61,14 +61,14 @@ class Placement:
         failed = self.backend
         self.backend = self._open_cpu()
         failed.close()
-        self.tell(f"{error}; carrying on with the CPU")
+        self.queue_warning(f"{error}; carrying on with the CPU")
         return True
 
     def for_second_try(self, error: BaseException) -> Backend:
-        """Where a request that has failed runs again. A GPU may be too small for it, or wrong about it."""
+        """The back end for retrying a failed request. Under "auto" it is the CPU: a GPU may be too small, or faulty."""
         if not self._is_automatic or self.backend is self._cpu:
             return self.backend
-        self.tell(f"{reason(error)}; trying that part of the work on the CPU")
+        self.queue_warning(f"{reason(error)}; trying that part of the work on the CPU")
         return self._open_cpu()
 
     def close(self) -> None:
@@ -95,10 +95,10 @@ class Placement:
         self.backend.budget = budget._replace(
             cache_bytes=budget.cache_bytes // 4, encoder_frames=budget.encoder_frames // 4
         )
-        self.tell(f"{error}; trying a smaller batch")
+        self.queue_warning(f"{error}; trying a smaller batch")
         return True
 
-    def tell(self, message: str) -> None:
-        if message not in self._told:  # each chunk of a recording may meet the same fault
-            self._told.append(message)
+    def queue_warning(self, message: str) -> None:
+        if message not in self._warned:  # each chunk of a recording may meet the same fault
+            self._warned.append(message)
             self.warnings.append(message)

@@ -1,4 +1,4 @@
-"""Requests that were in a run that failed. Each goes on with caches of its own, where a fault can only be its own."""
+"""Retries the requests of a run that failed. Each gets a runner of its own, so a second fault affects no other."""
 
 import traceback
 from collections.abc import Callable, Iterable
@@ -13,8 +13,8 @@ class Quarantine:
     def __init__(self, model_name: str, new_runner: Callable[[Backend], Runner]) -> None:
         self._model_name = model_name
         self._new_runner = new_runner
-        self.states: dict[RequestState, Backend] = {}  # and where each is to run
-        self.runners: dict[RequestState, Runner] = {}  # of those that have begun
+        self.states: dict[RequestState, Backend] = {}  # each request, and where it is to run
+        self.runners: dict[RequestState, Runner] = {}  # of the requests that have begun
 
     def add(self, states: Iterable[RequestState], backend: Backend) -> None:
         self.states |= dict.fromkeys(states, backend)
@@ -24,7 +24,7 @@ class Quarantine:
         self.runners = {}
 
     def step(self) -> bool:
-        """Steps the first request that has work, if any does. One at a time, they need the least memory."""
+        """Steps the first request that has work, and returns whether any had. One at a time needs the least memory."""
         for state in list(self.states):
             has_work = state.has_work and not state.is_cancelled
             if has_work:

@@ -20,7 +20,7 @@ _NO_INTS, _NO_FLOATS = np.zeros(0, np.int32), np.zeros(0, np.float32)
 
 
 class Bonus(NamedTuple):
-    """Added to a beam's score, once, for the first of these tokens that it takes."""
+    """A score that is added to a beam once, for the first of these tokens that it takes."""
 
     tokens: tuple[int, ...] = ()
     score: float = 0.0
@@ -29,24 +29,24 @@ class Bonus(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Request:
     # The scheduler reads only these two, and `size` and `most_unread`.
-    is_live: bool = False  # goes before all that is not
-    backlog: int = 0  # the size of the same caller's requests that wait before it; so much of others' may go first
+    is_live: bool = False  # goes before all requests that are not live
+    backlog: int = 0  # total size of the caller's earlier requests that still wait; as much of others' may go first
 
-    audio: Floats | None = None  # at least a frame of it
+    audio: Floats | None = None  # at least one encoder frame
     prompt: Sequence[int] = ()
-    spoken_prompt: int = 0  # how many of the prompt's last tokens are heard in the audio too
-    # The last two are of the token after the prompt: its likeliest few under the bias, or all of them.
+    spoken_prompt: int = 0  # how many of the prompt's last tokens are spoken in the audio too
+    # "candidates" are the likeliest few next tokens under the logit bias, and "logits" are those of the next token.
     output: Literal["tokens", "tokens and frames", "candidates", "logits"] = "tokens"
 
     sampling: SamplingParams = GREEDY
     draft: Sequence[int] = ()  # a guess at the answer, which is checked in one pass and changes no token
-    beams: int = 0  # if any, a beam search, which has no draft and gives all its tokens at its end
+    beams: int = 0  # if not 0, a beam search, which has no draft and gives all its tokens at its end
     bonus: Bonus = Bonus()  # noqa: RUF009 (it is a tuple)
     min_tokens: int = 0  # in a beam search
 
     max_tokens: int = 0
     stop_rules: StopRules = StopRules()  # noqa: RUF009
-    context: int = UNLIMITED  # tokens kept in view
+    context: int = UNLIMITED  # the most tokens that attention sees
     most_unread: int = UNLIMITED  # decoding waits while the caller is this many tokens behind
 
     owner: object = None  # while it lives, the caches are kept for its next request to build on
@@ -54,7 +54,7 @@ class Request:
 
     @property
     def size(self) -> int:
-        """In samples, or else in tokens."""
+        """The request's length: in samples if it has audio, or else in prompt tokens."""
         return len(self.prompt if self.audio is None else self.audio)
 
     @property
@@ -69,7 +69,7 @@ class Decoded(NamedTuple):
     logprobs: Floats = _NO_FLOATS
     start_frames: Ints = _NO_INTS
     end_frames: Ints = _NO_INTS
-    ending: int = END_TOKEN  # one of those in `graph/search.py`
+    ending: int = END_TOKEN  # why it ended; see `graph/search.py`
     logits: Floats = _NO_FLOATS
 
 
@@ -85,7 +85,7 @@ class RequestState:
 
     encoded_share: float = 0.0
     steps: int = 0  # of the decoder
-    tokens: list[int] = field(default_factory=list)  # those that are final already; they outlast a fault
+    tokens: list[int] = field(default_factory=list)  # the tokens that are final already, which outlast a fault
     logprobs: list[float] = field(default_factory=list)
     decoded: Decoded | None = None
     error: BaseException | None = None
@@ -99,7 +99,7 @@ class RequestState:
 
     @property
     def decoded_share(self) -> float:
-        """Of its budget of tokens."""
+        """The share of its token budget that has been used."""
         return self.steps / max(self.request.max_tokens, 1)
 
     @property

@@ -23,8 +23,8 @@ from wavo.engine.trial import Trial
 from wavo.errors import DeviceError, UsageError, reason, warn
 from wavo.graph.backend import Budget, RunInterrupted
 
-_OTHERS_SHARE = 0.25  # of live requests' time, which they then owe to others that were waiting
-_LONGEST_DEBT = 0.4  # seconds; a burst of live phrases is over before it falls due
+_OTHERS_SHARE = 0.25  # for each second of live work, this much time is owed to other requests that were waiting
+_LONGEST_DEBT = 0.4  # seconds owed before the others get a turn; a short burst of live phrases stays below it
 _WAIT_SECONDS = 0.2  # on Windows, Ctrl-C does not end a wait that has no timeout
 _EXIT_SECONDS = 5.0
 
@@ -33,20 +33,20 @@ _schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
 
 
 class Scheduler:
-    """`step` runs on the scheduler's own thread. Any thread may call the other methods."""
+    """Queues requests, and steps a runner. `step` runs on its own thread; any thread may call the other methods."""
 
     def __init__(self, name: str, new_runner: NewRunner, placement: Placement) -> None:
         self.name = name
         self.placement = placement
         self._arrivals: collections.deque[RequestState] = collections.deque()
-        self._waiting: list[RequestState] = []  # by place
-        self._place_reached = 0
-        self.streams: weakref.WeakSet[object] = weakref.WeakSet()  # open ones; other work then goes in shorter runs
+        self._waiting: list[RequestState] = []  # sorted by `place`
+        self._place_reached = 0  # the highest `place` admitted so far: the virtual time of fair queueing
+        self.streams: weakref.WeakSet[object] = weakref.WeakSet()  # while any is open, other work goes in shorter runs
         self._new_runner = functools.partial(new_runner, streams=self.streams)
         self._runner: Runner | None = self._first_runner()
         self._quarantine = Quarantine(name, self._new_runner)
         self._trial = Trial(placement, self._new_runner) if placement.may_move else None
-        self._debt = 0.0
+        self._debt = 0.0  # seconds that live requests owe to the others
         self._process = os.getpid()
         self._is_closed = False
         self._thread = StepThread("wavo-scheduler", self.step)
@@ -61,7 +61,7 @@ class Scheduler:
         return any(state.request.is_live for state in (*self._arrivals.copy(), *self._accepted()))
 
     def submit(self, request: Request, wakeups: Wakeups) -> RequestState:
-        """Callers take turns by the size of their requests, so a short clip soon overtakes any number of long files."""
+        """Queues a request. Callers take turns by the size of their requests, so a short clip overtakes long files."""
         self.require_open()
         state = RequestState(request, wakeups, place=self._place_reached + request.backlog + request.size)
         self._arrivals.append(state)
@@ -69,7 +69,7 @@ class Scheduler:
         return state
 
     def cancel(self, state: RequestState) -> None:
-        """The state is never finished. A run in progress stops, unless another request needs it."""
+        """Withdraws a request, whose state then never finishes. A run in progress stops, unless another needs it."""
         if state.is_done or state.is_cancelled:
             return
         state.is_cancelled = True
@@ -79,7 +79,7 @@ class Scheduler:
         self._thread.wake()
 
     def mark_read(self, state: RequestState, tokens: int) -> None:
-        """Lets a request with `most_unread` go on."""
+        """Records how many tokens the caller has read, which lets a request with `most_unread` go on."""
         state.tokens_read = tokens
         self._thread.wake()
 
@@ -89,7 +89,7 @@ class Scheduler:
         with contextlib.suppress(queue.Empty):
             wakeups.get(timeout=_WAIT_SECONDS)
             has_news = True
-            while True:  # the caller is about to look at all of it
+            while True:  # the caller is about to look at all its states
                 wakeups.get_nowait()
         self.require_open()
         self.issue_warnings()
@@ -120,7 +120,7 @@ class Scheduler:
         self._forget_requests()
         self.placement.close()
 
-    def come_to_rest(self) -> None:
+    def cancel_all(self) -> None:
         """Cancels all requests, and waits for the thread to leave the device."""
         if self._process == os.getpid():
             for state in (*self._arrivals, *self._accepted()):
@@ -167,7 +167,7 @@ class Scheduler:
             return True
 
     def _admit(self, runner: Runner, is_live: bool) -> None:
-        """In strict order, lest small requests keep a large one out for ever."""
+        """Admits waiting requests of one priority in strict order, lest small ones keep a large one out for ever."""
         for state in [state for state in self._waiting if state.request.is_live == is_live]:
             if not runner.has_room(state):
                 break
@@ -177,7 +177,7 @@ class Scheduler:
             runner.admit(state)
 
     def _take_turn(self, runner: Runner) -> bool:
-        """Live requests go first, but cannot starve the others."""
+        """Steps the runner, and returns whether it had work. Live requests go first, but cannot starve the others."""
         priorities = {state.request.is_live for state in runner.running if state.has_work}
         if not priorities:
             return False
@@ -192,12 +192,14 @@ class Scheduler:
             state.finish(decoded)
         if not is_contested:
             self._debt = 0.0
+        elif is_live_turn:
+            self._debt += _OTHERS_SHARE * seconds
         else:
-            self._debt += _OTHERS_SHARE * seconds if is_live_turn else -seconds
+            self._debt -= seconds
         return True
 
     def _recover(self, error: Exception) -> None:
-        """The caches may be spoilt, so all start again from the tokens that they have; the suspects by themselves."""
+        """Drops the runner, whose caches may be spoilt. Requests resume from their tokens, the suspects each alone."""
         _log.debug("a step of %s failed: %s", self.name, reason(error))
         traceback.clear_frames(error.__traceback__)  # they hold the caches
         runner = self._runner
@@ -208,7 +210,7 @@ class Scheduler:
             self._waiting = [state for state in self._waiting if state not in self._quarantine.states]
 
     def _move_if_due(self) -> None:
-        """To a GPU that has passed its trial. As after a fault, all go on from the tokens that they have."""
+        """Moves to a GPU that has passed its trial. As after a fault, requests resume from their tokens."""
         if self._trial and not self._quarantine.states and (passed := self._trial.take()):
             gpu, runner = passed
             self._trial = None
@@ -216,14 +218,14 @@ class Scheduler:
             self.placement.move_to(gpu)
 
     def _replace_runner(self, runner: Runner | None) -> list[RequestState]:
-        """Returns those that were running, and now wait again."""
+        """Swaps the runner, and returns the requests that were running, which now wait again."""
         running = list(self._runner.running) if self._runner else []
         self._waiting = sorted([*running, *self._waiting], key=lambda state: state.place)
         self._runner = runner
         return running
 
     def _first_runner(self) -> Runner:
-        """Made at once, so that a model too large for its device fails as it loads."""
+        """Makes a runner at once, so that a model too large for its device fails as it loads."""
         try:
             return self._new_runner(self.placement.backend)
         except DeviceError as error:
@@ -247,6 +249,6 @@ class Scheduler:
 
 @atexit.register
 def _before_exit() -> None:
-    """Kernels must not be running while the interpreter frees their code and their buffers."""
+    """Stops all work, since kernels must not be running while the interpreter frees their code and their buffers."""
     for scheduler in list(_schedulers):
-        scheduler.come_to_rest()
+        scheduler.cancel_all()

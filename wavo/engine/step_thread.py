@@ -1,4 +1,4 @@
-"""A thread that works for one object. Python raises a Ctrl-C only on the main thread, so none lands in its work."""
+"""A worker thread for one object. Python raises Ctrl-C only on the main thread, so it cannot interrupt the work."""
 
 import threading
 import weakref
@@ -7,7 +7,7 @@ from queue import SimpleQueue
 
 
 class StepThread:
-    """Once woken, calls `step` until that finds nothing to do. It ends when the method's object is dropped."""
+    """Once woken, calls `step` until that finds nothing to do. It ends when the object of `step` is dropped."""
 
     def __init__(self, name: str, step: Callable[[], bool]) -> None:
         self._wakeups: SimpleQueue[None] = SimpleQueue()
@@ -25,7 +25,7 @@ class StepThread:
             self._stepping.release()
 
     def stop(self) -> None:
-        """Returns when the present step has ended."""
+        """Stops the thread, and waits for the present step to end."""
         self._is_stopped = True
         self.wake()
         self._thread.join()

@@ -1,7 +1,7 @@
 """Finds out whether a GPU is worth moving to, while the CPU goes on with the work.
 
 Opening a GPU and compiling its shaders can take longer than a short job does, so nothing is opened until the CPU has
-been busy for a while. A thread then gives the GPU requests that the CPU has answered. The first time compiles and
+been busy for a while. A thread then replays on the GPU requests that the CPU has answered. The first pass compiles and
 checks the very shaders that the job needs; the second is timed against the CPU.
 """
 
@@ -28,7 +28,7 @@ class Trial:
         self._placement = placement
         self._new_runner = new_runner
         self._busy_seconds = 0.0
-        self._answered: list[tuple[Request, float]] = []
+        self._answered: list[tuple[Request, float]] = []  # each with the seconds that the CPU took
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
         self._gpu: Backend | None = None  # while the thread is at work on it
@@ -36,16 +36,16 @@ class Trial:
         self._is_cancelled = False
 
     def observe(self, seconds: float, finished: Iterable[RequestState], running: Iterable[RequestState]) -> None:
-        """After each of the CPU's steps."""
+        """Takes note of one of the CPU's steps, and starts the trial once the CPU has been busy for long enough."""
         if self._thread:
             return
         self._busy_seconds += seconds
         self._answered += [_as_far_as_done(state) for state in finished]
         if self._busy_seconds < WORTHWHILE_SECONDS:
             return
-        if samples := self._answered + [_as_far_as_done(state) for state in running if state.tokens]:
+        if replays := self._answered + [_as_far_as_done(state) for state in running if state.tokens]:
             self._answered = []
-            self._thread = threading.Thread(target=self._run, args=(samples,), name="wavo-trial", daemon=True)
+            self._thread = threading.Thread(target=self._run, args=(replays,), name="wavo-trial", daemon=True)
             self._thread.start()
 
     def take(self) -> tuple[Backend, Runner] | None:
@@ -56,7 +56,7 @@ class Trial:
             return passed
 
     def cancel(self) -> None:
-        """Waits for nothing: a driver that is still opening is closed when it answers."""
+        """Ends the trial without waiting. A driver that is still opening is closed when it answers."""
         with self._lock:
             self._is_cancelled = True
             if self._gpu:
@@ -64,18 +64,18 @@ class Trial:
         if passed := self.take():
             passed[0].close()
 
-    def _run(self, samples: list[tuple[Request, float]]) -> None:
+    def _run(self, replays: list[tuple[Request, float]]) -> None:
         gpu, runner = None, None
         try:
             gpu = self._placement.open_gpu()
             with self._lock:
                 self._gpu = gpu
             if gpu and not self._is_cancelled:
-                runner = self._runner_if_faster(gpu, samples)
+                runner = self._runner_if_faster(gpu, replays)
         except RunInterrupted:
             pass
         except WavoError as error:
-            self._placement.tell(f"{error}; using the CPU")
+            self._placement.queue_warning(f"{error}; using the CPU")
         finally:
             with self._lock:
                 self._gpu = None
@@ -85,12 +85,12 @@ class Trial:
             if gpu:
                 gpu.close()
 
-    def _runner_if_faster(self, gpu: Backend, samples: list[tuple[Request, float]]) -> Runner | None:
+    def _runner_if_faster(self, gpu: Backend, replays: list[tuple[Request, float]]) -> Runner | None:
         runner = self._new_runner(gpu)
         for _ in range(2):
             began = time.perf_counter()
-            run_to_end(runner, (_afresh(request) for request, _ in samples))
-            ratio = (time.perf_counter() - began) / sum(seconds for _, seconds in samples)
+            run_to_end(runner, (_with_new_owner(request) for request, _ in replays))
+            ratio = (time.perf_counter() - began) / sum(seconds for _, seconds in replays)
             if ratio < 1:
                 return runner
         _log.info("staying on the CPU: %s took %.1f times as long", gpu.name, ratio)
@@ -98,11 +98,11 @@ class Trial:
 
 
 class _Owner:
-    """Stands for a stream, whose encoder has shaders of its own."""
+    """Stands in for a stream as a request's owner, since the incremental encoder has shaders of its own."""
 
 
 def _as_far_as_done(state: RequestState) -> tuple[Request, float]:
-    """A request for the work that has been done on this one, and the seconds that it took."""
+    """A request that repeats the work done so far for `state`, and the seconds that the work took."""
     request = state.request
     max_tokens = min(request.max_tokens, state.steps) if request.is_streamed or state.tokens else request.max_tokens
     prompt = request.prompt[state.reused :]
@@ -110,5 +110,5 @@ def _as_far_as_done(state: RequestState) -> tuple[Request, float]:
     return trimmed, state.busy_seconds
 
 
-def _afresh(request: Request) -> Request:
+def _with_new_owner(request: Request) -> Request:
     return replace(request, owner=_Owner()) if request.growing_to else request

@@ -11,37 +11,38 @@ from wavo.graph.weights import Ints
 
 _MAP_WIDTH = 1024  # frames; maps come in multiples of this, so that ordinary chunks share one program
 _PEAK_SECONDS = 0.2  # attention is averaged over this, to find its peak
-_BEFORE_PEAK, _AFTER_PEAK = 0.3, 0.8  # a token's sound lies within so many seconds of that peak
-_SINK_SECONDS = 0.45  # the first token looks at the start of the audio, whatever is there
+_BEFORE_PEAK, _AFTER_PEAK = 0.3, 0.8  # seconds around that peak, within which a token's sound lies
+_SINK_SECONDS = 0.45  # the first token attends to the start of the audio, whatever is there
 
 
 class Aligner:
-    """Each step leaves its cross-attention's queries in its slot, so the decoder need not read the tokens again."""
+    """Aligns tokens from the cross-attention queries that each step left in its slot, with no second decoder pass."""
 
     def __init__(
         self, backend: Backend, heads: Sequence[Heads], audio: Sequence[Cache], chosen: Sequence[tuple[int, int]]
     ) -> None:
-        """`heads` and `audio` are each layer's. `chosen` are the (layer, head)s to add up; by default, all."""
+        """Takes each layer's heads and audio cache. `chosen` are the (layer, head)s to add up; by default, all."""
         self._backend = backend
         self._heads = dict(zip(audio, heads, strict=True))
         self._summed = [(audio[layer], range(head, head + 1)) for layer, head in chosen]
         self._summed = self._summed or [(cache, range(own.count)) for cache, own in self._heads.items()]
-        # By their layer's audio cache.
+        # A cache of queries for each layer that is used, keyed by the layer's audio cache.
         self.queries = {cache: Cache(self._heads[cache].count * self._heads[cache].size) for cache, _ in self._summed}
         self._rows = Rows(dense=True)
         self._sequences = Rows()
         self._programs: dict[int, Program] = {}
 
     def keeping_queries(self, tape: Sequence[Op]) -> list[Op]:
-        longer: list[Op] = []
+        """Returns the tape with ops added that store the cross-attention queries."""
+        extended: list[Op] = []
         for op in tape:
-            longer.append(op)
+            extended.append(op)
             if isinstance(op, Attend) and op.cache in self.queries:
-                longer.append(Chain(op.source.like(0), op.source, store=Store(self.queries[op.cache])))
-        return longer
+                extended.append(Chain(op.source.like(0), op.source, store=Store(self.queries[op.cache])))
+        return extended
 
     def submit(self, rows: Table, sequences: Table, frame_rate: float) -> Pending[Ints]:
-        """[rows, 2]. A row's `source` is the slot of its queries; `sequences` are as `Warp` takes them."""
+        """Gives each row's [start, end) frames. Its `source` is its queries' slot; `sequences` are as for `Warp`."""
         frames = int((rows["audio_end"] - rows["audio_start"]).max())
         width = -(-frames // _MAP_WIDTH) * _MAP_WIDTH
         if width not in self._programs:

@@ -27,7 +27,7 @@ class Decoder:
     head: Module  # final norm, output matrix and any cap
     max_positions: int
     embedding_scale: float = 1.0
-    positions: Weight | None = None  # learned ones, a row for each; without them the layers have a rotary
+    positions: Weight | None = None  # learned position embeddings; without them the layers use RoPE
     alignment_heads: Sequence[tuple[int, int]] = ()  # the (layer, head)s that follow the speech; by default, all
 
     @property
@@ -36,7 +36,7 @@ class Decoder:
 
     @property
     def context(self) -> int:
-        """The most tokens that it can have in view at all. A rotary goes on past those that it was trained on."""
+        """The most tokens that attention can see. With RoPE there is no limit, not even the trained length."""
         return self.positions.rows if self.positions else UNLIMITED
 
 
@@ -47,22 +47,23 @@ class DecoderState:
         self.decoder = decoder
         self.backend = backend
         self.end_tokens = end_tokens
-        crossings = [layer.cross_attention.heads for layer in decoder.layers if layer.cross_attention]
+        cross_heads = [layer.cross_attention.heads for layer in decoder.layers if layer.cross_attention]
         self.token_caches = [layer.self_attention.heads.new_cache() for layer in decoder.layers]
-        self.audio_caches = [heads.new_cache() for heads in crossings]
+        self.audio_caches = [heads.new_cache() for heads in cross_heads]
         self._lineage = Cache(ops.width_of(NODE))
-        self._aligner = Aligner(backend, crossings, self.audio_caches, decoder.alignment_heads)
+        self._aligner = Aligner(backend, cross_heads, self.audio_caches, decoder.alignment_heads)
         self._steps = Rows()
         self._runs = Rows(dense=True)
         self._sampler = Sampler(backend, self._record(self._steps), end_tokens)
         self._sampler.program(Variant())  # now, so that a model too large for the device fails as it loads
 
     def reserve(self, tokens: int = 0, frames: int = 0, most: int = 0) -> None:
-        """`most` is how many slots the caches may come to need."""
+        """Makes room for `tokens` and `frames` slots. `most` is how many slots the caches may come to need."""
         by_token = [*self.token_caches, *self._aligner.queries.values(), self._lineage]
         for caches, slots in ((by_token, tokens), (self.audio_caches, frames)):
-            for cache in caches if slots else ():
-                self.backend.reserve(cache, slots, most)
+            if slots:
+                for cache in caches:
+                    self.backend.reserve(cache, slots, most)
 
     def store_audio(self, audio: Tensor) -> None:
         """Records the projection of encoded frames into every layer's audio cache."""
@@ -71,7 +72,7 @@ class DecoderState:
             layer.cross_attention.store(audio, cache)
 
     def prefill(self, rows: Table) -> Pending[list[Floats]]:
-        """Caches the rows, and computes nothing else."""
+        """Caches the rows' keys and values, without computing logits."""
         return self._prefill.submit({self._runs: rows})
 
     def choose(
@@ -82,20 +83,20 @@ class DecoderState:
         steps: int,
         keeps_queries: bool = False,
     ) -> Pending[Sampled]:
-        """Each row's next tokens and their log-probabilities, both [rows, steps]; none that count after an end token.
+        """Samples each row's next tokens, and gives them with their log-probabilities, both as [rows, steps].
 
-        Where a row's logits are not finite, its token is NOT_FINITE, and those after it mean nothing.
+        Where a row's logits are not finite, its token is NOT_FINITE. Tokens after that, or an end token, mean nothing.
         """
         return (self._aligned_sampler if keeps_queries else self._sampler).choose(rows, samplings, histories, steps)
 
     def search(
         self, rows: Table, searches: NDArray[np.void], samplings: Sequence[SamplingParams], steps: int
     ) -> Pending[NDArray[np.void]]:
-        """What became of each beam in each step."""
+        """Runs steps of beam search, and gives a BEAM record for each beam in each step."""
         return self._searcher.search(rows, searches, samplings, steps)
 
     def candidates(self, rows: Table, samplings: Sequence[SamplingParams]) -> Pending[Sampled]:
-        """Each row's best next tokens after its bias, best first, and their log-probabilities."""
+        """Each row's best next tokens after its logit bias, best first, and their log-probabilities."""
         return self._sampler.candidates(rows, samplings)
 
     def logits(self, rows: Table) -> Pending[Floats]:
@@ -106,7 +107,7 @@ class DecoderState:
         return self._aligner.submit(rows, sequences, frame_rate)
 
     def move(self, sources: Sequence[int], targets: Sequence[int], shift: int = 0) -> None:
-        """Copies each token slot to its target, and turns its keys by so many positions."""
+        """Copies each token slot to its target, and rotates its keys by `shift` positions."""
         self._move.submit({self._runs: table(len(sources), source=sources, slot=targets, position=shift)})
 
     def _record(self, rows: Rows, keeps_queries: bool = False) -> Tensor:

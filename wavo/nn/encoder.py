@@ -11,16 +11,16 @@ from wavo.graph.weights import Floats
 
 class EncoderTape(Protocol):
     output: Tensor  # a row for each frame
-    pauses: list[Tensor]  # one between layers: from there on, the tape reads nothing older than it
+    pauses: list[Tensor]  # the tensors between layers, where the tape can be split: no later op reads an earlier one
     stages: dict[str, Tensor]  # named points on the way, to compare with other implementations
 
     def feed(
         self, backend: Backend, chunks: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
     ) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
-        """The front end: from samples to the tables and inputs of a run, with room made in the tape's caches.
+        """The front end: returns a run's tables and inputs for these samples, and makes room in the tape's caches.
 
         An incremental tape takes one chunk, whose state lies in its caches from `first_slot` on, a slot to a frame.
-        It leaves out the frames that it has already settled of the first `unchanged` samples.
+        The first `unchanged` samples are as in the last run, so frames that are final for them are not computed again.
         """
 
 

@@ -23,9 +23,9 @@ def sequence(*modules: Module) -> Module:
     return apply
 
 
-def rotary(head_size: int, turned: int, base: float) -> Rotary:
-    """The usual frequencies, for the first `turned` dimensions of each head."""
-    return Rotary(head_size, base ** (-np.arange(0, turned, 2) / turned))
+def rotary(head_size: int, rotated: int, base: float) -> Rotary:
+    """RoPE with the usual frequencies, for the first `rotated` dimensions of each head."""
+    return Rotary(head_size, base ** (-np.arange(0, rotated, 2) / rotated))
 
 
 def with_positions(x: Tensor, learned: Weight) -> Tensor:
@@ -80,10 +80,10 @@ class CrossAttention:
 @dataclass(frozen=True)
 class MixtureOfExperts:
     router: Linear
-    chosen: int
-    up: Linear  # gated; these two have every expert's rows
+    chosen: int  # experts for each row
+    up: Linear  # gated; `up` and `down` each hold the rows of all experts
     down: Linear
-    limit: float
+    limit: float  # at which the gate's inputs are clamped
 
     def __call__(self, x: Tensor) -> Tensor:
         scores = self.router(x)

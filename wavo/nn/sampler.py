@@ -17,15 +17,20 @@ from wavo.graph.rows import Rows, Table, table
 from wavo.graph.search import BEAM, CANDIDATE, FORBIDDEN, MAX_CANDIDATES, SEARCH
 from wavo.graph.weights import Floats, Ints
 
-# How a row's tokens are to be chosen.
+Sampled = tuple[Ints, Floats]  # tokens, and their log-probabilities
+Histories = Sequence[Sequence[int]]  # for each row, the tokens that it has generated
+
+_ROW_EDGES = 256  # edges of a logit bias in each row of the tensor that carries them
+_LEAST_TEMPERATURE = 1e-30  # much smaller ones are zero in float32
+_ALMOST_ONE = 1 - 2**-20  # so that rounding never makes a part of a sum the whole of it
 
 
 class LogitBias:
-    """Adds to some tokens' logits, according to a state that follows the tokens chosen so far.
+    """A state machine over the tokens chosen so far, whose state decides what is added to some tokens' logits.
 
     `edges` maps (state, token) to (bias, next state). A token for which a state has no edge is treated as in state 0;
     with no edge there either, it has no bias and leads to state 0. A bias of minus infinity forbids its token.
-    A beam that leaves a state by no edge of the state's own gives back its entry in `refunds`.
+    When a beam takes a token for which its state has no edge, the state's entry in `refunds` is taken off its score.
     """
 
     def __init__(
@@ -36,8 +41,8 @@ class LogitBias:
         keys = np.fromiter(itertools.chain.from_iterable(self._edges), np.int64).reshape(-1, 2)
         values = np.fromiter(itertools.chain.from_iterable(self._edges.values()), np.float64).reshape(-1, 2)
         order = np.lexsort((keys[:, 1], keys[:, 0]))
-        (self._states, tokens) = keys[order].T.copy()
-        (biases, next_states) = values[order].T
+        self._states, tokens = keys[order].T.copy()
+        biases, next_states = values[order].T
         if keys.min() < 0 or np.isnan(biases).any():
             raise UsageError("a bias cannot be NaN, or have a negative state or token")
         self.table = np.empty(len(order), EDGE)
@@ -48,21 +53,21 @@ class LogitBias:
         self.table["refund"] = [refunds.get(state, 0.0) for state in self._states.tolist()] if refunds else 0
 
     def place_after(self, history: Sequence[int]) -> int:
-        """Where the state to which these tokens lead begins in `table`."""
+        """The index in `table` of the first edge of the state to which these tokens lead."""
         state = self.start
         for token in history:
             _, state = self._edges.get((state, token)) or self._edges.get((0, token), (0.0, 0))
         return int(self._places(np.array(state))) if state else 0
 
     def _places(self, states: NDArray[np.int64]) -> NDArray[np.int64]:
-        """A state with no edges is state 0 in all but name."""
+        """The index in `table` of each state's first edge. A state with no edges counts as state 0."""
         places = np.searchsorted(self._states, states).clip(max=len(self._states) - 1)
         return np.where(self._states[places] == states, places, 0)
 
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """The bias comes first, then the temperature, `top_k` (0 keeps all) and `top_p`.
+    """How to sample a token. The logit bias comes first, then the temperature, `top_k` (0 keeps all) and `top_p`.
 
     A sequence's nth token is drawn with the nth number of `np.random.default_rng(seed).random()`.
     """
@@ -82,34 +87,25 @@ GREEDY = SamplingParams()
 NO_BIAS = LogitBias({})
 
 
-# Ends a tape of logits with a way to choose tokens, and hands the device each row's choice as data.
-
-Sampled = tuple[Ints, Floats]  # tokens, and their log-probabilities
-Histories = Sequence[Sequence[int]]  # for each row, the tokens that it has generated
-
-_ROW_EDGES = 256  # in each row of the tensor that carries them
-_LEAST_TEMPERATURE = 1e-30  # much smaller ones are zero in float32
-_ALMOST_ONE = 1 - 2**-20  # so that rounding never makes a part of a sum the whole of it
-
-
 class Variant(NamedTuple):
     """What a program does with the logits. Each is compiled when first needed, so greedy rows pay for nothing else."""
 
     is_biased: bool = False
     is_sampled: bool = False
-    candidates: int = 0  # if any, it gives so many in place of a pick
-    is_search: bool = False  # and goes on with the best of them
+    candidates: int = 0  # if not 0, it gives this many of the best tokens instead of sampling one
+    is_search: bool = False  # it also takes a step of beam search with those candidates
 
 
 class Sampler:
+    """Ends a tape of logits with the ops that choose tokens. Each row's sampling parameters go in as data."""
+
     def __init__(
         self, backend: Backend, logits: Tensor, end_tokens: tuple[int, ...] = (), lineage: Cache | None = None
     ) -> None:
-        """A search needs the lineage by which the logits' tape attends."""
         self._backend = backend
         self._logits = logits
         self._end_tokens = end_tokens
-        self._lineage = lineage
+        self._lineage = lineage  # for beam search: the one that the tape's self-attention reads
         self._draws = logits.like(width_of(DRAW))
         self._searches = logits.like(width_of(SEARCH))
         self._edges = Tensor(Rows(), width_of(EDGE, _ROW_EDGES))
@@ -117,8 +113,8 @@ class Sampler:
 
     def program(self, variant: Variant) -> Program:
         if variant not in self._programs:
-            ending = self._ending(variant)
-            self._programs[variant] = self._backend.compile([*self._logits.tape, *ending], [ending[-1].out])
+            final_ops = self._final_ops(variant)
+            self._programs[variant] = self._backend.compile([*self._logits.tape, *final_ops], [final_ops[-1].out])
         return self._programs[variant]
 
     def choose(
@@ -143,7 +139,7 @@ class Sampler:
     def search(
         self, rows: Table, searches: NDArray[np.void], samplings: Sequence[SamplingParams], steps: int
     ) -> Pending[NDArray[np.void]]:
-        """[rows, steps] of BEAM. There and in `rows`, a state is counted within the row's own bias."""
+        """Gives BEAM records, [rows, steps]. There and in `rows`, a state is an index in the row's own logit bias."""
         variant = Variant(candidates=int(searches["candidates"].max()), is_search=True)
         inputs = {self._searches: searches.view(np.float32).reshape(len(rows), -1)}
         records, first_states = self._submit(variant, rows, samplings, inputs, steps)
@@ -163,7 +159,7 @@ class Sampler:
         inputs: dict[Tensor, Floats],
         steps: int,
     ) -> tuple[Pending[Floats], Ints]:
-        """With all the rows' biases in one table. Also returns where each row's begins there."""
+        """Submits a run, with all rows' logit biases in one table. Also returns where each row's begins there."""
         tables = {self._logits.rows: rows}
         if any(sampling.bias for sampling in samplings):
             variant = variant._replace(is_biased=True)
@@ -176,7 +172,7 @@ class Sampler:
         outputs = self.program(variant).submit(tables, inputs, steps)
         return outputs.then(lambda tensors: tensors[0]), rows["fallback_state"]
 
-    def _ending(self, variant: Variant) -> list[ops.Op]:
+    def _final_ops(self, variant: Variant) -> list[ops.Op]:
         logits = self._logits
         edges = self._edges if variant.is_biased else None
         if not variant.candidates:
@@ -194,9 +190,8 @@ def _with_states(rows: Table, samplings: Sequence[SamplingParams], histories: Hi
     if not any(sampling.bias for sampling in samplings):
         return rows
     rows = rows.copy()
-    rows["state"] = [
-        (sampling.bias or NO_BIAS).place_after(past) for sampling, past in zip(samplings, histories, strict=True)
-    ]
+    biases = [sampling.bias or NO_BIAS for sampling in samplings]
+    rows["state"] = [bias.place_after(history) for bias, history in zip(biases, histories, strict=True)]
     return rows
 
 
@@ -216,16 +211,17 @@ def _draws(samplings: Sequence[SamplingParams], histories: Histories) -> Floats:
 
 @functools.lru_cache(maxsize=2)
 def _joined(biases: frozenset[LogitBias], vocabulary_size: int) -> tuple[Floats, dict[LogitBias, int]]:
-    """The tables end to end, and the place at which each begins."""
+    """The biases' tables end to end, and the index at which each begins."""
     edges = np.zeros(-(-sum(len(bias.table) for bias in biases) // _ROW_EDGES) * _ROW_EDGES, EDGE)
-    firsts, first = {}, 0
+    firsts = {}
+    first = 0
     for bias in biases:
         own = edges[first : first + len(bias.table)]
         own[:] = bias.table
         own["next_state"] += first
         own["stop"] += first
         firsts[bias] = first
-        first = first + len(own)
+        first += len(own)
     if edges["token"].max() >= vocabulary_size:
         raise UsageError(f"a bias names token {edges['token'].max()}, and the model has only {vocabulary_size}")
     return edges.view(np.float32).reshape(len(edges) // _ROW_EDGES, -1), firsts

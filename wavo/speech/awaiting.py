@@ -10,16 +10,16 @@ from typing import TypeVar
 from wavo.speech.job import Job
 
 T = TypeVar("T")
-OnLoop = Callable[..., None]  # has the awaiting task call a function with these arguments
+OnLoop = Callable[..., None]  # on_loop(callback, *arguments) makes the call in the awaiting task
 
 
 async def run_job(new_job: Callable[[OnLoop], Job], work: Callable[[Job, OnLoop], T]) -> T:
-    """Returns what `work` does, once all its callbacks have run, in order. A coroutine among them is awaited.
+    """Returns the result of `work`, once all its callbacks have run in order. Async callbacks are awaited.
 
-    The work has a thread of its own: long recordings would keep the loop's few threads from all their other users.
+    The work has a thread of its own, since long recordings would tie up the few threads of the loop's executor.
     """
     loop = asyncio.get_running_loop()
-    calls: asyncio.Queue[tuple[Callable[..., object], tuple[object, ...]] | None] = asyncio.Queue()  # None ends them
+    calls: asyncio.Queue[tuple[Callable[..., object], tuple[object, ...]] | None] = asyncio.Queue()  # None: the end
     started: Future[Job] = Future()
     outcome: Future[T] = Future()
 

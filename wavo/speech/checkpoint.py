@@ -1,7 +1,7 @@
-"""Keeps what the model made of a long recording's chunks, so that work which is killed need not be done again.
+"""Saves the hypotheses of a long recording's chunks, so that work which is killed need not be done again.
 
-A later run cuts the recording as before, and takes each chunk's hypotheses from here. So its transcript is the very
-one of an unbroken run.
+A later run cuts the recording as before, and takes each chunk's hypotheses from here. So its transcript is the same as
+that of an unbroken run.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ _SAVE_SECONDS = 60  # of audio; a shorter recording never has a file
 
 
 class Checkpoint:
-    """A line of JSON for each chunk. One that is torn, or is for other audio or settings, is never matched."""
+    """A file with a line of JSON for each chunk. A line that is torn, or for other audio or settings, never matches."""
 
     def __init__(self, folder: Path, source: str, settings: int) -> None:
         self._path = folder / hashlib.sha256(os.fsencode(Path(source).absolute())).hexdigest()[:32]
@@ -33,16 +33,17 @@ class Checkpoint:
         self._unsaved_seconds = 0.0
         self._can_save = True
         with contextlib.suppress(OSError):
-            self._saved = dict(line.partition(" ")[::2] for line in self._path.read_text("latin-1").split("\n"))
+            entries = (line.partition(" ") for line in self._path.read_text("latin-1").split("\n"))
+            self._saved = {key: value for key, _, value in entries}
 
     def recall(self, chunk: Chunk) -> list[Hypothesis] | None:
         if self._saved:
             with contextlib.suppress(KeyError, TypeError, ValueError):
-                return [_restored(chunk, **fields) for fields in json.loads(self._saved[self._key(chunk)])]
+                return [_from_json(chunk, **fields) for fields in json.loads(self._saved[self._key(chunk)])]
         return None
 
     def add(self, chunk: Chunk, hypotheses: list[Hypothesis]) -> None:
-        line = json.dumps([_fields(chunk, hypothesis) for hypothesis in hypotheses])
+        line = json.dumps([_to_json(chunk, hypothesis) for hypothesis in hypotheses])
         if self._can_save and self._saved.get(key := self._key(chunk)) != line:
             self._unsaved += f"\n{key} {line}"
             self._unsaved_seconds += chunk.seconds
@@ -50,7 +51,7 @@ class Checkpoint:
                 self._save()
 
     def remove(self) -> None:
-        """And the folder, with its last."""
+        """Deletes the file, and its folder if that is then empty."""
         with contextlib.suppress(OSError):
             self._path.unlink()
             self._path.parent.rmdir()
@@ -74,13 +75,13 @@ class Checkpoint:
         self._unsaved_seconds = 0.0
 
 
-def _fields(whole: Chunk, hypothesis: Hypothesis) -> dict[str, Any]:
+def _to_json(whole: Chunk, hypothesis: Hypothesis) -> dict[str, Any]:
     part = hypothesis.chunk
     place = (part.offset - whole.offset) // VAD_FRAME, len(part.voice), part.overlap
     return vars(hypothesis) | {"chunk": place, "words": list(map(vars, hypothesis.words))}
 
 
-def _restored(whole: Chunk, chunk: list[int], words: list[dict[str, Any]], **rest: Any) -> Hypothesis:
+def _from_json(whole: Chunk, chunk: list[int], words: list[dict[str, Any]], **rest: Any) -> Hypothesis:
     first, count, overlap = chunk
     part = replace(whole.part(first, first + count), overlap=overlap)
     return Hypothesis(part, words=[TimedWord(**word) for word in words], **rest)

@@ -1,4 +1,4 @@
-"""Transcribes recordings: keeps the scheduler supplied with chunks, and gives out their segments in order."""
+"""Transcribes recordings: keeps the scheduler supplied with chunks, and yields their segments in order."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from wavo.speech.words.assembly import Assembly
 
 Progress = Callable[[float, float | None], object]  # seconds done, and seconds in all if known
 
-_BATCHES_PENDING = 2  # finished chunks pile up behind one that is slow
+_BATCHES_PENDING = 2  # the limit on chunks in hand, since finished ones pile up behind a slow one
 
 
 class RecordingEnd(NamedTuple):
@@ -45,8 +45,8 @@ class RecordingEnd(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Underway:
-    """A recording whose transcript has not been given out yet."""
+class _ActiveRecording:
+    """A recording whose transcript is not complete yet."""
 
     chunk_reader: ChunkReader
     language_id: LanguageId
@@ -55,28 +55,28 @@ class _Underway:
     pending: collections.deque[Recognition] = field(default_factory=collections.deque)
     seconds_cut: float = 0.0  # all before this has been submitted, or dropped
     seconds_reported: float = 0.0
-    is_cut: bool = False
+    is_cut: bool = False  # all its chunks have been submitted
 
 
 class Job:
-    """Its results are made on its caller's thread, and only while the caller asks for more."""
+    """One call's transcription of recordings. It advances on the caller's thread, only as results are asked for."""
 
     def __init__(
         self, recognizer: Recognizer, options: Options, weights_key: str, progress: Progress | None, is_watched: bool
     ) -> None:
-        """The first chunk of a job that is watched runs by itself, which gives its text soonest."""
+        """If `is_watched`, the caller shows segments early, so the first chunk runs alone to give its text soonest."""
         self._recognizer = recognizer
         self._options = options
         self._weights_key = weights_key
         self._progress = progress
         self._is_first_awaited = is_watched
-        self._recordings: collections.deque[_Underway] = collections.deque()
-        self._pending: dict[Recognition, int] = {}  # of all recordings, each with its frames
+        self._recordings: collections.deque[_ActiveRecording] = collections.deque()
+        self._pending: dict[Recognition, int] = {}  # the chunks of all recordings, with their encoder frames
         self._has_submitted = False
         self._is_cancelled = False
 
     def run(self, audios: Iterable[Audio], may_be_slow: bool = False) -> Generator[Segment | RecordingEnd, None, None]:
-        """`audios` that may be slow to come are taken from on another thread."""
+        """Yields each recording's segments, then its end. If `may_be_slow`, `audios` is iterated on another thread."""
         try:
             with contextlib.closing(ReadAhead(audios, self._recognizer, self._options, may_be_slow)) as readers:
                 while not self._is_cancelled and (self._recordings or not readers.are_done):
@@ -84,19 +84,19 @@ class Job:
                     if not self._supply(readers):
                         self._wait()
                     yield from self._finished()
-            if readers.failure:  # what the list gave before it failed has come first
+            if readers.failure:  # raised last, so that the recordings listed before it are transcribed
                 raise readers.failure
         finally:
             for recognition in self._pending:
                 recognition.cancel()
 
     def cancel(self) -> None:
-        """From any thread: `run` ends soon."""
+        """Makes `run` end soon. Any thread may call it."""
         self._is_cancelled = True
         self._recognizer.wakeups.put(None)
 
     def _wait(self) -> None:
-        """Only progress moves without news."""
+        """Waits until a request has news. With a progress callback it waits only a moment, since progress moves on."""
         while not (self._recognizer.wait() or self._progress):
             pass
 
@@ -119,20 +119,20 @@ class Job:
                     self._submit(recording, cut.chunk)
                 else:  # silence, of which several stretches may be waiting
                     self._report_progress(self._recordings[0])
-            if cut is None or not reader.is_on_thread:  # results come before the next block or recording is waited for
+            if cut is None or not reader.is_on_thread:  # yield results before waiting for more input
                 return True
             if cut is NOT_YET:
                 break
             has_worked = True
         return has_worked or (readers.are_done and not self._recordings)
 
-    def _begin(self, chunk_reader: ChunkReader) -> _Underway:
+    def _begin(self, chunk_reader: ChunkReader) -> _ActiveRecording:
         options = self._options
         source = chunk_reader.recording.source
         checkpoint = None
         if options.checkpoints and source and not options.single_pass:
             checkpoint = Checkpoint(options.checkpoints, source, self._settings)
-        return _Underway(chunk_reader, LanguageId(self._recognizer), Assembly(options), checkpoint)
+        return _ActiveRecording(chunk_reader, LanguageId(self._recognizer), Assembly(options), checkpoint)
 
     @functools.cached_property
     def _settings(self) -> int:
@@ -140,8 +140,8 @@ class Job:
         options = self._options
         return zlib.crc32(f"{wavo.__version__} {self._weights_key} {options.vad} {options.decoding}".encode())
 
-    def _submit(self, recording: _Underway, chunk: Chunk) -> None:
-        # Only a first chunk may be all that there is, and deserve a short recording's haste.
+    def _submit(self, recording: _ActiveRecording, chunk: Chunk) -> None:
+        # Only the first chunk may be a whole short recording, so only it gets a backlog of 0, which is served first.
         encoder = self._recognizer.model.encoder
         backlog = max(self._backlog() * encoder.frame_samples, 1) if self._has_submitted else 0
         recognition = Recognition(self._recognizer, chunk, self._plan(recording, chunk), backlog)
@@ -149,17 +149,16 @@ class Job:
         recording.pending.append(recognition)
         self._has_submitted = True
 
-    def _plan(self, recording: _Underway, chunk: Chunk) -> Plan:
+    def _plan(self, recording: _ActiveRecording, chunk: Chunk) -> Plan:
         language_id = recording.language_id
         if self._options.single_pass:
             attempt = Attempt(chunk, is_single_pass=True, is_aligned=self._options.word_timestamps)
             return language_id.plan(attempt, plans.decode_once, is_checked=False)
         attempt = Attempt(chunk, encoder_cache=None if self._has_submitted else EncoderCache())
-        if known := recording.checkpoint and recording.checkpoint.recall(chunk):
-            return language_id.plan(attempt, lambda _: plans.from_checkpoint(known), is_checked=False)
-        return language_id.plan(
-            attempt, functools.partial(plans.decode_with_fallback, self._recognizer), is_checked=True
-        )
+        if recording.checkpoint and (saved := recording.checkpoint.recall(chunk)):
+            return language_id.plan(attempt, lambda _: plans.from_checkpoint(saved), is_checked=False)
+        decode = functools.partial(plans.decode_with_fallback, self._recognizer)
+        return language_id.plan(attempt, decode, is_checked=True)
 
     def _has_room(self) -> bool:
         if self._is_first_awaited:
@@ -182,8 +181,8 @@ class Job:
             recording = self._recordings[0]
             while recording.pending and (hypotheses := recording.pending[0].poll()) is not None:
                 self._take_first(recording, hypotheses)
-                yield from self._in_order(recording)
-            yield from self._in_order(recording)
+                yield from self._ready_segments(recording)
+            yield from self._ready_segments(recording)
             if recording.pending or not recording.is_cut:
                 self._report_progress(recording)
                 return
@@ -192,7 +191,7 @@ class Job:
             if recording.checkpoint:  # only now has the caller saved the transcript
                 recording.checkpoint.remove()
 
-    def _take_first(self, recording: _Underway, hypotheses: list[Hypothesis]) -> None:
+    def _take_first(self, recording: _ActiveRecording, hypotheses: list[Hypothesis]) -> None:
         recognition = recording.pending.popleft()
         del self._pending[recognition]
         if recording.checkpoint:
@@ -204,12 +203,12 @@ class Job:
             if not self._options.single_pass:
                 recording.language_id.add(hypothesis)
 
-    def _in_order(self, recording: _Underway) -> Iterator[Segment]:
+    def _ready_segments(self, recording: _ActiveRecording) -> Iterator[Segment]:
         starts = (recognition.chunk.start for recognition in recording.pending)
         uncut_from = math.inf if recording.is_cut else recording.seconds_cut
-        return recording.assembly.take(unread_from=min([uncut_from, *starts]))
+        return recording.assembly.take(pending_from=min([uncut_from, *starts]))
 
-    def _ended(self, recording: _Underway) -> RecordingEnd:
+    def _ended(self, recording: _ActiveRecording) -> RecordingEnd:
         chunk_reader = recording.chunk_reader
         language_id = recording.language_id
         if self._progress and not chunk_reader.error:
@@ -221,8 +220,8 @@ class Job:
         source = chunk_reader.recording.source
         return RecordingEnd(recording.seconds_cut, source, notices, chunk_reader.error, language_id.written, original)
 
-    def _report_progress(self, recording: _Underway) -> None:
-        """Chunks that are under way count in part, so that it moves while a batch fills."""
+    def _report_progress(self, recording: _ActiveRecording) -> None:
+        """Calls the progress callback. Chunks under way count in part, so that progress moves while a batch fills."""
         if not self._progress:
             return
         unfinished = sum((1 - recognition.share_done) * recognition.chunk.seconds for recognition in recording.pending)

@@ -1,4 +1,4 @@
-"""The options of a transcription: as callers give them, checked, and set against what the model can do."""
+"""The options of a transcription: as callers give them, checked, and fitted to the model. See `Transcriber`."""
 
 import math
 import os
@@ -20,13 +20,13 @@ from wavo.languages import AUTO, checked_language, language_refusal
 from wavo.models.speech import SpeechModel
 from wavo.tokens.tokenizer import Tokenizer
 
-# What the model is asked for, and how its tokens are searched for, in a recording or a stream.
-
 _DEFAULT_BEAMS = 4
 _DEFAULT_BOOST = 1.5
 _MOST_BOOST = 10.0
 _MOST_TERMS = 50_000
 _LONGEST_TERM = 100  # characters
+_LONGEST_TOKEN = 32  # characters, with rare exceptions
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
 _INVISIBLE = str.maketrans("", "", "\xad\u200b\u200e\u200f\u2060\ufeff")  # they come with pasted text
 
 
@@ -41,10 +41,12 @@ class DecodingKeywords(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Decoding:
+    """What the model is asked for, and how its tokens are searched for, in a recording or a stream."""
+
     beam_size: int  # 1 is greedy
     keyterms: tuple[str, ...]
     keyterm_boost: float
-    language: str | None  # that is spoken
+    language: str | None  # the spoken one
     translates: bool
     prompt: str
 
@@ -53,13 +55,14 @@ class Decoding:
         return "en" if self.translates else spoken
 
 
-def checked_decoding(given: DecodingKeywords, prefers_greedy: bool) -> Decoding:
-    """Key terms always want a beam, which can go back on a term that it began in error."""
+def _checked_decoding(given: DecodingKeywords, prefers_greedy: bool) -> Decoding:
     terms = _checked_terms(given.get("keyterms"))
     beam_size = given.get("beam_size")
     boost = given.get("keyterm_boost")
+    # Key terms always want beam search, which can go back on a term that it began in error.
     default_beams = 1 if prefers_greedy and not terms else _DEFAULT_BEAMS
-    task, prompt = given.get("task", "transcribe"), given.get("prompt")
+    task = given.get("task", "transcribe")
+    prompt = given.get("prompt")
     if task not in ("transcribe", "translate"):
         raise UsageError(f'task must be "transcribe" or "translate", not {task!r:.40}')
     if not isinstance(prompt, str | None) or re.search("[\ud800-\udfff]", prompt or ""):
@@ -79,7 +82,7 @@ def _plain(text: str) -> str:
 
 
 def _checked_terms(terms: Iterable[str] | None) -> tuple[str, ...]:
-    """Without blanks, stray spaces or repeats."""
+    """Returns the terms without blanks, stray spaces or repeats."""
     if terms is None:
         return ()
     if isinstance(terms, str | bytes | Mapping) or not isinstance(terms, Iterable):
@@ -101,14 +104,7 @@ def _checked_terms(terms: Iterable[str] | None) -> tuple[str, ...]:
     return tuple(term for term in kept if any(map(str.isalnum, term)))
 
 
-# How a recording or a stream is to be transcribed. `Transcriber` describes each option.
-
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
-
-
 class Keywords(DecodingKeywords, total=False):
-    """As a caller gives them."""
-
     sample_rate: int
     channel: int | None
     split_channels: bool
@@ -152,7 +148,8 @@ class LiveOptions:
 
 def checked_options(given: Keywords) -> Options:
     _refuse_unknown(given.keys() - Keywords.__optional_keys__)
-    start, end, checkpoints = given.get("start"), given.get("end"), given.get("checkpoints")
+    start, end = given.get("start"), given.get("end")
+    checkpoints = given.get("checkpoints")
     if not isinstance(checkpoints, str | os.PathLike | None):
         raise UsageError(f"checkpoints must be the path of a folder, not {checkpoints!r:.40}")
     options = Options(
@@ -166,7 +163,7 @@ def checked_options(given: Keywords) -> Options:
         single_pass=given.get("single_pass", False),
         word_timestamps=given.get("word_timestamps", False),
         checkpoints=None if checkpoints is None else Path(checkpoints),
-        decoding=checked_decoding(given, prefers_greedy=given.get("single_pass", False)),
+        decoding=_checked_decoding(given, prefers_greedy=given.get("single_pass", False)),
     )
     if options.end <= options.start:
         raise UsageError(f"end must come after start, but they are {options.end:g} s and {options.start:g} s")
@@ -184,7 +181,7 @@ def checked_live_options(given: LiveKeywords) -> LiveOptions:
         channel=checked_channel(given.get("channel")),
         partials=given.get("partials", True),
         pause=None if pause is None else real_number("pause", pause, _SHORTEST_PAUSE, _LONGEST_PAUSE),
-        decoding=checked_decoding(given, prefers_greedy=True),
+        decoding=_checked_decoding(given, prefers_greedy=True),
     )
 
 
@@ -193,13 +190,8 @@ def _refuse_unknown(names: set[str]) -> None:
         raise TypeError(f"unexpected keyword argument {min(names)!r}")
 
 
-# Sets what a caller asks for against what the model can do.
-
-_LONGEST_TOKEN = 32  # characters, but for freaks
-
-
 def requested_language(name: str, model: SpeechModel, language: str | None) -> str | None:
-    """None if it is to be detected, or is not known."""
+    """The language to decode in, or None if it is to be detected or is not known. Refuses one that the model lacks."""
     if model.detector and language in (None, AUTO):
         return None
     if language is None:
@@ -210,7 +202,7 @@ def requested_language(name: str, model: SpeechModel, language: str | None) -> s
 
 
 def fitted(name: str, model: SpeechModel, decoding: Decoding, loaded_for: str | None) -> Decoding:
-    """With the language that holds for it."""
+    """Returns `decoding` with its language resolved. Refuses a task or a prompt that the model cannot take."""
     if decoding.translates and not model.can_translate:
         raise UsageError(f"{name} cannot translate; {DEFAULT_WHISPER} can, and whisper-small does it better")
     if decoding.prompt and not model.max_prompt_tokens:
@@ -219,7 +211,7 @@ def fitted(name: str, model: SpeechModel, decoding: Decoding, loaded_for: str | 
 
 
 def prompt_tokens_of(model: SpeechModel, tokenizer: Tokenizer, prompt: str) -> list[int]:
-    """A prompt stands for what was said before, so it is its end that counts."""
+    """The last tokens of the prompt, as many as fit. A prompt stands for earlier speech, so its end counts most."""
     most = model.max_prompt_tokens
     tokens = tokenizer.encode_word(prompt[-most * _LONGEST_TOKEN :]) if prompt else []
     if len(tokens) > most:

@@ -49,13 +49,10 @@ from wavo.tokens.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from wavo.speech.live.listener import Listener, OnAudio
 
-
-# The public face of speech recognition.
-
 OnError = Callable[[int, AudioError], object]
 OnSegment = Callable[[int, Segment], object]
 
-_TERM_LISTS_KEPT = 4  # a long one takes most of a second to prepare
+_TERM_LISTS_KEPT = 4  # a long list of key terms takes most of a second to prepare
 
 
 class Transcriber(LoadedModel):
@@ -79,37 +76,32 @@ class Transcriber(LoadedModel):
 
     @property
     def language(self) -> str:
-        """The one that it was loaded for or its only one, as an ISO 639 code; else "und"."""
+        """The ISO 639 code of the language that the model was loaded for, or of its only language; else "und"."""
         return self._language or UNDETERMINED
 
     @property
     def languages(self) -> dict[str, str]:
-        """All that it knows: their codes, and their names in English. None if its file states none."""
+        """The English name of each language that the model knows, by its code. Empty if its file states none."""
         return {code: NAMES.get(code, code) for code in self._model.languages}
 
     @property
     def tasks(self) -> tuple[str, ...]:
-        """What `task` may be."""
+        """The values that `task` may have."""
         return ("transcribe", "translate") if self._model.can_translate else ("transcribe",)
 
     def transcribe(
-        self,
-        audio: Audio,
-        /,
-        *,
-        progress: Progress | None = None,
-        **keywords: Unpack[Keywords],
+        self, audio: Audio, /, *, progress: Progress | None = None, **keywords: Unpack[Keywords]
     ) -> Transcript:
         """Transcribes a path, a binary file or its bytes, an array of samples or an iterator of them, of any length.
 
         sample_rate: of samples, 16000 by default; a file states its own.
         channel, track: the one to read, counted from 1. By default channels are mixed.
-        split_channels: reads each channel as a speaker of its own.
+        split_channels: transcribes each channel as a speaker of its own.
         start, end: the part to read, in seconds or as "MM:SS". Times stay those of the whole recording.
         vad: False keeps what is not speech.
         single_pass: runs the bare model over the whole input, with no splitting, levelling or retry.
         word_timestamps: fills in each segment's `words`.
-        beam_size: how many readings are weighed side by side; 4 by default, and 1 is greedy.
+        beam_size: the number of beams in the search; 4 by default, and 1 is greedy.
         keyterms, keyterm_boost: names and phrases to listen for, and how strongly they are favoured.
         language: the one spoken, by its code or its name in English; "auto" detects it, if the model can.
         task, prompt: for Whisper, "translate" gives English; a prompt is text whose style and spellings it follows.
@@ -139,8 +131,8 @@ class Transcriber(LoadedModel):
             return self._job(options, functools.partial(on_loop, progress) if progress else None, bool(on_segment))
 
         def work(job: Job, on_loop: OnLoop) -> Transcript:
-            early = (lambda index, segment: on_loop(on_segment, segment)) if on_segment else None
-            ((_, transcript),) = self._transcripts(job, [audio], on_segment=early)
+            forward = (lambda index, segment: on_loop(on_segment, segment)) if on_segment else None
+            ((_, transcript),) = self._transcripts(job, [audio], on_segment=forward)
             return transcript
 
         progress = checked_callback("progress", progress)
@@ -149,12 +141,7 @@ class Transcriber(LoadedModel):
         return await run_job(new_job, work)
 
     def iter_segments(
-        self,
-        audio: Audio,
-        /,
-        *,
-        progress: Progress | None = None,
-        **keywords: Unpack[Keywords],
+        self, audio: Audio, /, *, progress: Progress | None = None, **keywords: Unpack[Keywords]
     ) -> SegmentIterator:
         """As `transcribe`, but lazily: each segment comes as soon as it is done."""
         job = self._job(self._options(keywords), plain_callback("progress", progress), is_watched=True)
@@ -170,12 +157,12 @@ class Transcriber(LoadedModel):
         on_segment: OnSegment | None = None,
         **keywords: Unpack[Keywords],
     ) -> Iterator[tuple[int, Transcript]]:
-        """Yields each recording's index and transcript as it finishes. Chunks of different ones share a batch.
+        """Yields each recording's index and transcript as it finishes. Different recordings share a batch.
 
-        `audios` is read on another thread, so that one that is slow holds back no result.
-        `progress` tells of the recording that will finish next, and `on_segment` gets an index and each segment early.
-        A recording that cannot be read raises; or, given `on_error`, is passed to it with its index, and its
-        transcript holds what came before the fault.
+        `audios` is read on another thread, so that a slow iterable holds back no result.
+        `progress` is about the recording that will finish next, and `on_segment` gets an index and each segment early.
+        A recording that cannot be read raises an error. If `on_error` is given, it gets the index and the error
+        instead, and the transcript holds what came before the fault.
         """
         _require_many(audios)
         options = self._options(keywords)
@@ -193,7 +180,7 @@ class Transcriber(LoadedModel):
         on_error: OnError | None = None,
         **keywords: Unpack[Keywords],
     ) -> list[Transcript]:
-        """As `iter_transcripts`, as a list. `progress` counts the seconds of all recordings together."""
+        """As `iter_transcripts`, but returns a list. `progress` counts the seconds of all recordings together."""
         _require_many(audios)
         progress = plain_callback("progress", progress)
         on_error = plain_callback("on_error", on_error)
@@ -211,7 +198,7 @@ class Transcriber(LoadedModel):
 
         channel, keyterms, keyterm_boost, language, task, prompt: as for `transcribe`.
         partials: False gives only finals.
-        pause: the seconds of quiet that settle a phrase.
+        pause: the seconds of quiet that end a phrase.
         beam_size: for finals; 1, or 4 if there are key terms.
         """
         return self._stream(self._live_options(keywords), Block(NO_SAMPLES, checked_rate(sample_rate)), 0.0)
@@ -263,9 +250,8 @@ class Transcriber(LoadedModel):
 
     def _stream(self, options: LiveOptions, like: Block, start: float) -> Stream:
         self._scheduler.require_open()
-        return Stream(
-            Captioner(self._recognizer(options.decoding, is_live=True), options, like, start), self._scheduler
-        )
+        captioner = Captioner(self._recognizer(options.decoding, is_live=True), options, like, start)
+        return Stream(captioner, self._scheduler)
 
     def _job(self, options: Options, progress: Progress | None, is_watched: bool = False) -> Job:
         return Job(self._recognizer(options.decoding), options, self._weights_key, progress, is_watched)
@@ -280,7 +266,7 @@ class Transcriber(LoadedModel):
         recognizer = Recognizer(
             self._model, self._scheduler, self._tokenizer, decoding, prompt_tokens, key_terms, is_live
         )
-        recognizer.terms(decoding.language or UNDETERMINED)  # now, and not while somebody speaks
+        recognizer.terms(decoding.language or UNDETERMINED)  # prepares them now, not while somebody speaks
         return recognizer
 
     def _transcripts(
@@ -314,7 +300,7 @@ class Transcriber(LoadedModel):
                     translated_from=result.translated_from,
                 )
                 yield index, transcript
-                index = index + 1
+                index += 1
                 segments = []
 
 
@@ -328,7 +314,7 @@ class SegmentIterator:
     """A recording's segments, as `Transcriber.iter_segments` gives them. Dropping it stops the work."""
 
     def __init__(self, results: Generator[Segment | RecordingEnd, None, None]) -> None:
-        self.notices: list[Notice] = []  # all are here once the segments have ended
+        self.notices: list[Notice] = []  # complete once the segments have ended
         self._results = results
 
     def __iter__(self) -> Self:
@@ -347,9 +333,6 @@ class SegmentIterator:
     def close(self) -> None:
         """Stops the work."""
         self._results.close()
-
-
-# The public class of each family of speech models, and the function that picks among them.
 
 
 class _Family(Transcriber):
@@ -399,5 +382,5 @@ def load(
 
 
 def transcriber_of(file: ModelFile, language: str | None, device: Device, threads: int | None) -> Transcriber:
-    """For a file that is open already, perhaps on another machine."""
+    """Loads a model from a file that is open already, perhaps on another machine."""
     return (Whisper if file.architecture == "whisper" else Moonshine)(file, device, language, threads)

@@ -1,4 +1,4 @@
-"""What the scheduler needs of a model. Each kind of model has a runner here, and only that knows its layers."""
+"""What the scheduler needs of a model. Each kind of model has a runner here, which alone knows its layers."""
 
 from collections.abc import Collection, Iterable, Sized
 from typing import NamedTuple, Protocol
@@ -20,7 +20,7 @@ class Runner(Protocol):
 
     @property
     def in_run(self) -> Collection[RequestState]:
-        """Those that the device is being asked about. If a step raises, they are the suspects."""
+        """The requests that the device is working on. If a step raises, they are the suspects."""
 
     def has_room(self, state: RequestState) -> bool: ...
 
@@ -37,11 +37,11 @@ class Runner(Protocol):
 
 class NewRunner(Protocol):
     def __call__(self, backend: Backend, streams: Sized) -> Runner:
-        """`streams` are those that are open, and may send live requests at any moment."""
+        """Makes a runner. `streams` are the open streams, which may send live requests at any moment."""
 
 
 def run_to_end(runner: Runner, requests: Iterable[Request]) -> list[Decoded]:
-    """Steps a runner without a scheduler. The requests have one priority."""
+    """Steps a runner without a scheduler. The requests must be all live, or all not live."""
     states = [RequestState(request, Wakeups()) for request in requests]
     answers: dict[RequestState, Decoded] = {}
     for state in states:

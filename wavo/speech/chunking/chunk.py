@@ -1,4 +1,4 @@
-"""A stretch of a recording, with the voice detector's verdict on it."""
+"""A stretch of a recording, with each VAD frame's loudness and probability of speech."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def vad_frames(seconds: float) -> int:
     return round(seconds * SAMPLE_RATE / VAD_FRAME)
 
 
-CLEAR_SPEECH = vad_frames(0.6)  # enough to be missed
+CLEAR_SPEECH = vad_frames(0.6)  # this much speech is a loss if it gives no words
 _PAUSE = vad_frames(0.3)
 _PAUSE_WINDOW = np.hanning(2 * _PAUSE + 1)
 _SHORTEST_HALF = vad_frames(1.0)
@@ -32,8 +32,8 @@ _DITHER_DECIBELS = 20 * math.log10(_DITHER)
 class Chunk:
     offset: int  # samples before it in the recording
     samples: Floats
-    voice: Floats  # the probability of speech in each VAD frame; zeros if nothing judged it
-    decibels: Floats  # of each whole VAD frame that was judged
+    voice: Floats  # the probability of speech in each VAD frame; zeros or empty if the VAD did not run
+    decibels: Floats  # of each whole VAD frame; empty in a single pass
     speaker: str | None = None
     overlap: int = 0  # VAD frames at its end with which the next chunk begins
 
@@ -51,12 +51,12 @@ class Chunk:
 
     @property
     def own_end(self) -> float:
-        """Where the next chunk may begin."""
+        """The end without the overlap, which is where the next chunk may begin."""
         return self.start + (len(self.voice) - self.overlap) * VAD_FRAME / SAMPLE_RATE if self.overlap else self.end
 
     @property
     def is_silent(self) -> bool:
-        """Digitally so: dither is all that it holds."""
+        """Whether the chunk is digital silence, with at most dither."""
         return self.decibels.max(initial=-math.inf) < _DITHER_DECIBELS and float(np.ptp(self.samples)) < _DITHER
 
     @property
@@ -65,11 +65,11 @@ class Chunk:
 
     @property
     def is_trimmed(self) -> bool:
-        """A chunk has margins, so one that is this short, and ends in speech, was cut to its word by somebody else."""
+        """Whether the input was cropped to one word: the chunk is very short, and lacks the usual quiet margin."""
         return self.seconds < _TRIMMED_SECONDS and (not self.voice.any() or self.voice[-_PAUSE // 2 :].max() > SURE)
 
     def part(self, first: int, stop: int | None = None) -> Chunk:
-        """VAD frames [first, stop)."""
+        """The chunk of VAD frames [first, stop)."""
         samples = self.samples[first * VAD_FRAME : None if stop is None else stop * VAD_FRAME]
         offset = self.offset + min(first * VAD_FRAME, len(self.samples))
         voice = self.voice[first:stop]
@@ -77,8 +77,8 @@ class Chunk:
         return Chunk(offset, samples, voice, self.decibels[first:stop], self.speaker, overlap)
 
     def no_speech_probabilities(self, spans: Sequence[tuple[float, float]]) -> list[float]:
-        """Between each two times, in seconds of the chunk; 0 if nothing judged it."""
-        voice = self.voice.tolist()  # NumPy is slower for a word's few
+        """For each span, in seconds of the chunk, the probability that it has no speech; 0 if the VAD did not run."""
+        voice = self.voice.tolist()  # NumPy is slower for the few VAD frames of a word
         highest = [max(voice[max(vad_frames(start) - 1, 0) : vad_frames(end) + 1], default=0.0) for start, end in spans]
         return [round(1 - each, 4) if each else 0.0 for each in highest]
 
@@ -93,7 +93,7 @@ class Chunk:
         return first + int(around[first:stop].argmin())
 
     def halves(self) -> list[Chunk]:
-        """Cut at the best pause near the middle; or whole, if it is too short for that."""
+        """The two parts on either side of the best pause near the middle; or the whole chunk, if it is too short."""
         count = len(self.voice)
         edge = max(_SHORTEST_HALF, count // 4)
         if count <= 2 * edge:
@@ -103,22 +103,21 @@ class Chunk:
 
 
 def decibels_of(samples: Floats) -> Floats:
-    """Of each whole VAD frame."""
+    """The loudness of each whole VAD frame."""
     grid = samples[: len(samples) // VAD_FRAME * VAD_FRAME].reshape(-1, VAD_FRAME)
-    variance = np.vecdot(grid, grid) / VAD_FRAME - np.square(
-        np.einsum("ij->i", grid) / VAD_FRAME
-    )  # `var` would copy it
+    mean = np.einsum("ij->i", grid) / VAD_FRAME
+    variance = np.vecdot(grid, grid) / VAD_FRAME - np.square(mean)  # `np.var` would copy the samples
     decibels: Floats = 10 * np.log10(np.maximum(variance, 0) + 1e-12)
     return decibels
 
 
 def level_of(decibels: Floats) -> float:
-    """That of the loud VAD frames, which are the vowels if it is speech."""
+    """The 90th percentile of the VAD frames' loudness. In speech, that is the level of the vowels."""
     return float(np.sort(decibels)[len(decibels) * 9 // 10]) if len(decibels) else -math.inf
 
 
 def with_edges(values: Floats, count: int) -> Floats:
-    """Its first and last are repeated so many times. `np.pad` takes ten times as long."""
+    """Pads each end with `count` copies of its value. `np.pad` takes ten times as long."""
     return np.concatenate([values[:1].repeat(count), values, values[-1:].repeat(count)])
 
 

@@ -1,4 +1,4 @@
-"""Cuts audio, as it comes, into chunks that the model reads well, and drops what is surely not speech."""
+"""Cuts audio, as it comes, into chunks that the model decodes well, and drops what is surely not speech."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -13,22 +13,22 @@ from wavo.speech.chunking.chunk import Chunk, decibels_of, stretches, vad_frames
 from wavo.speech.chunking.vad import POSSIBLE, SURE, VoiceDetector
 
 _SHORT_PHRASE = vad_frames(1.0)
-_SPARE = 3  # the buffer is so many times as long as its samples, so that they are seldom moved
+_SPARE = 3  # a new buffer is this many times as long as its samples, so that they are seldom moved
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
-    """Lengths are in the detector's VAD frames."""
+    """Where to cut. Lengths are in VAD frames."""
 
-    block: int  # judged at once: a fixed number, so that the way the audio arrives cannot change a result
-    least_speech: int  # sure VAD frames; fewer are a click or a cough
+    block: int  # scored by the VAD at once: a fixed number, so that the way the audio arrives cannot change a result
+    least_speech: int  # VAD frames above SURE; fewer are a click or a cough
     gap: int  # a pause that ends a chunk
-    gap_after_short: int  # a word or two is read badly alone
-    lead: int  # kept before speech, since the detector is late
-    tail: int  # kept after speech, since the detector is deaf to soft endings
+    gap_after_short: int  # the same after a word or two, which decode badly alone
+    lead: int  # kept before speech, since the VAD is late
+    tail: int  # kept after speech, since the VAD misses soft endings
     rest: int  # a cut in unbroken speech leaves at least this much after it
-    earliest_cut: float  # as a share of the latest
-    overlap: int  # the next chunk begins again at the best pause between half of this and all of it before a cut
+    earliest_cut: float  # as a share of the latest possible cut
+    overlap: int  # the next chunk begins at the best pause between `overlap` and `overlap / 2` before a cut
 
 
 # Context helps the model, so a recording keeps short pauses inside its chunks. A listener wants each phrase soon.
@@ -65,9 +65,8 @@ def recording_rules(model: SpeechModel, overlaps: bool) -> Rules:
 def live_rules(pause: float | None) -> Rules:
     if pause is None:
         return LIVE
-    return replace(
-        LIVE, gap=vad_frames(pause), gap_after_short=vad_frames(pause), tail=min(LIVE.tail, vad_frames(pause))
-    )
+    gap = vad_frames(pause)
+    return replace(LIVE, gap=gap, gap_after_short=gap, tail=min(LIVE.tail, gap))
 
 
 class _Speech(NamedTuple):
@@ -80,26 +79,28 @@ class _Speech(NamedTuple):
 
 
 class Chunker:
-    """`add` audio, and take each `next_chunk`. A chunk is offered again until it is released, so none can be lost."""
+    """Cuts one channel: `add` audio, then take each `next_chunk`. A chunk is offered again until it is released.
+
+    So an exception cannot lose a chunk. `offset` is the number of the recording's samples before the first one added.
+    """
 
     def __init__(self, rules: Rules, longest_seconds: float, vad: bool = True, offset: int = 0) -> None:
-        """`offset` is how many samples of the recording come before the first that it gets."""
         self._rules = rules
         self._longest = vad_frames(longest_seconds)
         self._detector = VoiceDetector() if vad else None
-        self._buffer = NO_SAMPLES  # the samples that are held, then those not yet judged, then room for more
-        self._judged = self._filled = 0  # places in it
-        self._held = Chunk(offset, NO_SAMPLES, NO_SAMPLES, NO_SAMPLES)
-        self._found: tuple[Floats, _Speech | None] = NO_SAMPLES, None  # the first speech in these verdicts
+        self._buffer = NO_SAMPLES  # the held samples, then those that the VAD has yet to score, then room for more
+        self._scored = self._filled = 0  # where the first two parts of the buffer end
+        self._held = Chunk(offset, NO_SAMPLES, NO_SAMPLES, NO_SAMPLES)  # scored, but not yet released or dropped
+        self._speech_cache: tuple[Floats, _Speech | None] = NO_SAMPLES, None  # VAD scores, and their first speech
         self._is_ended = False
 
     @property
     def settled_seconds(self) -> float:
-        """All before this time has been released or dropped."""
+        """The time before which all audio has been released or dropped."""
         return self._held.start
 
     @property
-    def judged_seconds(self) -> float:
+    def scored_seconds(self) -> float:
         return self._held.end
 
     @property
@@ -115,12 +116,12 @@ class Chunker:
         return bool(speech and speech.is_pausing)
 
     def add(self, samples: Floats) -> None:
-        """What is in the buffer is never overwritten, since chunks are views of it."""
+        """Appends samples. Nothing in the buffer is ever overwritten, since chunks are views of it."""
         if self._filled + len(samples) > len(self._buffer):
-            kept = self._buffer[self._judged - len(self._held.samples) : self._filled]
+            kept = self._buffer[self._scored - len(self._held.samples) : self._filled]
             self._buffer = np.empty(_SPARE * (len(kept) + len(samples)), np.float32)
             self._buffer[: len(kept)] = kept
-            self._judged = len(self._held.samples)
+            self._scored = len(self._held.samples)
             self._filled = len(kept)
         self._buffer[self._filled : self._filled + len(samples)] = samples
         self._filled += len(samples)
@@ -131,28 +132,29 @@ class Chunker:
     def next_chunk(self) -> Chunk | None:
         """The first chunk that no later audio could change, if there is one yet."""
         while not (chunk := self._settled_chunk()):
-            if not self._judge_block():
+            if not self._score_block():
                 return None
         return chunk
 
     def release(self, chunk: Chunk) -> None:
-        self._held = self._held.part((chunk.offset - self._held.offset) // VAD_FRAME + len(chunk.voice) - chunk.overlap)
+        first = (chunk.offset - self._held.offset) // VAD_FRAME
+        self._held = self._held.part(first + len(chunk.voice) - chunk.overlap)
 
-    def _judge_block(self) -> bool:
+    def _score_block(self) -> bool:
         size = self._rules.block * VAD_FRAME
-        samples = self._buffer[self._judged : self._filled][:size]
+        samples = self._buffer[self._scored : self._filled][:size]
         held = self._held
         if len(samples) < (1 if self._is_ended else size):
             return False
-        no_verdict = np.zeros(-(-len(samples) // VAD_FRAME), np.float32)
-        voice = self._detector.probabilities(samples) if self._detector else no_verdict
+        without_vad = np.zeros(-(-len(samples) // VAD_FRAME), np.float32)
+        voice = self._detector.probabilities(samples) if self._detector else without_vad
         self._held = Chunk(
             held.offset,
-            self._buffer[self._judged - len(held.samples) : self._judged + len(samples)],
+            self._buffer[self._scored - len(held.samples) : self._scored + len(samples)],
             np.concatenate([held.voice, voice]),
             np.concatenate([held.decibels, decibels_of(samples)]),
         )
-        self._judged += len(samples)
+        self._scored += len(samples)
         return True
 
     def _settled_chunk(self) -> Chunk | None:
@@ -164,8 +166,8 @@ class Chunker:
                 self._held = self._held.part(len(self._held.voice) - lookback)
             return None
         length = speech.stop - speech.first
-        is_all_judged = self._is_ended and self._judged == self._filled
-        if not (speech.has_ended or is_all_judged or length >= self._longest + rules.rest):
+        is_all_scored = self._is_ended and self._scored == self._filled
+        if not (speech.has_ended or is_all_scored or length >= self._longest + rules.rest):
             return None
         audio = self._held.part(speech.first)
         return audio.part(0, length) if length <= self._longest else self._cut(audio, length)
@@ -176,13 +178,14 @@ class Chunker:
         latest = max(min(self._longest, length - rules.rest), self._longest // 2 + 1)
         cut = audio.quietest(int(latest * rules.earliest_cut), latest)
         most = min(rules.overlap, cut // 4)
-        return replace(audio.part(0, cut), overlap=most and cut - audio.quietest(cut - most, cut - most // 2))
+        overlap = cut - audio.quietest(cut - most, cut - most // 2) if most else 0
+        return replace(audio.part(0, cut), overlap=overlap)
 
     def _first_speech(self) -> _Speech | None:
-        """A stream asks several times for each VAD frame."""
-        if self._found[0] is not self._held.voice:
-            self._found = self._held.voice, self._find_speech()
-        return self._found[1]
+        """The first speech in the held audio. It is cached, since a stream asks several times for each VAD frame."""
+        if self._speech_cache[0] is not self._held.voice:
+            self._speech_cache = self._held.voice, self._find_speech()
+        return self._speech_cache[1]
 
     def _find_speech(self) -> _Speech | None:
         rules = self._rules
@@ -200,8 +203,7 @@ class Chunker:
             if not (has_ended or is_latest):
                 continue
             if (voice[first:stop] > SURE).sum() >= rules.least_speech:
-                return _Speech(
-                    max(first - rules.lead, 0), stop + min(rules.tail, pause), pause >= rules.tail, has_ended
-                )
+                is_pausing = pause >= rules.tail
+                return _Speech(max(first - rules.lead, 0), stop + min(rules.tail, pause), is_pausing, has_ended)
             first, voiced = None, 0
         return None

@@ -16,18 +16,17 @@ from wavo.speech.chunking.reader import NOT_YET, ChunkReader, Cut
 from wavo.speech.options import Options
 from wavo.speech.recognize.recognizer import Recognizer
 
-# Runs a generator on a thread of its own, a little ahead of its reader.
-
 T = TypeVar("T")
+RUNS_AHEAD = 2  # encoder runs' worth of chunks to have ready, so that the encoder never waits
 _EXIT_SECONDS = 0.2
 
 _abandoned: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
-class Prefetch(Generic[T]):
-    """An iterator that never waits: it gives NOT_YET until the next item is there, and `on_item` tells when that is.
+class _Prefetch(Generic[T]):
+    """Runs an iterable on a thread, up to `ahead` items ahead. The item in use counts as one of those.
 
-    With an `ahead` of 1, an item is made only once the reader has finished with the one before.
+    `next` never waits: it gives NOT_YET until an item is ready, and `on_item` is called when one is.
     """
 
     def __init__(self, items: Iterable[T], ahead: int, on_item: Callable[[], object]) -> None:
@@ -40,7 +39,7 @@ class Prefetch(Generic[T]):
         self._thread = threading.Thread(target=self._produce, args=(items, on_item), name="wavo-reader", daemon=True)
         self._thread.start()
 
-    def __iter__(self) -> "Prefetch[T]":
+    def __iter__(self) -> "_Prefetch[T]":
         return self
 
     def __next__(self) -> T:
@@ -57,13 +56,13 @@ class Prefetch(Generic[T]):
         return item
 
     def close(self) -> None:
-        """It does not wait, since the generator may be blocked on a pipe."""
+        """Tells the thread to stop, without waiting for it, since the iterable may be blocked on a pipe."""
         self._is_closed = True
         self._permits.put(None)
         _abandoned.add(self._thread)
 
     def _produce(self, items: Iterable[T], on_item: Callable[[], object]) -> None:
-        """A generator that is busy for long may give NOT_YET now and then, so that it can be closed."""
+        """The thread's loop. An iterable that is busy for long may yield NOT_YET now and then, to let it stop."""
         try:
             remaining = iter(items)
             self._permits.get()
@@ -79,16 +78,13 @@ class Prefetch(Generic[T]):
 
 @atexit.register
 def _before_exit() -> None:
-    """A generator may be in the voice detector's kernels, whose code the interpreter is about to free."""
+    """Waits briefly for closed threads. One may be in the VAD's kernels, whose code is about to be freed."""
     for thread in list(_abandoned):
         thread.join(_EXIT_SECONDS)
 
 
-RUNS_AHEAD = 2  # of the encoder, so that it never waits for a chunk
-
-
 class Lasting:
-    """Recordings that stay as they are when the next is asked for, as those in a list do.
+    """Marks an iterable whose recordings stay valid when the next is asked for, as those in a list do.
 
     Any other iterable may close its file or refill its array then, so each of its recordings is read to the end first.
     """
@@ -103,45 +99,45 @@ class Lasting:
 class Reading(NamedTuple):
     chunk_reader: ChunkReader
     cuts: Iterator[Cut]  # it gives NOT_YET where it would have to wait
-    may_overlap: bool  # with the reading of the next recording
+    may_overlap: bool  # whether the next recording may be read at the same time
 
     @property
     def is_on_thread(self) -> bool:
-        return isinstance(self.cuts, Prefetch)
+        return isinstance(self.cuts, _Prefetch)
 
     def close(self) -> None:
-        if isinstance(self.cuts, Prefetch):
+        if isinstance(self.cuts, _Prefetch):
             self.cuts.close()
 
 
 class ReadAhead:
     def __init__(self, audios: Iterable[Audio], recognizer: Recognizer, options: Options, may_be_slow: bool) -> None:
-        """`audios` that may be slow are taken from on a thread."""
+        """If `may_be_slow`, `audios` is iterated on a thread of its own."""
         self._recognizer = recognizer
         self._options = options
         self._are_lasting = isinstance(audios, Lasting | Sequence)
         self._wake: Callable[[], None] = lambda: recognizer.wakeups.put(None)
-        self._audios = Prefetch(audios, 1, self._wake) if may_be_slow else iter(audios)
+        self._audios = _Prefetch(audios, 1, self._wake) if may_be_slow else iter(audios)
         self._open: collections.deque[Reading] = collections.deque()
-        self._is_listed = False
-        self.failure: Exception | None = None  # of the list itself
+        self._is_exhausted = False
+        self.failure: Exception | None = None  # raised by `audios` itself
 
     @property
     def are_done(self) -> bool:
-        return self._is_listed and not self._open
+        return self._is_exhausted and not self._open
 
     def first(self) -> Reading | None:
-        """That of the next recording, if it has come. Also opens as many after it as are worth reading at once."""
-        while not self._is_listed and self._may_open_another():
+        """Returns the next recording's reading, if it has come. Also starts as many later ones as are worthwhile."""
+        while not self._is_exhausted and self._may_open_another():
             try:
                 audio = next(self._audios)
             except Exception as error:
-                self._is_listed = True
+                self._is_exhausted = True
                 self.failure = None if isinstance(error, StopIteration) else error
                 break
             if audio is NOT_YET:
                 break
-            self._open.append(self._reader_of(audio))
+            self._open.append(self._start_reading(audio))
         return self._open[0] if self._open else None
 
     def finish_first(self) -> None:
@@ -150,7 +146,7 @@ class ReadAhead:
     def close(self) -> None:
         for reader in self._open:
             reader.close()
-        if isinstance(self._audios, Prefetch):
+        if isinstance(self._audios, _Prefetch):
             self._audios.close()
 
     def _may_open_another(self) -> bool:
@@ -158,16 +154,14 @@ class ReadAhead:
             return True
         return self._open[-1].may_overlap and len(self._open) < self._recognizer.scheduler.placement.readers
 
-    def _reader_of(self, audio: Audio) -> Reading:
+    def _start_reading(self, audio: Audio) -> Reading:
         model = self._recognizer.model
         chunk_reader = ChunkReader(audio, model, self._options)
-        if (
-            isinstance(audio, Iterator) and not chunk_reader.recording.is_file
-        ):  # the caller's own code stays on its thread
+        if isinstance(audio, Iterator) and not chunk_reader.recording.is_file:  # the caller's code stays on its thread
             return Reading(chunk_reader, chunk_reader.cuts(), may_overlap=False)
         run_samples = self._recognizer.scheduler.budget.encoder_frames * model.encoder.frame_samples
         ahead = math.ceil(RUNS_AHEAD * run_samples / (model.longest_chunk * SAMPLE_RATE)) + 1
         # One open file, or one pipe, may be listed twice.
         is_pipe = isinstance(audio, str | os.PathLike) and not os.path.isfile(audio)  # noqa: PTH113
         may_overlap = self._are_lasting and not (hasattr(audio, "read") or is_pipe)
-        return Reading(chunk_reader, Prefetch(chunk_reader.cuts(), ahead, self._wake), may_overlap)
+        return Reading(chunk_reader, _Prefetch(chunk_reader.cuts(), ahead, self._wake), may_overlap)

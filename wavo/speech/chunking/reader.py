@@ -1,4 +1,4 @@
-"""Reads one recording, a little at a time, into chunks."""
+"""Reads one recording, a little at a time, into chunks, and notices when its channels hold different voices."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,16 +19,26 @@ from wavo.speech.chunking.chunker import Chunker, recording_rules
 from wavo.speech.chunking.vad import VoiceDetector
 from wavo.speech.options import Options
 
-NOT_YET: Any = object()  # in place of an item that is slow to come
+NOT_YET: Any = object()  # yielded in place of an item that is not ready
+
+_LEAD = 10 ** (9 / 10)  # 9 dB: one voice at two microphones differs by less, or always in the same way
+_FAINTEST_POWER = 1e-7
+_CERTAIN = 0.9  # a probability of speech
+_LEAST_LEAD = vad_frames(0.1)  # for which a channel must be the louder in one block, to be worth running the VAD
+_LEAST_SPEECH = vad_frames(0.25)
+_SHARED = 0.9  # of the correlation that two equal channels have
+_PROBES = 64  # samples of a VAD frame that its power is taken from
 
 
 class Cut(NamedTuple):
+    """The next chunk, or with none, only the news that cutting has moved on."""
+
     chunk: Chunk | None
     seconds: float  # all before this time has now been given as chunks, or dropped
 
 
 class ChunkReader:
-    """A fault in the recording only ends it, so that what came before is transcribed."""
+    """Decodes, mixes and cuts a recording. An error only ends it early, so that what came before is transcribed."""
 
     def __init__(self, audio: Audio, model: SpeechModel, options: Options) -> None:
         self.recording = Recording(
@@ -42,28 +52,27 @@ class ChunkReader:
         self.error: AudioError | None = None
         self._model = model
         self._options = options
-        self._crosstalk = Crosstalk() if options.vad and not options.single_pass and not options.channel else None
+        self._voice_check = _VoiceCheck() if options.vad and not options.single_pass and not options.channel else None
         # Two translations of an overlap have no word in common at which to be joined.
         self._rules = recording_rules(model, overlaps=not options.decoding.translates)
         self._position = 0  # how far it has been read, in samples
         self._seconds_cut = 0.0
 
     def cuts(self) -> Iterator[Cut]:
-        """Gives NOT_YET several times a second, so that its caller is never held up by silence or a slow pipe."""
+        """Yields the cuts, and NOT_YET several times a second, so that silence or a slow pipe holds up no caller."""
         yield from self._whole() if self._options.single_pass else self._at_pauses()
         yield Cut(None, self._position / SAMPLE_RATE)
 
     def notices(self, speakers: set[str | None]) -> list[Notice]:
-        """Once it is done, given who was heard in it."""
+        """The notices about a recording that has been read to its end. `speakers` are those who have segments."""
         notices = self.recording.notices
-        voices = self._crosstalk.voices if self._crosstalk else []
+        voices = self._voice_check.voices if self._voice_check else []
         if len(voices) > 1 and not self._options.split_channels:
             message = f"channels {voices[0]} and {voices[1]} hold different voices"
             notices.add(NoticeKind.CHANNELS, message, remedy={"split_channels": True})
-        if len(speakers) > 1 and self._crosstalk and self._crosstalk.is_alike:
-            notices.add(
-                NoticeKind.CHANNELS, "the channels hold the same sound, so every speaker may have the same words"
-            )
+        if len(speakers) > 1 and self._voice_check and self._voice_check.is_alike:
+            message = "the channels hold the same sound, so every speaker may have the same words"
+            notices.add(NoticeKind.CHANNELS, message)
         seconds = self._position / SAMPLE_RATE
         span = min(self._options.start, seconds), seconds
         return notices.take(*span) + ([] if speakers or self.error else [no_speech(*span)])
@@ -71,9 +80,8 @@ class ChunkReader:
     def _at_pauses(self) -> Iterator[Cut]:
         chunkers: list[Chunker] = []
         for gap, mixes in self._mixes():
-            if mixes and (
-                len(mixes) != len(chunkers) or gap > self._rules.gap * VAD_FRAME
-            ):  # it would end a chunk anyway
+            is_long_gap = gap > self._rules.gap * VAD_FRAME  # it would end a chunk anyway, so it need not be filled
+            if mixes and (len(mixes) != len(chunkers) or is_long_gap):
                 yield from self._ended(chunkers)
                 offset = self._position - len(mixes[0])
                 gap = 0
@@ -97,7 +105,8 @@ class ChunkReader:
                 samples = room_for(len(chunk.samples))  # a view would keep alive all that it was cut from
                 samples[:] = chunk.samples
                 yield Cut(replace(chunk, samples=samples, speaker=self._speaker(index)), self._seconds_cut)
-        if (seconds := min((each.settled_seconds for each in chunkers), default=0.0)) > self._seconds_cut:
+        seconds = min((chunker.settled_seconds for chunker in chunkers), default=0.0)
+        if seconds > self._seconds_cut:
             self._seconds_cut = seconds
             yield Cut(None, seconds)
 
@@ -134,24 +143,16 @@ class ChunkReader:
 
     def _blocks(self) -> Iterator[Block]:
         for block in self.recording.blocks():
-            if self._crosstalk:
-                self._crosstalk.add(block)
+            if self._voice_check:
+                self._voice_check.add(block)
             yield block
 
 
-# Notices when channels hold different people, whom a mix would garble.
+class _VoiceCheck:
+    """Finds channels that hold different people, whom a mix would garble.
 
-_LEAD = 10 ** (9 / 10)  # in power: one voice at two microphones differs by less, or always in the same way
-_FAINTEST_POWER = 1e-7
-_CERTAIN = 0.9  # a probability of speech
-_LEAST_LEAD = vad_frames(0.1)  # in one block, to be worth the detector's time
-_LEAST_SPEECH = vad_frames(0.25)
-_SHARED = 0.9  # of the correlation that two equal channels have
-_PROBES = 64  # samples of a VAD frame that its power is taken from
-
-
-class Crosstalk:
-    """A channel has a voice of its own if it holds speech while it is far louder than every other."""
+    A channel has a voice of its own if it holds speech while it is far louder than every other.
+    """
 
     def __init__(self) -> None:
         self._detectors: dict[int, VoiceDetector] = {}
@@ -160,7 +161,7 @@ class Crosstalk:
 
     @property
     def voices(self) -> list[int]:
-        """The channels, counted from 1. It stops looking at two."""
+        """The channels with a voice of their own, counted from 1. The search stops once two are found."""
         return sorted(channel + 1 for channel, count in self._own_speech.items() if count >= _LEAST_SPEECH)
 
     def add(self, block: Block) -> None:
@@ -189,7 +190,7 @@ class Crosstalk:
 
 
 def _has_centred_sound(probes: Floats, power: Floats) -> bool:
-    """As a voice has in a stereo mix, where an instrument may still make either side the louder."""
+    """Whether the two loudest channels share a sound, as in a stereo mix where an instrument makes one side louder."""
     second, first = np.argsort(power.sum(axis=1))[-2:]
     shared = np.abs(np.vecdot(probes[first], probes[second])) / _PROBES
     return bool((2 * shared > _SHARED * (power[first] + power[second]) + _FAINTEST_POWER).sum() >= _LEAST_LEAD)

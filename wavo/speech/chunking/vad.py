@@ -1,4 +1,4 @@
-"""Voice detection on a stream, at any level and offset. It always runs on the CPU."""
+"""Voice activity detection (VAD) on a stream, at any level and DC offset. It always runs on the CPU."""
 
 import functools
 import math
@@ -16,43 +16,43 @@ SURE, POSSIBLE = 0.5, 0.25  # speech begins above the first probability, and las
 CERTAIN = 0.95
 
 _TARGET_RMS = 0.1
-_QUIETEST_RMS = 3e-4  # no sound is raised by more than brings this to the target
-# Silero listens for a voice's fundamental, which a telephone cuts off. A lower gain below zero makes it anew.
+_LEAST_RMS = 3e-4  # the floor of the tracked peak, which limits the gain
+# The gain of negative samples. This distortion restores the fundamental, which Silero needs and a telephone cuts off.
 _LOPSIDED = 0.55
-_RELEASE = 0.07  # how fast the level's logarithm falls in a VAD frame: 19 dB a second, for a quiet reply's sake
+_RELEASE = 0.07  # the fall of the peak's logarithm in a VAD frame: 19 dB a second, so that a quiet reply is found
 _ONE_ROW = frozen(table(1))
 
 
 class VoiceDetector:
-    """Silero misses quiet speech that Moonshine still reads, so its input follows the recent peak level."""
+    """Silero, with its input levelled by the recent peak. Otherwise it misses quiet speech that Moonshine decodes."""
 
     def __init__(self) -> None:
         self._context: Floats | None = None
-        self._peak = np.full((1, 1), math.log(_QUIETEST_RMS), np.float32)
+        self._peak = np.full((1, 1), math.log(_LEAST_RMS), np.float32)
         self._state = FIRST_STATE
 
     def probabilities(self, samples: Floats) -> Floats:
-        """Only the last samples of a stream may end inside a VAD frame."""
+        """Each VAD frame's probability of speech. Only a stream's last call may end inside a VAD frame."""
         context = np.full(CONTEXT, samples[0]) if self._context is None else self._context
-        heard = np.concatenate([context, samples, np.full(-len(samples) % VAD_FRAME, samples[-1])])
-        self._context = heard[-CONTEXT:].copy()
+        padded = np.concatenate([context, samples, np.full(-len(samples) % VAD_FRAME, samples[-1])])
+        self._context = padded[-CONTEXT:].copy()
         idle = _idle_networks(os.getpid())
         try:
             network = idle.pop()
         except IndexError:
             network = _Network()
-        probabilities, self._peak, self._state = network.run(heard, self._peak, self._state)
+        probabilities, self._peak, self._state = network.run(padded, self._peak, self._state)
         idle.append(network)
         return probabilities
 
 
 def voice_in(stretch: Floats) -> Floats:
-    """Each VAD frame's probability, to a detector that has heard nothing else."""
+    """Each VAD frame's probability of speech, from a new detector that no earlier audio has influenced."""
     return VoiceDetector().probabilities(stretch)
 
 
 class _Network:
-    """It holds no state between runs, and serves one thread at a time."""
+    """The compiled levelling and Silero. It holds no state between runs, and serves one thread at a time."""
 
     def __init__(self) -> None:
         self._samples = Tensor(Rows(dense=True), CONTEXT)
@@ -61,9 +61,7 @@ class _Network:
         self._peak = Tensor(Rows(), 1, tape)
         Store(self._peak_cache)(self._peak)
         windows = Tensor(Rows(dense=True), WINDOW, tape)
-        record(
-            Level(windows, self._samples, self._peak_cache, VAD_FRAME, _LOPSIDED, _RELEASE, _QUIETEST_RMS, _TARGET_RMS)
-        )
+        record(Level(windows, self._samples, self._peak_cache, VAD_FRAME, _LOPSIDED, _RELEASE, _LEAST_RMS, _TARGET_RMS))
         self._silero = Silero(windows)
         outputs = [self._silero.logits, self._silero.final, gather(self._peak_cache, 1, self._peak.rows, tape)]
         backend = open_cpu(threads=1)
@@ -71,7 +69,7 @@ class _Network:
         self._program = backend.compile(tape, outputs)
 
     def run(self, samples: Floats, peak: Floats, state: Floats) -> tuple[Floats, Floats, Floats]:
-        """From a context and whole VAD frames: their probabilities, and the peak and the LSTM's state after them."""
+        """Returns the VAD frames' probabilities, and the new peak and LSTM state. `samples` begin with a context."""
         rows = samples.reshape(-1, CONTEXT)
         tables = self._silero.tables(len(samples) // VAD_FRAME)
         tables |= {self._samples.rows: plain(len(rows)), self._peak.rows: _ONE_ROW}
@@ -82,5 +80,5 @@ class _Network:
 
 @functools.cache
 def _idle_networks(process: int) -> list[_Network]:
-    """There are as many as have ever been needed at once. A forked child makes its own."""
+    """The pool of networks that are not in use. It is keyed by process, so that a forked child has its own."""
     return []

@@ -25,15 +25,22 @@ from wavo.speech.words import segments
 from wavo.speech.words.segments import with_capitals
 
 STREAM_NAME = "the stream"
-_BLOCK_SECONDS = 0.016  # mixing and resampling go by fixed blocks, so the caller's cannot change a result
-_PARTIAL_SECONDS = 0.38
+_BLOCK_SECONDS = 0.016  # mixing and resampling go by fixed blocks, so the caller's block size cannot change a result
+_PARTIAL_SECONDS = 0.38  # the least audio between two partials
+_CONTEXT_SECONDS, _LEAST_CONTEXT_SECONDS = 4.0, 1.5
+_ENOUGH_SECONDS = 8.0  # of a phrase and its context together; more gains no words, and delays the final
+_FORGOTTEN_AFTER = 2.0  # seconds of quiet, after which earlier speech is no context
+_OTHER_VOICE_DECIBELS = 10  # if a phrase and its context differ by more, the model skips the quieter
 
 
 class Captioner:
-    """Audio is let go only once its events are stored, so after an exception `catch_up` can simply be called again."""
+    """Turns a stream's audio into events.
+
+    Audio is released only once its events are stored, so after an exception `catch_up` can simply be called again.
+    """
 
     def __init__(self, recognizer: Recognizer, options: LiveOptions, like: Block, start: float) -> None:
-        """The audio has the rate and the layout of `like`, and its clock begins at `start`."""
+        """Expects audio with the rate and the channels of `like`, whose clock begins at `start`."""
         self._recognizer = recognizer
         self._like = like
         self._gives_partials = options.partials
@@ -41,10 +48,10 @@ class Captioner:
         self._mono = Mono16k(STREAM_NAME, options.channel)
         longest = recognizer.model.longest_chunk
         self._chunker = Chunker(live_rules(options.pause), longest, offset=round(start * SAMPLE_RATE))
-        self._history = History(recognizer.model, is_growing=bool(recognizer.growing_to))
+        self._history = _History(recognizer.model, is_growing=bool(recognizer.growing_to))
         self._unmixed = np.zeros((0, 1), np.float32)
         self._draft: Sequence[int] = ()  # the last guess at the phrase in progress
-        self._read_ahead: tuple[Chunk, list[Hypothesis]] | None = None
+        self._last_decoded: tuple[Chunk, list[Hypothesis]] | None = None
         self._partial_at = start
         self._is_partial_shown = False
         self._events: list[Event] = []
@@ -54,7 +61,7 @@ class Captioner:
         self.language_id = LanguageId(recognizer)
 
     def add(self, blocks: Sequence[Floats]) -> None:
-        """Each is [frames, channels], at the stream's own rate."""
+        """Queues blocks of [frames, channels], at the stream's own rate."""
         if parts := [samples for samples in (self._unmixed, *blocks) if len(samples)]:
             self._unmixed = np.concatenate(parts)
 
@@ -63,15 +70,15 @@ class Captioner:
         while len(self._unmixed) >= (1 if is_last else size):
             self._chunker.add(self._mono.push(self._like._replace(samples=self._unmixed[:size])))
             self._unmixed = self._unmixed[size:]
-            self._settle()
+            self._emit_finals()
         if is_last:
             self._chunker.add(self._mono.flush())
             self._chunker.end()
-        self._settle()
+        self._emit_finals()
         phrase = self._chunker.phrase
         self.phrase_start = phrase.start if phrase else None
         if phrase:
-            self._follow(phrase)
+            self._follow_phrase(phrase)
 
     def take_events(self) -> list[Event]:
         events = self._events + self._partial
@@ -79,12 +86,12 @@ class Captioner:
         self._partial = []
         return events
 
-    def _settle(self) -> None:
+    def _emit_finals(self) -> None:
         while chunk := self._chunker.next_chunk():
-            hypotheses = self._read(chunk)
+            hypotheses = self._decode_final(chunk)
             self._events += self._finals(hypotheses)
             self._chunker.release(chunk)
-            self._read_ahead = None
+            self._last_decoded = None
             self._draft = ()
             self._is_partial_shown = False
             self._partial = []
@@ -93,18 +100,18 @@ class Captioner:
                 self.language_id.add(hypothesis)
                 hypothesis.note_losses(self.notices)
 
-    def _follow(self, phrase: Chunk) -> None:
-        """When the speaker pauses, the final is computed at once, to be sent if the pause holds.
+    def _follow_phrase(self, phrase: Chunk) -> None:
+        """Makes a partial if one is due. At a pause, also decodes the final early, to be sent if the pause holds.
 
-        Half of all pauses do not, so that is only for time which no other stream needs.
+        Half of all pauses do not hold, so that is done only while no other stream has work.
         """
-        may_read_ahead = self._chunker.is_pausing and not self._recognizer.scheduler.has_live_work
-        hypotheses = self._read(phrase) if may_read_ahead else []
-        now = self._chunker.judged_seconds
+        may_decode_early = self._chunker.is_pausing and not self._recognizer.scheduler.has_live_work
+        hypotheses = self._decode_final(phrase) if may_decode_early else []
+        now = self._chunker.scored_seconds
         if not self._gives_partials or now - self._partial_at < _PARTIAL_SECONDS:
             return
         if len(hypotheses) != 1:
-            # An encoder that works bit by bit has the context already. For any other it is not worth the wait.
+            # An incremental encoder has encoded the context already. For any other, it is not worth the wait.
             context = self._history.context_for(phrase) if self._recognizer.growing_to else Context()
             attempt = Attempt(phrase, is_aligned=False, context=context, draft=self._draft)
             plan = self.language_id.plan(attempt, plans.decode_once, is_checked=False)
@@ -117,17 +124,17 @@ class Captioner:
             self._partial = [Event(**vars(segment), final=False)]
         self._is_partial_shown = bool(segment.text)
 
-    def _read(self, chunk: Chunk) -> list[Hypothesis]:
-        known = self._read_ahead
+    def _decode_final(self, chunk: Chunk) -> list[Hypothesis]:
+        known = self._last_decoded
         if not known or (known[0].start, known[0].end) != (chunk.start, chunk.end):
-            # The words of a translation do not go with the sounds at their times.
+            # A translation's words do not match the audio at their times, so they cannot serve as context.
             context = Context() if self._recognizer.decoding.translates else self._history.context_for(chunk)
             attempt = Attempt(chunk, context=context, draft=self._draft, encoder_cache=EncoderCache())
-            plan = self.language_id.plan(
-                attempt, functools.partial(plans.decode_with_fallback, self._recognizer), is_checked=True
-            )
-            known = self._read_ahead = chunk, Recognition(self._recognizer, chunk, plan).wait()
-            self._draft = known[1][0].tokens
+            decode = functools.partial(plans.decode_with_fallback, self._recognizer)
+            plan = self.language_id.plan(attempt, decode, is_checked=True)
+            hypotheses = Recognition(self._recognizer, chunk, plan).wait()
+            known = self._last_decoded = chunk, hypotheses
+            self._draft = hypotheses[0].tokens
         return known[1]
 
     def _finals(self, hypotheses: Sequence[Hypothesis]) -> list[Event]:
@@ -144,17 +151,11 @@ class Captioner:
         return events
 
 
-# What a stream has settled last, for the next phrase to be heard after.
+class _History:
+    """The audio and tokens of a stream's last final words, which are the context of the next phrase."""
 
-_CONTEXT_SECONDS, _LEAST_CONTEXT_SECONDS = 4.0, 1.5
-_ENOUGH_SECONDS = 8.0  # of a phrase and its context together; more gains no words, and delays the final
-_FORGOTTEN_AFTER = 2.0  # seconds of quiet
-_OTHER_VOICE_DECIBELS = 10  # the model would pass over the quieter
-
-
-class History:
     def __init__(self, model: SpeechModel, is_growing: bool) -> None:
-        """An encoder that works bit by bit needs a context that stays the same as the phrase grows."""
+        # An incremental encoder needs a context that stays the same as the phrase grows.
         self._least = _CONTEXT_SECONDS if is_growing else _LEAST_CONTEXT_SECONDS
         self._longest = model.longest_chunk  # seconds of a phrase and its context together
         self._most_tokens = model.decoder.max_positions // 4  # the phrase needs the rest
@@ -165,7 +166,7 @@ class History:
     def add(self, hypothesis: Hypothesis) -> None:
         chunk = hypothesis.chunk
         words = hypothesis.words
-        if not self._leads_to(chunk) or hypothesis.truncated:
+        if not self._is_continued_by(chunk) or hypothesis.truncated:
             self._words.clear()
         self.last_word = words[-1].text if words else self.last_word
         if hypothesis.truncated or not words:
@@ -181,7 +182,7 @@ class History:
         samples_left = min(wanted, _CONTEXT_SECONDS, self._longest - chunk.seconds) * SAMPLE_RATE
         tokens_left = self._most_tokens
         kept = list[Context]()
-        for word in reversed(self._words) if self._leads_to(chunk) else ():
+        for word in reversed(self._words) if self._is_continued_by(chunk) else ():
             samples_left -= len(word.samples)
             tokens_left -= len(word.tokens)
             if samples_left < 0 or tokens_left < 0:
@@ -189,9 +190,8 @@ class History:
             kept.insert(0, word)
         if not kept:
             return Context()
-        return Context(
-            np.concatenate([word.samples for word in kept]), [token for word in kept for token in word.tokens]
-        )
+        tokens = [token for word in kept for token in word.tokens]
+        return Context(np.concatenate([word.samples for word in kept]), tokens)
 
-    def _leads_to(self, chunk: Chunk) -> bool:
+    def _is_continued_by(self, chunk: Chunk) -> bool:
         return chunk.start - self._end < _FORGOTTEN_AFTER and abs(chunk.level() - self._level) < _OTHER_VOICE_DECIBELS

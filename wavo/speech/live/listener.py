@@ -1,4 +1,4 @@
-"""Feeds a microphone or a pipe to a stream, and keeps its audio and its transcript as they come."""
+"""Feeds a microphone or a pipe to a stream, and saves its audio and its transcript as they come."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ OpenStream = Callable[[Block, float], Stream]  # for blocks like this one, from 
 
 @dataclass(frozen=True)
 class Outlets:
-    """Where all that is heard goes, besides the events."""
+    """Where the audio and the transcript go, besides the events."""
 
     audio_file: AudioFile | None
     transcript_file: TranscriptFile | None
@@ -54,23 +54,21 @@ def outlets_for(
 
     audio_file = None if save is None else AudioFile(Path(save), may_overwrite(save))
     written = decoding.written(decoding.language or UNDETERMINED)
-    transcript_file = (
-        None
-        if output is None
-        else TranscriptFile(Path(output), may_overwrite(output), written, source, decoding.translates)
-    )
+    transcript_file = None
+    if output is not None:
+        transcript_file = TranscriptFile(Path(output), may_overwrite(output), written, source, decoding.translates)
     return Outlets(audio_file, transcript_file, on_audio)
 
 
 def _descriptors(audio: Any) -> list[str | int]:
     try:
         return [audio.fileno()]
-    except (AttributeError, OSError, ValueError):  # it is not an open file of the system's
+    except (AttributeError, OSError, ValueError):  # it has no file descriptor
         return []
 
 
 class Listener:
-    """An iterator of events, made by `Transcriber.listen`. Its source is opened when the first is asked for."""
+    """An iterator of events, made by `Transcriber.listen`. Its source is opened when the first event is asked for."""
 
     def __init__(self, open_source: Callable[[], Source], open_stream: OpenStream, outlets: Outlets) -> None:
         self._open_source = open_source
@@ -83,12 +81,12 @@ class Listener:
 
     @property
     def name(self) -> str | None:
-        """The microphone's or the file's, once it is open."""
+        """The name of the microphone or the file, once it is open."""
         return self._source.name if self._source else None
 
     @property
     def notices(self) -> list[Notice]:
-        """What is known so far about the audio. All are here once the events have ended."""
+        """The notices about the audio so far. They are complete once the events have ended."""
         return self._session.notices if self._session else []
 
     def __iter__(self) -> Self:
@@ -104,23 +102,23 @@ class Listener:
             if self._is_stopped:
                 self._source.stop()
         event = next(self._events)
-        if self._is_closed:  # in the meantime
+        if self._is_closed:  # while the event was awaited
             self._events.close()
             raise StopIteration
         return event
 
     def stop(self) -> None:
-        """Ends the events once what has been heard is transcribed. Safe on any thread, and in a signal handler."""
+        """Ends the events once the audio so far is transcribed. Safe on any thread, and in a signal handler."""
         self._is_stopped = True
         if self._source:
             self._source.stop()
 
     def close(self) -> None:
-        """Gives no more of them, and closes the source and the files."""
+        """Ends the events at once, and closes the source and the files."""
         self._is_closed = True
         self.stop()
         if self._events:
-            with contextlib.suppress(ValueError):  # an event is being waited for, and that call will close them
+            with contextlib.suppress(ValueError):  # `__next__` is waiting for an event, and will close the generator
                 self._events.close()
 
 
@@ -145,7 +143,7 @@ class _Session:
         return sorted(notices, key=lambda notice: notice.start)
 
     def events(self) -> Generator[Event, None, None]:
-        """What was heard comes out before any error does."""
+        """Yields the source's events. An error is raised only after the events of the audio before it."""
         with contextlib.ExitStack() as stack:
             stack.callback(self._close_transcript)
             if self._outlets.audio_file:
@@ -154,15 +152,15 @@ class _Session:
             with self._deferring(AudioError):
                 for block in self._source.blocks():
                     if self._stream and self._last_block and not block.continues(self._last_block):
-                        stream, self._stream = self._stream, None  # it has one format and one clock
+                        stream, self._stream = self._stream, None  # a stream has one format and one clock
                         events = stream.finish()
                         self._earlier_notices += stream.notices
-                        yield from self._kept(events, stream)
-                    yield from self._hear(block)
+                        yield from self._save_events(events, stream)
+                    yield from self._feed(block)
                     if self._failures:
                         break
             if self._stream:
-                last_events = self._kept(self._stream.finish(), self._stream)
+                last_events = self._save_events(self._stream.finish(), self._stream)
                 self._is_complete = not self._failures
                 if self._is_complete and not self._has_words:
                     self._source.notices.append(no_speech(0.0, self._seconds))
@@ -170,27 +168,27 @@ class _Session:
             if self._failures:
                 raise self._failures[0]
 
-    def _hear(self, block: Block) -> list[Event]:
+    def _feed(self, block: Block) -> list[Event]:
         self._last_block = block
         if self._outlets.on_audio:
             self._outlets.on_audio(block.samples, block.rate)
         if self._stream:
-            self._save(block)
-            return self._kept(self._stream.feed(block.samples), self._stream)
+            self._save_audio(block)
+            return self._save_events(self._stream.feed(block.samples), self._stream)
         # The first block is saved only once it is accepted, so that a wrong channel displaces no file.
         stream = self._open_stream(block, self._seconds + block.gap)
         events = stream.feed(block.samples)
         self._stream = stream
-        self._save(block)
-        return self._kept(events, stream)
+        self._save_audio(block)
+        return self._save_events(events, stream)
 
-    def _save(self, block: Block) -> None:
+    def _save_audio(self, block: Block) -> None:
         self._seconds += block.gap + block.seconds
         if self._outlets.audio_file:
             with self._deferring(OutputError):
                 self._outlets.audio_file.add(block)
 
-    def _kept(self, events: list[Event], stream: Stream) -> list[Event]:
+    def _save_events(self, events: list[Event], stream: Stream) -> list[Event]:
         self._has_words |= any(event.final for event in events)
         if self._outlets.transcript_file:
             with self._deferring(OutputError):

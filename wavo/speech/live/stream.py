@@ -1,4 +1,4 @@
-"""The public stream. It keeps each block before anything can go wrong, and works on it out of Ctrl-C's reach."""
+"""The public stream. It stores each block first, and then works on a thread that Ctrl-C cannot interrupt."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ class _Call:
 
 
 class Stream:
-    """Made by `Transcriber.stream`. One thread at a time may feed it."""
+    """Live transcription of audio that is fed to it, by one thread at a time. Made by `Transcriber.stream`."""
 
     def __init__(self, captioner: Captioner, scheduler: Scheduler) -> None:
         self._captioner = captioner
         self._scheduler = scheduler
-        self._unheard: collections.deque[Floats] = collections.deque()
+        self._queued: collections.deque[Floats] = collections.deque()
         self._reader = BlockReader(STREAM_NAME)
         self._samples_fed = 0
         self._losses: list[Notice] = []
@@ -43,28 +43,28 @@ class Stream:
         self._calls: collections.deque[_Call] = collections.deque()
         self._is_behind = False  # whether there may be events to give
         self._is_ending = self._is_finished = False
-        self._thread = StepThread("wavo-stream", self._answer)
+        self._thread = StepThread("wavo-stream", self._serve_call)
         scheduler.streams.add(self)
 
     @property
     def notices(self) -> list[Notice]:
-        """About the speech that has been settled so far."""
+        """The notices about the speech that is final so far."""
         return sorted(self._losses + self._language_notices, key=lambda notice: notice.start)
 
     @property
     def language(self) -> str:
-        """The code of the one that is spoken: as it was given, or has been detected so far."""
+        """The code of the spoken language: as it was given, or as detected so far."""
         return self._captioner.language_id.language
 
     @property
     def phrase_start(self) -> float | None:
-        """Where the speech that is not yet settled begins, with its margin; None while nobody speaks."""
+        """The time at which the phrase in progress begins, with its margin; None while nobody speaks."""
         return self._captioner.phrase_start
 
     def feed(self, block: ArrayLike, /) -> list[Event]:
-        """Takes any number of samples. A call gives at most one partial, so a caller that has fallen
-        behind catches up by passing all that is waiting.
+        """Takes any number of samples, and returns the new events.
 
+        A call gives at most one partial, so a caller that has fallen behind catches up by passing all that is waiting.
         Unless the block itself is refused, an exception loses nothing: the next call gives the events.
         """
         was_behind = self._is_behind
@@ -74,16 +74,16 @@ class Stream:
         except WavoError:
             raise
         except BaseException:  # from a signal handler, in the middle of the copy
-            self._unheard.append(self._checked(block))
+            self._queued.append(self._checked(block))
             raise
-        self._unheard.append(samples)
+        self._queued.append(samples)
         blocks_before = self._samples_fed // self._captioner.block_size
         self._samples_fed += len(samples)
         self._is_behind = was_behind or self._samples_fed // self._captioner.block_size > blocks_before
         return self._catch_up() if self._is_behind else []
 
     def finish(self) -> list[Event]:
-        """Settles the phrase in progress, and ends the stream. After an exception it may be called again."""
+        """Ends the stream, and returns the last events. After an exception it may be called again."""
         self._require_open(self._is_finished)
         self._is_ending = True
         self._scheduler.streams.discard(self)
@@ -118,14 +118,14 @@ class Stream:
         self._is_behind = False
         return self._captioner.take_events()
 
-    def _answer(self) -> bool:
-        """The thread's step."""
+    def _serve_call(self) -> bool:
+        """Does the work of one waiting call, on the stream's thread. Returns whether there was one."""
         if not self._calls:
             return False
         call = self._calls.popleft()
         is_last = self._is_ending
         try:
-            self._captioner.add([self._unheard.popleft() for _ in range(len(self._unheard))])
+            self._captioner.add([self._queued.popleft() for _ in range(len(self._queued))])
             self._captioner.catch_up(is_last)
         except BaseException as error:
             call.error = error

@@ -1,4 +1,4 @@
-"""Key terms: a bias towards their tokens, and their spelling as typed."""
+"""Key terms: a logit bias towards their tokens, and the rewriting of their words as the user typed them."""
 
 import itertools
 import math
@@ -11,24 +11,66 @@ from wavo.speech.words.timed import TimedWord, letters_of
 from wavo.tokens.tokenizer import Tokenizer
 
 _SHORT_LIST = 100  # terms
+_LONGEST_EVERYDAY_WORD = 4  # characters
+_MOST_PARTS = 12  # words that one term may have been written as
+_EDGES = re.compile(r"(\W*)(.*?)((?:['’]s)?\W*)", re.DOTALL)  # what opens a word, the word, and what closes it
+_PARTS = re.compile(r"\s*\S+")
 
 
 class KeyTerms:
     def __init__(self, tokenizer: Tokenizer, terms: Sequence[str], boost: float, follows_space: bool) -> None:
-        """Unless it always `follows_space`, a word may begin anywhere."""
+        """Builds the logit bias. `follows_space` is whether the language has a space before every word."""
         forms = (form for term in terms for form in _forms(tokenizer, term))
         # Most words begin as some term of a long list does, and those false starts would crowd out the right beam.
         first_boost = boost * math.sqrt(_SHORT_LIST / max(len(terms), _SHORT_LIST))
         spellings = (tokens for form in forms for tokens in _spellings(tokenizer, form, follows_space))
         self.bias = _trie(spellings, first_boost, boost)
-        self.respeller = Respeller(tokenizer, terms)
+        self._tokenizer = tokenizer
+        self._terms = {letters_of(term): term for term in reversed(terms) if _has_own_spelling(term)}
+
+    def spelt_as_typed(self, words: Sequence[TimedWord]) -> list[TimedWord]:
+        """Gives each key term among the words the capitals and punctuation that it was typed with."""
+        texts = [word.text for word in words]
+        written = list[TimedWord]()
+        first = 0
+        while first < len(words):
+            text, stop = self._term_at(texts, first) or ("", first + 1)
+            written += _rewritten(words[first:stop], text) if text else [words[first]]
+            first = stop
+        return written
+
+    def _term_at(self, words: Sequence[str], first: int) -> tuple[str, int] | None:
+        """The longest term that begins with this word, as it is to be written, and the index of the word after it."""
+        if not self._terms:
+            return None
+        for stop in range(min(first + _MOST_PARTS, len(words)), first, -1):
+            opening, body, closing = _split_marks("".join(words[first:stop]))
+            for ending in ("", closing[:2]):  # in "Levi's", the 's is part of the term
+                term = self._terms.get(letters_of(body + ending))
+                if term and self._is_meant(term, body + ending):
+                    return _between_marks(opening, term, closing[len(ending) :]), stop
+        return None
+
+    def _is_meant(self, term: str, written: str) -> bool:
+        """Whether `written` stands for the term: not "no table" for "Notable", nor "team. Viewer" for "TeamViewer"."""
+        if _is_everyday_word(self._tokenizer, written.lower()):
+            return False
+        parts = written.split()
+        if any(part[-1] in ",.;:?!" and len(part) > 2 and part.lower() not in term.lower() for part in parts[:-1]):
+            return False
+        return set(itertools.accumulate(len(letters_of(part)) for part in parts[:-1])) <= _break_points(term)
+
+
+def _is_everyday_word(tokenizer: Tokenizer, word: str) -> bool:
+    """Whether it is a short word of one token, such as "it" or "will". Only the model can tell "it" from "IT"."""
+    return len(word) <= _LONGEST_EVERYDAY_WORD and len(tokenizer.encode_word(word)) == 1
 
 
 def _forms(tokenizer: Tokenizer, term: str) -> set[str]:
-    """The cases in which the model may write it. "IT" is not to favour every "it"."""
+    """The capitalisations in which the model may write a term. The term "IT" must not favour every "it"."""
     term = term.replace("’", "'")
     lower = term.lower()
-    if term != lower and is_everyday_word(tokenizer, lower):
+    if term != lower and _is_everyday_word(tokenizer, lower):
         return {term}
     return {term, lower, lower.capitalize(), " ".join(map(str.capitalize, lower.split()))}
 
@@ -43,7 +85,7 @@ def _spellings(tokenizer: Tokenizer, form: str, follows_space: bool) -> Iterator
 
 
 def _trie(spellings: Iterable[Sequence[int]], first_boost: float, boost: float) -> LogitBias:
-    """Each token of a term is favoured more than the last. A beam that leaves a term unfinished gives it all back."""
+    """A bias that favours each token of a term more than the last. A beam that abandons a term loses what it gained."""
     edges: dict[tuple[int, int], tuple[float, int]] = {}
     complete = {0}
     for tokens in spellings:
@@ -60,66 +102,17 @@ def _trie(spellings: Iterable[Sequence[int]], first_boost: float, boost: float) 
     return LogitBias(edges, refunds=refunds)
 
 
-# Gives a key term the capitals and punctuation that it was typed with, however the model wrote it.
-
-_EDGES = re.compile(r"(\W*)(.*?)((?:['’]s)?\W*)", re.DOTALL)  # what opens a word, the word, and what closes it
-_PARTS = re.compile(r"\s*\S+")
-_LONGEST_EVERYDAY_WORD = 4
-_MOST_PARTS = 12  # words that one term may have been written as
-
-
-def is_everyday_word(tokenizer: Tokenizer, word: str) -> bool:
-    """Such as "it", "us" and "will", which only the model can tell from "IT", "US" and "Will"."""
-    return len(word) <= _LONGEST_EVERYDAY_WORD and len(tokenizer.encode_word(word)) == 1
-
-
-class Respeller:
-    def __init__(self, tokenizer: Tokenizer, terms: Sequence[str]) -> None:
-        self._tokenizer = tokenizer
-        self._terms = {letters_of(term): term for term in reversed(terms) if _has_own_spelling(term)}
-
-    def respelt(self, words: Sequence[TimedWord]) -> list[TimedWord]:
-        texts = [word.text for word in words]
-        written = list[TimedWord]()
-        first = 0
-        while first < len(words):
-            text, stop = self._term_at(texts, first) or ("", first + 1)
-            written += _rewritten(words[first:stop], text) if text else [words[first]]
-            first = stop
-        return written
-
-    def _term_at(self, words: Sequence[str], first: int) -> tuple[str, int] | None:
-        """The longest term that begins with this word, as it is to be written, and the index of the word after it."""
-        for stop in range(min(first + _MOST_PARTS, len(words)), first, -1) if self._terms else ():
-            written = "".join(words[first:stop])
-            edges = _EDGES.fullmatch(written)
-            assert edges
-            opening, body, closing = edges.groups()
-            for ending in ("", closing[:2]):  # "Levi's" has its 's as its own
-                term = self._terms.get(letters_of(body + ending))
-                if term and self._is_meant(term, body + ending):
-                    return _fitted(opening, term, closing[len(ending) :]), stop
-        return None
-
-    def _is_meant(self, term: str, written: str) -> bool:
-        """Not "no table" for "Notable", nor "team. Viewer" for "TeamViewer"."""
-        if is_everyday_word(self._tokenizer, written.lower()):
-            return False
-        parts = written.split()
-        if any(part[-1] in ",.;:?!" and len(part) > 2 and part.lower() not in term.lower() for part in parts[:-1]):
-            return False
-        return set(itertools.accumulate(len(letters_of(part)) for part in parts[:-1])) <= _joints(term)
-
-
 def _rewritten(words: Sequence[TimedWord], text: str) -> list[TimedWord]:
-    """Each of the term's words takes the times and the tokens of those that spell it. Some may have to share."""
-    own_ends = list(itertools.accumulate(len(word.letters) for word in words))
-    written, first, pending, letters = [], 0, "", 0
+    """Replaces words with a term's text. Each new word takes the times and tokens of the old words that spell it."""
+    old_ends = list(itertools.accumulate(len(word.letters) for word in words))
+    written = []
+    first = letters = 0
+    pending = ""  # parts that end inside an old word, and so become one word with the next part
     for part in _PARTS.findall(text):
-        pending = pending + part
-        letters = letters + len(letters_of(part))
-        if letters in own_ends[first:-1] and letters < own_ends[-1]:
-            stop = own_ends.index(letters, first) + 1
+        pending += part
+        letters += len(letters_of(part))
+        if letters in old_ends[first:-1] and letters < old_ends[-1]:
+            stop = old_ends.index(letters, first) + 1
             written.append(_joined(words[first:stop], pending))
             first = stop
             pending = ""
@@ -142,19 +135,23 @@ def _has_own_spelling(term: str) -> bool:
     return term != term.lower() or not term.replace(" ", "").isalnum()
 
 
-def _joints(term: str) -> set[int]:
-    """After how many of its letters a term may be broken: wherever no small letter or digit goes on with its like."""
-    joints = set()
+def _break_points(term: str) -> set[int]:
+    """The letter counts after which a term may be split: not between a letter and a small letter, or two digits."""
+    points = set()
     for index, (before, letter) in enumerate(itertools.pairwise(term), 1):
         if not ((before.isalpha() and letter.islower()) or (before.isdigit() and letter.isdigit())):
-            joints.add(len(letters_of(term[:index])))
-    return joints
+            points.add(len(letters_of(term[:index])))
+    return points
 
 
-def _fitted(opening: str, term: str, closing: str) -> str:
-    """The term between the marks that stood round the model's words, less those that it has itself."""
-    edges = _EDGES.fullmatch(term)
-    assert edges
-    own_opening, _, own_closing = edges.groups()
+def _between_marks(opening: str, term: str, closing: str) -> str:
+    """The term inside the punctuation that stood round the model's words, less any that the term has itself."""
+    own_opening, _, own_closing = _split_marks(term)
     closing = closing.removeprefix(own_closing) if not own_closing[1:2].isalpha() else closing
     return opening.removesuffix(own_opening) + term + (closing.removeprefix(".") if term[-1] in ".!?" else closing)
+
+
+def _split_marks(text: str) -> tuple[str, ...]:
+    edges = _EDGES.fullmatch(text)
+    assert edges
+    return edges.groups()

@@ -36,7 +36,7 @@ _WHOLE_THRESHOLD = 3.0  # allows for a name or two
 _PART_DRIFT = 0.45  # any long recording has hard stretches, so more is asked of a part
 _PART_THRESHOLD = 12.0
 _CONFIDENT_NLL = 0.2  # for each token of a chunk
-_CONFIDENT_SHARE = 0.25  # with so many tokens in confident chunks, not all of the speech is in another language
+_CONFIDENT_SHARE = 0.25  # with this share of tokens in confident chunks, not all speech is in another language
 
 
 class _Vote(NamedTuple):
@@ -100,12 +100,12 @@ class LanguageId:
         return not self._given and lead < _DECISIVE_SECONDS
 
     def _identify(self, attempt: Attempt, is_open: bool) -> Steps[_Vote | None]:
-        """Returns the whole chunk's vote. While the language is open, that of its opening is counted."""
+        """Returns the whole chunk's vote. While the language is undecided, also counts its opening's vote."""
         chunk = attempt.chunk
         queries = [LanguageQuery(chunk, attempt.context, attempt.encoder_cache)]  # it shares the decoding's encoder run
         if is_open:
             self.is_awaited = True
-            queries[:0] = map(LanguageQuery, _opening(chunk))
+            queries = [*map(LanguageQuery, _opening(chunk)), *queries]
         answers = yield from detect_language(queries)
         if is_open:
             if vote := _vote_of(queries[0].chunk, answers[0]):
@@ -162,10 +162,8 @@ class LanguageMismatch:
         is_only_in_parts = self._parts and self._confident_tokens > _CONFIDENT_SHARE * self._tokens
         if is_unlikely and not is_only_in_parts:
             return [self._notice("the speech", self._start, self._end)]
-        return [
-            self._notice(f"the speech from {start:.0f} to {end:.0f} s", start, end)
-            for start, end in self._parts.items()
-        ]
+        parts = self._parts.items()
+        return [self._notice(f"the speech from {start:.0f} to {end:.0f} s", start, end) for start, end in parts]
 
     def _notice(self, subject: str, start: float, end: float) -> Notice:
         message = (
@@ -204,5 +202,5 @@ def _leader(votes: Iterable[_Vote]) -> tuple[str, float]:
     evidence = collections.defaultdict[str, float](float)
     for vote in votes:
         evidence[vote.language] += vote.seconds * vote.probability**2
-    first, second, *_ = *sorted(evidence.values(), reverse=True), 0.0, 0.0
-    return max(evidence, key=evidence.__getitem__, default=UNDETERMINED), first - second
+    ranked = [*sorted(evidence.values(), reverse=True), 0.0, 0.0]
+    return max(evidence, key=evidence.__getitem__, default=UNDETERMINED), ranked[0] - ranked[1]

@@ -39,7 +39,7 @@ def decode_with_fallback(recognizer: Recognizer, attempt: Attempt, max_depth: in
 def _recover_skipped_speech(
     recognizer: Recognizer, hypothesis: Hypothesis, language: str, max_depth: int
 ) -> Steps[Hypothesis]:
-    """Adds the words of a voice that is quieter or thinner than the rest. The model skips it, but reads it alone."""
+    """Adds the words of a voice that is quieter or thinner than the rest. The model decodes it only in isolation."""
     hypothesis = skipped_speech.with_word_starts_fixed(hypothesis)
     for stretch in skipped_speech.find_skipped_speech(hypothesis, recognizer.decoding.translates):
         parts = [Hypothesis(stretch)]  # it has no words, and so is reported as unread

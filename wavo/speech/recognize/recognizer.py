@@ -24,18 +24,18 @@ from wavo.speech.chunking.chunk import Chunk
 from wavo.speech.options import Decoding
 from wavo.speech.recognize.hypothesis import Hypothesis
 from wavo.speech.recognize.keyterms import KeyTerms
-from wavo.speech.words.timed import Span, Speller
+from wavo.speech.words.timed import Span, timed_words
 from wavo.tokens.tokenizer import Tokenizer
 
 _OVERRUN_SECONDS = 2.0  # by which a phrase, with its padding, may pass the longest chunk before it is cut
-_ENCODERS_SHARE = 0.6  # of the time that a chunk takes
-# People say "no, no, no" and "0 0 0 0", but seldom 24 tokens of it. When they do, the chunk is split and read again,
+_ENCODER_SHARE = 0.6  # of the time that a chunk takes
+# People say "no, no, no" and "0 0 0 0", but seldom 24 tokens of it. When they do, the chunk is split and retried,
 # and the repeats survive in its parts.
 STOP_RULES = StopRules(
     each_token=LoopRule(longest_block=64, least_copies=3, least_tokens=24, most_tokens=24),
     last_token=LoopRule(longest_block=96, least_copies=2, least_tokens=6, most_tokens=6),
 )
-# As transcribe.cpp has them.
+# The same as in transcribe.cpp.
 SINGLE_PASS_STOP_RULES = StopRules(
     each_token=LoopRule(longest_block=128, least_copies=4, usual_copies=8, least_tokens=64, most_tokens=192),
     last_token=LoopRule(longest_block=256, least_copies=3, usual_copies=3, least_tokens=32, most_tokens=768),
@@ -43,7 +43,7 @@ SINGLE_PASS_STOP_RULES = StopRules(
 
 
 class Context(NamedTuple):
-    """Speech that came before a chunk, and the tokens that it was read as."""
+    """Speech that came before a chunk, and its tokens, which go into the prompt."""
 
     samples: Floats = NO_SAMPLES
     tokens: Sequence[int] = ()
@@ -60,10 +60,10 @@ class Attempt(NamedTuple):
     """Asks for a chunk's words."""
 
     chunk: Chunk
-    language: str = UNDETERMINED  # that is spoken
-    retry: int = 0  # how many have failed before it
+    language: str = UNDETERMINED  # the spoken one
+    retry: int = 0  # how many attempts have failed before this one
     is_single_pass: bool = False  # the bare model, on the samples as they are
-    is_aligned: bool = True  # one that is not is also greedy: it is wanted at once
+    is_aligned: bool = True  # False is for haste: no word times, and greedy decoding
     context: Context = Context()
     draft: Sequence[int] = ()
     bonus: Bonus = Bonus()
@@ -96,49 +96,47 @@ def detect_language(queries: Sequence[LanguageQuery]) -> Steps[list[dict[str, fl
 
 
 class Asked(NamedTuple):
+    """A question, and the request that was submitted for it."""
+
     question: Question
-    state: RequestState | None  # none if there is nothing to hear
-    lead_in: int = 0  # samples that the encoder hears before the chunk
+    state: RequestState | None  # None if the chunk is too short or silent
+    lead_in: int = 0  # samples of padding and context before the chunk, in the encoder's input
 
 
 @dataclass(eq=False)
 class Recognizer:
-    """One job's or one stream's line to the scheduler."""
+    """Turns one job's or one stream's questions into requests to the scheduler, and their results into answers."""
 
     model: SpeechModel
     scheduler: Scheduler
     tokenizer: Tokenizer
     decoding: Decoding
     prompt_tokens: Sequence[int]  # the tokens of the caller's prompt
-    key_terms: Callable[[bool], KeyTerms | None]  # for a language whose spaces mark its words, or for another
+    key_terms: Callable[[bool], KeyTerms | None]  # given whether the language has spaces between words
     is_live: bool = False
     wakeups: Wakeups = field(default_factory=Wakeups)
 
     @property
     def growing_to(self) -> int:
-        """The frames that a stream's phrase may reach, if the model can encode it bit by bit; else 0."""
+        """The frames that a stream's phrase may reach, if the model has an incremental encoder; else 0."""
         encoder = self.model.encoder
         longest = self.model.longest_chunk + _OVERRUN_SECONDS
         return encoder.frames(int(longest * SAMPLE_RATE)) if self.is_live and encoder.is_incremental else 0
 
-    def speller(self, spoken: str) -> Speller:
-        return Speller(self.tokenizer, self.decoding.written(spoken))
-
     def terms(self, spoken: str) -> KeyTerms | None:
-        return self.key_terms(marks_words(self.speller(spoken).language))
+        return self.key_terms(marks_words(self.decoding.written(spoken)))
 
     def ask(self, question: Question, backlog: int) -> Asked:
         """Submits the question's request, unless its chunk is too short or silent."""
         model = self.model
-        is_attempt = isinstance(question, Attempt)
         attempt = question if isinstance(question, Attempt) else Attempt(**question._asdict())
         chunk = attempt.chunk
-        is_nothing = not attempt.is_single_pass and (len(chunk.samples) < model.shortest_chunk or chunk.is_silent)
-        if is_nothing or not model.encoder.frames(len(chunk.samples)):
+        is_empty = not attempt.is_single_pass and (len(chunk.samples) < model.shortest_chunk or chunk.is_silent)
+        if is_empty or not model.encoder.frames(len(chunk.samples)):
             return Asked(question, None)
         prepared = Prepared(chunk.samples, 0) if attempt.is_single_pass else self._prepared(attempt)
         request = replace(
-            self._for_words(attempt) if is_attempt else self._for_language(),
+            self._words_request(attempt) if isinstance(question, Attempt) else self._language_request(),
             audio=prepared.samples,
             is_live=self.is_live,
             backlog=backlog,
@@ -160,28 +158,29 @@ class Recognizer:
         """Sleeps for a moment, and returns whether any request has news."""
         return self.scheduler.wait(self.wakeups)
 
-    def _for_language(self) -> Request:
+    def _language_request(self) -> Request:
         detector = self.model.detector
         assert detector
         return Request(prompt=detector.prompt, sampling=SamplingParams(bias=detector.bias), output="candidates")
 
-    def _for_words(self, attempt: Attempt) -> Request:
+    def _words_request(self, attempt: Attempt) -> Request:
         model = self.model
         length = len(attempt.chunk.samples)
-        known = attempt.context.tokens
+        context_tokens = attempt.context.tokens
         prompt_tokens = () if attempt.retry else self.prompt_tokens  # it may be what led the model astray
-        prompt = *model.prompt(attempt.language, self.decoding.translates, prompt_tokens), *known
+        prompt = *model.prompt(attempt.language, self.decoding.translates, prompt_tokens), *context_tokens
         if attempt.is_single_pass:
             budget = model.single_pass_budget(length)
             bias = model.single_pass_bias
         else:
-            budget = min(model.token_budget(length), model.decoder.max_positions - len(known))
-            bias = terms.bias if (terms := self.terms(attempt.language)) else None
+            budget = min(model.token_budget(length), model.decoder.max_positions - len(context_tokens))
+            terms = self.terms(attempt.language)
+            bias = terms.bias if terms else None
         budget = min(budget, model.decoder.context - len(prompt))
         beams = self.decoding.beam_size if attempt.is_aligned else 1
         return Request(
             prompt=prompt,
-            spoken_prompt=len(known),
+            spoken_prompt=len(context_tokens),
             output="tokens and frames" if attempt.is_aligned else "tokens",
             sampling=SamplingParams(bias=bias),
             draft=attempt.draft[:budget],
@@ -213,18 +212,19 @@ class Recognizer:
     def _hypothesis(self, attempt: Attempt, decoded: Decoded, lead_in: int) -> Hypothesis:
         chunk = attempt.chunk
         tokens, logprobs = decoded.tokens.tolist(), decoded.logprobs.tolist()
-        words = self.speller(attempt.language).words(chunk, tokens, logprobs, self._spans(decoded, lead_in))
+        language = self.decoding.written(attempt.language)
+        words = timed_words(self.tokenizer, language, chunk, tokens, logprobs, self._spans(decoded, lead_in))
         if attempt.context.tokens and words and not words[0].letters:
-            del words[0]  # a mark that closes the context, which has been given out without it
+            del words[0]  # punctuation that closes the context, whose text has already been emitted
         if terms := self.terms(attempt.language):
-            words = terms.respeller.respelt(words)
+            words = terms.spelt_as_typed(words)
         truncated = decoded.ending != END_TOKEN
         if truncated and words:
             words[-1] = replace(words[-1], precedes_loss=True)
         return Hypothesis(chunk, tokens, logprobs, words, truncated)
 
     def _spans(self, decoded: Decoded, lead_in: int) -> list[Span]:
-        """Each token's, in seconds of the chunk."""
+        """Each token's start and end, in seconds from the start of the chunk."""
         frames = np.stack([decoded.start_frames, decoded.end_frames], axis=1)
         seconds = (frames * self.model.encoder.frame_samples - lead_in) / SAMPLE_RATE + self.model.attention_lead
         spans: list[Span] = seconds.tolist()
@@ -239,14 +239,14 @@ class Recognition:
         self._recognizer = recognizer
         self._plan = plan
         self._asked: list[Asked] = []
-        self._states: list[RequestState] = []  # of those that have a request
+        self._states: list[RequestState] = []  # of the questions that have a request
         self._is_first_round = True
         self._result: list[Hypothesis] | None = None
         self._ask(next(plan), backlog)
 
     @property
     def is_waiting(self) -> bool:
-        """Whether the encoder has yet to begin on it."""
+        """Whether the encoder has yet to begin on the chunk."""
         if not (self._is_first_round and self._states):
             return False
         return not (self._states[-1].encoded_share or self._states[-1].is_done)
@@ -256,11 +256,11 @@ class Recognition:
         running = [state for state in self._states if self._is_first_round and not state.is_done]
         if not running:
             return 1.0
-        return _ENCODERS_SHARE * running[0].encoded_share + (1 - _ENCODERS_SHARE) * running[0].decoded_share
+        return _ENCODER_SHARE * running[0].encoded_share + (1 - _ENCODER_SHARE) * running[0].decoded_share
 
     def advance(self) -> None:
-        """Looks at what has come back. A fault is left for `poll` to raise, when the chunk's turn comes."""
-        if self._states and not self._states[-1].is_done:  # as for most of a batch, and quick to see
+        """Sends the plan any complete round of answers. An error is left for `poll` to raise, in the chunk's turn."""
+        if self._states and not self._states[-1].is_done:  # a quick exit for most chunks of a batch
             return
         while self._result is None and all(state.decoded for state in self._states):
             answers = [self._recognizer.answer(asked) for asked in self._asked]
@@ -273,7 +273,7 @@ class Recognition:
                 self._result = finished.value
 
     def poll(self) -> list[Hypothesis] | None:
-        """None until the plan has ended."""
+        """Returns the hypotheses, or None until the plan has ended."""
         self.advance()
         for state in self._states:
             if state.error:

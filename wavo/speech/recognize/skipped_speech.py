@@ -1,4 +1,4 @@
-"""Finds speech between a hypothesis's words, and puts its own words among them."""
+"""Finds speech that the model skipped between a hypothesis's words, and merges in the words decoded from it."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -14,19 +14,20 @@ from wavo.speech.chunking.vad import CERTAIN, POSSIBLE, SURE, voice_in
 from wavo.speech.recognize.hypothesis import Hypothesis
 from wavo.speech.words.timed import TimedWord, in_sequence, mean_logprob
 
-_EDGE = vad_frames(0.25)  # the words on either side may reach so far into a gap
+_EDGE = vad_frames(0.25)  # how far the words on either side may reach into a gap
 _MARGIN = vad_frames(0.4)
 _QUIETER_DECIBELS = 10
-_FAINTEST_DECIBELS = 40  # below the words: an echo, or another room
+_FAINTEST_DECIBELS = 40  # anything further below the words is an echo, or in another room
 _LEAST_QUIET_SPEECH = vad_frames(0.25)
 _LEAST_LOUD_SPEECH = vad_frames(1.0)  # less is a hesitation, or a word whose time is wrong
 _LEAST_UNTRANSLATED = vad_frames(2.5)  # the words of a translation keep only loosely to the sounds
 _LEAST_LOGPROB = -1.0
-_STRAY_LEAD, _STRAY_SECONDS = 1.0, 0.1  # by which it comes before the next word; and what it is given there
+_STRAY_LEAD = 1.0  # seconds; a word that starts this long before the next may be misplaced
+_STRAY_SECONDS = 0.1  # the length that such a word is given, just before the next
 
 
 def with_word_starts_fixed(hypothesis: Hypothesis) -> Hypothesis:
-    """The first word after a voice that the model passed over looks at that voice, and so takes its time."""
+    """Moves each word that cross-attention put on skipped, quieter speech to just before the next word."""
     chunk = hypothesis.chunk
     words = list(hypothesis.words)
     quiet = chunk.level() - _QUIETER_DECIBELS
@@ -46,7 +47,7 @@ def with_word_starts_fixed(hypothesis: Hypothesis) -> Hypothesis:
 
 
 def find_skipped_speech(hypothesis: Hypothesis, is_translated: bool) -> Iterator[Chunk]:
-    """Each is judged by a detector that has heard nothing louder."""
+    """Yields the speech in the gaps between words. VAD runs afresh on each gap, so louder speech cannot mask it."""
     chunk = hypothesis.chunk
     words = hypothesis.words
     if not words:
@@ -56,19 +57,22 @@ def find_skipped_speech(hypothesis: Hypothesis, is_translated: bool) -> Iterator
     bounds = np.maximum(np.round((times - chunk.start) * SAMPLE_RATE / VAD_FRAME), 0).astype(int).tolist()
     is_attended, is_spoken = np.zeros((2, len(chunk.voice)), bool)
     for first, last, first_attended, stop_attended in bounds:
-        is_attended[first_attended:stop_attended] = is_spoken[first : last + 1] = True
-    is_attended[len(chunk.voice) - chunk.overlap :] = True  # by the next chunk
+        is_attended[first_attended:stop_attended] = True
+        is_spoken[first : last + 1] = True
+    is_attended[len(chunk.voice) - chunk.overlap :] = True  # the next chunk covers the overlap
     spoken = decibels[is_spoken[: len(decibels)]]
-    edges = [0, *(edge for each in bounds for edge in each[:2]), len(decibels)]
-    for first, stop in zip(edges[::2], edges[1::2], strict=True):
+    gap_edges = [0, *(edge for each in bounds for edge in each[:2]), len(decibels)]
+    for first, stop in zip(gap_edges[::2], gap_edges[1::2], strict=True):
         stop = min(stop, len(decibels))
         if stop - first < _LEAST_QUIET_SPEECH or (~is_attended[first:stop]).sum() < _LEAST_QUIET_SPEECH:
             continue
-        first += int(decibels[first:stop][:_EDGE].argmin()) if first else 0
-        stop -= int(decibels[first:stop][::-1][:_EDGE].argmin()) if stop < len(decibels) else 0
+        if first:  # begin and end at the quietest VAD frames near the neighbouring words
+            first += int(decibels[first:stop][:_EDGE].argmin())
+        if stop < len(decibels):
+            stop -= int(decibels[first:stop][::-1][:_EDGE].argmin())
         quieter = level_of(spoken) - level_of(decibels[first:stop])
         is_quiet = quieter > _QUIETER_DECIBELS
-        if quieter > _FAINTEST_DECIBELS or (is_quiet and chunk.speaker):  # in a channel, it is another's voice
+        if quieter > _FAINTEST_DECIBELS or (is_quiet and chunk.speaker):  # the latter is another channel's voice
             continue
         gap = chunk.part(first, stop)
         voice = voice_in(gap.samples)
@@ -79,13 +83,13 @@ def find_skipped_speech(hypothesis: Hypothesis, is_translated: bool) -> Iterator
 
 
 def merged(hypothesis: Hypothesis, stretch: Chunk, parts: Sequence[Hypothesis]) -> Hypothesis:
-    """With the credible words of a stretch that it had passed over, and with the rest as unread."""
+    """Adds the credible words decoded from a skipped stretch, and marks the rest of its clear speech as unread."""
     credible = [part for part in parts if part.words and mean_logprob(part.words) > _LEAST_LOGPROB]
     failed = [part.chunk for part in parts if part.truncated or not any(part is other for other in credible)]
     unread = [(chunk.start, chunk.end) for chunk in failed if chunk.has_clear_speech]
     before = [word for word in hypothesis.words if word.start + word.end < stretch.start + stretch.end]
     after = hypothesis.words[len(before) :]
-    found = _without_echoes(before, [word for part in credible for word in part.words], after)
+    found = _without_repeats(before, [word for part in credible for word in part.words], after)
     words = in_sequence([*before, *found, *after])
     return replace(
         hypothesis,
@@ -96,14 +100,14 @@ def merged(hypothesis: Hypothesis, stretch: Chunk, parts: Sequence[Hypothesis]) 
     )
 
 
-def _without_echoes(before: list[TimedWord], found: list[TimedWord], after: list[TimedWord]) -> list[TimedWord]:
-    """A word that was read, but given the wrong time, is found again."""
+def _without_repeats(before: list[TimedWord], found: list[TimedWord], after: list[TimedWord]) -> list[TimedWord]:
+    """Drops found words that repeat their neighbours: a word that was given the wrong time is decoded twice."""
     found = found[_shared(before, found) :]
     return found[: len(found) - _shared(found, after)]
 
 
 def _shared(first: Sequence[TimedWord], second: Sequence[TimedWord]) -> int:
-    """How many words end the one and begin the other."""
+    """The number of words that both end `first` and begin `second`."""
     ending, beginning = [word.letters for word in first], [word.letters for word in second]
     counts = range(min(len(first), len(second)), 0, -1)
     return next((count for count in counts if ending[-count:] == beginning[:count]), 0)

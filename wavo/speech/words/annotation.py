@@ -8,5 +8,5 @@ from wavo.speech.words.timed import TimedWord
 
 
 def annotate(words: Sequence[TimedWord], latest: Hypothesis) -> list[TimedWord]:
-    """Labels the words that are in no segment yet: with the latest chunk's language, and its channel as the speaker."""
+    """Labels the words that are in no segment yet with the latest chunk's language, and its channel as the speaker."""
     return [replace(word, language=latest.language, speaker=latest.chunk.speaker) for word in words]

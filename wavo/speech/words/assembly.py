@@ -1,4 +1,4 @@
-"""Makes one recording's segments out of its hypotheses, and gives them out in order of time."""
+"""Makes one recording's segments out of its hypotheses, and yields them in order of time."""
 
 import math
 from collections.abc import Iterator
@@ -19,25 +19,25 @@ class _Channel:
 
     def __init__(self) -> None:
         self._words: list[TimedWord] = []  # of sentences that the next chunk may change
-        self._heard_until = 0.0
-        self._last_word: TimedWord | None = None  # that was given out
+        self._decoded_until = 0.0
+        self._last_word: TimedWord | None = None  # of the segments that have been returned
 
     @property
     def held_from(self) -> float:
-        """The time before which no segment that it still holds begins."""
+        """The start of the first word that is in no segment yet."""
         return self._words[0].start if self._words else math.inf
 
     def add(self, hypothesis: Hypothesis) -> list[Segment]:
         """Returns the segments that no later chunk can change."""
         chunk = hypothesis.chunk
-        stitched = stitch(self._words, hypothesis.words, chunk.start, self._heard_until)
+        stitched = stitch(self._words, hypothesis.words, chunk.start, self._decoded_until)
         self._words = annotate(stitched, hypothesis)
-        self._heard_until = max(self._heard_until, chunk.end)
+        self._decoded_until = max(self._decoded_until, chunk.end)
         if hypothesis.truncated and not hypothesis.words:  # an empty segment marks the gap
             before = self.finish()
             start = min(max(chunk.start, self._last_word.end if self._last_word else 0.0), chunk.own_end)
             return [*before, replace(segments.whole(hypothesis), start=start, end=chunk.own_end)]
-        is_continued = chunk.overlap or chunk.end < self._heard_until
+        is_continued = chunk.overlap or chunk.end < self._decoded_until
         return self._take_sentences(chunk.own_end if is_continued else math.inf)
 
     def finish(self) -> list[Segment]:
@@ -46,7 +46,7 @@ class _Channel:
     def _take_sentences(self, until: float) -> list[Segment]:
         """Removes and returns the sentences before the last that begins by this time."""
         last = self._last_word
-        words = in_sequence([last, *self._words])[1:] if last else self._words
+        words = in_sequence([last, *self._words])[1:] if last else self._words  # none may begin before `last` ends
         words = segments.with_capitals(words, last.text if last else None)
         sentences = list(segments.sentences(words))
         if until < math.inf:
@@ -58,11 +58,13 @@ class _Channel:
 
 
 class Assembly:
+    """Collects the segments of all of a recording's channels, and merges them by time."""
+
     def __init__(self, options: Options) -> None:
         self._options = options
         self._channels: dict[str | None, _Channel] = {}
         self._held: list[Segment] = []  # until no other speaker can have begun before them
-        self.speakers: set[str | None] = set()  # who has been heard
+        self.speakers: set[str | None] = set()  # of the segments that have been yielded
 
     def add(self, hypothesis: Hypothesis, notices: Notices) -> None:
         hypothesis.note_losses(notices)
@@ -72,12 +74,12 @@ class Assembly:
         speaker = hypothesis.chunk.speaker
         self._held += self._channels.setdefault(speaker, _Channel()).add(hypothesis)
 
-    def take(self, unread_from: float) -> Iterator[Segment]:
-        """Those that nothing can come before, given the time at which the first chunk still to come may begin."""
+    def take(self, pending_from: float) -> Iterator[Segment]:
+        """Yields the segments that nothing can now precede. No chunk still to come begins before `pending_from`."""
         horizon = math.inf
         if self._options.split_channels:
             self._held.sort(key=lambda segment: (segment.start, int(segment.speaker or 0)))
-            horizon = min([unread_from, *(channel.held_from for channel in self._channels.values())])
+            horizon = min([pending_from, *(channel.held_from for channel in self._channels.values())])
         while self._held and self._held[0].start < horizon:
             segment = self._held.pop(0)
             self.speakers.add(segment.speaker)

@@ -1,4 +1,4 @@
-"""Groups words into segments that read well."""
+"""Groups words into segments: sentences, or parts of long ones."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from wavo.speech.words.timed import TimedWord, mean_logprob, text_of
 
 _PAUSE_SECONDS = 1.0  # ends a segment, whatever the punctuation
 _LONGEST_SECONDS = 12.0
-_SMALL_WORD = re.compile(r"(\W*)([^\W\d_])(.*)", re.DOTALL)
+_FIRST_LETTER = re.compile(r"(\W*)([^\W\d_])(.*)", re.DOTALL)
 
 
 def whole(hypothesis: Hypothesis) -> Segment:
@@ -24,7 +24,7 @@ def whole(hypothesis: Hypothesis) -> Segment:
         tokens=hypothesis.tokens,
         avg_logprob=sum(hypothesis.logprobs) / max(len(hypothesis.logprobs), 1),
         truncated=hypothesis.truncated,
-        words=[spelt.word for spelt in hypothesis.words],
+        words=[timed.word for timed in hypothesis.words],
         speaker=chunk.speaker,
         no_speech_prob=chunk.no_speech_probabilities([(0.0, chunk.seconds)])[0],
         language=hypothesis.language,
@@ -32,17 +32,17 @@ def whole(hypothesis: Hypothesis) -> Segment:
 
 
 def of_words(words: Sequence[TimedWord]) -> Segment:
-    public = [spelt.word for spelt in words]
+    public = [timed.word for timed in words]
     return Segment(
         start=public[0].start,
         end=public[-1].end,
         text=text_of(words),
-        tokens=[token for spelt in words for token in spelt.tokens],
+        tokens=[token for timed in words for token in timed.tokens],
         avg_logprob=mean_logprob(words),
-        truncated=any(spelt.precedes_loss for spelt in words),
+        truncated=any(timed.precedes_loss for timed in words),
         words=public,
         speaker=words[0].speaker,
-        no_speech_prob=min(spelt.no_speech_probability for spelt in words),
+        no_speech_prob=min(timed.no_speech_probability for timed in words),
         language=words[0].language,
     )
 
@@ -56,7 +56,7 @@ def sentences(words: Sequence[TimedWord]) -> Iterator[Sequence[TimedWord]]:
 
 
 def _is_break(word: TimedWord, following: TimedWord) -> bool:
-    """A small letter shows that the sentence goes on, as in '"Why?" he asked.'"""
+    """Whether a segment ends here. A small letter shows that the sentence goes on, as in '"Why?" he asked.'"""
     goes_on = following.text.strip()[0].islower() and not following.is_fixed
     is_pause = following.start - word.end >= _PAUSE_SECONDS
     is_relabelled = (word.language, word.speaker) != (following.language, following.speaker)
@@ -69,8 +69,7 @@ def _phrases(words: Sequence[TimedWord]) -> Iterator[Sequence[TimedWord]]:
     if count < 2 or words[-1].end - words[0].start <= _LONGEST_SECONDS:
         yield words
         return
-
-    public = [spelt.word for spelt in words]
+    public = [timed.word for timed in words]
 
     def merit(at: int) -> float:
         return break_strength(public[at - 1], public[at], words[at].language) - 4 * abs(at / count - 0.5)
@@ -90,8 +89,8 @@ def with_capitals(words: Sequence[TimedWord], before: str | None = None) -> list
 
 
 def _capitalised(word: TimedWord) -> TimedWord:
-    """A word with capitals of its own, such as "iPhone", stays as it is."""
-    parts = _SMALL_WORD.fullmatch(word.text)
+    """Capitalises the first letter, except in a key term or a word with capitals of its own, such as "iPhone"."""
+    parts = _FIRST_LETTER.fullmatch(word.text)
     if not parts or word.is_fixed or not word.text.islower():
         return word
     opening, first, rest = parts.groups()

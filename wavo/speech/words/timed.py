@@ -1,4 +1,4 @@
-"""From tokens and their frames to timed words."""
+"""Makes timed words of tokens. A word's times are the span of its cross-attention, trimmed to where there is sound."""
 
 import bisect
 import math
@@ -17,9 +17,13 @@ from wavo.speech.chunking.vad import POSSIBLE, SURE
 from wavo.tokens.tokenizer import Tokenizer
 from wavo.tokens.words import split_words
 
-# From tokens to timed words.
+Span = tuple[float, float]  # start and end, in seconds
 
-Span = tuple[float, float]
+_TICK = 0.01  # seconds: the resolution of word times
+_PAUSE_TICKS = 15  # longer than the closure of a stop consonant
+_LEAST_TICKS = 2  # for each word
+_TICKS_AT_ONCE = 400  # few enough to stay in the processor's cache
+_DETECTOR_DELAY_TICKS = 25  # the VAD's, at its worst
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,13 +33,13 @@ class TimedWord:
     text: str  # with the space before it
     start: float
     end: float
-    attended: Span  # where the model looked for it, quiet or not
+    attended: Span  # the span of its cross-attention, before pauses are trimmed off
     tokens: list[int]
     logprobs: list[float]
     no_speech_probability: float
     is_fixed: bool = False  # spelt as a key term was typed
     precedes_loss: bool = False  # the last of a hypothesis that was truncated
-    # `annotate` gives it these two.
+    # `annotate` sets these two.
     language: str = UNDETERMINED
     speaker: str | None = None
 
@@ -49,41 +53,35 @@ class TimedWord:
         return Word(self.text, round(self.start, 3), round(self.end, 3), round(probability, 3))
 
 
-@dataclass(frozen=True)
-class Speller:
-    tokenizer: Tokenizer
-    language: str
-
-    def words(
-        self, chunk: Chunk, tokens: list[int], logprobs: list[float], spans: Sequence[Span] | None
-    ) -> list[TimedWord]:
-        """`spans` are the tokens', in seconds of the chunk. Without them, each word has the times of the whole."""
-        spellings = split_words(self.tokenizer, tokens, self.language)
-        if spans:
-            attended = [(spans[spelling.first][0], spans[spelling.silent - 1][1]) for spelling in spellings]
-            sounding = trim_to_sound(attended, chunk)
-        else:
-            attended = sounding = [(0.0, chunk.seconds)] * len(spellings)
-        origin = chunk.start
-        no_speech = chunk.no_speech_probabilities(sounding)
-        return [
-            TimedWord(
-                text=spelling.text,
-                start=origin + start,
-                end=origin + end,
-                attended=(origin + first, origin + last),
-                tokens=tokens[spelling.first : spelling.stop],
-                logprobs=logprobs[spelling.first : spelling.stop],
-                no_speech_probability=probability,
-            )
-            for spelling, (start, end), (first, last), probability in zip(
-                spellings, sounding, attended, no_speech, strict=True
-            )
-        ]
+def timed_words(
+    tokenizer: Tokenizer, language: str, chunk: Chunk, tokens: list[int], logprobs: list[float], spans: Sequence[Span]
+) -> list[TimedWord]:
+    """Groups tokens into words. `spans` are the tokens' times in the chunk; with none, each word spans the chunk."""
+    spellings = split_words(tokenizer, tokens, language)
+    if spans:
+        attended = [(spans[spelling.first][0], spans[spelling.silent - 1][1]) for spelling in spellings]
+        trimmed = _trim_to_sound(attended, chunk)
+    else:
+        attended = trimmed = [(0.0, chunk.seconds)] * len(spellings)
+    origin = chunk.start
+    no_speech = chunk.no_speech_probabilities(trimmed)
+    words = zip(spellings, trimmed, attended, no_speech, strict=True)
+    return [
+        TimedWord(
+            text=spelling.text,
+            start=origin + start,
+            end=origin + end,
+            attended=(origin + first, origin + last),
+            tokens=tokens[spelling.first : spelling.stop],
+            logprobs=logprobs[spelling.first : spelling.stop],
+            no_speech_probability=probability,
+        )
+        for spelling, (start, end), (first, last), probability in words
+    ]
 
 
 def letters_of(text: str) -> str:
-    """What two readings of one word have in common."""
+    """The text's letters and digits in lower case, by which two decodings of a word are compared."""
     return "".join(filter(str.isalnum, text)).lower()
 
 
@@ -97,7 +95,7 @@ def mean_logprob(words: Sequence[TimedWord]) -> float:
 
 
 def in_sequence(words: Sequence[TimedWord]) -> list[TimedWord]:
-    """Words from different readings, with none beginning before the last has ended."""
+    """Returns the words with their times adjusted, so that none begins before the previous one has ended."""
     ordered = list(words[:1])
     for word in words[1:]:
         earliest = ordered[-1].end
@@ -105,17 +103,8 @@ def in_sequence(words: Sequence[TimedWord]) -> list[TimedWord]:
     return ordered
 
 
-# Word times: the spans that the model attended to, trimmed to where there is sound.
-
-_TICK = 0.01
-_PAUSE_TICKS = 15  # longer than the closure of a stop consonant
-_LEAST_TICKS = 2
-_TICKS_AT_ONCE = 400  # so few stay in the processor's cache
-_DETECTOR_DELAY_TICKS = 25  # at its worst
-
-
-def trim_to_sound(spans: Sequence[tuple[float, float]], chunk: Chunk) -> list[tuple[float, float]]:
-    """Warping hands every pause to some word. Each keeps only its longest stretch between pauses."""
+def _trim_to_sound(spans: Sequence[Span], chunk: Chunk) -> list[Span]:
+    """Cuts each span to its longest stretch between pauses, since time warping gives every pause to some word."""
     pauses = _pauses(chunk)
     sounds = stretches(~pauses)
     trimmed = []
@@ -126,15 +115,12 @@ def trim_to_sound(spans: Sequence[tuple[float, float]], chunk: Chunk) -> list[tu
         latest = max(length - (len(spans) - index) * _LEAST_TICKS, 0)
         first = min(max(round(start / _TICK), earliest), latest)
         stop = min(max(round(end / _TICK), first + _LEAST_TICKS), latest + _LEAST_TICKS)
-        if heard := sounds[bisect.bisect_right(sound_ends, first) : bisect.bisect_left(sound_starts, stop)]:
-            first, stop = max(((max(first, low), min(stop, high)) for low, high in heard), key=_length)
+        if overlapping := sounds[bisect.bisect_right(sound_ends, first) : bisect.bisect_left(sound_starts, stop)]:
+            clipped = [(max(first, low), min(stop, high)) for low, high in overlapping]
+            first, stop = max(clipped, key=lambda stretch: stretch[1] - stretch[0])
         earliest = min(stop, length)
         trimmed.append((first * _TICK, earliest * _TICK))
     return trimmed
-
-
-def _length(stretch: tuple[int, int]) -> int:
-    return stretch[1] - stretch[0]
 
 
 def _pauses(chunk: Chunk) -> NDArray[np.bool_]:
@@ -144,7 +130,7 @@ def _pauses(chunk: Chunk) -> NDArray[np.bool_]:
     ticks = samples[: len(samples) // size * size].reshape(-1, size)
     power = np.empty(len(ticks), np.float32)
     for first in range(0, len(ticks), _TICKS_AT_ONCE):
-        # Differences lift the weak, high consonants.
+        # Pre-emphasis: differences between samples lift the weak, high consonants.
         part = ticks[first : first + _TICKS_AT_ONCE].reshape(-1)
         steps = np.empty_like(part)
         np.subtract(part[1:], part[:-1], out=steps[1:])
@@ -156,7 +142,7 @@ def _pauses(chunk: Chunk) -> NDArray[np.bool_]:
         floor, loud = np.sort(decibels)[[len(ticks) // 20, len(ticks) * 9 // 10]]
         floor = max(floor, loud - 45)
         is_quiet = np.convolve(with_edges(decibels, 1), np.ones(3) / 3, "valid") < floor + 0.4 * (loud - floor)
-        if chunk.voice.any():  # the detector knows a loud breath from a word, a VAD frame or so late
+        if chunk.voice.any():  # the VAD tells a loud breath from a word, about one VAD frame late
             voice = np.interp(np.arange(len(ticks)) * size / VAD_FRAME + 1, np.arange(len(chunk.voice)), chunk.voice)
             is_quiet |= (voice < SURE) & (decibels < loud - 10)
             is_quiet[: max(int((voice > POSSIBLE).argmax()) - _DETECTOR_DELAY_TICKS, 0)] = True

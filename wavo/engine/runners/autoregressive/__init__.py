@@ -16,9 +16,9 @@ from wavo.graph.backend import Backend, RunInterrupted
 from wavo.nn.decoder import Decoder, DecoderState
 from wavo.nn.encoder import Encoder
 
-MAX_SEQUENCES = 128  # of each priority
-_WORTHWHILE_SEQUENCES = 12
-_SHARE_BESIDE_STREAMS = 4  # of a run's usual steps, one in so many
+MAX_SEQUENCES = 128  # that are live, and as many again that are not
+_WORTHWHILE_SEQUENCES = 12  # with fewer, decoding waits for more to be encoded
+_STREAM_RUN_DIVISOR = 4  # while a stream is open, a decoder run is this many times shorter
 
 
 class Network(NamedTuple):
@@ -28,8 +28,11 @@ class Network(NamedTuple):
 
 
 class AutoregressiveRunner:
-    """A step first submits an encoder run. While the device is at that, it collects the last step's runs and submits
-    those that follow from them; and while the device is at those, the next step prepares its encoder run."""
+    """The runner for Whisper, Moonshine and text models. It keeps the host and the device busy at the same time.
+
+    A step first submits an encoder run. Meanwhile it collects the last step's decoder runs, and submits the next ones.
+    While the device works on those, the next step prepares its encoder run.
+    """
 
     def __init__(self, network: Network, backend: Backend, streams: Sized = ()) -> None:
         self._network = network
@@ -39,13 +42,13 @@ class AutoregressiveRunner:
         self._encoder = network.encoder and EncoderState(network.encoder, self._decoder)
         self._pools = SlotPools(self._decoder)
         self._encoding: Encoding | None = None  # of requests that are not live
-        self._next_live_encoding = 0.0  # by the clock; until then, those that are encoded go first
+        self._next_live_encoding = 0.0  # a clock time; until then, live requests that are encoded already go first
         self._submitted: list[tuple[Batch, Run]] = []
         self.running = self._pools.running
         self.in_run: Collection[RequestState] = ()
 
     def has_room(self, state: RequestState) -> bool:
-        """Audio is let in one encoder run at a time, so that a newcomer need not wait behind many."""
+        """Whether a request fits. Audio is admitted one encoder run at a time, so a newcomer waits behind little."""
         request = state.request
         frames = self._frames(state)
         peers = [peer for peer in self.running if peer.request.is_live == request.is_live and peer.has_work]
@@ -70,7 +73,7 @@ class AutoregressiveRunner:
             self._submitted.clear()
 
     def step(self, is_live_turn: bool) -> list[Finished]:
-        """Outside a live turn, only the encoder is closed to live requests."""
+        """Encodes and decodes for one step. Live requests are encoded only in a live turn, but decoded in any."""
         live = [state for state in self.running if state.request.is_live]
         others = [state for state in self.running if not state.request.is_live]
         is_gathering = False
@@ -84,11 +87,12 @@ class AutoregressiveRunner:
         while self._submitted:
             self._collect(*self._submitted.pop(0))
         if not is_gathering:
-            self._decode([state for state in (live if is_live_turn else live + others) if self._is_encoded(state)])
+            eligible = live if is_live_turn else live + others
+            self._decode([state for state in eligible if self._is_encoded(state)])
         return self._take_finished()
 
     def _decode(self, states: list[RequestState]) -> None:
-        """One run of each kind that any of them is ready for."""
+        """Submits one run of each kind that any of the requests is ready for."""
         undecoded = [state for state in states if state.has_work and not self.running[state].decoded]
         for state in undecoded:
             self.in_run = [state]
@@ -100,7 +104,8 @@ class AutoregressiveRunner:
         ready = [state for state in ready if state.request.max_tokens]
         self._submit(self._choose, [state for state in ready if not state.request.beams])
         self._submit(self._search, [state for state in ready if state.request.beams])
-        self._submit(self._align, runs.fitting_one_run(self._decoder, self._batch(filter(self._is_unaligned, states))))
+        unaligned = self._batch(filter(self._is_unaligned, states))
+        self._submit(self._align, runs.fitting_one_run(self._decoder, unaligned))
 
     def _choose(self, decoder: DecoderState, batch: Batch) -> Run:
         return runs.choose(decoder, batch, self._affordable_steps(len(batch)))
@@ -108,7 +113,7 @@ class AutoregressiveRunner:
     def _search(self, decoder: DecoderState, batch: Batch) -> Run:
         try:
             return search.submit(decoder, batch, self._affordable_steps(sum(state.request.beams for state in batch)))
-        except RunInterrupted:  # their lineage may be of any step, so they begin again
+        except RunInterrupted:  # the lineage table may be at any step, so the searches begin again
             for state, sequence in batch.items():
                 state.steps = 0
                 sequence.beam_steps = []
@@ -119,7 +124,7 @@ class AutoregressiveRunner:
         return runs.align(decoder, batch, self._network.encoder.frame_samples)
 
     def _affordable_steps(self, rows: int) -> int:
-        step_rows = self._backend.budget.step_rows // (_SHARE_BESIDE_STREAMS if self._streams else 1)
+        step_rows = self._backend.budget.step_rows // (_STREAM_RUN_DIVISOR if self._streams else 1)
         return min(self._backend.steps_per_run, max(step_rows // rows, 1))
 
     def _submit(self, submit: Callable[[DecoderState, Batch], Run], states: Collection[RequestState]) -> None:
@@ -160,7 +165,7 @@ class AutoregressiveRunner:
         return finished
 
     def _encode_live(self, states: list[RequestState]) -> None:
-        """A phrase that is nearly read waits for no newcomer, unless it takes longer than its own encoding did."""
+        """Encodes live requests. Encoded phrases are decoded first, for at most as long as their encoding took."""
         began = time.perf_counter()
         if began < self._next_live_encoding and any(map(self._is_encoded, states)):
             return
@@ -173,7 +178,7 @@ class AutoregressiveRunner:
         if not (waiting and self._encoder):
             return None
         batch = self._batch([state for state in waiting if not self.running[state].encoder_slots] or waiting[:1])
-        # Parts cost a few percent, so they are for when a stream may have to wait, or a chunk is very long.
+        # Encoding in parts costs a few percent, so it is for when a stream may have to wait, or a chunk is very long.
         is_long = sum(sequence.frames for sequence in batch.values()) > 2 * self._backend.budget.encoder_frames
         in_parts = not waiting[0].request.is_live and (is_long or bool(self._streams))
         with self._serving(batch):
@@ -185,8 +190,8 @@ class AutoregressiveRunner:
 
     @staticmethod
     def _may_gather(states: list[RequestState]) -> bool:
-        """A step costs little more for many rows, so a few wait for more; but nobody waits for another's backlog."""
-        have_backlogs = {state.request.backlog > 0 for state in states}
+        """Whether decoding should wait for more sequences, since a step costs little more for many rows."""
+        have_backlogs = {state.request.backlog > 0 for state in states}  # no request waits for another caller's backlog
         return len(states) < _WORTHWHILE_SEQUENCES and len(have_backlogs) == 1
 
     def _batch(self, states: Iterable[RequestState]) -> Batch:

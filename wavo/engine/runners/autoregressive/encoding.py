@@ -19,11 +19,11 @@ from wavo.nn.encoder import Encoder, EncoderTape
 
 
 class _Parts(NamedTuple):
-    """A tape as programs, each of which hands one tensor to the next. The last stores the frames."""
+    """An encoder's tape as a series of programs, each of which passes one tensor on. The last stores the frames."""
 
     tape: EncoderTape
     placed: Rows  # the tape's frames, at their slots in the audio caches
-    handed: list[Tensor]
+    boundaries: list[Tensor]  # what each program but the last passes on
     programs: list[Program]
 
 
@@ -33,10 +33,10 @@ class EncoderState:
     def __init__(self, encoder: Encoder, decoder: DecoderState) -> None:
         self._encoder = encoder
         self._decoder = decoder
-        self._at_once = self._compile(*self._record(incremental=False), handed=[])
+        self._at_once = self._compile(*self._record(incremental=False), boundaries=[])
 
     def begin(self, batch: Mapping[RequestState, Sequence], in_parts: bool) -> Encoding:
-        """A sequence with encoder slots must come alone."""
+        """Starts to encode a batch. A sequence that uses the incremental encoder must be alone in its batch."""
         if next(iter(batch.values())).encoder_slots:
             return Encoding(self._incremental, self._decoder.backend, batch)
         return Encoding(self._in_parts if in_parts else self._at_once, self._decoder.backend, batch)
@@ -45,12 +45,12 @@ class EncoderState:
     def _in_parts(self) -> _Parts:
         tape = self._at_once.tape
         layers = self._decoder.backend.budget.encoder_layers
-        handed = tape.pauses[layers - 1 :: layers]
-        return self._compile(tape, self._at_once.placed, handed) if handed else self._at_once
+        boundaries = tape.pauses[layers - 1 :: layers]
+        return self._compile(tape, self._at_once.placed, boundaries) if boundaries else self._at_once
 
     @cached_property
     def _incremental(self) -> _Parts:
-        return self._compile(*self._record(incremental=True), handed=[])
+        return self._compile(*self._record(incremental=True), boundaries=[])
 
     def _record(self, incremental: bool) -> tuple[EncoderTape, Rows]:
         tape = self._encoder.record(incremental)
@@ -58,15 +58,15 @@ class EncoderState:
         self._decoder.store_audio(gather(tape.output, 1, placed, tape.output.tape))
         return tape, placed
 
-    def _compile(self, tape: EncoderTape, placed: Rows, handed: list[Tensor]) -> _Parts:
+    def _compile(self, tape: EncoderTape, placed: Rows, boundaries: list[Tensor]) -> _Parts:
         ops = tape.output.tape
         outputs = [op.out for op in ops]
-        edges = [0, *(outputs.index(tensor) + 1 for tensor in handed), len(ops)]
+        edges = [0, *(outputs.index(tensor) + 1 for tensor in boundaries), len(ops)]
         programs = [
-            self._decoder.backend.compile(ops[first:stop], handed[index : index + 1])
+            self._decoder.backend.compile(ops[first:stop], boundaries[index : index + 1])
             for index, (first, stop) in enumerate(itertools.pairwise(edges))
         ]
-        return _Parts(tape, placed, handed, programs)
+        return _Parts(tape, placed, boundaries, programs)
 
 
 class Encoding:
@@ -90,10 +90,10 @@ class Encoding:
         parts = self._parts
         index = self._parts_done
         is_last = index == len(parts.programs) - 1
-        tables = self._tables | {parts.placed: self._placement(running)} if is_last else self._tables
+        tables = self._tables | {parts.placed: self._placed_rows(running)} if is_last else self._tables
         run = parts.programs[index].submit(tables, self._inputs)
         if not is_last:
-            self._inputs = {parts.handed[index]: run.result()[0]}
+            self._inputs = {parts.boundaries[index]: run.result()[0]}
         self._parts_done += 1
         for state, sequence in self.batch.items():
             state.encoded_share = self._parts_done / len(parts.programs)
@@ -101,11 +101,11 @@ class Encoding:
                 sequence.encoded = state.request.audio
                 state.wakeups.put(None)
 
-    def _placement(self, running: Container[RequestState]) -> Table:
-        """A request that was cancelled on the way is left out: its slots may be another's by now."""
+    def _placed_rows(self, running: Container[RequestState]) -> Table:
+        """The rows that store frames in the audio caches. A cancelled request gets none: its slots may be reused."""
         frames = [sequence.frames for sequence in self.batch.values()]
         positions = self._tables[self._parts.tape.output.rows]["position"]
-        computed = slice(sum(frames) - len(positions), None)
+        computed = slice(sum(frames) - len(positions), None)  # an incremental encoder computes only the last frames
         starts = np.repeat([sequence.audio_slots.start for sequence in self.batch.values()], frames)[computed]
         wanted = np.flatnonzero(np.repeat([state in running for state in self.batch], frames)[computed])
         return table(len(wanted), source=wanted, slot=(starts + positions)[wanted])

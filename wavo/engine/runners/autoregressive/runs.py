@@ -1,4 +1,4 @@
-"""The decoder's runs, but for beam search. Each is submitted for some requests, and updates them when collected."""
+"""The decoder's runs, except beam search. Each is submitted for some requests, and updates them when collected."""
 
 import time
 
@@ -16,11 +16,11 @@ from wavo.nn.decoder import DecoderState
 from wavo.nn.sampler import Sampled
 
 Batch = dict[RequestState, Sequence]
-Run = Pending[list[RequestState]]  # gives those whose logits were not finite
+Run = Pending[list[RequestState]]  # gives the requests whose logits were not finite
 
 
 def prefill(decoder: DecoderState, batch: Batch) -> Run:
-    """Reads prompts, shortest first, as far as one run goes."""
+    """Prefills prompts, shortest first, as far as one run's budget goes."""
     room = decoder.backend.budget.prefill_rows
     parts = {}
     for state, sequence in sorted(batch.items(), key=lambda item: len(item[1].uncached)):
@@ -28,9 +28,9 @@ def prefill(decoder: DecoderState, batch: Batch) -> Run:
             parts[state] = sequence.uncached[:room]
             room -= len(parts[state])
     began = time.perf_counter()
-    reading = decoder.prefill(token_rows((batch[state], batch[state].cached, part) for state, part in parts.items()))
+    pending = decoder.prefill(token_rows((batch[state], batch[state].cached, part) for state, part in parts.items()))
     if any(state.request.is_streamed for state in parts):
-        reading.result()  # so that a completion counts the time as its prompt's
+        pending.result()  # so that a completion counts the time as its prompt's
     for state, part in parts.items():
         batch[state].cached += len(part)
         state.prefilled += len(part)
@@ -39,7 +39,7 @@ def prefill(decoder: DecoderState, batch: Batch) -> Run:
 
 
 def choose(decoder: DecoderState, batch: Batch, most_steps: int) -> Run:
-    """Each sequence has a row for its last token, and at first one for each token of its draft."""
+    """Samples tokens. Each sequence has a row for its last token, and in its first run one for each draft token."""
     began = time.perf_counter()
     rows, samplings, histories, drafts = [], [], [], []
     for state, sequence in batch.items():
@@ -53,7 +53,8 @@ def choose(decoder: DecoderState, batch: Batch, most_steps: int) -> Run:
 
     def accept(sampled: Sampled) -> list[RequestState]:
         tokens, logprobs = sampled
-        row, failed = 0, []
+        row = 0
+        failed = []
         for (state, sequence), draft in zip(batch.items(), drafts, strict=True):
             own = slice(row, row + 1 + _confirmed(draft, tokens[row:, 0]))
             if not _accept(state, sequence, tokens[own].ravel(), logprobs[own].ravel(), decoder.end_tokens):
@@ -66,7 +67,7 @@ def choose(decoder: DecoderState, batch: Batch, most_steps: int) -> Run:
 
 
 def _useful_steps(batch: Batch) -> int:
-    """As many as all have slots for, and as any wants for now."""
+    """The steps worth running: as many as every sequence has slots for, up to the most that any wants for now."""
     room, wanted = [], []
     for state, sequence in batch.items():
         request = state.request
@@ -76,7 +77,7 @@ def _useful_steps(batch: Batch) -> int:
 
 
 def _confirmed(draft: list[int], chosen: Ints) -> int:
-    """How much of a draft the model would have chosen itself."""
+    """The number of a draft's first tokens that the model would have chosen itself."""
     return next((index for index, token in enumerate(draft) if token != chosen[index]), len(draft))
 
 
@@ -85,7 +86,7 @@ def _accept(
 ) -> bool:
     """Takes tokens until the request ends, and returns whether their logits were finite.
 
-    With one row, a loop cannot change what comes before it, so the stop rules lose nothing by waiting for a run's end.
+    Without beams, a loop cannot change the tokens before it, so the stop rules can wait for the end of a run.
     """
     request = state.request
     for token, logprob in zip(tokens.tolist(), logprobs.tolist(), strict=True):
@@ -127,7 +128,7 @@ def logits(decoder: DecoderState, batch: Batch) -> Run:
 
 
 def fitting_one_run(decoder: DecoderState, batch: Batch) -> list[RequestState]:
-    """The first of those that are to be aligned."""
+    """The first requests of the batch, as many as one alignment run has room for."""
     room = decoder.backend.budget.prefill_rows
     fitting = []
     for state, sequence in batch.items():
@@ -138,7 +139,7 @@ def fitting_one_run(decoder: DecoderState, batch: Batch) -> list[RequestState]:
 
 
 def align(decoder: DecoderState, batch: Batch, frame_samples: int) -> Run:
-    """Finds where in the audio each token looked, from the queries that its step has left."""
+    """Finds each token's audio frames, from the cross-attention queries that its step left in the cache."""
     slots, lengths, frames = [], [], []
     for state, sequence in batch.items():
         assert sequence.decoded

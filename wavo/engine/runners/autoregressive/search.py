@@ -18,13 +18,13 @@ _LEAST_CANDIDATES = 5  # for a bonus to choose among
 
 
 def submit(decoder: DecoderState, batch: Batch, steps: int) -> Run:
-    """Each beam is a row, and a search's rows share its audio."""
+    """Submits a run of beam search. Each beam is a row, and the rows of one search share its audio."""
     beams = [state.request.beams for state in batch]
     firsts = np.cumsum(beams) - beams
     places = [(each.slots.start, each.audio_slots.start, each.frames) for each in batch.values()]
     start, audio_start, frames = np.repeat(places, beams, axis=0).T
     lengths = [(len(state.request.prompt) - 1, state.steps, state.request.max_tokens) for state in batch]
-    shared, step, max_tokens = np.repeat(lengths, beams, axis=0).T
+    shared, step, max_tokens = np.repeat(lengths, beams, axis=0).T  # a search's beams share the prompt's slots
     beam = np.arange(sum(beams)) - np.repeat(firsts, beams)
     latest = joined([_latest(state.request, sequence) for state, sequence in batch.items()])
     rows = table(
@@ -40,7 +40,7 @@ def submit(decoder: DecoderState, batch: Batch, steps: int) -> Run:
         audio_end=audio_start + frames,
     )
     searches = np.zeros(len(rows), search.SEARCH)
-    searches[firsts] = [_settings(state.request, decoder.decoder.vocabulary_size) for state in batch]
+    searches[firsts] = [_search_record(state.request, decoder.decoder.vocabulary_size) for state in batch]
     samplings = [state.request.sampling for state in batch for _ in range(state.request.beams)]
 
     def accept(records: NDArray[np.void]) -> list[RequestState]:
@@ -60,7 +60,7 @@ def submit(decoder: DecoderState, batch: Batch, steps: int) -> Run:
 
 
 def _latest(request: Request, sequence: Sequence) -> NDArray[np.void]:
-    """Each beam's last token, and the state of its bias."""
+    """Each beam's last token, and the state of its logit bias."""
     if sequence.beam_steps:
         return sequence.beam_steps[-1][:, -1]
     beams = np.zeros(request.beams, search.BEAM)
@@ -69,15 +69,16 @@ def _latest(request: Request, sequence: Sequence) -> NDArray[np.void]:
     return beams
 
 
-def _settings(request: Request, vocabulary_size: int) -> tuple[object, ...]:
+def _search_record(request: Request, vocabulary_size: int) -> tuple[object, ...]:
     candidates = min(max(request.beams + 1, _LEAST_CANDIDATES), vocabulary_size)
-    bonus_tokens = (*request.bonus.tokens, *[-1] * (search.MAX_BONUS_TOKENS - len(request.bonus.tokens)))
-    limits = request.min_tokens, request.max_tokens
-    return request.beams, candidates, *limits, request.bonus.score, bonus_tokens, *zip(*request.stop_rules, strict=True)
+    padding = [-1] * (search.MAX_BONUS_TOKENS - len(request.bonus.tokens))
+    bonus = request.bonus.score, (*request.bonus.tokens, *padding)
+    loop_rules = zip(*request.stop_rules, strict=True)  # for each field of `LoopRule`, its value in each rule
+    return request.beams, candidates, request.min_tokens, request.max_tokens, *bonus, *loop_rules
 
 
 def _trace_back(request: Request, sequence: Sequence) -> None:
-    """From the best finished hypothesis, which is the last that was reported, to the first step."""
+    """Sets the answer by following parents back from the best finished hypothesis, which is the last one reported."""
     records = joined(sequence.beam_steps, axis=1)
     last = int(records["ending"][0].nonzero()[0][-1])
     final = records[0, last]
@@ -85,7 +86,8 @@ def _trace_back(request: Request, sequence: Sequence) -> None:
     beams = [int(final["final_parent"])]
     for step in reversed(range(last)):
         beams.append(parents[beams[-1]][step])
-    path, steps = np.array(beams[::-1]), np.arange(last + 1)  # the beam that it was in each step
+    path = np.array(beams[::-1])  # the hypothesis's beam in each step
+    steps = np.arange(last + 1)
     chosen = records[path[1:], steps[:-1]]
     tokens = np.append(chosen["token"], final["final_token"])[: final["kept"]]
     logprobs = np.append(chosen["logprob"], final["final_logprob"])[: final["kept"]]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections import abc
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -16,21 +15,25 @@ from wavo.graph.rows import Table, table
 from wavo.graph.weights import Floats
 from wavo.nn.decoder import DecoderState
 
-# A running request's place in the caches, and how far it has come.
+_TOKENS_AHEAD = 256  # slots taken at a time for tokens to come
+_BACKLOGS_SHARE = 7 / 8  # of the audio slots; the rest are kept for live requests and short recordings
+_SINK_TOKENS = 16  # attention sinks: attention leans on the first positions whatever they hold, so they always stay
 
 
 @dataclass(eq=False)
 class Sequence:
+    """A running request's place in the caches, and how far it has come."""
+
     slots: range  # in the token caches
     audio_slots: range = range(0)  # in the audio caches
     encoder_slots: range = range(0)  # in an incremental encoder's caches
     frames: int = 0  # how many of the audio slots it sees
-    tokens: list[int] = field(default_factory=list)  # those in view, the prompt's included
+    tokens: list[int] = field(default_factory=list)  # the tokens in the context, the prompt's included
     cached: int = 0  # how many of them have their keys and values
     encoded: Floats | None = None  # the samples that the audio slots stand for
     beam_steps: list[NDArray[np.void]] = field(default_factory=list)  # each run's BEAM records, as [beams, steps]
     decoded: Decoded | None = None  # once its tokens are chosen; their frames may be still to come
-    step_slots: list[int] = field(default_factory=list)  # then, the slot of each step that led to them
+    step_slots: list[int] = field(default_factory=list)  # for alignment: the slot of each step that led to `decoded`
 
     @property
     def uncached(self) -> list[int]:
@@ -38,22 +41,22 @@ class Sequence:
         return self.tokens[self.cached : -1]
 
     def end_with(self, state: RequestState, ending: int, kept: int) -> None:
-        """Its answer is the first so many of the tokens that it has chosen one by one."""
+        """Ends a sequence that was not searched. Its answer is the first `kept` of its tokens."""
         tokens, logprobs = np.array(state.tokens[:kept], np.int32), np.array(state.logprobs[:kept], np.float32)
         self.decoded = Decoded(tokens, logprobs, ending=ending)
         self.step_slots = list(self.slots[len(state.request.prompt) - 1 :][: state.steps])
 
 
-def token_rows(spans: abc.Iterable[tuple[Sequence, int, abc.Iterable[int]]]) -> Table:
+def token_rows(spans: Iterable[tuple[Sequence, int, Iterable[int]]]) -> Table:
     """For each (sequence, position, tokens), the rows that put those tokens in it from that position on."""
-    facts = [
+    rows = [
         (token, position, sequence.slots.start, sequence.audio_slots.start, sequence.frames)
         for sequence, first, tokens in spans
         for position, token in enumerate(tokens, first)
     ]
-    token, position, start, audio_start, frames = np.array(facts).T
+    token, position, start, audio_start, frames = np.array(rows).T
     return table(
-        len(facts),
+        len(rows),
         token=token,
         position=position,
         slot=start + position,
@@ -64,46 +67,39 @@ def token_rows(spans: abc.Iterable[tuple[Sequence, int, abc.Iterable[int]]]) -> 
     )
 
 
-def last_rows(sequences: abc.Iterable[Sequence]) -> Table:
-    """A row for each one's last token."""
+def last_rows(sequences: Iterable[Sequence]) -> Table:
+    """A row for each sequence's last token."""
     return token_rows((sequence, len(sequence.tokens) - 1, sequence.tokens[-1:]) for sequence in sequences)
 
 
 def shared_length(first: list[int] | Floats, second: list[int] | Floats) -> int:
-    """How far they agree, and so how much of what is cached for one holds for the other."""
+    """The length of the common prefix, for which what is cached for one also holds for the other."""
     length = min(len(first), len(second))
     differences = np.flatnonzero(np.not_equal(first[:length], second[:length]))
     return int(differences[0]) if len(differences) else length
 
 
-# The slot pools: which stretch of the caches each request has.
-
-_TOKENS_AHEAD = 256  # slots taken at a time for tokens to come
-_BACKLOGS_SHARE = 7 / 8  # of the audio slots; the rest wait for live requests and short recordings
-_ANCHOR_TOKENS = 16  # attention leans on the first positions whatever they hold, so they are never dropped
-
-
 class SlotPools:
-    """A slot is free unless a running or a kept sequence has it, so nothing need be given back."""
+    """Gives each sequence its ranges of the caches. A slot is free unless a running or a kept sequence has it."""
 
     def __init__(self, decoder: DecoderState) -> None:
         self._decoder = decoder
         backend = decoder.backend
         layers = decoder.decoder.layers
         layer_bytes = min(backend.budget.cache_bytes // len(layers), backend.largest_buffer)
-        self._most = layer_bytes // (4 * layers[0].self_attention.heads.cache_width)  # slots of each cache
+        self._most_slots = layer_bytes // (4 * layers[0].self_attention.heads.cache_width)  # in each cache
         self.running: dict[RequestState, Sequence] = {}
         self._kept: weakref.WeakKeyDictionary[object, Sequence] = weakref.WeakKeyDictionary()  # by owner
 
     def has_audio_room(self, frames: int, has_backlog: bool) -> bool:
-        limit = self._most
+        limit = self._most_slots
         if has_backlog:
             limit = min(int(_BACKLOGS_SHARE * limit), self._decoder.backend.budget.batch_frames)
         limit += sum(len(sequence.audio_slots) for sequence in self._kept.values())
         return _first_gap((sequence.audio_slots for sequence in self._sequences()), frames).stop <= limit
 
     def has_token_room(self, count: int) -> bool:
-        return _first_gap((sequence.slots for sequence in self._sequences()), count).stop <= self._most
+        return _first_gap((sequence.slots for sequence in self._sequences()), count).stop <= self._most_slots
 
     def open(self, state: RequestState, frames: int) -> None:
         """Gives the request a sequence: its owner's last, if there is one. After a fault it may have tokens already."""
@@ -113,7 +109,8 @@ class SlotPools:
         tokens = [*request.prompt, *state.tokens]
         # The keys and values of a token depend on the audio too.
         reusable = 0 if frames else min(sequence.cached, len(tokens) - 1)
-        sequence.tokens, sequence.cached = tokens, shared_length(sequence.tokens[:reusable], tokens)
+        sequence.cached = shared_length(sequence.tokens[:reusable], tokens)
+        sequence.tokens = tokens
         sequence.frames = frames
         state.reused = sequence.cached
         if frames > len(sequence.audio_slots):
@@ -126,10 +123,10 @@ class SlotPools:
                 sequence.end_with(state, ending, length)
 
     def close(self, state: RequestState) -> None:
-        """What is kept is a copy, since a run that is still on the device may go on to change the sequence."""
+        """Frees a request's slots, or keeps a copy of its sequence for its owner."""
         sequence = self.running.pop(state)
         if state.request.owner:
-            tokens = sequence.tokens.copy()
+            tokens = sequence.tokens.copy()  # a run that is still on the device may go on to change the original
             self._kept[state.request.owner] = replace(sequence, tokens=tokens, beam_steps=[], decoded=None)
 
     def make_room(self, state: RequestState) -> None:
@@ -157,27 +154,27 @@ class SlotPools:
         sequence.audio_slots = _first_gap((other.audio_slots for other in others), count)
         if growing_to:
             sequence.encoder_slots = _first_gap((other.encoder_slots for other in others), count)
-        self._decoder.reserve(frames=sequence.audio_slots.stop, most=self._most)
+        self._decoder.reserve(frames=sequence.audio_slots.stop, most=self._most_slots)
 
     def _take_token_slots(self, sequence: Sequence, count: int) -> None:
         before = sequence.slots
         cached = sequence.cached
         sequence.cached = 0  # should the move fail
         sequence.slots = _first_gap((other.slots for other in self._sequences(but=sequence)), count)
-        self._decoder.reserve(tokens=sequence.slots.stop, most=self._most)
+        self._decoder.reserve(tokens=sequence.slots.stop, most=self._most_slots)
         if cached and sequence.slots.start != before.start:
             self._decoder.move(before[:cached], sequence.slots[:cached])
         sequence.cached = cached
 
     def _drop_old_tokens(self, sequence: Sequence, context: int) -> None:
         """Keeps the first tokens, and drops the older half of the rest."""
-        anchors = min(_ANCHOR_TOKENS, context // 4)
-        dropped = (context - anchors + 1) // 2
-        moved = sequence.slots[anchors + dropped : sequence.cached]
-        del sequence.tokens[anchors : anchors + dropped]
-        sequence.cached = min(sequence.cached, anchors)
-        if moved and not self._decoder.decoder.positions:  # learned ones cannot be turned back, and are read afresh
-            self._decoder.move(moved, sequence.slots[anchors : anchors + len(moved)], shift=-dropped)
+        sinks = min(_SINK_TOKENS, context // 4)
+        dropped = (context - sinks + 1) // 2
+        moved = sequence.slots[sinks + dropped : sequence.cached]
+        del sequence.tokens[sinks : sinks + dropped]
+        sequence.cached = min(sequence.cached, sinks)
+        if moved and not self._decoder.decoder.positions:  # only RoPE can shift keys; learned positions need a prefill
+            self._decoder.move(moved, sequence.slots[sinks : sinks + len(moved)], shift=-dropped)
             sequence.cached += len(moved)
 
 
