@@ -1,5 +1,5 @@
-"""A program written against wavo 0.1.0, which tests/test_compatibility.py runs on that release and on today's code.
+"""Wavo's two promises: a program that follows the last release's manual keeps working, and what users stored opens.
 
-It uses only the exported names and the command line. It stands for users' programs, which do not change when wavo
-does: add to it, but never edit it to make today's code pass.
+These tests stand for users' programs and files, which do not change when wavo does: add to them, but never edit them
+to make today's code pass.
 """

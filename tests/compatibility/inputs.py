@@ -1,14 +1,9 @@
-"""What a user brings: recordings, and small checkpoints with seeded random weights. Made without wavo."""
+"""Small checkpoints with seeded random weights, made without wavo or PyTorch."""
 
-import importlib.util
 import json
-import shutil
 import struct
-from pathlib import Path
 
 import numpy as np
-import soundfile
-import soxr
 
 MERGES = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("o", "n"), ("▁", "a")]
 PIECES = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
@@ -26,32 +21,6 @@ SHAPE = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
-
-
-def write_all(folder, sample):
-    folder.mkdir()
-    write_recordings(folder, sample)
-    voice = Path(importlib.util.find_spec("moonshine_voice").origin).parent / "assets" / "tiny-en"
-    shutil.copytree(voice, folder / "voice")
-    write_llama(folder / "llama")
-    write_streaming_moonshine(folder / "streaming")
-    write_llama2c(folder / "stories.bin", folder / "stories-tokenizer.bin")
-
-
-def write_recordings(folder, sample):
-    speech, rate = soundfile.read(sample, dtype="int16")
-    soundfile.write(folder / "both.wav", speech, rate)
-    first, second = speech[: int(3.7 * rate)], speech[int(3.7 * rate) :]
-    soundfile.write(folder / "first.wav", first, rate)
-    soundfile.write(folder / "late.flac", np.pad(first, (2 * rate, 0)), rate)
-    # Not speech, but the model puts a word to it: the one recording that shows whether voice detection ran.
-    soundfile.write(folder / "tone.wav", 0.3 * np.sin(2 * np.pi * 440 * np.arange(2 * rate) / rate), rate)
-    stereo = np.stack([np.pad(first, (0, len(second) - len(first))), second], axis=1)
-    soundfile.write(folder / "stereo.wav", stereo, rate)
-    # Resampled as floats, because soxr dithers integers.
-    fast = soxr.resample(first.astype(np.float32), rate, 48000)
-    np.clip(fast, -32768, 32767).astype("<i2").tofile(folder / "first-48k.raw")
-    (folder / "cut.wav").write_bytes((folder / "both.wav").read_bytes()[: 44 + 2 * len(first)])
 
 
 def random_tensors(shapes):

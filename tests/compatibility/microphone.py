@@ -1,16 +1,12 @@
-"""A stand-in for the sounddevice package: a silent default microphone, and one that plays a stereo recording."""
+"""A stand-in for the sounddevice package: a silent default microphone, and one that plays stereo.wav."""
 
-import signal
 import threading
 from types import SimpleNamespace
 
 import numpy as np
 import soundfile
 
-from compatibility.shell import INPUTS
-
 default = SimpleNamespace(device=(0, 0))
-presses_ctrl_c = False  # when the recording has been played
 
 
 class PortAudioError(Exception):
@@ -25,22 +21,24 @@ def query_devices():
 
 
 class InputStream:
+    """Gives the whole recording at once, and then silence until it is closed."""
+
     def __init__(self, samplerate, blocksize, device, channels, dtype, *, callback, **options):
-        recording = np.pad(soundfile.read(INPUTS / "stereo.wav", dtype=dtype)[0], ((0, samplerate), (0, 0)))
+        recording = np.pad(soundfile.read("stereo.wav", dtype=dtype)[0], ((0, samplerate), (0, 0)))
         self._samples = recording[:, :channels] * (device == 1)
         self._callback = callback
+        self._closed = threading.Event()
 
     def start(self):
-        self._callback(self._samples, len(self._samples), None, SimpleNamespace(input_overflow=False))
-        if presses_ctrl_c:
-            threading.Thread(target=_interrupt_once_handled, daemon=True).start()
+        self._give(self._samples)
+        threading.Thread(target=self._give_silence, daemon=True).start()
 
     def close(self):
-        pass
+        self._closed.set()
 
+    def _give(self, samples):
+        self._callback(samples, len(samples), None, SimpleNamespace(input_overflow=False))
 
-def _interrupt_once_handled():
-    """`wavo listen` takes over Ctrl-C just after it opens the microphone."""
-    while signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        threading.Event().wait(0.01)
-    signal.raise_signal(signal.SIGINT)
+    def _give_silence(self):
+        while not self._closed.wait(0.1):
+            self._give(0 * self._samples[:1600])
