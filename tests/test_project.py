@@ -1,15 +1,18 @@
-"""The direction of the package's imports, its exports, and the examples in its docs."""
+"""The direction of the package's imports, its exports, and its docs: their length, links and examples."""
 
 import ast
 import graphlib
+import importlib.util
 import os
 import re
 import shutil
 import subprocess
 import sys
+import urllib.parse
+from collections import Counter
 
 import pytest
-from conftest import ROOT, SAMPLE, VOICE_ASSETS
+from conftest import ROOT, SAMPLE, VOICE_ASSETS, WORDS, words_of
 
 import wavo
 
@@ -94,41 +97,99 @@ def test_the_main_commands_use_only_the_public_api():
                 assert node.attr in wavo.__all__ if owner == "wavo" else is_public, path
 
 
-def test_every_exported_name_exists_and_is_documented():
-    manual = (ROOT / "docs" / "api.md").read_text("utf-8")
-    assert [name for name in wavo.__all__ if not (getattr(wavo, name) and name in manual)] == []
-
-
-def run(*command, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, stdin=subprocess.DEVNULL, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
-def test_links_in_the_docs_lead_somewhere():
-    for page in PAGES:
-        for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8")):
-            assert (page.parent / link).exists(), (page.name, link)
+def prose_of(page):
+    return FENCED.sub("", page.read_text("utf-8"))
+
+
+def blocks_of(page, kind):
+    return "".join(code for marked, code in FENCED.findall(page.read_text("utf-8")) if marked == kind)
+
+
+def test_the_docs_are_short():
+    lengths = {page.name: len(page.read_text("utf-8").split()) for page in PAGES}
+    assert sum(lengths.values()) < 14_000, lengths
+
+
+def test_every_exported_name_exists_and_is_documented():
+    page = ROOT / "docs" / "api.md"
+    code = " ".join([*re.findall(r"`([^`]+)`", prose_of(page)), blocks_of(page, "python")])
+    named = re.findall(r"(?:\bwavo\.|(?<![\w.]))(\w+)", code)  # `Whisper.load` does not document `load`
+    assert [name for name in wavo.__all__ if not (getattr(wavo, name) and name in named)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_name_in_the_docs_exists(page):
+    names = set(re.findall(r"(?<![\w/.-])wavo\.(\w+)", page.read_text("utf-8")))
+    assert [name for name in names if not (hasattr(wavo, name) or importlib.util.find_spec(f"wavo.{name}"))] == []
+
+
+def anchors_of(page):
+    """As GitHub makes them of headings."""
+    headings = (re.sub(r"\]\(.*?\)", "", it) for it in re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE))
+    counts = Counter(re.sub(r"[^\w -]", "", heading.strip().lower()).replace(" ", "-") for heading in headings)
+    return {f"{name}-{index}" if index else name for name, count in counts.items() for index in range(count)}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_in_the_docs_lead_somewhere(page):
+    def leads_somewhere(link):
+        path, _, anchor = urllib.parse.unquote(link).partition("#")
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors_of(target))
+
+    assert [link for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose_of(page)) if not leads_somewhere(link)] == []
+
+
+# Keeps what each `wavo generate` was given and what it printed, which would be lost among the other commands' output.
+RECORDING_GENERATE = """
+wavo() {
+    if [ "$1" != generate ]; then command wavo "$@"; return; fi
+    kept=$(mktemp "$GENERATED/XXXXXX")
+    echo "$*" > "$kept"
+    command wavo "$@" | tee -a "$kept"
+}
+"""
+INTERPRETERS = {"sh": ["bash", "-eo", "pipefail", "-c"], "python": [sys.executable, "-c"]}
+TRANSCRIBES = re.compile(r"wavo (transcribe|listen)|\.(transcribe|iter_segments|iter_transcripts|stream|listen)\w*\(")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if re.search("```(sh|python)\n", page.read_text("utf-8"))],
-    ids=lambda page: page.name,
+    "page", [page for page in PAGES if any(blocks_of(page, kind) for kind in INTERPRETERS)], ids=lambda page: page.name
 )
 def test_the_examples_run(page, tiny_path, tmp_path):
     """Blocks marked `sh` and `python`. Those marked `shell` install, or need a microphone or Moonshine's hub."""
-    (tmp_path / "interviews/ada").mkdir(parents=True)
+    folder, generated = tmp_path / "work", tmp_path / "generated"
+    (folder / "interviews/ada").mkdir(parents=True)
+    generated.mkdir()
+    (folder / ".venv").symlink_to(sys.prefix)  # the README's first example runs in a clone
+    (folder / "assets").symlink_to(SAMPLE.parent)
     for name in ("talk.wav", "memo.m4a", "film.mp4", "interviews/ada/talk.wav"):
-        shutil.copy(SAMPLE, tmp_path / name)
-    shutil.copytree(VOICE_ASSETS / "tiny-en", tmp_path / "my-model")
+        shutil.copy(SAMPLE, folder / name)
+    shutil.copytree(VOICE_ASSETS / "tiny-en", folder / "my-model")
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])  # noqa: PTH120
-    options = {"cwd": tmp_path, "env": os.environ | {"WAVO_MODEL": str(tiny_path), "PATH": path}}
-    blocks = re.findall(r"```(sh|python)\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-    output = run("bash", "-eo", "pipefail", "-c", "".join(code for kind, code in blocks if kind == "sh"), **options)
-    output += run(sys.executable, "-c", "".join(code for kind, code in blocks if kind == "python"), **options)
-    assert output.strip()
+    environment = os.environ | {"WAVO_MODEL": str(tiny_path), "PATH": path, "GENERATED": str(generated)}
+
+    def transcripts():
+        paths = (path for name in wavo.OUTPUT_FORMATS for path in folder.rglob(f"*.{name}"))
+        return {(path, path.stat().st_mtime_ns) for path in paths}
+
+    for kind, interpreter in INTERPRETERS.items():
+        code, before = blocks_of(page, kind), transcripts()
+        command = [*interpreter, RECORDING_GENERATE * (kind == "sh" and "wavo generate" in code) + code]
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, stdin=subprocess.DEVNULL)
+        output = done.stdout.decode()
+        assert done.returncode == 0, output + done.stderr.decode()
+        if TRANSCRIBES.search(code):  # an example may read only a part, so one of the two sentences will do
+            written = [path.read_text("utf-8") for path, _ in transcripts() - before]
+            words = set(words_of(" ".join([output, *written])))
+            assert words >= set(WORDS[:12]) or words >= set(WORDS[12:]), f"the {kind} examples gave only {output!r}"
+
+    runs = [path.read_text("utf-8").partition("\n") for path in generated.iterdir()]
+    assert bool(runs) == ("wavo generate" in blocks_of(page, "sh"))
+    for arguments, _, printed in runs:
+        assert set(words_of(printed)) - set(words_of(arguments)), f"`wavo {arguments}` printed only {printed!r}"

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_kernels import HEADS, by_name
+from kernel_cases import HEADS, by_name
 
 from wavo import DeviceError
 from wavo.backends import known_answers as known

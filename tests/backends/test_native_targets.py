@@ -5,14 +5,16 @@ import shutil
 import subprocess
 
 import pytest
-from test_kernels import HEADS
+from kernel_cases import HEADS
 
 from wavo.backends import known_answers as known
 from wavo.backends.native import NativeBackend, compiler, program, stages, targets
+from wavo.backends.native.kernels.attention_rounded import AttentionRounded
 from wavo.backends.native.kernels.attention_tile import AttentionTile
 from wavo.backends.native.kernels.parts.blocks import Layout
 from wavo.backends.native.kernels.prepare import Inputs
 from wavo.backends.native.kernels.product import Product
+from wavo.backends.native.language.control import Routine
 from wavo.graph.weights import F32, Q8_0
 
 pytestmark = pytest.mark.slow
@@ -74,6 +76,14 @@ def test_the_inner_loops_are_vector_code_that_keeps_its_sums_in_registers(target
         assert [text for text in loop if re.search(r"\(%rsp|\[sp", text)] == [], routine
 
 
+def kinds_of(base):
+    """The package's routines that have a body."""
+    for kind in base.__subclasses__():
+        if kind.__module__.startswith("wavo.") and hasattr(kind, "write"):
+            yield kind
+        yield from kinds_of(kind)
+
+
 @every_target
 def test_every_kernel_compiles_to_code_that_stands_alone(target, objdump, monkeypatch):
     """A call to the C library would fail to link on some system, and an instruction of a better set would crash."""
@@ -83,7 +93,8 @@ def test_every_kernel_compiles_to_code_that_stands_alone(target, objdump, monkey
     for _, build, arguments in known.cpu_checks(thorough=True):
         build(case := known.Case(), *arguments)
         NativeBackend(target, 1).compile(case.tape, case.outputs)
-    assert len({type(routine) for routine in routines}) == 20
+    unused = set() if target.has_integer_products else {AttentionRounded}
+    assert set(kinds_of(Routine)) - {type(routine) for routine in routines} == unused, "no known answer runs it"
     listing = objdump(routines, target, "--syms")
     assert "*UND*" not in listing and "(bad)" not in listing
     allowed = {*EXPECTED[target], *["ymm"] * (target.lanes == 16)}

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import pytest
 from conftest import IS_FULL_SIZE, ROOT, WORDS, python, words_of
-from test_kernels import HEADS, TUNINGS, looping, query_and_attention, stages
+from kernel_cases import HEADS, TUNINGS, looping, query_and_attention, stages
 
 from wavo.backends import known_answers as known
 from wavo.backends.webgpu import shader
@@ -161,23 +161,49 @@ def test_every_variant_translates_and_fits_workgroup_memory(sources):
     assert len(totals) == len(sources) and 12_000 < max(totals) <= 16_384
 
 
-def test_no_shader_writes_a_vector_at_a_dynamic_index_or_calls_raw_tanh(sources):
-    for line in {line for source in sources for line in source.splitlines()}:
-        written = re.match(r"\s*(\w+)\[[^\]]*\](\[[^\]]*\])? [-+*]?= ", line)
-        arrays = (
-            "key_tile|value_tile"
-            if written and written[2]
-            else "out|cache|tile|terms|query|scores|sums|softmax|bests|embedded|slots|peaks|totals|partials|paths"
-            "|extensions|turns|growing|past|lineage"
-        )
-        assert not written or re.search(arrays, written[1]) or re.match(r"\s*\w+\[\d\] ", line), line
-        assert not re.search(r"\btanh\(", line) or "15.0" in line, line
+INDEX = r"\[(?:[^][]|\[[^][]*\])*\]"
+WHOLE_FUNCTION = re.compile(r"^fn .*?^}", re.DOTALL | re.MULTILINE)
+
+
+def array_depths(code):
+    """How many arrays deep each variable, parameter and field is that the code declares."""
+    declared = re.findall(r"\b(\w+): (\S+)", code) + re.findall(r"\bvar (\w+) = (\S+)", code)
+    return {name: kind.count("array<") for name, kind in declared}
+
+
+def dynamic_vector_writes(source):
+    """The places assigned to that have a computed index into anything but an array."""
+    outer = array_depths(WHOLE_FUNCTION.sub("", source))
+    for function in WHOLE_FUNCTION.findall(source):
+        depths = outer | array_depths(function)
+        for place in re.findall(rf"\b(\w+(?:\.\w+|{INDEX})+) *(?:[-+*/%&|^]?=(?!=)|\+\+|--)", function):
+            for name, indexes in re.findall(rf"(\w+)((?:{INDEX})*)", place):
+                components = re.findall(INDEX, indexes)[depths.get(name, 0) :]
+                if any(re.search(r"\b[a-z]", index) for index in components):  # constants are in capitals
+                    yield place
+
+
+def test_no_shader_writes_a_vector_at_a_dynamic_index(sources):
+    """FXC cannot compile that."""
+    declared = "var<workgroup> tile: array<vec4f, 4>;\nfn main() {\nvar sums = vec4f();\n"
+    allowed = "tile[i] = x; tile[i][2] = y; sums[3u] += y; y = sums[i]; tile[order[i]].x = y;"
+    refused = ["sums[i]", "tile[i][i % 4u]", "tile[0][order[i]]", "operands.bias[i]"]
+    example = declared + allowed + "".join(f"if y > 0.0 {{ {place} += y; }}" for place in refused) + "\n}"
+    assert list(dynamic_vector_writes(example)) == refused
+    assert {place for source in sources for place in dynamic_vector_writes(source)} == set()
+
+
+def test_only_the_guarded_function_calls_tanh(sources):
+    """Metal's overflows. test_kernels.py shows that the guard holds."""
+    functions = {function for source in sources for function in source.split("fn ")}
+    assert {body.partition("(")[0] for body in functions if re.search(r"\btanh\(", body)} == {"apply_tanh"}
 
 
 @pytest.mark.parametrize("api", ["Vulkan", "OpenGL"])
 def test_a_transcription_within_the_guaranteed_limits(tiny_path, api):
     script = """if True:
         import sys, soundfile, wavo
+        from wavo.engine.loaded_model import scheduler_of
         model = wavo.Moonshine.load(sys.argv[1], "gpu")
         device = scheduler_of(model).placement.backend.device
         assert sys.argv[2] in model.device and not device.features and device.largest_buffer == 128 << 20
@@ -203,6 +229,7 @@ def test_the_kernels_on_opengl():
         "-p",
         "no:cacheprovider",
         "tests/backends/test_kernels.py",
+        "tests/backends/test_submissions.py",
         "-k",
         chosen,
     ]

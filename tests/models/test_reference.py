@@ -6,6 +6,7 @@ On WebGPU only the shortest clips run, as a software adapter is slow; WAVO_FULL_
 import json
 from unittest.mock import Mock
 
+import jiwer
 import numpy as np
 import pytest
 import soundfile
@@ -15,7 +16,6 @@ from stages import ROUNDED_TOLERANCE, keep_audio_in_floats, stages_and_logits
 from wavo import Moonshine
 from wavo.backends.cpu import open_cpu
 from wavo.engine.loaded_model import scheduler_of
-from wavo.graph.ops import Sample
 from wavo.nn.decoder import DecoderState
 
 
@@ -37,14 +37,19 @@ def test_reference_tokens(model):
     assert len(cases) == 50
     if model.device != "cpu" and not IS_FULL_SIZE:
         cases = sorted(cases, key=lambda case: len(case["ids"]))[:5]
-    exact = 0
+    parted = []
     for case in cases:
         result = model.transcribe(shared(case["file"]), single_pass=True)
+        if tokens_of(result) == case["ids"]:
+            assert result.text == case["text"], case["file"]
+            continue
         pairs = enumerate(zip([*tokens_of(result), 2], [*case["ids"], 2], strict=False))
-        parting = next((step for step, (ours, theirs) in pairs if ours != theirs), None)
-        assert result.text == case["text"] if parting is None else case["margins"][parting] < 0.05, case["file"]
-        exact += parting is None
-    print(f"{exact} of {len(cases)} exact on {model.device}")
+        parting = next(step for step, (ours, theirs) in pairs if ours != theirs)
+        assert case["margins"][parting] < 0.05, case["file"]
+        # A near-tie changes a word or a mark, and not all that follows.
+        assert jiwer.wer(*(" ".join(words_of(text)) for text in (case["text"], result.text))) < 0.2, case["file"]
+        parted.append(case["file"])
+    assert len(parted) <= 2, "rounding seldom turns even a near-tie, of which eight clips have one"
 
 
 @pytest.mark.slow
@@ -97,7 +102,6 @@ def test_two_minutes_in_one_pass_match_between_back_ends(tiny, tiny_gpu, reading
 def test_dispatches_readbacks_and_reuse(tiny_gpu, speech, monkeypatch):
     clip, device = speech[:104000], scheduler_of(tiny_gpu).placement.backend.device
     monkeypatch.setattr(device, "pace", Mock(work_limit=1e11))  # as a hardware GPU's is
-    tiny_gpu.transcribe(clip, single_pass=True)
     requests, runs, tell, choose = [], [], device.process.tell, DecoderState.choose
 
     def counting(state, rows, choices, histories, steps, *more):
@@ -110,17 +114,20 @@ def test_dispatches_readbacks_and_reuse(tiny_gpu, speech, monkeypatch):
         device.process, "tell", lambda *request, **more: (requests.append(request), tell(*request, **more))
     )
     monkeypatch.setattr(DecoderState, "choose", counting)
+    tiny_gpu.transcribe(clip, single_pass=True)
+    warmed_up = len(requests)
     assert tiny_gpu.transcribe(clip[:15000], single_pass=True).text
     runs.clear()
     assert len(tokens_of(tiny_gpu.transcribe(clip, single_pass=True))) > 16
-    assert not {"buffer", "pipeline", "bind"} & {request[0] for request in requests}
-    # Later runs send a table, and find their commands recorded while the last were in flight.
-    assert [request[0] for request in runs[1][1]] == ["write", "submit", "record"]
+    assert not {"buffer", "pipeline", "bind"} & {request[0] for request in requests[warmed_up:]}
 
-    backend = scheduler_of(tiny_gpu).placement.backend
-    programs = [program._staged for program in backend.programs if isinstance(program.fused[-1], Sample)]
-    parts = [part for program in programs for plan in program._plans.values() for part, _ in plan.submissions]
-    assert 1 + 44 * runs[0][0] in [len(part.dispatches) for part in parts]
+    # A later run of several steps is one submission, of commands that exist, and the next is recorded meanwhile.
+    steps, sent = runs[1]
+    (submitted,) = (request[1] for request in sent if request[0] == "submit")
+    assert steps > 1 and {request[0] for request in sent} & {"commands", "record"} == {"record"}
+    # A budget: each of tiny's six layers has five products and two attentions, and the rest may take three more.
+    dispatches = {request[1]: len(request[2]) for request in requests if request[0] == "commands"}
+    assert steps < dispatches[submitted] <= steps * (6 * (5 + 2) + 3)
 
 
 @pytest.mark.parametrize("length", [0, 1, 894])
