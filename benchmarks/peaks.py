@@ -85,7 +85,7 @@ class Peaks:
 
     def _seconds(self, kernel: Kernel) -> float:
         record = np.array([self._data.ctypes.data, _STREAMED_BYTES // 4 // _TASKS])
-        stages = np.array([[address_of(kernel, self._backend.target), record.ctypes.data, _TASKS, 0]])
+        stages = np.array([[address_of(kernel, self._backend.target), record.ctypes.data, _TASKS]])
         began = time.perf_counter()
         self._backend.pool.run(stages, steps=1)
         return time.perf_counter() - began

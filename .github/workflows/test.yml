@@ -14,8 +14,6 @@ jobs:
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
-        with:
-          fetch-depth: 0 # the compatibility test exports a release from the history
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
@@ -41,5 +39,6 @@ jobs:
       - run: wavo doctor
       - run: >-
           pytest -q -m "not portability" tests/backends/test_kernels.py tests/backends/test_native_kernels.py
+          tests/backends/test_submissions.py
           tests/graph tests/nn tests/models tests/output tests/tokens tests/engine/test_batch.py
           tests/engine/test_scheduler.py tests/speech/test_accuracy.py

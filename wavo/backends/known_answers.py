@@ -327,6 +327,7 @@ def cpu_checks(thorough: bool) -> Iterator[Check]:
     """Yields the CPU's checks. The quick ones need `type_checks` to reach every kernel; the thorough ones reach all."""
     yield from shared_checks()
     yield "rounded weights", rounded_linear, (13, 96, 67)
+    yield "rounded attention", attention, (ops.Heads(2, 2, 36, 1 / 6), [70, 3], True)
     yield "level", level, (30,)
     yield "spectrum", spectrum, (35, 256, 128)
     yield "LSTM", lstm, (4, 128)

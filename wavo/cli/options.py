@@ -41,6 +41,7 @@ def add_speech_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--language", help=languages)
     tasks = "translate writes English, with Whisper (default: transcribe)"
     parser.add_argument("--task", type=str.lower, choices=("transcribe", "translate"), default="transcribe", help=tasks)
+    parser.set_defaults(initial_prompt=None)  # `bench` has no such option
     add_device_arguments(parser)
     group = parser.add_argument_group("for scripts written for openai-whisper")
     group.add_argument("--fp16", action="store_true", help="has no effect, with True or False or alone")

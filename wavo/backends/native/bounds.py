@@ -52,7 +52,7 @@ def check_shapes(op: ops.Op) -> None:
             _require(op.source.rows is op.scores.rows is op.out.rows, "a mix's rows")
             _require(op.source.width == op.chosen * op.out.width and 0 < op.chosen <= op.scores.width, "a mix")
         case ops.Sample():
-            _require(op.source.rows is op.out.rows and op.out.width == 2 * ops.MAX_STEPS, "the picks")
+            _require(op.source.rows is op.out.rows and op.out.width == 2 * ops.MAX_STEPS, "the sampled tokens")
             if op.draws:
                 _require(op.draws.rows is op.out.rows and op.draws.width == ops.width_of(ops.DRAW), "the draws")
         case ops.Candidates():
