@@ -23,6 +23,7 @@ MAX_STRINGS = 1 << 21
 MAX_PARTS = 128  # each holds a file descriptor, of which a process may have as few as 256
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
+# GGUF's numbers for the types of metadata value. Each scalar type is given as its format character in `struct`.
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _TYPES = {tensor_type.ggml_id: tensor_type for tensor_type in TENSOR_TYPES}
@@ -42,7 +43,7 @@ def read_gguf(path: Path, name: str | None = None) -> ModelFile:
     """Reads a whole model, from its one file or from any of its parts. Messages call the model `name`."""
     allowance = _Allowance()
     given = parse_gguf(map_file(path), name or str(path), allowance)
-    count = given.integer("split.count", 1, low=0)  # merging parts leaves a 0
+    count = given.integer("split.count", 1, low=0)  # a file that was merged from parts states 0
     if count <= 1:
         return replace(given, path=path)
     if count > MAX_PARTS:
@@ -96,7 +97,7 @@ def parse_gguf(data: Buffer, name: str, allowance: _Allowance | None = None) -> 
         header.refuse("a key or a tensor name appears twice")
     allowance.header_bytes -= header.offset
     alignment = ModelFile(name, metadata, {}).integer("general.alignment", 32)
-    base = math.ceil(header.offset / alignment) * alignment
+    base = math.ceil(header.offset / alignment) * alignment  # where the tensors' data begins
     tensors = {entry[0]: header.tensor(*entry, base) for entry in entries}
     # Tensors that share bytes would let a small file ask for any amount of memory.
     if sum(tensor.data.size for tensor in tensors.values()) > len(data):
@@ -136,7 +137,7 @@ class _Header:
         length_at = struct.Struct("<Q").unpack_from
         strings = []
         for _ in range(count):  # the hot loop of loading a model
-            start = offset + 8
+            start = offset + 8  # a string's bytes follow its 8-byte length
             offset = start + length_at(data, offset)[0] if start <= limit else start
             if offset > limit:
                 break
@@ -162,7 +163,7 @@ class _Header:
         if rank > 4:
             self.refuse(f"tensor {name:.80} has {rank} dimensions")
         *dimensions, type_id, offset = self.unpack(f"{rank}QIQ")
-        return name, tuple(reversed(dimensions)) or (1,), type_id, offset
+        return name, tuple(reversed(dimensions)) or (1,), type_id, offset  # GGUF lists the innermost dimension first
 
     def tensor(self, name: str, shape: tuple[int, ...], type_id: int, offset: int, base: int) -> StoredTensor:
         if type_id not in _TYPES:

@@ -8,7 +8,7 @@ from wavo.formats.model_file import ModelFile
 
 CARD = "README.md"
 KEY = "general.languages"
-_IS_STATED = "wavo.language_is_stated"
+_IS_STATED = "wavo.language_is_stated"  # a key that marks the language as known, and not merely assumed
 _MAX_CARD_BYTES = 1 << 20
 
 _ISO_639_1 = """
@@ -18,8 +18,8 @@ _ISO_639_1 = """
     nr nv ny oc oj om or os pa pi pl ps pt qu rm rn ro ru rw sa sc sd se sg si sk sl sm sn so sq sr ss st su sv sw ta te
     tg th ti tk tl tn to tr ts tt tw ty ug uk ur uz ve vi vo wa wo xh yi yo za zh zu
 """.split()  # noqa: SIM905
-_ALIASES = {"eng": "en", "jpn": "ja", "jp": "ja", "zho": "zh", "chi": "zh", "cmn": "zh"}  # for codes that wavo uses
-_MAKERS = ("usefulsensors", "moonshine-ai", "onnx-community")
+_ALIASES = {"eng": "en", "jpn": "ja", "jp": "ja", "zho": "zh", "chi": "zh", "cmn": "zh"}  # to wavo's codes
+_MAKERS = ("usefulsensors", "moonshine-ai", "onnx-community")  # the hub's owners of the official Moonshine models
 _ENGLISH_NAME = re.compile("moonshine-(tiny|base|streaming-(tiny|small|medium))(-onnx)?")
 _FAMILY_WORD = "(?:moonshine|streaming|tiny|base|small|medium)"
 
@@ -33,13 +33,13 @@ def language_of(name: str, folder: Path | None, config: ModelFile | None = None)
         stated = _codes(_in_card(folder / CARD))
     if len(stated) == 1:
         return stated[0]
-    return named if not stated or named in stated else None
+    return named if not stated or named in stated else None  # among several stated languages, the name decides
 
 
 def labelled(model: ModelFile, language: str | None) -> ModelFile:
     if not language:
         return model
-    variant = model.text("stt.variant", "") + ("" if language == "en" else f"-{language}")
+    variant = model.text("stt.variant", "") + ("" if language == "en" else f"-{language}")  # as in moonshine-base-ja
     return replace(model, metadata={**model.metadata, KEY: [language], _IS_STATED: True, "stt.variant": variant})
 
 
@@ -48,7 +48,7 @@ def is_code(language: object) -> bool:
 
 
 def is_unmigrated(conversion: ModelFile) -> bool:
-    """Whether this is a Moonshine conversion of format version 1, which says English if its language was unknown."""
+    """Whether this is an old Moonshine conversion (format version 1), whose "en" may mean an unknown language."""
     is_english = conversion.texts(KEY, []) == ["en"]
     return is_english and _IS_STATED not in conversion.metadata and conversion.architecture.startswith("moonshine")
 
@@ -63,7 +63,7 @@ def _in_name(name: str) -> str | None:
     """Returns the language in a name such as moonshine-streaming-small-ja, base-es-ONNX or moonshine-tuned-de."""
     owner, _, base = name.lower().replace("\\", "/").rpartition("/")
     for pattern in (rf"{_FAMILY_WORD}[-_.]([a-z]+)(?![a-z0-9])", rf"{_FAMILY_WORD}.*[-_.]([a-z]+)$"):
-        for word in re.findall(f"(?={pattern})", base):
+        for word in re.findall(f"(?={pattern})", base):  # a lookahead lets the matches overlap
             code = _ALIASES.get(word, word)
             if code in _ISO_639_1:
                 return str(code)

@@ -17,8 +17,8 @@ _ATTENTION, _MLP = ("attn_q", "attn_k", "attn_v", "attn_output"), ("ffn_gate", "
 
 
 class _Config(NamedTuple):
-    width: int
-    hidden: int
+    width: int  # of the embedding
+    hidden: int  # the width of the MLP
     layers: int
     heads: int
     kv_heads: int
@@ -46,14 +46,14 @@ def parse_checkpoint(data: Buffer, name: str, tokenizer: Path) -> ModelFile:
 def parse_weights(data: Buffer, name: str) -> tuple[_Config, dict[str, StoredTensor]]:
     header = data[:256].ljust(256, b"\0")
     if header[:4] == _MAGIC:
-        version, *fields, is_shared, group = struct.unpack_from("<8iBi", header, 4)
+        version, *fields, is_shared, group = struct.unpack_from("<8iBi", header, 4)  # `group` values share a scale
         if version not in (1, 2):
             raise ModelError(f"{name}: llama2.c checkpoint version {version} is not supported")
     else:  # version 0 has no magic number, so only the file's length confirms it
         version = 0
         fields = list(struct.unpack_from("<7i", header))
         group = 0
-        is_shared = fields[5] > 0  # the vocabulary size is negative if the output matrix is not the embedding
+        is_shared = fields[5] > 0  # this is the vocabulary size, negated if the output matrix is not the embedding
         fields[5] = abs(fields[5])
     config = _Config(*fields)
     is_sane = min(config) > 0 and config.layers <= MAX_LAYERS and config.vocabulary <= MAX_TOKENS
@@ -62,14 +62,14 @@ def parse_weights(data: Buffer, name: str) -> tuple[_Config, dict[str, StoredTen
 
     layout = _layout(config, version, bool(is_shared))
     places = []
-    offset = 256 if version else 28
+    offset = 256 if version else 28  # the header's size in bytes
     for _, shape in layout:
         count = math.prod(shape)
         is_quantised = version == 2 and len(shape) == 2
         if is_quantised and count % group:
             raise ModelError(f"{name}: its group size, {group}, does not divide its matrices")
         places.append((offset, count, is_quantised))
-        offset += count + 4 * (count // group) if is_quantised else 4 * count
+        offset += count + 4 * (count // group) if is_quantised else 4 * count  # int8s and scales, or float32s
     if offset != len(data):
         problem = "is truncated" if offset > len(data) else "is not a llama2.c checkpoint"
         raise ModelError(f"{name}: the file {problem}: its header describes {offset} bytes, and it has {len(data)}")
@@ -110,13 +110,13 @@ def _layout(config: _Config, version: int, is_shared: bool) -> list[tuple[str, t
 def parse_tokenizer(data: Buffer, name: str, size: int) -> dict[str, Any]:
     tokens: list[str] = []
     scores = []
-    offset = 4
+    offset = 4  # after the length of the longest token, each token has a score, a length and its bytes
     while offset + 8 <= len(data) and len(tokens) < size:
         score, length = struct.unpack_from("<fI", data, offset)
         offset += 8 + length
         tokens.append(data[offset - length : offset].decode("utf-8", "replace").replace(" ", "▁"))
         scores.append(score)
-    if offset != len(data) or len(tokens) != size or size < 259:
+    if offset != len(data) or len(tokens) != size or size < 259:  # 3 special tokens and 256 bytes come first
         raise ModelError(f"{name}: not a llama2.c tokenizer of {size} tokens, which is what the checkpoint needs")
     tokens[:259] = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     return {

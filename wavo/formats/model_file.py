@@ -18,7 +18,7 @@ from wavo.errors import ModelError, reason
 from wavo.graph.weights import Bytes, Floats, TensorType, Transposed, Weight
 
 Buffer = mmap.mmap | bytes
-MAX_LAYERS, MAX_TOKENS = 256, 1 << 20
+MAX_LAYERS, MAX_TOKENS = 256, 1 << 20  # the most layers, and the largest vocabulary, that a file may claim
 
 
 def map_file(path: Path) -> Buffer:
@@ -38,7 +38,7 @@ class StoredTensor:
     type: TensorType
     shape: tuple[int, ...]  # NumPy order
     data: Bytes  # flat
-    is_transposed: bool = False  # a float32 matrix in column-major order
+    is_transposed: bool = False  # whether `data` is a float32 matrix in column-major order
 
     @classmethod
     def from_floats(cls, values: Floats) -> StoredTensor:
@@ -58,7 +58,7 @@ class StoredTensor:
 
 @dataclass(frozen=True)
 class ModelFile:
-    """A model's keys and tensors under GGUF's names, whatever its format. A key whose default is None is required."""
+    """A model's keys and tensors under GGUF's names, whatever its format. A key read with no default is required."""
 
     name: str
     metadata: Mapping[str, Any]
@@ -152,7 +152,7 @@ class ModelFile:
     def kernel(self, name: str, channels: int, inputs: int, taps: int) -> Weight:
         """Returns a [channels, inputs, taps] convolution kernel as a [channels, taps × inputs] matrix."""
         tensor = self._tensor(name, (channels, inputs, taps))
-        values = tensor.data.view(f"u{tensor.type.block_bytes}")  # never quantised: so few taps do not fill a block
+        values = tensor.data.view(f"u{tensor.type.block_bytes}")  # one value to a block: kernels are never quantised
         by_tap = np.ascontiguousarray(values.reshape(channels, inputs, taps).swapaxes(1, 2))
         tensor.weight().release_pages()
         return Weight(tensor.type, by_tap.reshape(channels, -1).view(np.uint8))

@@ -1,6 +1,7 @@
 """Reads a GPT-2 snapshot, as fomichev's llm.c keeps one, under GGUF's names.
 
-A snapshot is a config and two pairs of files. A pair's meta file lists the offset and length of each item of its data.
+A snapshot is a config and two pairs of files: one for parameters and one for tokens. In each pair, the data file holds
+the items, and the meta file gives each item's offset and length in 16 bytes.
 """
 
 import io
@@ -64,13 +65,13 @@ def _items(config: ModelFile, pair: str, beside: Callable[[str], Buffer]) -> lis
     spans = np.frombuffer(meta, "<u8").reshape(-1, 2).tolist()
     if any(offset + length > len(data) for offset, length in spans):
         config.refuse(f"{data_name} is truncated, or is not the file that {meta_name} describes")
-    if sum(length for _, length in spans) > len(data):  # or a small file could ask for any amount of memory
+    if sum(length for _, length in spans) > len(data):  # overlaps would let a small file use unbounded memory
         config.refuse(f"the items of {meta_name} overlap")
     return [data[offset : offset + length] for offset, length in spans]
 
 
 def _tensors(config: ModelFile, items: list[Bytes]) -> dict[str, StoredTensor]:
-    is_column_major = not config.integer("transposed", 0, low=0, high=1)
+    is_column_major = not config.integer("transposed", 0, low=0, high=1)  # layers' matrices are [inputs, outputs]
     layouts = [_layout(config, has_masks) for has_masks in (True, False)]  # newer transformers save no attention masks
     layout = next((each for each in layouts if len(each) == len(items)), None)
     if not layout:
@@ -86,6 +87,7 @@ def _tensors(config: ModelFile, items: list[Bytes]) -> dict[str, StoredTensor]:
 
 
 def _layout(config: ModelFile, has_masks: bool) -> list[tuple[str, tuple[int, ...]]]:
+    """Returns each parameter's name and shape, in the file's order. Attention masks, being unused, have no name."""
     width, context = config.integer("embeddings"), config.integer("context")
 
     def with_bias(name: str, *shape: int) -> list[tuple[str, tuple[int, ...]]]:
@@ -110,7 +112,7 @@ def _vocabulary(config: ModelFile, items: list[Bytes]) -> dict[str, Any]:
         config.refuse(f"it has {len(items)} tokens, and not its vocab_len")
     if not all(0 < len(item) <= _LONGEST_TOKEN and item[-1] == 0 for item in items):
         config.refuse(f"each of its tokens must end with a NUL, within {_LONGEST_TOKEN} bytes")
-    try:  # llm.c turned only the first 33 stand-ins back into their bytes
+    try:  # GPT-2 spells unprintable bytes as stand-in characters; llm.c undid that for bytes 0 to 32, so it is redone
         pieces = [item[:-1].tobytes().decode().translate(token_types.STAND_INS) for item in items]
     except UnicodeError:
         config.refuse("its tokens are not UTF-8")

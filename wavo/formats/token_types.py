@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping
 
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # GGUF's numbers
 
-# How byte-level vocabularies split text before merging, by the name that GGUF gives the rule.
+# How byte-level vocabularies split text before merging. GGUF calls these two rules llama-bpe and gpt-4o.
 LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -24,7 +24,7 @@ _NOT_PRINTING = [*range(33), *range(127, 161), 173]
 STAND_INS = {byte: chr(0x100 + index) for index, byte in enumerate(_NOT_PRINTING)}
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_LONGEST_MERGED = 128  # characters; GPT-2 has the longest, and the work is quadratic
+_LONGEST_MERGED = 128  # characters, as in GPT-2's longest piece; splitting a piece takes quadratic time
 
 
 def is_byte_piece(piece: str) -> bool:

@@ -21,7 +21,7 @@ class Entry:
     kind: Kind
     languages: tuple[str, ...]
     megabytes: int  # of the download, in the default type
-    error_rate: float | None  # as published: LibriSpeech test-clean if it knows English, and else FLEURS
+    error_rate: float | None  # per cent, as published: on LibriSpeech test-clean if it knows English, or else on FLEURS
     checkpoint: str | None = None  # a repository to convert; without one, the GGUF itself is published
     export: str | None = None  # a repository of the same weights, to convert where the hub refuses the GGUF
 

@@ -10,15 +10,15 @@ from wavo.formats.language import CARD
 from wavo.hub import client, hf_cache
 from wavo.hub.catalog import CATALOG
 
-WEIGHTS = (SINGLE, INDEX, *(inner + ENCODER for inner in SUBFOLDERS))  # a source has one of these
+WEIGHTS = (SINGLE, INDEX, *(inner + ENCODER for inner in SUBFOLDERS))  # a convertible repository has one of these
 _TOKENIZER_SETTINGS = "tokenizer_config.json"
 
 
 def download_source(repository: str) -> Path:
-    """Returns the folder of a repository's checkpoint. A cached one needs the hub only for files it can do without."""
+    """Returns the folder of a repository's checkpoint. If it is cached, the hub is asked only for optional files."""
     if folder := cached_source(repository):
         lacking = [name for name in _optional_files(repository, folder) if not (folder / name).exists()]
-        unknown = [name for name in lacking if not client.is_known_absent(repository, name)]
+        unknown = [name for name in lacking if not client.is_known_absent(repository, name)]  # the hub may have these
         if not unknown:
             return folder
         try:
@@ -36,6 +36,7 @@ def cached_source(repository: str) -> Path | None:
 
 
 def _is_complete(folder: Path) -> bool:
+    # The weights are one safetensors file, the shards that an index lists, or two ONNX graphs.
     layouts = [[SINGLE], *([inner + ENCODER, inner + DECODER] for inner in SUBFOLDERS)]
     if (folder / INDEX).exists() and not (folder / SINGLE).exists():
         layouts = [shards(folder)]
@@ -71,7 +72,7 @@ def _download_files(repository: str) -> Path:
         try:
             client.download_if_present(repository, filename)
         except client.NotServedError:
-            if filename != CARD:  # a mirror may hold only what models run on
+            if filename != CARD:  # a mirror may refuse the model card, since no model needs it to run
                 raise
     has_safetensors = not _is_known_onnx(repository) and _download_safetensors(repository)
     if not has_safetensors and read_config(folder, repository).text("model_type") == "moonshine":

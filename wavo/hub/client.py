@@ -8,11 +8,11 @@ from huggingface_hub import constants
 from wavo.errors import ModelError, reason
 from wavo.hub import hf_cache
 
-_REFUSALS = (401, 403, 407, 429, 451)
+_REFUSALS = (401, 403, 407, 429, 451)  # HTTP statuses with which the hub or a proxy declines to serve a file
 
 
 class NotServedError(ModelError):
-    """The hub answered, but would not serve the file. Unlike after a lost connection, another file is worth trying."""
+    """The hub answered, but would not serve the file. The connection works, so another file is worth trying."""
 
 
 def download(repository: str, filename: str) -> Path:
@@ -35,7 +35,7 @@ def download_if_present(repository: str, filename: str) -> Path | None:
 
 
 def in_one_revision(repository: str, download_all: Callable[[], Path]) -> Path:
-    """Runs `download_all`, and returns the path of its first file, with all the files in one revision.
+    """Returns the path that `download_all` returns, and makes sure that all its files are of one revision.
 
     If the branch moved on meanwhile, `download_all` runs again. Unchanged files are not transferred twice.
     """

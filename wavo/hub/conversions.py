@@ -1,7 +1,7 @@
 """The conversions that wavo keeps in its own cache. Each is LABEL-VARIANT.gguf.
 
-A repository's label is OWNER--NAME, and its variant a tensor type. A folder's label is its name and a hash of its
-path, and its variant a hash of its files' names, sizes and times.
+For a repository, LABEL is OWNER--NAME and VARIANT is a tensor type. For a folder, LABEL is its name and a hash of its
+path, and VARIANT is a hash of its files' names, sizes and times.
 """
 
 import contextlib
@@ -83,9 +83,9 @@ def from_folder(folder: Path) -> Path:
 
 
 def migrated(path: Path, name: str, folder: Path | None) -> ModelFile:
-    """Rewrites a conversion of format version 1 with the language that its source states, and returns it.
+    """Rewrites an old conversion, which may wrongly claim English, with its source's language, and returns it.
 
-    `folder` is the source, unless that is a repository. Any other program's file is left as it is.
+    `folder` is the source folder, or None for a repository. A file that is not in wavo's cache is left as it is.
     """
     source = next((conversion.source for conversion in conversions() if conversion.path == path), None)
     if source is None:
@@ -113,7 +113,7 @@ def _plain(label: str) -> str:
 
 
 def _converted(path: Path, folder: Callable[[], Path], name: str, tensor_type: str | None) -> Path:
-    if not path.exists():
+    if not path.exists():  # only then is `folder` called, which may download the source
         from wavo.formats.convert import read_source
         from wavo.formats.convert.writer import write_gguf
 

@@ -8,16 +8,16 @@ from wavo.errors import ModelError
 from wavo.formats.gguf import part_names, whole_name
 from wavo.graph.weights import TENSOR_TYPES
 
-# Q4_K_M is what other tools take by default too. After it, the smaller the download the better.
+# In order of preference: Q4_K_M, which other tools take by default too, and then the smaller downloads first.
 _PREFERRED = "q4_k_m q4_k q4_k_s q4_0 q4_1 q5_k_m q5_k q5_k_s q5_0 q5_1 q6_k q8_0 f16 bf16 f32".split()  # noqa: SIM905
-_QUANTISATION = re.compile(
+_QUANTISATION = re.compile(  # a whole word such as q4_k_m, iq2_xs, bf16 or mxfp4
     r"(?<![a-z0-9])(?:[it]?q\d(?:_(?:\d|k|nl|x*[sml]))*|(?:bf|fp?)(?:16|32)|(?:mx|nv)fp4)(?![a-z0-9])"
 )
-_MAX_LISTED = 40
+_MAX_LISTED = 40  # choices in an error message
 
 
 def quantisation_of(filename: str) -> str | None:
-    """Returns the quantisation that the file's name, or else its folder's, states, in lower case."""
+    """Returns, in lower case, the quantisation in the file's name, or else the one in its folder's name."""
     found = _QUANTISATION.findall(filename.lower())
     return _usual_spelling(found[-1]) if found else None
 
@@ -42,7 +42,7 @@ def candidates(models: Collection[str], choice: str | None) -> list[str]:
         return matching(models, choice)
     runnable = [name for name in models if _is_runnable(name)]
     usual = [name for name in runnable if quantisation_of(name) in _PREFERRED]
-    if len({_model_name(name) for name in usual}) != 1:
+    if len({_model_name(name) for name in usual}) != 1:  # these are not quantisations of a single model
         return runnable
     best = min((str(quantisation_of(name)) for name in usual), key=_PREFERRED.index)
     return matching(usual, best)
@@ -78,7 +78,7 @@ def listed(filenames: Collection[str], models: Collection[str]) -> str:
 
 
 def _is_accessory(filename: str) -> bool:
-    """Whether the file is a projector or an importance matrix. "imatrix" beside a quantisation names a model."""
+    """Whether the file is a vision projector or an importance matrix (imatrix), and not a model quantised by one."""
     name = _bare_name(filename)
     return "mmproj" in name or "projector" in name or ("imatrix" in name and not quantisation_of(filename))
 

@@ -1,7 +1,7 @@
 """Finds and removes files in the Hugging Face hub's cache. Tests check the layout against the real client.
 
-The client itself is not used to find files. Importing it takes longer than loading a model, and its scan omits a
-repository whose branch names a revision with no files, which is what a request for an absent file leaves behind.
+The client, huggingface_hub, is not used to find files. Importing it takes longer than loading a model, and its scan
+omits a repository whose branch names a revision with no files, as happens after a request for an absent file.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ def current_revision(repository: str) -> str | None:
 
 
 def snapshots(repository: str) -> list[Path]:
-    """Returns each revision's folder, the current one first. Pulling a file may leave the others in an older one."""
+    """Returns each revision's folder, the current one first. A repository's files may be spread over several."""
     current = current_revision(repository)
     return sorted(_folder(repository).glob("snapshots/*/"), key=lambda snapshot: (snapshot.name != current, snapshot))
 
@@ -110,6 +110,6 @@ def _delete(blobs: Iterable[Path] = (), folders: Iterable[Path] = ()) -> None:
     """Deletes through the client, which also frees shared content once nothing links to it."""
     from huggingface_hub import scan_cache_dir
 
-    # Not by revision, since a fork has the same revisions as its source.
+    # An empty plan is filled in by hand, since deleting by revision could hit a fork, which has the same revisions.
     delete_nothing = scan_cache_dir(_root()).delete_revisions()
     dataclasses.replace(delete_nothing, blobs=frozenset(blobs), repos=frozenset(folders)).execute()

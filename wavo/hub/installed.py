@@ -10,7 +10,7 @@ from wavo.hub.catalog import CATALOG, TYPES, Entry
 
 def find(entry: Entry, tensor_type: str | None) -> Path | None:
     """Returns an entry's file if it is on this machine: of any type, if none is given. Never uses the network."""
-    source = entry.checkpoint or entry.export
+    source = entry.checkpoint or entry.export  # the repository, if any, from which the model can be converted
     for each in [tensor_type] if tensor_type else entry.types:
         if entry.is_speech and (published := hf_cache.find(entry.repository, entry.filename(each))):
             return published
@@ -25,7 +25,7 @@ def pull(entry: Entry, tensor_type: str | None) -> Path:
         return path
     if entry.checkpoint:
         return conversions.from_repository(entry.checkpoint, tensor_type)
-    is_first = not find(entry, None)
+    is_first = not find(entry, None)  # the model is not on this machine in any tensor type
     try:
         if _has_cached_export(entry):  # then a hub that cannot be reached is not worth waiting for
             client.probe(entry.repository, entry.filename(tensor_type))
@@ -44,7 +44,8 @@ def _has_cached_export(entry: Entry) -> bool:
 
 
 def _from_export_instead(entry: Entry, tensor_type: str, failure: ModelError) -> Path:
-    # The export is three times the size, so after a bad connection it is used only if it is cached already.
+    # The export, a repository of the same weights, is three times the GGUF's size. So it is downloaded only if the
+    # hub refused the GGUF, and not if the connection failed.
     is_here = _has_cached_export(entry)
     if not entry.export or not (is_here or isinstance(failure, client.NotServedError)):
         raise failure
@@ -62,7 +63,8 @@ def fetch(repository: str, choice: str | None) -> Path:
 
     A model on this machine is preferred, and costs no request. On the hub, a checkpoint is preferred to GGUF files.
     """
-    exports = {entry.export: entry.types[0] for entry in CATALOG.values()}  # each shares its catalog entry's file
+    # A repository that the catalog lists as an export defaults to its entry's type, so that both share one conversion.
+    exports = {entry.export: entry.types[0] for entry in CATALOG.values()}
     tensor_type = choice.lower() if choice else exports.get(repository)
     may_convert = tensor_type in (None, *TYPES)
     if may_convert and (repository in exports or _has_checkpoint_here(repository, tensor_type)):
@@ -74,15 +76,15 @@ def fetch(repository: str, choice: str | None) -> Path:
 
     try:
         filenames = client.list_files(repository)
-    except ModelError as unlisted:
+    except ModelError as failure:
         if here:
-            raise ModelError(f"{unlisted}; name one that is here: {gguf_choice.listed(here, here)}") from unlisted
-        if not (may_convert and isinstance(unlisted, client.NotServedError)):
+            raise ModelError(f"{failure}; name one that is here: {gguf_choice.listed(here, here)}") from failure
+        if not (may_convert and isinstance(failure, client.NotServedError)):
             raise
         try:
             client.download(repository, "config.json")  # a mirror may serve files, and yet list none
         except ModelError as error:
-            raise ModelError(f"{unlisted}; {error}") from error
+            raise ModelError(f"{failure}; {error}") from error
         return conversions.from_repository(repository, tensor_type)
     models = gguf_choice.models_among(filenames)
     if models and not (may_convert and _lists_checkpoint(filenames)):
@@ -97,7 +99,7 @@ def fetch(repository: str, choice: str | None) -> Path:
 def cached_models(repository: str) -> dict[str, Path]:
     """Returns the cached GGUF models that have every part in one revision, by their names in the repository."""
     found: dict[str, Path] = {}
-    for snapshot in reversed(hf_cache.snapshots(repository)):
+    for snapshot in reversed(hf_cache.snapshots(repository)):  # the current revision comes last, so its files win
         filenames = set(hf_cache.filenames(snapshot))
         whole = [name for name in gguf_choice.models_among(filenames) if filenames.issuperset(part_names(name))]
         found |= {name: snapshot / name for name in whole}

@@ -54,9 +54,9 @@ def _plan_for(name: str) -> _Plan:
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
     if name.partition(":")[0].lower() in catalog.CATALOG:
         entry, tensor_type = catalog.look_up(name)
-        for repository in filter(None, (entry.repository, entry.export)):
+        for repository in filter(None, (entry.repository, entry.export)):  # the model may have come from either
             _add_from_repository(plan, repository, tensor_type)
-    elif "/" not in name and (of_label := conversions.paths_of(name)):
+    elif "/" not in name and (of_label := conversions.paths_of(name)):  # a converted folder, as `wavo models` names it
         plan.add_conversions(of_label)
     elif os.path.isfile(path):  # noqa: PTH113 (pathlib's raises for a name that is too long)
         _add_file(plan, path)
@@ -73,7 +73,7 @@ def _plan_for(name: str) -> _Plan:
 
 
 def _add_from_repository(plan: _Plan, repository: str, choice: str | None) -> None:
-    if not choice:
+    if not choice:  # no tensor type or file was named after a colon
         plan.add_repository(repository)
         return
     ours = [conversion for conversion in conversions.conversions() if conversion.source == repository]
@@ -83,13 +83,13 @@ def _add_from_repository(plan: _Plan, repository: str, choice: str | None) -> No
     found = gguf_choice.matching(models, choice)
     if len(found) > 1:
         raise gguf_choice.ambiguity(repository, found, models)
-    for name in {part_names(name)[0] for name in filenames}:  # it may be here both whole and split
+    for name in {part_names(name)[0] for name in filenames}:  # the model may be cached both whole and in parts
         if found and whole_name(name) == whole_name(found[0]):
             plan.add_download(repository, name)
 
 
 def _add_file(plan: _Plan, path: Path) -> None:
-    place = path.parent.resolve() / path.name  # a link of the user's into a cache is still the user's
+    place = path.parent.resolve() / path.name  # a link is not followed: even one into a cache is the user's own file
     ours = [each.path for each in conversions.conversions() if each.path.parent.resolve() / each.path.name == place]
     if ours:
         plan.add_conversions(ours)

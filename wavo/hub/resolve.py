@@ -58,7 +58,7 @@ def locate(source: Source) -> Path:
 
     if os.path.isdir(path):  # noqa: PTH112
         return conversions.from_folder(path)
-    for entry in catalog.CATALOG.values():  # a repository in the catalog shares its entry's file
+    for entry in catalog.CATALOG.values():  # a checkpoint that the catalog lists is treated as that entry's name
         if entry.checkpoint and text.partition(":")[0] == entry.checkpoint:
             text = text.replace(entry.checkpoint, entry.name)
     if isinstance(source, str) and is_repository(text):
@@ -66,7 +66,7 @@ def locate(source: Source) -> Path:
         return installed.fetch(name, choice or None)
     if not isinstance(source, str) or looks_like_path(text):
         return path  # opening it says what is wrong
-    if of_label := conversions.paths_of(text):
+    if of_label := conversions.paths_of(text):  # a converted folder, as `wavo models` names it
         return of_label[0]
     entry, tensor_type = catalog.look_up(text)
     return installed.find(entry, tensor_type) or installed.pull(entry, tensor_type)
@@ -85,10 +85,10 @@ def looks_like_path(text: str) -> bool:
 
 
 def read_located(path: Path, name: str) -> ModelFile:
-    """Reads the GGUF model that `name` led to. A kept conversion of format version 1 is migrated first."""
+    """Reads the GGUF model that `name` led to. An old conversion in wavo's cache has its language corrected."""
     file = gguf.read_gguf(path, name)
     typed = Path(os.path.expanduser(name))  # noqa: PTH111
-    if path == typed or not is_unmigrated(file):
+    if path == typed or not is_unmigrated(file):  # a file that the user named by its path is never rewritten
         return file
     from wavo.hub import conversions
 
@@ -124,6 +124,7 @@ def _open_named(source: Source, language: str | None, kind: Kind | None) -> Mode
             raise language_refusal(str(source), entry.languages, str(language))
     file = replace(read_located(locate(source), os.fspath(source)), short_name=_short_name(os.fspath(source)))
     _require_kind(file.name, file.architecture.partition("_")[0], kind)
+    # A file that lists no languages (under KEY) is taken to know the one that was asked for.
     return labelled(file, language) if is_code(language) and not file.texts(KEY, []) else file
 
 
@@ -160,7 +161,7 @@ def _default_speech_model() -> tuple[Path, str]:
     """Returns the default speech model's path, and its name in the catalog."""
     from wavo.hub import conversions, installed
 
-    entries = [catalog.CATALOG[name] for name in catalog.DEFAULT_SPEECH]
+    entries = [catalog.CATALOG[name] for name in catalog.DEFAULT_SPEECH]  # Moonshine base, then tiny
     for entry in entries:
         if path := installed.find(entry, None):
             return path, entry.name

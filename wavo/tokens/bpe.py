@@ -1,6 +1,6 @@
 """Sets up the tokenizers library for byte-pair encoding of plain text, as a GGUF vocabulary describes it.
 
-`vocabulary` always maps the pieces that merging may produce to their tokens.
+`vocabulary` always maps the pieces that merging may produce to their tokens. `rule` names how text is split first.
 """
 
 from tokenizers import Regex, models, normalizers, pre_tokenizers
@@ -44,7 +44,7 @@ def sentencepiece_merger(
 
 
 def _sentencepiece_merges(file: ModelFile, vocabulary: dict[str, int], types: list[int]) -> list[tuple[str, str]]:
-    """Returns the merges, the best-scoring piece's first. A file whose scores are all equal may list merges instead."""
+    """Returns the merges, ranked by the score of the piece that each makes, or as listed if all scores are equal."""
     scores = file.numbers("tokenizer.ggml.scores", [0.0] * len(types))
     if len(scores) != len(types):
         file.refuse("its token scores do not fit its tokens")

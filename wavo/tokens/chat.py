@@ -10,17 +10,17 @@ from wavo.tokens.tokenizer import Tokenizer
 
 Messages = Sequence[Mapping[str, str]]
 
-_PRIVATE_USE = range(0xF0000, 0x110000)
-_PART = 1 << 15  # characters that are tokenized at once, to count them
-_DROPPED_BY_TEMPLATE = 1 << 22  # characters: a template may leave out the reasoning in earlier replies
+_PRIVATE_USE = range(0xF0000, 0x110000)  # code points to which Unicode gives no meaning
+_PART = 1 << 15  # characters; a long text's tokens are counted a part at a time
+_DROPPED_BY_TEMPLATE = 1 << 22  # spare characters, since a template may leave out the reasoning in earlier replies
 
 
 class PromptLimit:
-    """Refuses a prompt that cannot fit the context, before tokenizing it takes some 160 bytes for each character."""
+    """Refuses early a prompt that cannot fit the context, since tokenizing takes some 160 bytes for each character."""
 
     def __init__(self, tokenizer: Tokenizer, context_length: int) -> None:
         self._context_length = context_length
-        self.characters = context_length * tokenizer.longest_piece
+        self.characters = context_length * tokenizer.longest_piece  # no longer text can fit
 
     def check_messages(self, messages: Iterable[Mapping[str, str]]) -> None:
         """Refuses messages that are far too long, before they are rendered."""
@@ -35,7 +35,7 @@ class PromptLimit:
         count = 0
         for end in range(_PART, len(text), _PART):
             count += len(encode(text[end - _PART : end]))
-            if count > 2 * self._context_length:  # cutting adds only a few tokens to a part's hundreds or more
+            if count > 2 * self._context_length:  # doubled, since cutting a text into parts adds a few tokens to each
                 self._refuse("too many")
 
     def check_count(self, tokens: int) -> None:
@@ -102,7 +102,7 @@ class ChatTemplate:
 def _hidden(message: Mapping[str, str], hide: Mapping[int, str]) -> dict[str, str]:
     role = message["role"]
     return {
-        "role": role if role.isalpha() else role.translate(hide),  # templates compare it with plain words
+        "role": role if role.isalpha() else role.translate(hide),  # a plain role, such as "user", stays as it is
         "content": message["content"].translate(hide),
     }
 

@@ -17,7 +17,7 @@ from wavo.errors import ModelError, UsageError, reason
 
 _SCRIPT = Path(__file__).with_name("template_worker.py")
 _REPLY_STARTS = (b'{"text": ', b'{"error": ')
-_DEADLINE_SECONDS = 60  # the worker ends itself long before; this is for one that never starts
+_DEADLINE_SECONDS = 60  # for a worker that hangs as it starts; one that is rendering has a shorter limit of its own
 
 
 class Renderer:
@@ -85,7 +85,7 @@ class _Worker:
         self._input = cast(BufferedWriter, self._process.stdin)
         self._output = cast(BufferedReader, self._process.stdout)
         self._owes_reply = False
-        self.end = weakref.finalize(self, _kill, self._process, self._input, self._output)
+        self.end = weakref.finalize(self, _kill, self._process, self._input, self._output)  # also runs when collected
 
     @property
     def is_ready(self) -> bool:
@@ -112,7 +112,7 @@ class _Worker:
     def disown(self) -> None:
         self.end.detach()
         _close(self._input, self._output)
-        self._process.returncode = 0  # or Popen would warn that it is still running
+        self._process.returncode = 0  # otherwise Popen would warn that it is still running
 
     def _read_reply(self) -> dict[str, str]:
         printed = b""
@@ -122,7 +122,7 @@ class _Worker:
                 return dict(json.loads(line))
             printed += line
         self.end()
-        if b"Timeout (" in printed:  # from faulthandler
+        if b"Timeout (" in printed:  # the worker's faulthandler prints this at its time limit
             return {"error": "it ran for too long"}
         return {"error": printed.decode(errors="replace")[-200:].strip() or "its process was killed"}
 

@@ -19,9 +19,9 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-MAX_SECONDS = 1.0
+MAX_SECONDS = 1.0  # for one rendering
 MAX_MEMORY_BYTES = 1 << 30
-MAX_ADDED_CHARACTERS = 1 << 20  # beyond twice the conversation
+MAX_ADDED_CHARACTERS = 1 << 20  # the output may have this many more than twice the conversation's length
 
 # The methods of a string that look for their first argument in it.
 _SEARCHES = {"startswith", "endswith", "find", "rfind", "index", "rindex", "count"}
@@ -52,7 +52,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         tests: dict[str, Any] = self.tests
         for name in ("in", "==", "eq", "equalto", "!=", "ne"):
             tests[name] = functools.partial(self._test, tests[name])
-        self.stand_ins: dict[str, str] = {}
+        self.stand_ins: dict[str, str] = {}  # each hidden character's stand-in, for the current request
 
     def compiled(self, template: str) -> Template:
         """Compiles a template, with the stand-ins revealed on each side of every comparison."""
@@ -90,7 +90,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return text.translate(str.maketrans(self.stand_ins))
 
     def _spelt_alike(self, text: str, sought: str) -> tuple[str, str]:
-        """Returns both with stand-ins in `sought`, if `text` has it in that form. No stand-in is ever revealed."""
+        """Returns `text` and `sought`. If `text` has `sought` spelt with stand-ins, both get that spelling of it."""
         hidden = self._hidden(sought)
         return (text.replace(sought, hidden), hidden) if hidden in text else (text, sought)
 

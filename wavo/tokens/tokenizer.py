@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer as Merger
 
 _KEY = "tokenizer.ggml."
-_HARMONY_TAIL = 4096  # harmony's control tokens are among this many at the end of the vocabulary
+_HARMONY_TAIL = 4096  # the control tokens of harmony, gpt-oss's chat format, are among this many last tokens
 _END_OF_TURN = {
     "<|eot_id|>",
     "<|eom_id|>",
@@ -27,10 +27,10 @@ _END_OF_TURN = {
     "<|end|>",
     "<end_of_turn>",
 }
-_END_OF_HARMONY_TURN = {"<|return|>", "<|call|>", "<|endoftext|>"}  # there, <|end|> only ends one of a turn's messages
-_FIRST_BYTE, _FIRST_TEXT, _FIRST_CONTROL = 3, 259, 32000  # in Moonshine's vocabulary: Llama 2's, then control tokens
+_END_OF_HARMONY_TURN = {"<|return|>", "<|call|>", "<|endoftext|>"}  # <|end|> ends only one message of such a turn
+_FIRST_BYTE, _FIRST_TEXT, _FIRST_CONTROL = 3, 259, 32000  # the id at which each kind of Moonshine's tokens begins
 
-# For byte-level vocabularies, such as GPT-2's: the rules that split text before merging, and the alphabet of bytes.
+# For byte-level vocabularies, such as GPT-2's: the rules that split text before merging, and each character's byte.
 _RULES = ("smollm", "llama-bpe", "gpt-2", "gpt-4o")
 _ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "gpt2": "gpt-2"}
 _BYTE_OF = {STAND_INS.get(byte, chr(byte)): byte for byte in range(256)}
@@ -51,17 +51,17 @@ class Tokenizer:
 
         self.bos = self._stated_token("bos")
         self.eos = self._stated_token("eos")
-        ends = (self.eos, self._stated_token("eot"), self._stated_token("eom"))
+        ends = (self.eos, self._stated_token("eot"), self._stated_token("eom"))  # the end of a text, turn or message
         self._stated_ends = {token for token in ends if token is not None}
-        # gpt-oss's format, called harmony, in which a reply is several messages.
+        # In the harmony format, a reply is several messages, each on a channel, such as that of reasoning.
         self.has_channels = {"<|channel|>", "<|message|>", "<|return|>"}.issubset(self._pieces[-_HARMONY_TAIL:])
         self._unknown = self._stated_token("unknown")
 
         model = file.text(_KEY + "model")
         if model not in ("llama", "gpt2"):
             file.refuse(f"tokenizer model {model!r:.40} is not supported")
-        self._byte_level_rule = _splitting_rule(file) if model == "gpt2" else None
-        self.adds_space = model == "llama" and file.flag(_KEY + "add_space_prefix", True)
+        self._byte_level_rule = _splitting_rule(file) if model == "gpt2" else None  # None for SentencePiece
+        self.adds_space = model == "llama" and file.flag(_KEY + "add_space_prefix", True)  # before any text
         self._adds_bos = file.flag(_KEY + "add_bos_token", model == "llama" or self._byte_level_rule == "llama-bpe")
 
     @cached_property
@@ -84,7 +84,11 @@ class Tokenizer:
         _ = self._whole_tokens, self._merger
 
     def encode(self, text: str, restore: Callable[[str], str] = str) -> list[int]:
-        """Returns the tokens, with BOS if the model takes one. `restore` maps the text between special tokens first."""
+        """Returns the tokens, with BOS if the model takes one.
+
+        A chat disguises characters in its messages, so that no message can spell a special token. `restore` undoes
+        that: it is applied to each run of plain text, once the special tokens have been found.
+        """
         if re.search("[\ud800-\udfff]", text):
             raise UsageError("the prompt is not valid Unicode; is it in another encoding than UTF-8?")
         tokens: list[int] = []
@@ -110,7 +114,7 @@ class Tokenizer:
         """Returns the UTF-8 bytes that the token adds to a text, which may be part of a character."""
         piece = self._pieces[token]
         kind = self._types[token]
-        # A marker that is an ordinary added token keeps its text: a template looks for </think> in earlier replies.
+        # `_is_control` would also drop markers such as </think>, which a chat template looks for in earlier replies.
         if kind in (UNUSED, CONTROL, UNKNOWN) or self._is_end(token):
             return b""
         if self._byte_level_rule is None:
@@ -180,26 +184,20 @@ class _WholeTokens:
 def _as_llama_vocabulary(file: ModelFile) -> ModelFile:
     """Returns a Moonshine file's pieces under the keys that a Llama file would give them.
 
-    Training fixed what each id means, so the file's own token types are not needed. Nor are its merges, which
-    follow from the order of the pieces, and which a file made from a tokenizer.bin has in the wrong order.
+    The file's token types are ignored, since all Moonshine models use the same ranges of ids. Its merges are ignored
+    too: they can be derived from the order of the pieces, and a file converted from a tokenizer.bin misorders them.
     """
     pieces = file.texts("tokenizer.ggml.tokens")
     types = np.full(len(pieces), CONTROL)
     types[_FIRST_BYTE:_FIRST_TEXT] = BYTE
     types[_FIRST_TEXT:_FIRST_CONTROL] = NORMAL
-    keys = {
-        "model": "llama",
-        "tokens": pieces,
-        "token_type": types,
-        "unknown_token_id": 0,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-    }
+    special_ids = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    keys = {"model": "llama", "tokens": pieces, "token_type": types, **special_ids}
     return ModelFile(file.name, {f"tokenizer.ggml.{key}": value for key, value in keys.items()}, {})
 
 
 def _splitting_rule(file: ModelFile) -> str:
-    is_gpt2 = file.text("general.architecture", "") == "gpt2"  # whose older files do not say
+    is_gpt2 = file.text("general.architecture", "") == "gpt2"  # older GPT-2 files lack the key that names the rule
     stated = file.text("tokenizer.ggml.pre", "gpt-2" if is_gpt2 else "(none)")
     rule = _ALIASES.get(stated, stated)
     if rule not in _RULES:

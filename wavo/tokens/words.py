@@ -17,7 +17,7 @@ class Spelling(NamedTuple):
     text: str
     first: int
     stop: int
-    silent: int  # the index of the token that begins the word's closing punctuation, or `stop` if it has none
+    silent: int  # the index of the word's first unspoken token (closing punctuation), or `stop` if there is none
 
 
 class _Fragment(NamedTuple):

@@ -19,9 +19,9 @@ _CONVERTERS = {
 
 
 def read_source(folder: Path, name: str, language: str | None = None) -> ModelFile:
-    """Reads a checkpoint's folder as a model. A speech model is labelled with `language`, or else its stated one."""
+    """Reads a checkpoint's folder. A speech model is labelled with `language`, or else with the one that it states."""
     model, config = _read(folder, name)
-    if model.architecture == "whisper":  # a fine-tune may know more languages than its name and card state
+    if model.architecture == "whisper":  # its name and model card are ignored: a fine-tune may know more languages
         if language not in (None, AUTO, *NAMES):
             raise language_refusal(name, NAMES, str(language))
         return model if language == AUTO else labelled(model, language or whisper.only_language(model, folder))

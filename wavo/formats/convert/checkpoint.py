@@ -16,7 +16,7 @@ from wavo.formats.model_file import MAX_TOKENS, Buffer, ModelFile, StoredTensor,
 from wavo.graph.weights import BF16, F16, F32
 
 MAX_JSON_BYTES = 64 << 20
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"  # all the weights, or a list of their shards
 TOKENIZER = "tokenizer.json"
 OLD_TOKENIZER = ["vocab.json", "merges.txt", "added_tokens.json"]  # many fine-tunes of Whisper have only these
 _TYPES = {"F32": F32, "F16": F16, "BF16": BF16}
@@ -52,7 +52,7 @@ def parse_json(data: bytes, name: str) -> dict[str, Any]:
 
 def parse_safetensors(data: Buffer, name: str) -> dict[str, StoredTensor]:
     """Parses a safetensors file. The library's NumPy reader is not used: it neither maps tensors nor knows BF16."""
-    base = 8 + int.from_bytes(data[:8], "little")
+    base = 8 + int.from_bytes(data[:8], "little")  # the tensors follow a JSON header, which follows its 8-byte length
     if base > len(data):
         raise ModelError(f"{name}: the file is truncated, or is not safetensors")
     tensors = {}
@@ -87,7 +87,7 @@ def renamed(checkpoint: ModelFile, rules: Mapping[str, str]) -> dict[str, Stored
 
 
 def rotary_key(checkpoint: ModelFile, name: str) -> str:
-    """Returns the config's key for a RoPE setting, which is in one of three places, by the version of transformers."""
+    """Returns the config's key for a RoPE setting, which each version of transformers keeps in one of three places."""
     keys = (f"rope_parameters.{name}", f"rope_scaling.{name}")
     return next((key for key in keys if key in checkpoint.metadata), name)
 
@@ -101,7 +101,7 @@ def integer_array(config: ModelFile, key: str, requirement: str) -> Any:
 
 def shards(folder: Path) -> list[str]:
     places = read_json(folder / INDEX).get("weight_map")
-    names = list(places.values()) if isinstance(places, dict) else [None]
+    names = list(places.values()) if isinstance(places, dict) else [None]  # None is refused below
     if not all(isinstance(name, str) and re.fullmatch(r"[\w.-]+\.safetensors", name) for name in names):
         raise ModelError(f"{folder / INDEX}: it does not list safetensors files of its own folder")
     return sorted(set(map(str, names)))

@@ -6,7 +6,7 @@ from wavo.formats.convert.checkpoint import renamed
 from wavo.formats.convert.text_tokenizer import tokenizer_keys
 from wavo.formats.model_file import ModelFile, StoredTensor
 
-_NAMES = {
+_NAMES = {  # patterns and replacements, applied in order to transformers' tensor names; "" drops the tensor
     r"^transformer\.": "",
     r".*\.attn\.(masked_)?bias$": "",
     r"^wte": "token_embd",

@@ -9,7 +9,7 @@ from wavo.formats.convert.checkpoint import renamed, rotary_key
 from wavo.formats.convert.text_tokenizer import tokenizer_keys
 from wavo.formats.model_file import ModelFile, StoredTensor
 
-_NAMES = {
+_NAMES = {  # patterns and replacements, applied in order to transformers' tensor names; "" drops the tensor
     r"^model\.embed_tokens": "token_embd",
     r"^model\.norm": "output_norm",
     r"^lm_head": "output",
@@ -70,10 +70,10 @@ def convert(checkpoint: ModelFile, folder: Path) -> ModelFile:
 
 
 def _llama3_factors(checkpoint: ModelFile, size: int, base: float) -> StoredTensor:
-    """Returns Llama 3's divisors of the RoPE frequencies: the whole factor if slow, 1 if fast, and a ramp between."""
+    """Returns Llama 3's divisor of each RoPE frequency: `factor` for low ones, 1 for high ones, a ramp between."""
     names = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
     factor, low, high, positions = (np.float64(checkpoint.number(rotary_key(checkpoint, name))) for name in names)
     with np.errstate(all="ignore"):
-        rotations = positions * base ** (-np.arange(0, size, 2) / size) / (2 * np.pi)
-        kept = np.clip((rotations - low) / (high - low), 0, 1)
+        rotations = positions * base ** (-np.arange(0, size, 2) / size) / (2 * np.pi)  # over the original context
+        kept = np.clip((rotations - low) / (high - low), 0, 1)  # the share of each frequency that stays unscaled
         return StoredTensor.from_floats((1 / (kept + (1 - kept) / factor)).astype(np.float32))

@@ -1,4 +1,4 @@
-"""Converts Moonshine checkpoints, of both families, to the layout of the published GGUF files."""
+"""Converts Moonshine checkpoints, original or streaming, to the layout of the published GGUF files."""
 
 import re
 from pathlib import Path
@@ -9,7 +9,7 @@ import numpy as np
 from wavo.formats.convert.checkpoint import Tokens, integer_array, renamed, rotary_key, tokens_in
 from wavo.formats.model_file import ModelFile, StoredTensor
 
-_NAMES = {
+_NAMES = {  # patterns and replacements, applied in order to transformers' tensor names; "" drops the tensor
     r"^model\.": "",
     r"^(enc|dec)oder\.": r"\1.",
     r"\.layers\.": ".blocks.",
@@ -46,7 +46,7 @@ def with_tokens(checkpoint: ModelFile, tokens: Tokens) -> ModelFile:
     is_streaming = architecture == "moonshine_streaming"
     is_tied = checkpoint.flag("tie_word_embeddings", not is_streaming)
     tensors = renamed(checkpoint, _NAMES | ({r"^dec\.lm_head.*": ""} if is_tied else {}))
-    if is_streaming:  # its encoder norms scale by 1 + weight
+    if is_streaming:  # its encoder's norms scale by 1 + weight, so the 1 is added here
         norms = [name for name in tensors if re.fullmatch(r"enc\..*norm.*", name)]
         tensors |= {name: StoredTensor.from_floats(tensors[name].floats() + 1) for name in norms}
 
@@ -64,7 +64,7 @@ def with_tokens(checkpoint: ModelFile, tokens: Tokens) -> ModelFile:
         "attention_bias": checkpoint.flag("attention_bias", False)
         or checkpoint.flag("encoder_config.attention_bias", False),
     }
-    sizes = {320: "tiny", 620: "small", 768: "medium"} if is_streaming else {288: "tiny", 416: "base"}
+    sizes = {320: "tiny", 620: "small", 768: "medium"} if is_streaming else {288: "tiny", 416: "base"}  # by d_model
     variant = f"{architecture.replace('_', '-')}-{sizes.get(int(keys['encoder.d_model']), 'custom')}"
     metadata = {
         "general.architecture": architecture,
@@ -92,7 +92,7 @@ def with_tokens(checkpoint: ModelFile, tokens: Tokens) -> ModelFile:
 
 
 def _stack_keys(config: ModelFile, side: str, own: str, shared: str, activation: str) -> dict[str, Any]:
-    """Returns the encoder's or decoder's keys. In the config, `shared` prefixes the widths, and `own` the rest."""
+    """Returns the encoder's or decoder's keys. Config keys begin with `shared` for widths, and otherwise `own`."""
     heads = config.integer(f"{own}num_attention_heads")
     return {
         f"{side}.n_layers": config.integer(f"{own}num_hidden_layers"),
@@ -127,7 +127,7 @@ def _streaming_keys(config: ModelFile) -> dict[str, Any]:
     milliseconds = config.number("encoder_config.frame_ms", 5.0)
     return keys | {
         "encoder.frame_ms": milliseconds,
-        "encoder.frame_len": round(16 * min(milliseconds, 1000)),
+        "encoder.frame_len": round(16 * min(milliseconds, 1000)),  # in samples, 16 to a millisecond
         "encoder.sliding_windows": windows,
         "pad_head_dim_to_multiple_of": 0,
         "encoder_layernorm_unit_offset": True,

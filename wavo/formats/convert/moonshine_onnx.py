@@ -15,17 +15,17 @@ ENCODER, DECODER = "encoder_model.onnx", "decoder_model_merged.onnx"
 SUBFOLDERS = ("onnx/", "")  # where the hub's exports keep the graphs, and where the exporter leaves them
 EMBEDDING = "model.decoder.embed_tokens.weight"
 _HEAD = "proj_out.weight"
-# As in the published GGUF files. Exports that claim 512 positions go beyond what the makers state.
+# These override an export's config, to match the published GGUF files. Some exports claim 512 positions, not 194.
 PUBLISHED_CONFIG = {"max_position_embeddings": 194, "pad_head_dim_to_multiple_of": 8}
-_OLDER_NAMES = {"dense": "o_proj", "up_proj": "fc1", "down_proj": "fc2"}
-_MAX_VALUES = 1 << 27
+_OLDER_NAMES = {"dense": "o_proj", "up_proj": "fc1", "down_proj": "fc2"}  # to the names that transformers uses now
+_MAX_VALUES = 1 << 27  # in all the matrices of an encoder or a decoder
 _Shapes = dict[str, tuple[int, ...]]
 
 
 def side_weights(
-    graph: Graph, side: str, name: str, multiplier: str, matrix: Callable[[Graph, str, str], Floats]
+    graph: Graph, side: str, name: str, matmul_name: str, read_matrix: Callable[[Graph, str, str], Floats]
 ) -> dict[str, Floats]:
-    """Returns the encoder's or decoder's weights, but for the embedding, under transformers' names."""
+    """Returns the weights of `side`, "encoder" or "decoder", under transformers' names, without the embedding."""
     if sum(values.nbytes for values in graph.initializers.values()) > 2 * _MAX_VALUES:
         raise ModelError(f"{name}: its {side} is far larger than any Moonshine's")
     weights = {}
@@ -33,18 +33,18 @@ def side_weights(
         if values.dtype != np.float32 or not values.size:
             continue
         key = re.sub(r"^model\.decoder\.|_merged_0$|_add_tensor$", "", key)
-        role = re.fullmatch(r"onnx::(Mul|Add)_\d+", key)
+        role = re.fullmatch(r"onnx::(Mul|Add)_\d+", key)  # GroupNorm's weight and bias are named only by their ops
         if re.fullmatch(r"(layers\.\d+\.[\w.]+|conv\d|(layer_)?norm)\.(weight|bias)", key):
             weights[key] = values
         elif side == "encoder" and role and values.shape[1:] == (1,):
             weights["groupnorm." + {"Mul": "weight", "Add": "bias"}[role[1]]] = values[:, 0]
-    # Matrices have anonymous names. Each is the second input of a node whose name ends with `multiplier`.
+    # Matrices have anonymous names. Each is the second input of a node whose name ends with `matmul_name`.
     layer_part = r"\w+_attn/(?:[qkvo]_proj|dense)|mlp/(?:fc[12]|up_proj|down_proj)"
     total = 0
     for node, inputs in graph.node_inputs.items():
-        found = re.fullmatch(rf"(?:/model/decoder)?/(layers\.\d\d?/(?:{layer_part}))/{multiplier}", node)
+        found = re.fullmatch(rf"(?:/model/decoder)?/(layers\.\d\d?/(?:{layer_part}))/{matmul_name}", node)
         if found and len(inputs) > 1:
-            values = matrix(graph, inputs[1], name).T
+            values = read_matrix(graph, inputs[1], name).T
             weights[found[1].replace("/", ".") + ".weight"] = values
             total += values.size
             if total > _MAX_VALUES:  # many nodes may name one matrix
@@ -77,7 +77,7 @@ def as_checkpoint(config: ModelFile, encoder: Graph, decoder: Graph) -> ModelFil
     weights |= side_weights(decoder, "decoder", config.name, "MatMul", _matrix)
     weights[EMBEDDING] = _matrix(decoder, f"{EMBEDDING}_merged_0", config.name)
     shapes = _shapes(config)
-    # A tied head is computed from the embedding, and so is no initializer.
+    # The output matrix is this node's second input. It is stored as an initializer only if not tied to the embedding.
     for key in decoder.node_inputs.get("/proj_out/MatMul", [])[1:2]:
         if key in decoder.initializers:
             weights[_HEAD] = _matrix(decoder, key, config.name).T
@@ -88,7 +88,7 @@ def as_checkpoint(config: ModelFile, encoder: Graph, decoder: Graph) -> ModelFil
             config.refuse(f"its graphs have no {key}")
         if weights[key].shape != shape:
             config.refuse(f"tensor {key} has shape {list(weights[key].shape)}, not {list(shape)}")
-    # Only constants are shorter than a row, so anything else that is left over would change the result.
+    # Any initializer of at least `width` values is a weight, not a constant, and ignoring one would change the result.
     width = config.integer("hidden_size")
     stored = sum(values.size >= width for graph in (encoder, decoder) for values in graph.initializers.values())
     if stored != len(shapes):
@@ -127,7 +127,7 @@ def _shapes(config: ModelFile) -> _Shapes:
 def _layer_shapes(width: int, hidden: int, is_decoder: bool) -> _Shapes:
     attentions = ("self_attn", "encoder_attn") if is_decoder else ("self_attn",)
     norms = ("input", "post_attention", "final") if is_decoder else ("input", "post_attention")
-    widened = 2 * hidden if is_decoder else hidden  # the decoder's holds a gate too
+    widened = 2 * hidden if is_decoder else hidden  # the decoder's fc1 computes a gate as well
     return {
         **{f"{attention}.{part}_proj.weight": (width, width) for attention in attentions for part in "qkvo"},
         **{f"{norm}_layernorm.weight": (width,) for norm in norms},

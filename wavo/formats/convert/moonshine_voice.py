@@ -16,8 +16,8 @@ from wavo.formats.convert.ort import parse_ort
 from wavo.formats.model_file import MAX_TOKENS, Buffer, ModelFile, StoredTensor, map_file
 
 ENCODER, DECODER = "encoder_model.ort", "decoder_model_merged.ort"
-_ROTARY_FACTORS = {288: 0.9, 416: 0.62}  # by width; the graphs do not state it
-_FIRST_TEXT, _FIRST_CONTROL = 259, 32000
+_ROTARY_FACTORS = {288: 0.9, 416: 0.62}  # the share of a head that RoPE rotates, by width; the graphs omit it
+_FIRST_TEXT, _FIRST_CONTROL = 259, 32000  # the ids run: 3 special tokens, 256 bytes, text, and control tokens
 
 
 def convert(folder: Path, name: str) -> ModelFile:
@@ -58,7 +58,7 @@ def parse_tokenizer(data: Buffer, name: str) -> Tokens:
     while offset < len(data) and len(pieces) < MAX_TOKENS // 8:
         length = data[offset]
         offset += 1
-        if length >= 128:  # a second byte holds the bits above these seven
+        if length >= 128:  # the length takes two bytes: its low seven bits, and then the rest
             length = length - 128 + 128 * int.from_bytes(data[offset : offset + 1])
             offset += 1
         pieces.append(data[offset : offset + length].decode("utf-8", "replace"))

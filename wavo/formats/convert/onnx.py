@@ -11,19 +11,19 @@ from numpy.typing import NDArray
 from wavo.errors import ModelError
 from wavo.formats.model_file import Buffer
 
-MAX_DEPTH, MAX_NAME, MAX_DIMENSIONS = 4, 1024, 8
-MAX_READS = 1 << 19  # a large file could be all tiny fields; a real model needs a tenth of this
+MAX_DEPTH, MAX_NAME, MAX_DIMENSIONS = 4, 1024, 8  # of nested graphs, of a name in bytes, and of a tensor
+MAX_READS = 1 << 19  # numbers read from one file, which could be all tiny fields; a real model needs a tenth of this
 _DAMAGED = "the file is truncated or damaged, or is not ONNX"
 
 # Where each field's values lie in the file, by its number.
 _Message = defaultdict[int, list[range]]
-_VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
+_VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types; the last maps each to its size in bytes
 
 # Field numbers and tensor types in ONNX's schema.
 _MODEL_GRAPH, _GRAPH_NODES, _GRAPH_INITIALIZERS = 7, 1, 5
 _NODE_INPUTS, _NODE_NAME, _NODE_ATTRIBUTES, _ATTRIBUTE_GRAPH = 1, 3, 5, 6
 _TENSOR_DIMENSIONS, _TENSOR_TYPE, _TENSOR_FLOATS, _TENSOR_NAME, _TENSOR_BYTES, _TENSOR_EXTERNAL = 1, 2, 4, 8, 9, 13
-_FLOAT32, _INDICES_AND_FLAGS = 1, (6, 7, 9)
+_FLOAT32, _INDICES_AND_FLAGS = 1, (6, 7, 9)  # the latter are int32, int64 and bool, which hold no weights
 _OTHER_TYPES = {2: "quantised", 3: "quantised", 10: "float16", 11: "float64", 16: "bfloat16"}
 
 
@@ -32,7 +32,7 @@ class Graph:
     """As much of an .onnx or .ort graph as is needed to find its weights. The branches of `If` nodes are merged in."""
 
     initializers: dict[str, NDArray[Any]] = field(default_factory=dict)
-    node_inputs: dict[str, list[str]] = field(default_factory=dict)
+    node_inputs: dict[str, list[str]] = field(default_factory=dict)  # from a node's name to its inputs' names
 
 
 @dataclass
@@ -65,7 +65,7 @@ class _Reader(GraphReader):
         if self.reads > MAX_READS:
             self.refuse("it has far more fields than a model needs")
         value = 0
-        for index, at in enumerate(span[:10]):
+        for index, at in enumerate(span[:10]):  # each byte gives 7 bits, and its top bit says whether more follow
             value |= (self.data[at] & 0x7F) << 7 * index
             if self.data[at] < 0x80:
                 return value, span[index + 1 :]
@@ -120,7 +120,7 @@ class _Reader(GraphReader):
 
     def read_initializer(self, tensor: _Message, graph: Graph) -> None:
         key = self.text(tensor[_TENSOR_NAME])
-        kind = [0, *self.integers(tensor[_TENSOR_TYPE])][-1]
+        kind = [0, *self.integers(tensor[_TENSOR_TYPE])][-1]  # the field's last value, or 0 if it is absent
         if kind in _INDICES_AND_FLAGS:
             return
         if kind != _FLOAT32:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from wavo.formats.convert.onnx import MAX_DEPTH, MAX_DIMENSIONS, MAX_NAME, Graph, GraphReader
 from wavo.formats.model_file import Buffer
 
-MAX_READS = 1 << 19  # offsets may point anywhere, even in a circle; a real model needs a tenth of this
-_DTYPES = {1: "<f4", 2: "u1", 3: "i1"}
+MAX_READS = 1 << 19  # numbers read from one file, whose offsets may form a loop; a real model needs a tenth of this
+_DTYPES = {1: "<f4", 2: "u1", 3: "i1"}  # by ONNX's number for the tensor type; tensors of other types are skipped
 
 # Field numbers in ONNX Runtime's schema.
 _SESSION_MODEL, _MODEL_GRAPH, _GRAPH_INITIALIZERS, _GRAPH_NODES = 1, 7, 0, 2
@@ -44,8 +44,9 @@ class _Reader(GraphReader):
     def field(self, table: int, index: int) -> int:
         if not table:
             return 0
-        offsets = table - self.number("<i", table)
-        offset = self.number("<H", offsets + 4 + 2 * index) if 4 + 2 * index < self.number("<H", offsets) else 0
+        # A table points back to its vtable of 16-bit numbers: the vtable's size, the table's, and each field's offset.
+        vtable = table - self.number("<i", table)
+        offset = self.number("<H", vtable + 4 + 2 * index) if 4 + 2 * index < self.number("<H", vtable) else 0
         return table + offset if offset else 0
 
     def child(self, table: int, index: int) -> int:
@@ -54,7 +55,7 @@ class _Reader(GraphReader):
 
     def items(self, vector: int, size: int) -> range:
         count = self.number("<I", vector) if vector else 0
-        positions = range(vector + 4, vector + 4 + size * count, size)
+        positions = range(vector + 4, vector + 4 + size * count, size)  # items of `size` bytes follow a 4-byte count
         if positions.stop > len(self.data):
             self.refuse("the file is truncated or damaged")
         return positions
@@ -71,7 +72,7 @@ class _Reader(GraphReader):
             self.refuse("its graphs nest too deeply")
         for tensor in self.children(table, _GRAPH_INITIALIZERS):
             at = self.field(tensor, _TENSOR_TYPE)
-            if dtype := _DTYPES.get(at and self.number("<i", at)):
+            if dtype := _DTYPES.get(self.number("<i", at) if at else 0):
                 graph.initializers[self.text(self.child(tensor, _NAME))] = self.values(tensor, np.dtype(dtype))
         for node in self.children(table, _GRAPH_NODES):
             inputs = [self.text(at) for at in self.children(node, _NODE_INPUTS)]

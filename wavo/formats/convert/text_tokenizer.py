@@ -20,10 +20,11 @@ def tokenizer_keys(checkpoint: ModelFile, folder: Path) -> dict[str, Any]:
 
     ends = _ids(_named_token(settings, "eos_token", tokens)) + _ids(checkpoint.metadata.get("eos_token_id"))
     ends += _ids(read_json(folder / "generation_config.json", optional=True).get("eos_token_id"))
+    # GGUF has keys for three end tokens, so the first three distinct ones are kept.
     keys |= dict(zip(("eos_token_id", "eot_token_id", "eom_token_id"), dict.fromkeys(ends), strict=False))
     if starts := _ids(_named_token(settings, "bos_token", tokens)) + _ids(checkpoint.metadata.get("bos_token_id")):
         keys["bos_token_id"] = starts[0]
-    adds_bos = '"single": [{"SpecialToken"' in json.dumps(content.get("post_processor"))
+    adds_bos = '"single": [{"SpecialToken"' in json.dumps(content.get("post_processor"))  # a special token leads
     keys["add_bos_token"] = bool(settings.get("add_bos_token", adds_bos))
 
     template = settings.get("chat_template")
@@ -38,7 +39,7 @@ def tokenizer_keys(checkpoint: ModelFile, folder: Path) -> dict[str, Any]:
 
 def _sentencepiece(content: dict[str, Any], tokens: Tokens) -> dict[str, Any]:
     """Returns a SentencePiece vocabulary's keys. GGUF orders merges by the score of the token that they make."""
-    ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(tokens.merges)))}
+    ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(tokens.merges)))}  # the first wins
     steps = json.dumps([content.get("normalizer"), content.get("pre_tokenizer")])
     return {
         "model": "llama",

@@ -12,7 +12,7 @@ from wavo.formats.model_file import ModelFile, StoredTensor
 from wavo.graph.weights import Floats
 from wavo.languages import code_of
 
-_NAMES = {
+_NAMES = {  # patterns and replacements that, applied in order, turn transformers' tensor names into GGUF's
     r"^model\.": "",
     r"^(enc|dec)oder\.": r"\1.",
     r"\.layers\.": ".blocks.",
@@ -40,9 +40,9 @@ _SPECIAL_TOKENS = {
     "no_timestamps": "<|notimestamps|>",
 }
 _END = "<|endoftext|>"
-_SIZES = {384: "tiny", 512: "base", 768: "small", 1024: "medium", 1280: "large"}
-_ENGLISH_ONLY_TOKENS = 51864
-_RATE, _WINDOW, _HOP = 16000, 400, 160
+_SIZES = {384: "tiny", 512: "base", 768: "small", 1024: "medium", 1280: "large"}  # by d_model
+_ENGLISH_ONLY_TOKENS = 51864  # the vocabulary size of the .en models
+_RATE, _WINDOW, _HOP = 16000, 400, 160  # in Hz, samples and samples
 
 
 def convert(checkpoint: ModelFile, folder: Path) -> ModelFile:
@@ -97,7 +97,7 @@ def convert(checkpoint: ModelFile, folder: Path) -> ModelFile:
 
 def only_language(model: ModelFile, folder: Path) -> str | None:
     """Returns the model's only language, if it has one."""
-    # Fine-tuning on one language spoils language identification, so a fine-tune's generation config names it.
+    # Fine-tuning on one language spoils language identification, so the generation config then names the language.
     stated = _generation_settings(folder).get("language") if model.flag("stt.capability.lang_detect", False) else "en"
     return code_of(stated.strip("<|>")) if isinstance(stated, str) else None
 
@@ -126,7 +126,7 @@ def _variant(config: ModelFile, is_multilingual: bool) -> str:
 
 
 def _front_end(config: ModelFile) -> dict[str, Any]:
-    frames = 2 * config.integer("max_source_positions", high=1 << 16)
+    frames = 2 * config.integer("max_source_positions", high=1 << 16)  # mel frames, which the encoder halves
     return {
         "type": "mel",
         "num_mels": config.integer("num_mel_bins"),
@@ -154,5 +154,5 @@ def _mel_filters(bands: int) -> Floats:
     mels = np.linspace(0, 15 + 27 * np.log(_RATE / 2 / 1000) / np.log(6.4), bands + 2)
     edges = np.where(mels < 15, mels * 1000 / 15, 1000 * 6.4 ** ((mels - 15) / 27))
     frequencies = np.fft.rfftfreq(_WINDOW, 1 / _RATE)
-    corners = np.lib.stride_tricks.sliding_window_view(edges, 3)
+    corners = np.lib.stride_tricks.sliding_window_view(edges, 3)  # each triangle's start, peak and end, in Hz
     return np.array([np.interp(frequencies, at, (0, 2 / (at[2] - at[0]), 0)) for at in corners], np.float32)

@@ -13,13 +13,13 @@ from wavo.fs import replacing
 from wavo.graph.weights import F16, F32, Q8_0, TensorType
 
 _TYPES = {"f32": F32, "f16": F16, "q8_0": Q8_0}
-_FILE_TYPES = {F32: 0, F16: 1, Q8_0: 7}
-_KEPT_EXACT = ("enc.conv.", "enc.pos_emb.", "dec.pos_emb.", "frontend.", "position_embd.")
+_FILE_TYPES = {F32: 0, F16: 1, Q8_0: 7}  # llama.cpp's values of general.file_type
+_KEPT_EXACT = ("enc.conv.", "enc.pos_emb.", "dec.pos_emb.", "frontend.", "position_embd.")  # prefixes of tensor names
 
 
 def write_gguf(model: ModelFile, path: Path, type_name: str | None, overwrite: bool = True) -> None:
     """Writes a model to `path`. By default speech models are Q8_0, as published, and text models F16."""
-    wanted = _TYPES[type_name or ("q8_0" if "stt.variant" in model.metadata else "f16")]
+    wanted = _TYPES[type_name or ("q8_0" if "stt.variant" in model.metadata else "f16")]  # a key of speech models
     types = {name: _stored_type(model, name, wanted) for name in model.tensors}
     with replacing(path, overwrite=overwrite) as scratch:
         writer = gguf.GGUFWriter(scratch, model.architecture)
@@ -44,7 +44,7 @@ def write_gguf(model: ModelFile, path: Path, type_name: str | None, overwrite: b
 
 
 def _stored_type(model: ModelFile, name: str, wanted: TensorType) -> TensorType:
-    """Returns the type as published: F32 for vectors and `_KEPT_EXACT`, and F16 for rows that do not fill blocks."""
+    """Returns `wanted`, but F32 for vectors and `_KEPT_EXACT`, and F16 if a row is not a whole number of blocks."""
     tensor = model.tensors[name]
     if len(tensor.shape) == 1 or name.startswith(_KEPT_EXACT):
         return F32
