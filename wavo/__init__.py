@@ -3,7 +3,7 @@
 The names in `__all__` are the public API; no submodule is.
 """
 
-TYPE_CHECKING = False  # nothing is imported, not even `typing`: the command line cannot catch a Ctrl-C yet
+TYPE_CHECKING = False  # not from `typing`: any import here would run before the command line can catch Ctrl-C
 
 if TYPE_CHECKING:
     from wavo.errors import AudioError, DeviceError, ModelError, OutputError, UsageError, WavoError, WavoWarning
@@ -49,8 +49,7 @@ __all__ = [
     "write_transcript",
 ]
 
-# Imported on first use, so that `wavo --help` does not wait for NumPy.
-_NAMES_BY_MODULE = {
+_NAMES_BY_MODULE = {  # each is imported on first use, so that `wavo --help` does not wait for NumPy
     "errors": ("AudioError", "DeviceError", "ModelError", "OutputError", "UsageError", "WavoError", "WavoWarning"),
     "notices": ("Notice", "NoticeKind"),
     "output.reader": ("read_transcript",),

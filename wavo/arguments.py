@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from wavo.errors import UsageError
 
-_TIME = re.compile(r"\d+(:[0-5]?\d){0,2}(\.\d*)?|\.\d+")
+_TIME = re.compile(r"\d+(:[0-5]?\d){0,2}(\.\d*)?|\.\d+")  # S, M:S or H:M:S, with any decimals
 
 
 def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:
@@ -35,7 +35,7 @@ def seconds(name: str, value: object) -> float:
 
 
 def checked_callback(name: str, callback: Callable[..., object] | None) -> Callable[..., object] | None:
-    """Returns the callback, unless it is not callable or is a generator function, whose code a call would not run."""
+    """Returns the callback. It refuses what is not callable, and a generator function, which a call would not run."""
     is_generator = inspect.isgeneratorfunction(callback) or inspect.isasyncgenfunction(callback)
     if callback is not None and (is_generator or not callable(callback)):
         raise UsageError(f"{name} must be a function that does not yield, not {callback!r:.40}")

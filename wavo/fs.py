@@ -21,10 +21,10 @@ from typing import BinaryIO, cast
 
 from wavo.errors import OutputError, reason, warn
 
-_SCRATCH = re.compile(r"\.[0-9a-f]{16}\.partial")
-_SCRATCH_SECONDS = 2
+_SCRATCH = re.compile(r"\.[0-9a-f]{16}\.partial")  # the name of a file that `replacing` is writing
+_SCRATCH_SECONDS = 2  # a scratch file that does not change for this long is abandoned
 _LONGEST_NAME_BYTES = 255
-_BACKUP_SUFFIX = re.compile(r"\.~([0-9]{1,9})~\Z")
+_BACKUP_SUFFIX = re.compile(r"\.~([0-9]{1,9})~\Z")  # as in "talk.srt.~1~"
 
 
 def cache_folder() -> Path:
@@ -89,7 +89,7 @@ def replacing(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
                 scratch.replace(target)
             elif is_same_content(scratch, target):
                 with contextlib.suppress(OSError):
-                    os.utime(target)  # for tools like make
+                    os.utime(target)  # the file stays, but must look new to tools such as make
             elif backup := take_name(target, lambda: _link(scratch, target)):
                 keep_if_different(path, backup, scratch)
         finally:
@@ -117,7 +117,7 @@ def write_atomically(path: Path, data: bytes, *, overwrite: bool = True) -> None
 def create(path: Path, parts: Iterable[bytes], *, is_private: bool) -> BinaryIO:
     """Makes a file that must not exist yet, with all of these parts or not at all, and leaves it open, unbuffered.
 
-    Set `is_private` for a file that will get another file's permissions later.
+    With `is_private`, only its owner may read it. That is for a file that will get another file's permissions later.
     """
     mode = 0o600 if is_private else 0o666
     file = open(path, "xb", buffering=0, opener=lambda name, flags: os.open(name, flags, mode))  # noqa: SIM115
@@ -143,11 +143,11 @@ def copy_permissions(old: Path, new: Path) -> None:
     if sys.platform != "win32":
         with contextlib.suppress(OSError):
             status = old.stat()
-            os.chown(new, -1, status.st_gid)  # by itself first, since only root may give a file away
+            os.chown(new, -1, status.st_gid)  # the group goes first and alone, since only root may change the owner
             os.chown(new, status.st_uid, -1)
     with contextlib.suppress(OSError):
         shutil.copystat(old, new)
-        os.utime(new)
+        os.utime(new)  # `copystat` has copied the old times too
 
 
 def _link(scratch: Path, target: Path) -> None:
@@ -172,7 +172,7 @@ def with_suffix_added(name: str, suffix: str) -> str:
 
 
 def take_name(target: Path, create: Callable[[], object]) -> Path | None:
-    """Calls `create`, renaming any file at `target` to a backup, which it returns, or restores if `create` fails.
+    """Calls `create`. Any file at `target` is renamed as a backup, which is returned, or put back if `create` fails.
 
     `create` makes `target` or leaves nothing, and raises FileExistsError if the name is taken.
     """
@@ -192,11 +192,11 @@ def take_name(target: Path, create: Callable[[], object]) -> Path | None:
 
 
 def set_aside(target: Path) -> Path | None:
-    """Renames a file to its next backup name. None if another run has just done so."""
+    """Renames a file to its next backup name. Returns that, or None if another run has just moved the file."""
     for number in itertools.count(_last_number(target) + 1):
         backup = target.with_name(with_suffix_added(target.name, f".~{number}~"))
         with contextlib.suppress(FileExistsError):
-            backup.touch(exist_ok=False)
+            backup.touch(exist_ok=False)  # reserves the name against other runs
             break
     try:
         return target.replace(backup)

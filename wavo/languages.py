@@ -8,7 +8,7 @@ from collections.abc import Collection
 from wavo.errors import UsageError
 
 UNDETERMINED = "und"  # ISO 639's own code for a language that is not known
-AUTO = "auto"  # asks for it to be detected
+AUTO = "auto"  # asks for the language to be detected
 
 NAMES = {  # Whisper's languages, as OpenAI's API names them
     "af": "afrikaans", "am": "amharic", "ar": "arabic", "as": "assamese", "az": "azerbaijani", "ba": "bashkir",
@@ -34,11 +34,11 @@ _CODES = {name: code for code, name in NAMES.items()} | {
     "moldovan": "ro", "nb": "no", "português": "pt", "valencian": "ca",
 }  # fmt: skip
 
-_UNSPACED = ("ja", "yue", "zh")
-_SPACED_BY_PHRASE = ("bo", "km", "lo", "my", "th")
+_UNSPACED = ("ja", "yue", "zh")  # written with no spaces
+_SPACED_BY_PHRASE = ("bo", "km", "lo", "my", "th")  # written with spaces between phrases, but not between words
 _OPENING = ("Ps", "Pi")  # Unicode's categories of opening brackets and quotation marks
-_TRAILING = "ーゃゅょっャュョッ々ะาำๆະາຳໆ"  # they lengthen, change or repeat the character before
-_LEADING = "เแโใไເແໂໃໄ\u17d2\u1039"  # vowels that are written before their consonant, and signs that stack two
+_TRAILING = "ーゃゅょっャュョッ々ะาำๆະາຳໆ"  # characters that lengthen, change or repeat the one before
+_LEADING = "เแโใไເແໂໃໄ\u17d2\u1039"  # vowels that are written before their consonant, and signs that stack consonants
 _LONG_CODES = {  # ISO 639-2, in both its forms, as containers tag their tracks
     "ar": "ara", "cs": "ces cze", "da": "dan", "de": "deu ger", "el": "ell gre", "en": "eng", "es": "spa",
     "fi": "fin", "fr": "fra fre", "he": "heb", "hi": "hin", "hu": "hun", "id": "ind", "it": "ita", "ja": "jpn",
@@ -78,13 +78,13 @@ def marks_words(language: str) -> bool:
 
 def belong_together(left: str, right: str) -> bool:
     """Whether two characters of an unspaced script are in one word, as with marks, punctuation and runs of ASCII."""
-    category = unicodedata.category(right)
+    category = unicodedata.category(right)  # P is punctuation, and M a combining mark
     clings_to_left = (category.startswith(("P", "M")) and category not in _OPENING) or right in _TRAILING
     clings_to_right = unicodedata.category(left) in _OPENING or left in _LEADING
     return clings_to_left or clings_to_right or (left.isascii() and right.isascii())
 
 
-def language_refusal(name: str, known: Collection[str], wanted: str) -> UsageError:
+def language_refusal(name: str, known: Collection[str], wanted: str) -> UsageError:  # `name` is the model's
     if wanted == AUTO:
         return UsageError(f"{name}: it cannot detect a language; whisper-base can")
     if len(known) == 1:

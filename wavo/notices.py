@@ -10,17 +10,17 @@ Remedy = Mapping[str, str | int | bool]
 
 
 class NoticeKind(StrEnum):
-    DAMAGED = "damaged"
-    REPAIRED = "repaired"
-    UNREAD = "unread"
+    DAMAGED = "damaged"  # audio is lost
+    REPAIRED = "repaired"  # a fault was worked around
+    UNREAD = "unread"  # some of the file was not read
     NO_SPEECH = "no_speech"
-    TRACK = "track"
-    CHANNELS = "channels"
-    LANGUAGE = "language"
+    TRACK = "track"  # which of several tracks was read
+    CHANNELS = "channels"  # the channels may have been mixed, split or read wrongly
+    LANGUAGE = "language"  # the speech or the track's tag is in another language
 
 
 _WARNED_KINDS = (NoticeKind.DAMAGED, NoticeKind.REPAIRED, NoticeKind.UNREAD)
-_MERGE_SECONDS = 2.0  # damage comes in bursts
+_MERGE_SECONDS = 2.0  # like notices this close together become one, since damage comes in bursts
 _MOST_WARNINGS = 10  # for one recording
 
 
@@ -28,7 +28,7 @@ _MOST_WARNINGS = 10  # for one recording
 class Notice:
     kind: NoticeKind
     message: str  # one line, without the recording's name, and with no advice
-    start: float
+    start: float  # in seconds
     end: float
     remedy: Remedy = field(default_factory=dict, hash=False)  # keywords of `transcribe` that may help, if any
 
@@ -56,7 +56,7 @@ class Notices:
 
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
-        self._latest: dict[object, _Entry] = {}
+        self._latest: dict[object, _Entry] = {}  # by kind and message, or by kind alone for damage
 
     def add(
         self,

@@ -15,7 +15,7 @@ T = TypeVar("T")
 def transcribe_and_save(
     model: wavo.Transcriber,
     audios: Iterable[Any],
-    keywords: Mapping[str, Any],
+    keywords: Mapping[str, Any],  # for `iter_transcripts`
     save: Callable[[int, wavo.Transcript, str | None], T],
     on_stop: Callable[[int, list[wavo.Segment]], object] | None,
     on_segment: Callable[[int, wavo.Segment], object] | None = None,
@@ -43,7 +43,7 @@ def transcribe_and_save(
             error = errors.pop(index, None)
             try:
                 saved = save(index, transcript, error)
-            except KeyboardInterrupt:  # the work is done, so it gets one more try; a file may be written twice
+            except KeyboardInterrupt:  # the transcript is complete, so save it again before stopping
                 save(index, transcript, error)
                 raise
             yield saved
@@ -63,8 +63,8 @@ def unfinished(segments: list[wavo.Segment], source: str | None) -> wavo.Transcr
 class Style:
     """The command line's options for the content of every output file."""
 
-    keeps_words: bool  # in JSON; subtitles always use them
-    layout: Mapping[str, int]  # of subtitles
+    keeps_words: bool  # whether JSON has the words' times; subtitles always use them
+    layout: Mapping[str, int]  # the keywords `max_line_width` and `max_line_count`, for subtitles
 
     def text(self, transcript: wavo.Transcript, output_format: str) -> str:
         return wavo.format_transcript(self._shown(transcript, output_format), output_format, **self.layout)

@@ -15,8 +15,8 @@ from wavo.notices import NoticeKind
 
 _MAX_USUAL_CHANNELS = 8
 _CHUNKS_HINT = "for consecutive chunks, pass iter(chunks)"
-_INTEGER_SCALES = (2.0**15, 2.0**23, 2.0**31, 2.0**63)
-_PROBE_SAMPLES = 100_000
+_INTEGER_SCALES = (2.0**15, 2.0**23, 2.0**31, 2.0**63)  # the full scale of 16, 24, 32 and 64 bits
+_PROBE_SAMPLES = 100_000  # a guess about an array looks at about this many samples, evenly spaced
 
 
 def read_array(audio: object, rate: int, name: str) -> tuple[float, Iterator[Item]]:
@@ -45,7 +45,7 @@ class BlockReader:
         self._name = name
         self._channels = 0
         self._is_channels_first = False
-        self._integer_scale = 0.0
+        self._integer_scale = 0.0  # the full scale that is guessed for wide integers; it only ever rises
 
     def read(self, block: object) -> Floats:
         """Returns the block's samples as new floats, shaped [frames, channels]."""
@@ -84,7 +84,7 @@ def _as_array(audio: object, name: str) -> NDArray[Any]:
 
 
 def _frames_first(array: NDArray[Any], name: str) -> NDArray[Any]:
-    """Returns a view shaped [frames, channels]. If either axis could hold the channels, the shorter is taken."""
+    """Returns a view shaped [frames, channels]. The channels are the columns if few, or else the shorter axis."""
     if array.ndim == 1 or not array.size:
         return array.reshape(-1, 1)
     rows, columns = array.shape
@@ -99,12 +99,13 @@ def _looks_like_chunks(frames: NDArray[Any], list_length: int) -> bool:
         return True
     probe = frames[:: len(frames) // _PROBE_SAMPLES + 1].T.astype(np.float64)
     with np.errstate(all="ignore"):
-        audible = probe[probe.std(axis=1) > 0] if list_length != len(frames) else []
+        audible = probe[probe.std(axis=1) > 0] if list_length != len(frames) else []  # a list of frames has no chunks
+        # The diagonal above the main one holds the correlation of each item with the next.
         return len(audible) > 1 and bool(np.median(np.abs(np.diag(np.corrcoef(audible), 1))) < 0.5)
 
 
 def _full_scale(frames: NDArray[Any]) -> float | None:
-    """Guesses the samples' full scale, or returns None if their type's own applies.
+    """Guesses the samples' full scale, or returns None if the usual one for their type applies.
 
     Wide integers, and floats far above 1, often hold narrower integers that were cast and not scaled.
     """
@@ -114,7 +115,7 @@ def _full_scale(frames: NDArray[Any]) -> float | None:
     sizes = sizes[(sizes > 0) & np.isfinite(sizes)]
     if frames.dtype.kind != "f":
         return _scale_above(_loud_level(sizes))
-    if sizes.max(initial=0) <= 8 or (loud := _loud_level(sizes)) <= 8:
+    if sizes.max(initial=0) <= 8 or (loud := _loud_level(sizes)) <= 8:  # up to 8: merely loud, so left as it is
         return None
     return 64.0 if loud <= 64 else _scale_above(loud)  # up to 64: not integers, but floats with too much gain
 
@@ -132,5 +133,5 @@ def _loud_level(sizes: NDArray[np.float64]) -> float:
     return float(np.quantile(sizes, 0.99, method="lower")) if len(sizes) else 0.0
 
 
-def _scale_above(size: float) -> float:
+def _scale_above(size: float) -> float:  # the smallest full scale that holds this magnitude
     return next((scale for scale in _INTEGER_SCALES if size <= scale), _INTEGER_SCALES[-1])

@@ -17,16 +17,16 @@ from wavo.graph.weights import Floats
 from wavo.notices import NoticeKind
 
 _ROUNDING_SECONDS = 0.04  # a smaller step of the clock is no gap
-_DRIFT_SECONDS = 0.1  # a smaller gap, by itself, is one clock drifting from another
-_PRIMING_SECONDS = 0.5  # a decoder's first packets may give no samples
+_DRIFT_SECONDS = 0.1  # a smaller gap, with no other in the second before it, is only clocks drifting apart
+_PRIMING_SECONDS = 0.5  # for up to this long, a decoder's first packets may give no samples
 _RESTART_SECONDS = 1  # a longer step back means that the clock began again
-_GARBAGE_LEVEL = 8  # a lossy codec overshoots full scale this much only when it decodes garbage
+_GARBAGE_LEVEL = 8  # times full scale; a lossy codec overshoots this much only when it decodes garbage
 _RATE_SWING = 1.5  # the factor by which a variable bit rate may differ from its mean, for a while
 _CLOCK_FROM_ZERO = ("matroska", "mov")  # other formats begin at the time of their first packet
 
 
 def is_decodable(head: bytes) -> bool:
-    """Whether the first bytes of a stream hold frames that decode. Raw samples do not."""
+    """Whether the first bytes of a stream hold at least three packets that decode. Raw samples do not."""
     try:
         with av.open(io.BytesIO(head), "r", container_options={"protocol_whitelist": "none"}) as container:
             if container.format.name not in (*BARE_FRAMES, "mpegts"):
@@ -44,7 +44,7 @@ def _decodes(packet: Any) -> bool:
 
 
 class Container:
-    """Decodes one audio track of a part with FFmpeg, and reports gaps and damage."""
+    """Decodes one audio track of a part (a file, or one of several joined), and reports gaps and damage."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Container:
         track: int | None,
         language: str | None,
         headerless: tuple[str, int] | None,  # FFmpeg's name for the format, and the rate, if the file has no header
-        is_first: bool,
+        is_first: bool,  # no other part comes before this one
     ) -> None:
         self._name = name
         # With no protocol allowed, a playlist cannot make FFmpeg open another file or a URL.
@@ -64,7 +64,7 @@ class Container:
                 part, "r", headerless and headerless[0], container_options=options, metadata_errors="replace"
             )
         except (av.FFmpegError, ValueError) as error:
-            if part.head[4:8] == b"ftyp":
+            if part.head[4:8] == b"ftyp":  # MP4
                 problem = "its index is missing or damaged; was it cut short, or never finished?"
                 raise AudioError(f"{name}: {problem}") from error
             raise AudioError(f"{name}: not audio or video in a known format, or damaged at its start") from error
@@ -79,10 +79,10 @@ class Container:
         self._format = self._container.format.name.partition(",")[0]
         is_from_zero = is_first and self._format in _CLOCK_FROM_ZERO
         self._origin = 0.0 if is_from_zero else (self._container.start_time or 0) / av.time_base
-        self._clock = self._origin
-        self._last_gap_time = -1e9
+        self._clock = self._origin  # where the decoded audio ends, in seconds by the file's timestamps
+        self._last_gap_time = -1e9  # by that clock; at first, long ago
         self._losses = Losses(self._container, self._stream, part)
-        self._failure: str | None = None
+        self._failure: str | None = None  # the error that stopped the reading of packets, if any
         self._first_packet_time: float | None = None
         self._has_decoded_audio = False
         self._part = part
@@ -92,7 +92,7 @@ class Container:
     def seconds(self) -> float | None:
         """The part's length, if known. For bare frames, FFmpeg's guess from the first bit rate can be far too high."""
         if self._format in BARE_FRAMES and self.bytes_used:
-            at_this_rate = (self._clock - self._origin) * self._part.size / self.bytes_used
+            at_this_rate = (self._clock - self._origin) * self._part.size / self.bytes_used  # at the bit rate so far
             if self._stated_seconds > _RATE_SWING * at_this_rate > 0:
                 return at_this_rate
         return self._stated_seconds or None
@@ -178,7 +178,7 @@ class _FrameBuffer:
     def add(self, frame: Any) -> None:
         if not self._ends:
             self._format = _format_of(frame)
-        frame.pts = None  # or the FIFO would insist on a steady clock
+        frame.pts = None  # otherwise the FIFO would insist on a steady clock
         self._fifo.write(frame)
         self._ends.append(self._fifo.samples)
 
@@ -207,7 +207,7 @@ def _format_of(frame: Any) -> tuple[object, ...]:
 
 
 def _is_garbage(samples: Floats) -> bool:
-    return not abs(samples).max(initial=0) < _GARBAGE_LEVEL
+    return not abs(samples).max(initial=0) < _GARBAGE_LEVEL  # negated so that NaN counts as garbage
 
 
 def _block_of(frame: Any) -> Block:

@@ -19,9 +19,9 @@ from wavo.notices import Notice, warn_of
 
 BACKLOG_SECONDS = 5  # a reader with more audio than this waiting has fallen behind
 _POLL_SECONDS = 0.1
-_SLICES_PER_SECOND = 10
-_SECONDS_AHEAD = 60  # of audio in the queue; the reading thread waits while it is full
-_LONGEST_FILL_SECONDS = 10  # a gap up to this long is filled with silence; after a longer one the listener restarts
+_SLICES_PER_SECOND = 10  # a file's audio is queued in slices of a tenth of a second
+_SECONDS_AHEAD = 60  # the most audio that the queue holds; the reading thread waits while it is full
+_LONGEST_FILL_SECONDS = 10  # a gap up to this long is filled with silence; a longer one stays a gap
 
 T = TypeVar("T")
 
@@ -98,7 +98,7 @@ class Playback(Source):
     def _batches(self) -> Iterator[list[Block | _End]]:
         while not self._is_stopped:
             yield take_waiting(self._waiting, _SLICES_PER_SECOND)
-        # Drain the queue, since a pipe's audio was already spoken; but only in part, since a file is read far ahead.
+        # After `stop`, give out what waits, which a pipe has already heard; but not all, as a file is read far ahead.
         seconds_waiting = math.ceil(self._waiting.qsize() / _SLICES_PER_SECOND)
         for _ in range(min(seconds_waiting, BACKLOG_SECONDS)):
             yield take_waiting(self._waiting, _SLICES_PER_SECOND)

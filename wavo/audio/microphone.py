@@ -10,11 +10,11 @@ from wavo.audio.samples import MAX_CHANNELS, Block, joined
 from wavo.errors import AudioError, reason, warn
 
 _CALLBACKS_PER_SECOND = 50
-_START_SECONDS = 10.0  # a wireless headset must first change its mode
-_STALL_SECONDS = 3.0
-_UNUSED_CHANNEL_SECONDS = 1.0  # of digital silence, which no live microphone gives
-_SILENT_SECONDS = 3.0
-_SOUND_SERVERS = ("default", "sysdefault", "pulse", "pipewire")  # they offer any number of channels
+_START_SECONDS = 10.0  # the longest wait for the first audio; a wireless headset must first change its mode
+_STALL_SECONDS = 3.0  # the longest wait for any later audio
+_UNUSED_CHANNEL_SECONDS = 1.0  # channels that begin with this much of exact zeros have no microphone on them
+_SILENT_SECONDS = 3.0  # a recording that begins with this much of exact zeros gets a warning
+_SOUND_SERVERS = ("default", "sysdefault", "pulse", "pipewire")  # not hardware: they offer any number of channels
 
 
 class Microphone(Source):
@@ -27,7 +27,6 @@ class Microphone(Source):
         self._has_overflowed = False
         self._was_behind = False
         self._opening_silence: float | None = 0.0  # in seconds; None once there has been sound, or a warning
-
         self._index = device["index"]
         # Begin with two channels, or up to `channel`: an audio interface puts the computer's output on the later ones.
         all_channels = min(device["max_input_channels"], MAX_CHANNELS)
@@ -38,7 +37,7 @@ class Microphone(Source):
 
     def blocks(self) -> Iterator[Block]:
         """Yields all the waiting audio as one block, so that a slow reader makes fewer passes and loses no audio."""
-        held: list[Block] = []  # opening silence, held until the channel count is final: a stream cannot change it
+        held: list[Block] = []  # opening silence, held back until the number of channels can no longer change
         deadline = time.monotonic() + _START_SECONDS
         while not self._is_stopped:
             if not (audio := take_waiting(self._waiting)):
@@ -77,7 +76,7 @@ class Microphone(Source):
                 device=self._index,
                 channels=channels,
                 dtype="float32",
-                latency=0.1,
+                latency=0.1,  # seconds
                 callback=self._on_audio,
             )
             self._stream.start()

@@ -11,13 +11,13 @@ from wavo.graph.weights import Floats
 
 _SURROUND_GAIN = 0.01  # for every loudspeaker but the centre, which carries the dialogue
 _SURROUND_GAIN_IF_FAINT = 0.3  # the same, while the centre is faint
-_FAINT_RATIO = 10 ** (-15 / 10)  # of the loudest channel's power: no film puts dialogue so far under its music
-_CENTRE_DECAY = 10 ** (-2 / 10)  # of the centre's peak power, per second; a pause in the dialogue lets no music in
+_FAINT_RATIO = 10 ** (-15 / 10)  # 15 dB below the loudest channel: no film puts dialogue so far under its music
+_CENTRE_DECAY = 10 ** (-2 / 10)  # the centre's peak power falls only 2 dB a second, so a pause does not make it faint
 
 
 def _is_surround(layout: tuple[str, ...]) -> bool:
     """Whether the channels are a film's. Three or four with no subwoofer are more often separate microphones."""
-    return "FC" in layout and ("LFE" in layout or len(layout) > 4)
+    return "FC" in layout and ("LFE" in layout or len(layout) > 4)  # FC is the front centre, and LFE the subwoofer
 
 
 class Mono16k:
@@ -25,12 +25,12 @@ class Mono16k:
 
     def __init__(self, name: str, channel: int | None) -> None:
         self._name = name
-        self._channel = channel
+        self._channel = channel  # the one to take, counted from 1, or None to mix them all
         self._rate = SAMPLE_RATE
         self._resampler: Any = None
-        self._covariance = np.zeros((1, 1))
-        self._signs = np.ones(1, np.float32)
-        self._centre_power = 0.0  # its recent peak
+        self._covariance = np.zeros((1, 1))  # between channels; a block's share of it halves with each second
+        self._signs = np.ones(1, np.float32)  # -1 for each channel that is inverted, and otherwise 1
+        self._centre_power = 0.0  # the recent peak of the centre channel's power
 
     def push(self, block: Block) -> Floats:
         rest = NO_SAMPLES
@@ -69,13 +69,13 @@ class Mono16k:
         if len(self._signs) != channels:
             self._covariance = np.zeros((channels, channels))
             self._signs = np.ones(channels, np.float32)
-        probe = samples[:: max(1, block.rate // 4000)].T.astype(np.float64, order="C")
+        probe = samples[:: max(1, block.rate // 4000)].T.astype(np.float64, order="C")  # thinned to about 4 kHz
         probe -= probe.mean(axis=1, keepdims=True)
         self._covariance = self._covariance * 0.5 ** (len(samples) / block.rate) + np.einsum("ik,jk->ij", probe, probe)
         power = np.diag(self._covariance)
         loudest = power.argmax()
-        opposed = self._covariance[loudest] < -0.5 * np.sqrt(power * power[loudest])
-        if opposed.any():
+        opposed = self._covariance[loudest] < -0.5 * np.sqrt(power * power[loudest])  # a correlation below -0.5
+        if opposed.any():  # the loudest channel keeps the sign that it had, so that the mix does not flip
             self._signs = np.where(opposed, -1, 1).astype(np.float32) * self._signs[loudest]
         else:
             self._signs = np.ones(channels, np.float32)

@@ -4,17 +4,17 @@ import io
 import re
 from typing import BinaryIO
 
-_SIGNATURES = [
+_SIGNATURES = [  # the bytes with which a file of each format begins
     re.compile(pattern, re.DOTALL)
     for pattern in (
         rb"RIFF.{4}WAVE",
         rb"RF64.{4}WAVE",
         rb"riff\x2e\x91\xcf\x11",  # Wave64
         rb"FORM.{4}AIF[FC]",
-        rb"\.snd\0\0.{6}\0\0\0[\x01-\x1b]",
+        rb"\.snd\0\0.{6}\0\0\0[\x01-\x1b]",  # AU
         rb"caff\0\x01\0\0desc",
         rb"fLaC[\0\x80]\0\0\x22",
-        rb"OggS\0\x02\0{8}",  # a stream's first page
+        rb"OggS\0\x02\0{8}",  # an Ogg stream's first page
         rb"\0\0\0[\x10-\x7f]ftyp",  # MP4
         rb"\x1a\x45\xdf\xa3.{1,32}?\x42\x82.{1,8}?(?:matroska|webm)",
         rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11",  # ASF
@@ -25,11 +25,11 @@ _SIGNATURES = [
 _TAG = re.compile(rb"ID3[\x02-\x04]\0.[\0-\x7f]{4}|APETAGEX", re.DOTALL)
 _SIGNATURE_OR_TAG = re.compile(b"|".join(pattern.pattern for pattern in (*_SIGNATURES, _TAG)), re.DOTALL)
 _FRAME_SYNC = re.compile(rb"\xff[\xe2-\xfd]|\x0b\x77")  # MP3, MP2, AAC, AC-3: frames with no container
-_LATER_OGG_PAGE = re.compile(rb"OggS\0[^\x02]")
+_LATER_OGG_PAGE = re.compile(rb"OggS\0[^\x02]")  # a page that is not its stream's first
 _CHUNK_NAME = re.compile(rb"\0?[A-Za-z_][ -~]{2}")  # the ID of a RIFF chunk or a tag, perhaps after a byte of padding
 
 HEAD_BYTES = 64  # enough for any signature
-_ID3V1_BYTES = 128
+_ID3V1_BYTES = 128  # of an ID3v1 tag, which ends a file and begins with "TAG"
 _SCAN_BYTES = 1 << 20
 SLACK_BYTES = 1024  # too few bytes to hold a spoken word
 
@@ -52,17 +52,18 @@ class Part:
     def __init__(self, file: BinaryIO, start: int) -> None:
         self._file = file
         self._file_size = self._stop = file.seek(0, io.SEEK_END)
-        self._start = self._position = self._after_tags(start)
+        self._start = self._position = self._after_tags(start)  # these and `_stop` are offsets in the whole file
         self.head = self.bytes_at(0, 4096)
         self.has_tag_or_signature = self._start > start or has_signature(self.head)
         self.header_size = self._flac_header_size() if self.head.startswith(b"fLaC") else 0
         if self.header_size and self.bytes_at(self.size - _ID3V1_BYTES, 3) == b"TAG":
             self._stop -= _ID3V1_BYTES  # FFmpeg 7 takes an ID3v1 tag for part of the last frame, and loses both
-        self._signature = next((known for known in _SIGNATURES if known.match(self.head)), None)
-        # A container may hold other formats, so only its own signature ends it. Any signature ends FLAC or bare frames.
+        self._next_signature = next((known for known in _SIGNATURES if known.match(self.head)), None)
+        # A container may embed other formats, so only its own signature ends it. Any ends FLAC, or frames such as MP3.
         if self.header_size or has_frame_sync(self.head.lstrip(b"\0")):
-            self._signature = _SIGNATURE_OR_TAG
-        later_page = self.head.startswith(b"OggS") and _LATER_OGG_PAGE.search(self.head)  # each track has a first page
+            self._next_signature = _SIGNATURE_OR_TAG
+        later_page = self.head.startswith(b"OggS") and _LATER_OGG_PAGE.search(self.head)
+        # The search for the next file skips this one's own signatures, of which Ogg has one for each track.
         self._scan_from = self._start + (later_page.start() if later_page else max(self.header_size, 1))
 
     @property
@@ -81,7 +82,7 @@ class Part:
                 return start + found
         return offset
 
-    def find_end(self) -> None:
+    def find_end(self) -> None:  # reading finds the next file, and so makes `size` exact
         while self.read(_SCAN_BYTES):
             pass
         self.seek(0)
@@ -114,7 +115,7 @@ class Part:
     def read(self, count: int) -> bytes:
         count = min(count, self._stop - self._position)
         data = self._file_bytes(self._position, count + HEAD_BYTES) if count > 0 else b""
-        found = self._signature and self._signature.search(data, max(self._scan_from - self._position, 0))
+        found = self._next_signature and self._next_signature.search(data, max(self._scan_from - self._position, 0))
         if found and found.start() < count:
             self._stop = self._position + found.start()
             count = found.start()
@@ -139,7 +140,7 @@ class Part:
 
     def _flac_header_size(self) -> int:
         """The size of FLAC's metadata. It may embed the source file's header, which must not start a new part."""
-        size = 4
+        size = 4  # of "fLaC"; each block after it begins with a byte of flags and three bytes of size
         is_last = False
         while not is_last and len(block := self.bytes_at(size, 4)) == 4 and any(block):
             size = size + 4 + int.from_bytes(block[1:], "big")
@@ -151,8 +152,8 @@ class Part:
             if header.startswith(b"ID3"):
                 has_footer = header[5] & 0x10
                 body_size = sum(byte << 7 * (3 - i) for i, byte in enumerate(header[6:10]))  # 7 bits to a byte
-                position += (20 if has_footer else 10) + body_size
+                position += (20 if has_footer else 10) + body_size  # the header and the footer have 10 bytes each
             else:
-                is_header = header[23] & 0x20  # an APE tag may have only a footer
+                is_header = header[23] & 0x20  # an APE tag may have only a footer, which looks like a header
                 position += 32 + (int.from_bytes(header[12:16], "little") if is_header else 0)
         return position

@@ -37,15 +37,15 @@ _HEADERLESS = {  # telephone systems' files, by extension: FFmpeg's name for the
     **dict.fromkeys((".al", ".alaw"), ("alaw", 8000)),
     ".gsm": ("gsm", 8000),
 }
-_PROBE_BYTES = 8192
-_LOCK_WAIT_SECONDS = 0.1  # after this long, a thread decodes without the lock
+_PROBE_BYTES = 8192  # how much of a stream FFmpeg is given, to find out whether it is encoded
+_LOCK_WAIT_SECONDS = 0.1  # a thread that has waited this long for `_decoding_lock` decodes without it
 
 
 class Recording:
     """A file, an array or an iterator of arrays, as blocks. Nothing is opened until the first block is asked for.
 
-    With `raw`, a file is read as it arrives, and is taken for 16-bit PCM if it has no known format.
-    Of several tracks, one in `language` is read, unless `track` names another.
+    With `raw`, a file is read as it arrives, and is taken for 16-bit PCM at `sample_rate` if it has no known format.
+    Of several tracks, one in `language` is read, unless `track` names another. `start` and `end` are in seconds.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class Recording:
         self._start = start
         self._end = end
         self.is_file = isinstance(self._audio, str | os.PathLike) or hasattr(self._audio, "read")
-        self.source = _source_of(audio) if self.is_file else None
+        self.source = _source_of(audio) if self.is_file else None  # the file's path, if it has one
         is_stdin = self.is_file and getattr(audio, "name", None) == 0  # a file opened by descriptor is named by it
         self.name = self.source or ("stdin" if is_stdin else "audio")
         self.notices = Notices()
@@ -133,7 +133,7 @@ def _source_of(file: object) -> str | None:
 
 
 class _FileDecoder:
-    """Gives each part of a file to the decoder that suits it: wavo's WAV reader, libsndfile or FFmpeg."""
+    """Gives each part of a file, which may be several files joined, to wavo's WAV reader, libsndfile or FFmpeg."""
 
     def __init__(self, name: str, track: int | None, language: str | None) -> None:
         self._name = name
@@ -147,7 +147,7 @@ class _FileDecoder:
         is_live = raw_rate is not None
         if not pipe.peek(1):
             raise AudioError(f"{self._name}: the file is empty")
-        is_first = True
+        is_first = True  # no part has been read yet
         while pcm := wav.read_header(pipe, self._name):
             require_track(self._name, self._track, 1)
             stated = pcm.seconds_in(pcm.size) if pcm.size else 0
@@ -199,7 +199,8 @@ def _is_encoded(pipe: wav.Pipe) -> bool:
     if has_signature(head):
         return True
     # An encoded stream that begins in the middle of a frame has no signature, but as PCM it is very loud noise.
-    is_deafening = bool(np.abs(np.frombuffer(head, "<i2", len(head) // 2) / 32768).sum() > 0.2 * HEAD_BYTES / 2)
+    magnitudes = np.abs(np.frombuffer(head, "<i2", len(head) // 2) / 32768)
+    is_deafening = bool(magnitudes.sum() > 0.2 * HEAD_BYTES / 2)  # their mean is above a fifth of full scale
     if not (has_frame_sync(head) or head.startswith(b"G") or is_deafening):  # a transport stream begins with a G
         return False
     from wavo.audio.ffmpeg import is_decodable

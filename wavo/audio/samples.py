@@ -13,11 +13,11 @@ from wavo.graph.weights import Floats
 SAMPLE_RATE = 16000  # of all audio once it is mixed and resampled
 _MIN_RATE, _MAX_RATE = 1000, 768_000
 MAX_CHANNELS = 64
-BLOCK_FRAMES = 1 << 16  # enough to be worth a pass through NumPy
+BLOCK_FRAMES = 1 << 16  # enough to be worth a pass through NumPy; a frame is one sample from each channel
 NO_SAMPLES = np.zeros(0, np.float32)
 
-_SLAB_SAMPLES = 4 << 20
-_MIN_SLAB_ALLOCATION = 200_000  # a short chunk is not worth keeping a slab alive for
+_SLAB_SAMPLES = 4 << 20  # a slab is one large array, of which `room_for` gives out slices
+_MIN_SLAB_ALLOCATION = 200_000  # samples; a shorter slice is not worth keeping a whole slab alive for
 
 _slab_lock = threading.Lock()
 _free_slab = NO_SAMPLES  # the unused end of the latest slab
@@ -62,7 +62,7 @@ def require_sane_format(name: str, rate: int, channels: int) -> None:
 
 
 def as_floats(frames: NDArray[Any], full_scale: float | None = None) -> Floats:
-    """Returns a float32 copy, scaled so that `full_scale` becomes 1. For integers, the default is their type's."""
+    """Returns a float32 copy, scaled so that `full_scale` becomes 1. For integers, it defaults to the type's limit."""
     with np.errstate(over="ignore"):
         samples = frames.astype(np.float32)
     if frames.dtype.kind != "f":
@@ -77,7 +77,7 @@ def as_floats(frames: NDArray[Any], full_scale: float | None = None) -> Floats:
 def room_for(count: int) -> Floats:
     """Returns `count` zeros, cut from a slab large enough for huge pages. A slab is freed with its last slice.
 
-    Minutes of audio wait for the model at once. With 4 KB pages, the faults would take longer than the copying.
+    Minutes of audio wait for the model at once. With 4 KB pages, page faults would take longer than the copying.
     """
     global _free_slab
     if not _MIN_SLAB_ALLOCATION <= count <= _SLAB_SAMPLES // 4:

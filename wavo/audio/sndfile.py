@@ -19,7 +19,7 @@ class SoundFile:
         self._sound = sound
         self._part = part
         self.seconds: float | None = sound.frames / sound.samplerate
-        self.bytes_used = 0
+        self.bytes_used = 0  # how far into the part the samples so far reach
 
     @classmethod
     def open(cls, part: Part, name: str) -> "SoundFile | None":
@@ -33,7 +33,7 @@ class SoundFile:
             sound = soundfile.SoundFile(part)
         except (soundfile.SoundFileError, MemoryError):  # MemoryError: its callbacks need executable memory
             return None
-        if 0 < sound.frames < 1 << 40 and not sound.subtype.startswith(_LEFT_TO_FFMPEG):
+        if 0 < sound.frames < 1 << 40 and not sound.subtype.startswith(_LEFT_TO_FFMPEG):  # a larger count is false
             require_sane_format(name, sound.samplerate, sound.channels)
             return cls(sound, part)
         sound.close()
@@ -46,12 +46,11 @@ class SoundFile:
             frames_left -= len(samples)
             self.bytes_used = self._part.tell()
             yield Block(samples, sound.samplerate)
-        # libsndfile tells of a chunk that is too short only in its log.
-        found = _SHORT_CHUNK.search(sound.extra_info)
-        stated, present = map(int, found.groups()) if found else (0, 0)
+        found = _SHORT_CHUNK.search(sound.extra_info)  # libsndfile tells of a data chunk that is cut only in this log
+        stated, present = map(int, found.groups()) if found else (0, 0)  # the chunk's sizes, in bytes
         if frames_left > 0:
             yield cut_short(frames_left / sound.samplerate)
-        elif 0 < present < stated < 0x7F000000:  # above that, the writer could not go back to fill in the size
+        elif 0 < present < stated < 0x7F000000:  # a larger size is the placeholder of a writer that could not seek
             yield cut_short(sound.frames / sound.samplerate * (stated / present - 1))
 
     def remarks_on_rest(self) -> Iterator[Item]:

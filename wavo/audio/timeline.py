@@ -12,16 +12,14 @@ from wavo.errors import AudioError
 from wavo.graph.weights import Floats
 from wavo.notices import NoticeKind, Notices, Remedy
 
-_ABSURD = 2.0**33  # beyond even 32-bit integers that were cast, and not scaled
+_ABSURD = 2.0**33  # a magnitude beyond even that of 32-bit integers which were cast to floats and not scaled
 _HEADROOM = 16  # a sample this many times above the loud ones is an outlier
-_LOUD_QUANTILE = 0.999
+_LOUD_QUANTILE = 0.999  # the quantile of the magnitudes in a block that counts as "loud"
 _NEIGHBOURS = 32  # frames on each side of an absurd one, which are likely to be garbage too
 
 
 class Gap(NamedTuple):
-    """Time that passes with no samples."""
-
-    seconds: float
+    seconds: float  # time that passes with no samples
 
 
 class Remark(NamedTuple):
@@ -30,7 +28,7 @@ class Remark(NamedTuple):
     kind: NoticeKind
     message: str
     seconds: float = math.inf
-    remedy: Remedy | None = None
+    remedy: Remedy | None = None  # keywords of `transcribe` that may help
 
 
 Item = Block | Gap | Remark
@@ -49,9 +47,9 @@ class Timeline:
         self._start = start
         self._end = end
         self._outlier_filter = _OutlierFilter()
-        self.now = 0.0  # how far the recording has been decoded
+        self.now = 0.0  # how far the recording has been decoded, in seconds
         self._kept_until = 0.0  # where the last block that was kept ends
-        self.has_valid_samples = False
+        self.has_valid_samples = False  # some frame that was kept had no outlier
 
     def blocks(self, items: Iterable[Item]) -> Iterator[Block]:
         for item in items:
@@ -116,7 +114,7 @@ class _OutlierFilter:
     """Finds a recording's NaN, infinite and huge samples. One of them would make the audio around it seem silent."""
 
     def __init__(self) -> None:
-        self._ceiling = _HEADROOM / 2  # floats have no fixed limit, so this rises with the loud samples
+        self._ceiling = _HEADROOM / 2  # the largest magnitude allowed; floats have no limit, so loud audio raises it
 
     def silence(self, samples: Floats) -> NDArray[np.intp]:
         """Zeroes the outliers in place, and returns the indices of their frames."""
@@ -129,6 +127,6 @@ class _OutlierFilter:
             if len(trusted := peaks[near_absurd == 0]):
                 loud = float(np.quantile(trusted, _LOUD_QUANTILE, method="lower"))
                 self._ceiling = max(self._ceiling, _HEADROOM * loud)
-            is_outlier = ~(sizes <= self._ceiling)
+            is_outlier = ~(sizes <= self._ceiling)  # negated, as above, so that NaN is included
         samples[is_outlier] = 0
         return np.flatnonzero(is_outlier.any(axis=1))

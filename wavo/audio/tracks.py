@@ -9,9 +9,9 @@ from wavo.errors import AudioError
 from wavo.languages import language_of_tag
 from wavo.notices import NoticeKind
 
-_NO_LANGUAGE = ("", "und", "unk", "mul", "mis", "zxx")
+_NO_LANGUAGE = ("", "und", "unk", "mul", "mis", "zxx")  # tags that name no single language
 _DEFAULT = 0x1  # FFmpeg's disposition flag for the default track
-_COMMENTARY = 0x8 | 0x100  # its flags for a commentary, and for a description for the blind
+_COMMENTARY = 0x8 | 0x100  # FFmpeg's flags for a commentary, and for a description for the blind
 
 
 def checked_track(track: object) -> int | None:
@@ -48,6 +48,6 @@ def remarks_on(tracks: Sequence[Any], number: int, was_asked_for: bool, language
         yield Remark(NoticeKind.LANGUAGE, f"the track is tagged {tag!r}, but the model's language is {language!r}")
 
 
-def _tag(track: Any) -> str:
+def _tag(track: Any) -> str:  # the track's language tag, or ""
     tag = (track.language or "").strip().lower()[:12]
     return "" if tag in _NO_LANGUAGE else tag

@@ -21,18 +21,19 @@ from wavo.audio.timeline import Item, Remark, cut_short
 from wavo.graph.weights import Floats
 from wavo.notices import NoticeKind
 
-_ENCODINGS = {  # by format tag and bytes per sample
+_ENCODINGS = {  # from a header's format tag and bytes per sample, to libsndfile's name for the encoding
     (1, 1): "PCM_U8", (1, 2): "PCM_16", (1, 3): "PCM_24", (1, 4): "PCM_32", (1, 8): "PCM_64",
     (3, 4): "FLOAT", (3, 8): "DOUBLE", (6, 1): "ALAW", (7, 1): "ULAW",
 }  # fmt: skip
 _ARRAY_TYPES = {"PCM_16": "<i2", "PCM_64": "<i8"}  # libsndfile is slow at 16 bits, and lacks 64
 _LOUDSPEAKERS = ("FL", "FR", "FC", "LFE", "BL", "BR", "FLC", "FRC", "BC", "SL", "SR")  # by bit of the channel mask
-_EXTENSIBLE = 0xFFFE
+_EXTENSIBLE = 0xFFFE  # a format tag which says that a channel mask and the real tag come later
 _MAX_HEADER_BYTES = 64 << 20
 _READ_BYTES = 1 << 18
+_ENDLESS_BYTES = 1 << 62  # more than any file holds
 _NEXT_FILE = re.compile(rb"RIFF.{4}WAVE", re.DOTALL)
-_CHUNK = re.compile(rb"(\w[\w ]{3})(.{4})", re.DOTALL)
-_ID3V1_BYTES = 128
+_CHUNK = re.compile(rb"(\w[\w ]{3})(.{4})", re.DOTALL)  # a RIFF chunk's ID and size
+_ID3V1_BYTES = 128  # of an ID3v1 tag, which begins with "TAG"
 
 
 class Pipe:
@@ -83,9 +84,9 @@ class Pcm:
     rate: int
     channels: int = 1
     encoding: str = "PCM_16"
-    frame_bytes: int = 2
+    frame_bytes: int = 2  # a frame is one sample from each channel
     size: int | None = None  # bytes of samples, if the header knows
-    layout: tuple[str, ...] = ()
+    layout: tuple[str, ...] = ()  # each channel's loudspeaker, if the header names them
 
     def seconds_in(self, size: int) -> float:
         return size / self.frame_bytes / self.rate
@@ -103,10 +104,10 @@ def read_header(pipe: Pipe, name: str) -> Pcm | None:
         kind, size = struct.unpack("<4sI", entry.ljust(8, b"\0"))
         if kind == b"data":
             pcm = _format(chunks, size, name)
-        is_padding = size == 0 and kind[0] == 0
+        is_padding = size == 0 and kind[0] == 0  # zeros, where a chunk should begin
         if kind == b"data" or is_padding or len(header) + size > _MAX_HEADER_BYTES:
             break
-        chunks[kind] = pipe.read(size + size % 2)
+        chunks[kind] = pipe.read(size + size % 2)  # a chunk of odd size is followed by a byte of padding
         header += chunks[kind]
     if not pcm:
         pipe.push_back(bytes(header))
@@ -126,11 +127,12 @@ def _format(chunks: dict[bytes, bytes], size: int, name: str) -> Pcm | None:
     if (tag, sample_bytes) not in _ENCODINGS or frame_bytes != channels * sample_bytes:
         return None
     require_sane_format(name, rate, channels)
-    if b"ds64" in chunks:
+    if b"ds64" in chunks:  # RF64 keeps the size here, in 64 bits
         size = int.from_bytes(chunks[b"ds64"][8:16], "little")
-    # These are the placeholders that programs write when they cannot go back to fill in the size.
-    is_unknown = size == 0 or 0x7FFF0000 <= size <= 0x80000000 or 0xFFFF0000 <= size <= 0xFFFFFFFF or size >> 62
-    named = [name for bit, name in enumerate(_LOUDSPEAKERS) if mask >> bit & 1]
+    # A program that cannot go back to fill in the size writes 0, or a number near the largest that it can store.
+    is_near_32_bit_limit = 0x7FFF0000 <= size <= 0x80000000 or 0xFFFF0000 <= size <= 0xFFFFFFFF
+    is_unknown = size == 0 or is_near_32_bit_limit or size >= _ENDLESS_BYTES
+    named = [loudspeaker for bit, loudspeaker in enumerate(_LOUDSPEAKERS) if mask >> bit & 1]
     layout = tuple((named + [""] * channels)[:channels]) if named else ()
     return Pcm(rate, channels, _ENCODINGS[tag, sample_bytes], frame_bytes, None if is_unknown else size, layout)
 
@@ -146,32 +148,32 @@ class Samples:
         self._partial_frame = b""
 
     def items(self) -> Iterator[Item]:
-        size = self._pcm.size
-        while size is not None:
-            end = self._bytes_read + size
-            yield from self._blocks(size)
+        data_bytes = self._pcm.size
+        if data_bytes is None:
+            yield from self._blocks(_ENDLESS_BYTES)
+            return
+        while data_bytes is not None:  # once for each data chunk
+            end = self._bytes_read + data_bytes
+            yield from self._blocks(data_bytes)
             if self._bytes_read < end:
                 yield cut_short(self._pcm.seconds_in(end - self._bytes_read))
                 return
-            if size := self._skip_to_next_data(padding=size % 2):
-                continue
-            zeros = self._skip_zeros()
-            head = self._pipe.peek(HEAD_BYTES)
-            if len(head) < HEAD_BYTES or has_signature(head):
-                return
+            data_bytes = self._skip_to_next_data(padding=data_bytes % 2)
+        zeros = self._skip_zeros()
+        head = self._pipe.peek(HEAD_BYTES)
+        if len(head) == HEAD_BYTES and not has_signature(head):  # more follows, and it is not another file
             yield Remark(NoticeKind.REPAIRED, "there is more audio than its header says, and all of it was read")
-            for left in range(zeros, 0, -_READ_BYTES):
-                yield from self._decoded(bytes(min(left, _READ_BYTES)))
-            size = None
-        yield from self._blocks(1 << 62)
+            for zeros_left in range(zeros, 0, -_READ_BYTES):  # the skipped zeros were silence after all
+                yield from self._decoded(bytes(min(zeros_left, _READ_BYTES)))
+            yield from self._blocks(_ENDLESS_BYTES)
 
-    def _blocks(self, size: int) -> Iterator[Block]:
-        while size and (data := self._read(min(size, _READ_BYTES))):
+    def _blocks(self, bytes_left: int) -> Iterator[Block]:
+        while bytes_left and (data := self._read(min(bytes_left, _READ_BYTES))):
             if found := _NEXT_FILE.search(data):
                 self._pipe.push_back(data[found.start() :])
                 data = data[: found.start()]
-                size = found.start()
-            size -= len(data)
+                bytes_left = len(data)  # so this block is the last
+            bytes_left -= len(data)
             yield from self._decoded(data)
 
     def _decoded(self, data: bytes) -> Iterator[Block]:
@@ -184,7 +186,11 @@ class Samples:
 
     def _skip_to_next_data(self, padding: int) -> int | None:
         """Skips the RIFF chunks and tags after the samples. Returns the size of the next data chunk, if any."""
-        while not has_signature((head := self._pipe.peek(HEAD_BYTES))[padding:]):
+        while True:
+            head = self._pipe.peek(HEAD_BYTES)
+            if has_signature(head[padding:]):  # another file begins, after the 0 or 1 bytes that pad the last chunk
+                self._pipe.read(padding)
+                return None
             found = _CHUNK.match(head, padding) or _CHUNK.match(head)  # some writers leave out the padding
             size = int.from_bytes(found[2], "little") if found else 0
             if head[padding:].startswith(b"TAG") or head.startswith(b"TAG"):
@@ -197,8 +203,6 @@ class Samples:
                 padding = size % 2
             else:
                 return None
-        self._pipe.read(padding)
-        return None
 
     def _skip_zeros(self) -> int:
         """Skips zero bytes and returns their count. What follows shows whether they were silence or padding."""

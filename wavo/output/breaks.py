@@ -8,9 +8,10 @@ from wavo.output.segment import Word
 
 _SENTENCE_ENDS = tuple(".?!…。？！؟۔।॥։።။។")
 _CLAUSE_ENDS = tuple(",;:—、，；：،؛")
-_CLOSERS = "\"'”’»)]」』）"
+_CLOSERS = "\"'”’»)]」』）"  # quotation marks and brackets that may follow the punctuation
 _TITLES = {"mr.", "mrs.", "ms.", "dr.", "prof."}
 _ABBREVIATIONS = _TITLES | {"st.", "jr.", "sr.", "vs.", "e.g.", "i.e."}
+# A word that ends in ".", "?" or "!", has no other full stop but a decimal point, and is none of these abbreviations.
 _PLAIN_ENDING = re.compile(r"(?! ?(?:etc|inc|ltd|co|corp|approx)\.)(?:[^.]|\.(?=\d))*[.?!]", re.IGNORECASE)
 
 
@@ -30,18 +31,17 @@ _PREPOSITIONS = _words("""
     between beyond by despite down during except for from in inside into like near of off on onto out outside over past
     per through throughout to toward towards under underneath unlike unto up upon versus via with within without
 """)
-_DANGLING = _ARTICLES | _POSSESSIVES | _RELATIVES | _CONJUNCTIONS | _PREPOSITIONS
-# Subjects, auxiliaries and determiners also lean on the next word, but a break after one is only second best.
+_DANGLING = _ARTICLES | _POSSESSIVES | _RELATIVES | _CONJUNCTIONS | _PREPOSITIONS  # a break after one is very bad
+# Subjects, auxiliaries and determiners also belong with the next word, but a break after one is only slightly bad.
 _LEANING = _words("""
     i you he she it we they i'm i've i'll i'd he's she's it's we're we've we'll they're they've they'll you're you've
     you'll that's there's am is are was were be been being have has had do does did will would shall should can could
     may might must not don't doesn't didn't won't wouldn't can't cannot couldn't this these those some any each every
     no such another very more most quite too how why
 """)
-# Particles and objects belong with the word before them more often than they begin a phrase.
-_TRAILING = _words("up down out off it him them me us not")
-_LINKING = (_RELATIVES | _CONJUNCTIONS | _PREPOSITIONS) - _TRAILING - {"of"}
-_OPENING = _ARTICLES | _POSSESSIVES | _words("of i he she we they")
+_TRAILING = _words("up down out off it him them me us not")  # these mostly belong with the word before them
+_LINKING = (_RELATIVES | _CONJUNCTIONS | _PREPOSITIONS) - _TRAILING - {"of"}  # a break before one is good
+_OPENING = _ARTICLES | _POSSESSIVES | _words("of i he she we they")  # a break before one is slightly good
 # Left out where the language is unknown: each can end a phrase in another language, as "an" does in German.
 _ALSO_FOREIGN = _words("an but by her my so than to am are be can do had has he may me most no not too was we will")
 
@@ -50,7 +50,7 @@ def ends_sentence(word: str) -> bool:
     text = word.strip().rstrip(_CLOSERS)
     if not text.endswith(_SENTENCE_ENDS):
         return False
-    is_initial = len(text.rpartition(".")[0].rpartition(".")[2]) == 1 and text.isupper() and text != "I."
+    is_initial = len(text.rpartition(".")[0].rpartition(".")[2]) == 1 and text.isupper() and text != "I."  # as in "J."
     return text.lower() not in _ABBREVIATIONS and not is_initial
 
 
@@ -69,9 +69,9 @@ def break_strength(before: Word, after: Word, language: str = UNDETERMINED) -> f
 
     It is far below 0 after a word that means nothing without the next, even if the speaker hesitates there.
     """
-    pause = min(3 * max(after.start - before.end, 0), 1.5)
+    pause = min(3 * max(after.start - before.end, 0), 1.5)  # a third of a second equals a comma; at most 1.5
     if before.word.strip().lower() in _TITLES:
-        return pause - 3
+        return pause - 3  # a title belongs with its name
     return pause + (mark_strength(before.word) or _grammar_strength(before.word, after.word, language))
 
 
@@ -88,7 +88,7 @@ def _grammar_strength(before: str, after: str, language: str) -> float:
     dangling, leaning, trailing, linking, opening = _word_lists(language)
     last, following = _plain(before), _plain(after)
     if last in dangling:
-        return -7.0
+        return -7.0  # far more than any pause can make up for
     begins_phrase = 0.5 * (following in linking) + 0.25 * (following in opening)
     return begins_phrase - 0.8 * (following.rstrip(".,;:?!") in trailing) - 0.6 * (last in leaning)
 

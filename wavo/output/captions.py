@@ -12,23 +12,23 @@ from wavo.languages import space_of
 from wavo.output.breaks import break_strength, mark_strength
 from wavo.output.segment import Segment, Word, reconciled, split_text, spread
 
-SHORTEST_MS, LONGEST_MS = 834, 7000
-CHARACTERS_PER_SECOND = 17
-_SILENCE_SECONDS = 1.0  # no caption spans a longer pause,
-_HESITATION_SECONDS = 2.0  # unless a break there would leave a word dangling
+SHORTEST_MS, LONGEST_MS = 834, 7000  # how long a cue may be on the screen
+CHARACTERS_PER_SECOND = 17  # the reading speed
+_SILENCE_SECONDS = 1.0  # a longer pause ends a caption, unless that is a bad place for a break, as after "the"
+_HESITATION_SECONDS = 2.0  # a longer pause always ends a caption
 _MOST_WORDS = 100  # more than anyone says in a cue's time; it bounds the search where the times are wrong
 _STRANDED_COLUMNS = 18  # less text than this looks lost without the rest of its phrase
 
-# Costs, in the unit of `break_strength`.
-_CUE_COST = 3.6
+# Costs, in the unit of `break_strength`: a break has a strength of about 1 at a comma, and 2 after a sentence.
+_CUE_COST = 3.6  # of each cue, less the weighted strength of the break that ends it
 _CUE_BREAK_WEIGHT = 1.5  # a bad break is worse between cues than between lines, which are seen together
-_MAX_STRENGTH = 2.3  # beyond this, a cue would cost nothing, and every short sentence would get its own
-_LINE_COST = 1.0
+_MAX_STRENGTH = 2.3  # the most that counts; with more, cues would be free, and every short sentence would get one
+_LINE_COST = 1.0  # of each line break within a cue, less its strength
 _UNEVENNESS_COST = 4.0  # of a cue whose lines differ in length
 _STRANDING_COST = 2.0  # of a break that is a word or two from a stronger one
-_SPLIT_WORD_COST = 8.0
-_SPLIT_IDIOM_COST = 1.0
-_SHORT_TEXT_COST = 2.0
+_SPLIT_WORD_COST = 8.0  # of a break where there is no space
+_SPLIT_IDIOM_COST = 1.0  # of a break after the first word of a phrase such as "one by one"
+_SHORT_TEXT_COST = 2.0  # of a cue with no text; it is half that at 5 columns, and falls on from there
 _FLASH_COST = 5.0  # of a cue that is a little too brief; the briefest cost four times that
 _RUSH_COST = 0.5  # for each second that the reader lacks
 
@@ -36,8 +36,8 @@ _RUSH_COST = 0.5  # for each second that the reader lacks
 @dataclass(frozen=True)
 class Layout:
     language: str
-    width: int
-    line_count: int
+    width: int  # the most columns in a line
+    line_count: int  # the most lines in a cue
     label: Callable[[str | None], str]  # from a speaker to what begins each of their cues
 
 
@@ -84,9 +84,10 @@ def _best_division(words: list[Word], next_start: float, layout: Layout, indent:
     """The cheapest division into captions, each as the indices at which its lines begin and end.
 
     Cues and lines are chosen together, since a cue's words may leave no good place for its line break.
+    `indent` is the columns that the speaker's label takes from each caption's first line.
     """
     strengths = _break_strengths(words, layout)
-    # Strength above 1 is a cost if the break falls inside a line, and half that if it ends a line but not a cue.
+    # A cue pays the excess (the strength above 1) of each break within it, but only half if a line ends there.
     excesses = [max(strength - 1, 0) for strength in strengths]
     excess_sums = list(itertools.accumulate(excesses))
     line_costs = [
@@ -113,7 +114,7 @@ def _best_division(words: list[Word], next_start: float, layout: Layout, indent:
 
 
 def _latest_stop(words: list[Word], first: int) -> int:
-    stop = first + 1
+    stop = first + 1  # the index after the last word that a caption from `first` has time for
     limit = min(first + _MOST_WORDS, len(words))
     deadline = words[first].start + LONGEST_MS / 1000
     while stop < limit and words[stop].end <= deadline:
@@ -126,7 +127,7 @@ def _reading_cost(columns: int, seconds: float) -> float:
     cost = _SHORT_TEXT_COST * 5 / (columns + 5)
     if 1000 * seconds < SHORTEST_MS:
         cost += _FLASH_COST * (4 - 3 * 1000 * max(seconds, 0) / SHORTEST_MS)
-    lack = columns / CHARACTERS_PER_SECOND - seconds
+    lack = columns / CHARACTERS_PER_SECOND - seconds  # seconds
     return cost + _RUSH_COST * lack if lack > 0 else cost
 
 
@@ -134,8 +135,8 @@ def _break_strengths(words: list[Word], layout: Layout) -> list[float]:
     """The strength of a break before each word, and after the last."""
     marks = [mark_strength(word.word) for word in words]
     widths = [display_width(word.word) for word in words]
-    behind = _last_marks(widths, [2.0, *marks[:-1]], layout.width)
-    ahead = _last_marks(widths[::-1], [2.0, *marks[-2::-1]], layout.width)[::-1]
+    behind = _last_marks(widths, [2.0, *marks[:-1]], layout.width)  # the run's edges count as the ends of sentences
+    ahead = _last_marks(widths[::-1], [2.0, *marks[-2::-1]], layout.width)[::-1]  # the same, for the next punctuation
     strengths = [0.0]
     for index, (before, after) in enumerate(itertools.pairwise(words)):
         strength = break_strength(before, after, layout.language)
@@ -144,17 +145,17 @@ def _break_strengths(words: list[Word], layout: Layout) -> list[float]:
         if space_of(layout.language) and not (after.word.startswith(" ") or before.word.endswith(" ")):
             strength -= _SPLIT_WORD_COST  # Whisper gives "1,000" and "so-called" as two words each
         if not marks[index] and index + 2 < len(words) and before.word == words[index + 2].word:
-            strength -= _SPLIT_IDIOM_COST  # "one by one", "face to face"
+            strength -= _SPLIT_IDIOM_COST
         strengths.append(strength)
     return [*strengths, 2.0]
 
 
 def _last_marks(widths: list[int], marks: list[float], line_width: int) -> list[tuple[float, float]]:
-    """For each word, the strength of the last punctuation before it, and how near that is to its end, from 0 to 1."""
-    reach = min(0.4 * line_width, _STRANDED_COLUMNS)
+    """For each word, the strength of the last punctuation before it, and that mark's nearness to the word's end."""
+    reach = min(0.4 * line_width, _STRANDED_COLUMNS)  # columns over which nearness falls from 1 to 0
     found = []
     last_mark, columns = 0.0, 0
-    for width, mark in zip(widths, marks, strict=True):
+    for width, mark in zip(widths, marks, strict=True):  # `mark` is the punctuation just before this word, or 0
         if mark:
             last_mark = mark
             columns = 0
@@ -188,14 +189,13 @@ class _LineWrapper:
         self.starts = [end + text.startswith(" ") for end, text in zip(self.ends, texts, strict=False)]
 
     def wrappings(self, first: int, limit: int, indent: int) -> dict[int, _Wrapping]:
-        """Returns the best wrapping of words[first:stop] for each stop up to `limit`. What fits one line gets one."""
+        """Returns the best wrapping of words[first:stop] for each stop up to `limit`. What fits a line is not split."""
         ends = self.ends
         width = self._width
-        left = self.starts[first] - indent
-        one_line = self._line_stop(first, left, limit)
+        left = self.starts[first] - indent  # the column at which the first line begins
+        one_line = self._line_stop(first, left, limit)  # the last stop that fits one line
         best = {stop: _Wrapping(0.0, (stop,)) for stop in range(first + 1, one_line + 1)}
-        # For a given total length, the most even lines have the smallest sum of squares.
-        weight = _UNEVENNESS_COST / width**2
+        weight = _UNEVENNESS_COST / width**2  # for each line's length squared: even lines have the smallest sum
         # The wrappings with one line fewer than `count`, by their stop, to which another line may be added.
         partial = {stop: (weight * (ends[stop] - left) ** 2, stops) for stop, (_, stops) in best.items()}
         for count in range(2, self._line_count + 1):
@@ -211,7 +211,7 @@ class _LineWrapper:
                         longer[stop] = cost, (*stops, stop)
             partial = {}
             for stop, (cost, stops) in longer.items():
-                net_cost = cost - weight * (ends[stop] - left) ** 2 / count
+                net_cost = cost - weight * (ends[stop] - left) ** 2 / count  # so that equal lines cost nothing
                 if stop not in best or net_cost < best[stop].cost:
                     best[stop] = _Wrapping(net_cost, stops)
                     partial[stop] = (cost, stops)

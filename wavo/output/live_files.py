@@ -19,7 +19,7 @@ from wavo.output.segment import Segment
 from wavo.output.transcript import Transcript
 from wavo.output.writers import Formatter, format_of
 
-_UNKNOWN_SIZE = 0xFFFFFFFF
+_UNKNOWN_SIZE = 0xFFFFFFFF  # the largest size that a WAV's header can hold; readers take it as unknown
 
 
 class AudioFile:
@@ -31,7 +31,7 @@ class AudioFile:
         self._file = _GrowingFile(path, overwrite)
         self._path = path
         self._sample_bytes = 0
-        self._format: tuple[int, int] | None = None
+        self._format: tuple[int, int] | None = None  # the rate and the number of channels
 
     def add(self, block: Block) -> None:
         self._format = self._format or (block.rate, block.samples.shape[1])
@@ -40,8 +40,9 @@ class AudioFile:
         data = np.clip(np.rint(block.samples * 32768), -32768, 32767).astype("<i2").tobytes()
         self._sample_bytes += len(data)
         channels = block.samples.shape[1]
-        riff_size = min(self._sample_bytes + 36, _UNKNOWN_SIZE)
+        riff_size = min(self._sample_bytes + 36, _UNKNOWN_SIZE)  # 36 bytes of the header follow this field
         data_size = min(self._sample_bytes, _UNKNOWN_SIZE)
+        # The format chunk: its size, 1 for PCM, channels, rate, bytes a second, bytes a frame, and bits a sample.
         layout = struct.pack("<IHHIIHH", 16, 1, channels, block.rate, 2 * channels * block.rate, 2 * channels, 16)
         header = struct.pack("<4sI8s20s4sI", b"RIFF", riff_size, b"WAVEfmt ", layout, b"data", data_size)
         self._file.append(data, header=header)
@@ -58,13 +59,13 @@ class TranscriptFile:
         self._path = path.absolute()
         self._file = _GrowingFile(path, overwrite)
         self._transcript = Transcript(segments=[], duration=0.0, language=language, source=source, partial=True)
-        self._opening = self._formatter.opening()
+        self._first_opening = self._formatter.opening()  # an unknown language is "und" here, and no code is longer
         self._is_translation = is_translation
         self._has_failed = False
 
-    def add(self, finals: Sequence[Segment], seconds: float, spoken: str) -> None:
-        original = spoken if self._is_translation else None
-        self._transcript = replace(self._transcript, duration=seconds, translated_from=original)
+    def add(self, finals: Sequence[Segment], seconds_heard: float, spoken_language: str) -> None:
+        original = spoken_language if self._is_translation else None
+        self._transcript = replace(self._transcript, duration=seconds_heard, translated_from=original)
         if finals and finals[-1].language != self._transcript.language:  # it was detected after the start
             self._transcript = replace(self._transcript, language=finals[-1].language)
             self._formatter.language = finals[-1].language
@@ -88,7 +89,7 @@ class TranscriptFile:
             markers.unmark(self._path)
 
     def _write(self, text: str) -> None:
-        header = self._formatter.opening().ljust(len(self._opening)).encode()  # no language code is longer than "und"
+        header = self._formatter.opening().ljust(len(self._first_opening)).encode()  # a header must keep its length
         try:
             self._file.append(text.encode(), header=header, ending=self._formatter.closing(self._transcript).encode())
         except BaseException:
@@ -105,13 +106,13 @@ class _GrowingFile:
 
     def __init__(self, path: Path, overwrite: bool) -> None:
         self._path = path
-        self._target = fs.target_of(path)
+        self._target = fs.target_of(path)  # with any symbolic link followed
         self._overwrite = overwrite
         self._file: BinaryIO | None = None
         self._header = b""
         self._body_size = 0
         self._ending = b""
-        self._pending_backup: Path | None = None  # not announced while the new file may yet turn out the same
+        self._pending_backup: Path | None = None  # the old file, until the new one differs and the user is told
 
     @property
     def is_open(self) -> bool:
@@ -166,7 +167,7 @@ class _GrowingFile:
             self._write(file, data + ending, header)
         except BaseException:
             with contextlib.suppress(OSError):
-                self._write(file, self._ending, self._header)  # needs no more room than it had
+                self._write(file, self._ending, self._header)  # restores the file, which needs no new room on disk
             raise
 
     def _write(self, file: BinaryIO, tail: bytes, header: bytes) -> None:

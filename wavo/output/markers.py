@@ -25,7 +25,7 @@ def marking(path: Path) -> Iterator[None]:
             unmark(path)
         raise
     with contextlib.suppress(OSError):
-        os.utime(marker)  # so that a later edit of the file shows
+        os.utime(marker)  # the marker is now the newer, so `is_as_marked` can tell a later edit of the file
 
 
 def is_marked(path: str | Path) -> bool:

@@ -21,7 +21,7 @@ from wavo.output.transcript import Transcript, compression_ratio, valid_unicode
 File = str | os.PathLike[str] | IO[bytes] | IO[str]
 
 _MOST_MEGABYTES = 100  # days of speech, with word times
-_HARMLESS_OVERLAP_SECONDS = 0.5
+_HARMLESS_OVERLAP_SECONDS = 0.5  # one speaker's segments may overlap this much without a warning
 
 # The JSON's shape. An optional key that is null counts as absent, and unknown keys are passed over.
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=10**9)]
@@ -84,7 +84,7 @@ def read_transcript(source: File | Mapping[str, Any], /) -> Transcript:
         raise WavoError(f"{name}: {error}") from error
     language = UNDETERMINED if document.language is None else _printable(document.language)
     if not marks_words(code_of(language)):
-        language = code_of(language)  # Whisper may write its name
+        language = code_of(language)  # Whisper may write "Chinese", and the rules for spacing go by the code
     segments = [_segment(entry, language) for entry in document.segments]
     last_end = max((segment.end for segment in segments), default=0.0)
     transcript = Transcript(
@@ -138,7 +138,7 @@ def _contents(file: File) -> bytes:
 
 
 def _with_unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    """Returns a JSON object as a dict, and refuses a repeated key: deleted braces would otherwise lose a segment."""
+    """Returns a JSON object as a dict, and refuses a repeated key, as where an edit has run two segments together."""
     fields = dict(pairs)
     if len(fields) < len(pairs):
         key, _ = collections.Counter(key for key, _ in pairs).most_common(1)[0]
@@ -180,8 +180,8 @@ def _finite(score: float | None, default: float) -> float:
 
 
 def _shows_correction(entry: _Segment, segment: Segment, index: int) -> bool:
-    """Whether the segment was visibly edited or moved, which explains why the whole text differs."""
-    is_ours = entry.truncated is not None  # only wavo writes this key; Whisper's ratio is not per segment
+    """Whether the segment was visibly edited or moved, which explains a top-level "text" that differs."""
+    is_ours = entry.truncated is not None  # only wavo writes this key, and a compression ratio for each segment's text
     has_other_ratio = is_ours and entry.compression_ratio not in (None, compression_ratio(segment.text))
     return is_reworded(segment) or has_other_ratio or entry.id not in (None, index)
 

@@ -9,8 +9,8 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from wavo.languages import UNDETERMINED, belong_together, marks_words, space_of
 
 _SLACK_SECONDS = 0.05  # how far a word may extend outside a segment that nobody has retimed
-_LETTERS_PER_LINE = 40
-_MOST_LETTERS_PER_SECOND = 50
+_LETTERS_PER_LINE = 40  # new text up to a subtitle line's length is always fitted into the time that it replaces
+_MOST_LETTERS_PER_SECOND = 50  # if longer new text would be faster than this, the whole segment is timed anew
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class Segment:
     truncated: bool = False  # the model looped or gave up here, and words may be missing
     words: list[Word] = field(default_factory=list)  # empty unless word times were asked for
     speaker: str | None = None  # "1", "2" and so on, where channels were transcribed separately
-    no_speech_prob: float = 0.0  # by the voice detector; 0 without it
-    language: str = field(default=UNDETERMINED, compare=False)  # of its text; known before its transcript is
+    no_speech_prob: float = 0.0  # as the voice detector judges it; 0 if that was not used
+    language: str = field(default=UNDETERMINED, compare=False)  # of its text, for callers with no transcript yet
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,10 +53,9 @@ def reconciled(segment: Segment, language: str) -> Segment:
     """The segment, with words that spell its text and lie within its times. `language` is its transcript's."""
     if segment.language == UNDETERMINED:
         segment = replace(segment, language=language)
-    if is_reworded(segment):
-        # The tokens spell the old text.
+    if is_reworded(segment):  # its tokens spell the old text, so they are dropped
         return replace(segment, tokens=[], words=_clamped(_new_words(segment), segment))
-    if _extend_outside(segment.words, segment):
+    if _any_outside(segment.words, segment):
         return replace(segment, words=_clamped(_fitted(segment.words, segment), segment))
     return segment
 
@@ -64,32 +63,31 @@ def reconciled(segment: Segment, language: str) -> Segment:
 def _new_words(segment: Segment) -> list[Word]:
     """Times the words of an edited text. Unchanged words keep their times; new ones share the time that they fill."""
     texts = split_text(space_of(segment.language) + " ".join(segment.text.split()), segment.language)
-    # Another program's words may be longer than ours.
-    old = [
+    old = [  # split as the new text is, since another program's words may be longer than ours
         part
         for word in segment.words
         for part in spread(split_text(word.word, segment.language), word.start, word.end, word.probability)
     ]
     matcher = difflib.SequenceMatcher(None, [_bare(word.word) for word in old], list(map(_bare, texts)), autojunk=False)
-    stayed = [word for first, _, count in matcher.get_matching_blocks() for word in old[first : first + count]]
-    if _extend_outside(stayed or old, segment):
+    unchanged = [word for first, _, count in matcher.get_matching_blocks() for word in old[first : first + count]]
+    if _any_outside(unchanged or old, segment):
         old = _fitted(old, segment)
 
     words: list[Word] = []
     for change, old_first, old_stop, first, stop in matcher.get_opcodes():
-        before = old[old_first:old_stop]
-        after = texts[first:stop]
+        was = old[old_first:old_stop]  # the timed words that this stretch had
+        now = texts[first:stop]  # the texts that it has after the edit
         if change == "equal":
-            words += [replace(word, word=text) for word, text in zip(before, after, strict=True)]
-        elif len(before) == len(after):
-            words += [Word(text, word.start, word.end, 1.0) for word, text in zip(before, after, strict=True)]
+            words += [replace(word, word=text) for word, text in zip(was, now, strict=True)]
+        elif len(was) == len(now):
+            words += [Word(text, word.start, word.end, 1.0) for word, text in zip(was, now, strict=True)]
         else:
             pause_start = old[old_first - 1].end if old_first else segment.start
             pause_end = old[old_stop].start if old_stop < len(old) else segment.end
-            start, end = (pause_start, pause_end) if len(after) > len(before) else (before[0].start, before[-1].end)
-            if len("".join(after)) > max(_LETTERS_PER_LINE, _MOST_LETTERS_PER_SECOND * (end - start)):
-                return spread(texts, segment.start, segment.end)  # or their cues would flash by unread
-            words += spread(after, min(start, end), end)
+            start, end = (pause_start, pause_end) if len(now) > len(was) else (was[0].start, was[-1].end)
+            if len("".join(now)) > max(_LETTERS_PER_LINE, _MOST_LETTERS_PER_SECOND * (end - start)):
+                return spread(texts, segment.start, segment.end)  # otherwise their cues would flash by unread
+            words += spread(now, min(start, end), end)
     return words
 
 
@@ -97,7 +95,7 @@ def _bare(word: str) -> str:
     return "".join(filter(str.isalnum, word.casefold()))  # words match whatever their case and punctuation
 
 
-def _extend_outside(words: list[Word], segment: Segment) -> bool:
+def _any_outside(words: list[Word], segment: Segment) -> bool:
     return any(word.start < segment.start - _SLACK_SECONDS or word.end > segment.end + _SLACK_SECONDS for word in words)
 
 

@@ -8,7 +8,8 @@ from wavo.output import captions
 from wavo.output.captions import CHARACTERS_PER_SECOND, LONGEST_MS, SHORTEST_MS, Caption, Layout, display_width
 from wavo.output.segment import Segment
 
-# A cue may run on until the next appears, which may appear early if the one after that cuts it short.
+# The last two cues are held back, since a cue's end depends on the two after it: the cue may be extended until the
+# second one starts, and the second one starts early if the third leaves it too little time.
 _UNSETTLED_COUNT = 2
 
 
@@ -25,15 +26,15 @@ class Subtitles:
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self._waiting: list[Caption] = []
-        self._settled_end = 0
+        self._waiting: list[Caption] = []  # those whose cues `add` has not returned yet
+        self._settled_end = 0  # the end of the last cue that `add` returned, in milliseconds
 
     def add(self, segments: Sequence[Segment]) -> list[Cue]:
-        """Adds segments, and returns the cues that later speech can no longer change."""
+        """Adds segments, and returns the cues that later speech can no longer change, if there is only one speaker."""
         self._waiting += captions.from_segments(segments, self.layout)
-        if len({caption.speaker for caption in self._waiting}) > 1:  # any number of their cues may be up at once
+        if len({caption.speaker for caption in self._waiting}) > 1:
             self._waiting.sort(key=lambda caption: caption.start)
-            return []
+            return []  # any number of cues may overlap, so from now on all are left for `unsettled`
         settled = self.unsettled(math.inf)[:-_UNSETTLED_COUNT]
         if settled:
             self._waiting = self._waiting[len(settled) :]
@@ -44,11 +45,11 @@ class Subtitles:
         """Returns the remaining cues, timed as if nothing more is said. `recording_end` is in seconds."""
         waiting = self._waiting
         successors = [_successor(waiting, index) for index in range(len(waiting))]
-        deadlines = [
+        deadlines = [  # the latest end of each cue, in milliseconds: its successor's start, or the recording's end
             max(1000 * recording_end, caption.end) if later is None else waiting[later].start
             for caption, later in zip(waiting, successors, strict=True)
         ]
-        # Every cue gets its minimum time before any is extended, or the extension could make the next one too brief.
+        # Every cue gets its minimum time before any is extended, since an extension could make the next one too brief.
         brief = _brief_cues(waiting, deadlines, self._settled_end)
         cues = [
             _extended_for_reading(cue, deadline if later is None else min(deadline, brief[later].start))
@@ -67,16 +68,15 @@ def _successor(waiting: list[Caption], index: int) -> int | None:
 
 
 def _brief_cues(waiting: list[Caption], deadlines: list[float], earliest: int) -> list[Cue]:
-    """Returns cues that last as long as their speech, within the limits on a cue's duration."""
+    """Returns cues that last as long as their speech, within the limits on duration. None starts before `earliest`."""
     cues = []
     speaker_ends: dict[str | None, int] = {}
     for caption, deadline in zip(waiting, deadlines, strict=True):
         start = max(caption.start, speaker_ends.get(caption.speaker, earliest))
         end = max(caption.end, start + SHORTEST_MS)
         end = max(round(min(end, deadline, start + LONGEST_MS)), start + 1)
-        # A cue that is cut short borrows from the pause before it.
         pause_start = max(speaker_ends.values(), default=earliest)
-        start = min(start, max(end - SHORTEST_MS, pause_start))
+        start = min(start, max(end - SHORTEST_MS, pause_start))  # a cue that is too brief starts early, in the pause
         cues.append(Cue(start, end, caption.lines, caption.speaker))
         speaker_ends[caption.speaker] = end
     return cues

@@ -16,7 +16,7 @@ class Transcript:
     duration: float
     language: str  # of its text
     notices: list[Notice] = field(default_factory=list)
-    source: str | None = field(default=None, compare=False)  # the same speech is equal under any name
+    source: str | None = field(default=None, compare=False)  # the recording's path; `==` ignores it
     partial: bool = False  # the work ended before the recording did
     translated_from: str | None = None  # the language that was spoken, if the text is a translation
 
@@ -40,7 +40,7 @@ def segment_fields(segment: Segment, index: int, language: str) -> dict[str, Any
     start = round(segment.start, 3)
     return {
         "id": index,
-        "seek": round(100 * start),
+        "seek": round(100 * start),  # the start again, in Whisper's frames of 10 ms
         "start": start,
         "end": round(segment.end, 3),
         "speaker": segment.speaker,

@@ -20,7 +20,7 @@ from wavo.output.transcript import Transcript, closing_fields, segment_fields
 
 OUTPUT_FORMATS = ("txt", "json", "srt", "vtt", "tsv")
 _SUBTITLE_FORMATS = ("srt", "vtt")
-_LINE_WIDTH, _LINE_COUNT = 42, 2
+_LINE_WIDTH, _LINE_COUNT = 42, 2  # a subtitle's default limits: columns in a line, and lines in a cue
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")  # a spreadsheet would run such a cell
 
 
@@ -88,11 +88,11 @@ class Formatter:
             raise UsageError(f"output_format must be one of {', '.join(OUTPUT_FORMATS)}, not {output_format!r}")
         self._format = output_format
         self._has_speakers = has_speakers
-        label = _label if output_format == "srt" else lambda speaker: ""  # VTT's voice tag takes no room
+        label = _label if output_format == "srt" else lambda speaker: ""  # VTT names speakers in a hidden tag
         width = whole_number("max_line_width", width, 1)
         line_count = whole_number("max_line_count", line_count, 1)
         self._subtitles = Subtitles(Layout(language, width, line_count, label))
-        self._count = 0  # of cues, or of JSON segments
+        self._count = 0  # how many cues, or JSON segments, `add` has given out
 
     @property
     def language(self) -> str:
@@ -128,7 +128,7 @@ class Formatter:
             return self._format_cues(self._subtitles.unsettled(recording_end), self._count + 1)
         if self._format != "json":
             return ""
-        return f"\n], {_json(closing_fields(transcript)).removeprefix('{')}\n"
+        return f"\n], {_json(closing_fields(transcript)).removeprefix('{')}\n"  # the fields join the open object
 
     def _json_entry(self, segment: Segment) -> str:
         fields = segment_fields(segment, self._count, self.language)
@@ -172,7 +172,7 @@ def _json(value: object) -> str:
 
 
 def _tsv_cell(text: str) -> str:
-    """Returns the text as a TSV cell, escaping a leading quote or formula sign. Later quotes are not special."""
+    """Returns the text as a TSV cell, escaping a leading quote or formula sign. Other quotes need no escape."""
     text = _flat(text)
     if text.startswith('"'):
         return '"' + text.replace('"', '""') + '"'

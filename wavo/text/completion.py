@@ -21,7 +21,7 @@ FinishReason = Literal["stop", "length"]
 class GenerationOptions:
     max_tokens: int | None = None
     temperature: float = 0.0
-    top_k: int = 0
+    top_k: int = 0  # 0 for no limit
     top_p: float = 1.0
     seed: int | None = None
     stop: str | Sequence[str] = ()
@@ -46,7 +46,7 @@ class GenerationOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """Token counts and rates. A rate is None until there is such work. The last prompt token counts as decoding."""
+    """Token counts and rates. A rate is None until its work has begun. The last prompt token is timed as decoding."""
 
     prompt_tokens: int
     cached_tokens: int  # prompt tokens that an earlier call had prefilled
@@ -65,7 +65,7 @@ class Completion:
         self._scheduler = scheduler
         self._request = request
         self._detokenizer = detokenizer
-        self._state: RequestState | None = None
+        self._state: RequestState | None = None  # None until the request is submitted
         self._is_closed = False
 
     @property
@@ -75,7 +75,7 @@ class Completion:
 
     @property
     def stats(self) -> Stats:
-        state = self._state or RequestState(self._request, Wakeups())
+        state = self._state or RequestState(self._request, Wakeups())  # an empty state, if work has not begun
         return Stats(
             prompt_tokens=len(self._request.prompt),
             cached_tokens=state.reused,
@@ -123,7 +123,7 @@ class Completion:
                 raise state.error
             self._end("stop" if state.decoded and state.decoded.ending == END_TOKEN else "length")
             return self._detokenizer.flush()
-        self._scheduler.mark_read(state, len(self.tokens))
+        self._scheduler.mark_read(state, len(self.tokens))  # decoding waits if it gets too far ahead of this
         self._scheduler.wait(state.wakeups)
         return ""
 

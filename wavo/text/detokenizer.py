@@ -8,13 +8,13 @@ from wavo.tokens.tokenizer import Tokenizer
 
 class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], begins_text: bool) -> None:
-        self.has_stopped = False
+        self.has_stopped = False  # the answer is over, as at a stop string
         self.reasoning = ""  # what a model keeps apart from its answer
         self._tokenizer = tokenizer
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held = ""
-        # SentencePiece writes a space before a text's first word; it is no part of the text.
+        self._held = ""  # text that is kept back, since it may be the start of a stop string
+        # SentencePiece puts a space before a text's first word. It is dropped if the output, not the prompt, has it.
         self._drops_space = tokenizer.adds_space and begins_text
 
     def add(self, token: int) -> str:
@@ -45,8 +45,8 @@ class ChannelDetokenizer(Detokenizer):
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
         super().__init__(tokenizer, stops, begins_text=True)
-        self._header: bytes | None = b""  # None within a body; the prompt ends inside the first header
-        self._is_final = False
+        self._header: bytes | None = b""  # the header so far, or None in a body; the prompt ends inside a header
+        self._is_final = False  # the current message is in the final channel
         self._reasoning_decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def add(self, token: int) -> str:

@@ -73,7 +73,7 @@ class LanguageModel(LoadedModel):
         threads = checked_threads(threads)
         file = open_text_model(path_or_name, tokenizer)
         model = cls(file, device, context_length, threads)
-        if mlock:
+        if mlock:  # lock the memory that is really read: the back end's copies of the weights, or else the file
             copies = model._scheduler.placement.backend.copied_weights()
             _lock_in_memory(file.name, copies or [tensor.data for tensor in file.tensors.values()])
         return model
@@ -175,13 +175,13 @@ class LanguageModel(LoadedModel):
         if isinstance(prompt, str):  # `tokenize` refuses anything else
             self._limit.check_text(prompt, self.tokenize)
         tokens = self.tokenize(prompt) or ([] if self._tokenizer.bos is None else [self._tokenizer.bos])
-        begins_text = not any(map(self._tokenizer.bytes_of, tokens))
+        begins_text = not any(map(self._tokenizer.bytes_of, tokens))  # the prompt has no text, as with only BOS
         return self._completion(tokens, options, Detokenizer(self._tokenizer, options.stop, begins_text))
 
     def _reply(self, messages: Messages, options: GenerationOptions) -> Completion:
         self._scheduler.require_open()
         prompt = self._template.tokens(messages, self._limit)
-        if self._tokenizer.has_channels:
+        if self._tokenizer.has_channels:  # as in gpt-oss, which writes reasoning and answer in separate channels
             return self._completion(prompt, options, ChannelDetokenizer(self._tokenizer, options.stop))
         return self._completion(prompt, options, Detokenizer(self._tokenizer, options.stop, begins_text=True))
 
@@ -193,7 +193,7 @@ class LanguageModel(LoadedModel):
             max_tokens=UNLIMITED if options.max_tokens is None else options.max_tokens,
             context=self._context_length,
             most_unread=_MOST_UNREAD,
-            owner=self,
+            owner=self,  # keeps the KV cache for this model's next request
         )
         return Completion(self._scheduler, request, detokenizer)
 
