@@ -12,16 +12,16 @@ from wavo.archive.tasks import Found, Outcome, Task
 from wavo.errors import OutputError, reason
 
 _WAIT_SECONDS = 0.2  # on Windows, Ctrl-C does not end a wait that has no timeout
-_BATCH_FILES = 128
-_BATCH_BYTES = 128 << 20
+_BATCH_FILES = 128  # the most in a batch
+_BATCH_BYTES = 128 << 20  # a batch ends with the recording that takes it past this size
 _COLUMNS = "source, name, formats, size, modified, kept"
 
 
 @dataclass
 class Counts:
     due: int = 0  # recordings to transcribe
-    due_bytes: int = 0
-    largest_bytes: int = 0
+    due_bytes: int = 0  # their total size
+    largest_bytes: int = 0  # the size of the largest of them
     skipped: int = 0  # done in an earlier run
     passed_over: int = 0  # hidden, or not audio
     is_whole: bool = False  # whether the listing has ended
@@ -34,15 +34,15 @@ class Backlog:
         self._table = scratch_table("source, name UNIQUE, formats, size, modified, kept, is_due")
         self._changed = threading.Condition()
         self._taken_to = 0  # the last rowid that was taken or skipped
-        self._taken_bytes = 0
+        self._taken_bytes = 0  # the total size of the recordings that have been taken
         self._is_stopped = False
         self.counts = Counts()
-        self.fault: Exception | None = None  # that ended the listing early
+        self.fault: Exception | None = None  # the error that ended the listing early, if any
         threading.Thread(target=self._list, args=(found,), name="wavo-listing", daemon=True).start()
 
     def __iter__(self) -> Iterator[Task]:
         while self.wait():
-            yield from self._take(1, 0)
+            yield from self._take(most=1, enough_bytes=0)
 
     def wait(self) -> bool:
         """Waits until there is a task, or there will be no more. Returns whether there is one."""
@@ -65,12 +65,12 @@ class Backlog:
         """Takes up to `most` waiting tasks, and stops once their size passes `enough_bytes`."""
         tasks: list[Task] = []
         with self._changed:
-            enough_bytes += self._taken_bytes
-            for number, *row in self._next(most):
-                self._taken_to = number
+            stop_at_bytes = self._taken_bytes + enough_bytes
+            for rowid, *row in self._next(most):
+                self._taken_to = rowid
                 tasks.append(_task(*row))
                 self._taken_bytes += tasks[-1].size
-                if self._taken_bytes > enough_bytes:
+                if self._taken_bytes > stop_at_bytes:
                     break
         return tasks
 
@@ -104,7 +104,7 @@ class Backlog:
             for item in found:
                 if self._is_stopped:
                     return
-                if isinstance(item, str):
+                if isinstance(item, str):  # the path of something that is not a recording
                     self.counts.passed_over += 1
                 elif isinstance(item, Outcome):
                     self._on_failure(item)
@@ -122,7 +122,7 @@ class Backlog:
         """Adds a task. Returns a failure instead if another recording has the same output name."""
         source = os.fsencode(task.source)
         name = os.fsencode(task.name)
-        is_due = task.kept != task.formats
+        is_due = task.kept != task.formats  # `kept` has the formats that are done already
         row = source, name, " ".join(task.formats), task.size, task.modified, " ".join(task.kept), is_due
         with self._changed:
             if self._is_stopped:

@@ -14,9 +14,9 @@ from wavo.archive.sizing import gpus_for, workers_on_a_gpu
 from wavo.backends.cpu import usable_processors
 from wavo.errors import UsageError, WavoError, reason
 
-LOCAL = "local"
-_CORES_PER_WORKER = (2, 3, 4)  # more threads in one worker gain less than more workers do
-_SPARE_STORE_BYTES = 200 << 20
+LOCAL = "local"  # the address that starts a cluster on this machine
+_CORES_PER_WORKER = (2, 3, 4)  # the sizes to choose from; beyond them, more workers gain more than more threads
+_SPARE_STORE_BYTES = 200 << 20  # room in Ray's object store besides the model
 _CONNECT_SECONDS = 10
 
 
@@ -44,7 +44,7 @@ def connected(address: str, device: str, model_bytes: int) -> Iterator[None]:
             options = {"num_cpus": usable_processors(), "num_gpus": len(gpus_for(device)), "object_store_memory": store}
         elif address != "auto":
             _require_listener(address)
-        import ray  # only now, since it reads the environment
+        import ray  # only now, since Ray reads the environment as it is imported
 
         on_sigterm = signal.getsignal(signal.SIGTERM)
         stack.callback(ray.shutdown)
@@ -59,13 +59,13 @@ def connected(address: str, device: str, model_bytes: int) -> Iterator[None]:
 def _private_environment(unused_socket: socket.socket) -> dict[str, str]:
     """The environment of a cluster that sends nothing out, and that no other user or machine can enter."""
     unused_socket.bind(("127.0.0.1", 0))  # it never listens, so as a proxy it refuses every request
-    # With its reports off, Ray still asks three clouds' metadata services which of them it is in.
+    # Even with usage statistics off, Ray asks three clouds' metadata services where it runs. The proxy stops that.
     proxy = f"http://127.0.0.1:{unused_socket.getsockname()[1]}"
     proxies = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "127.0.0.1,localhost"}
     return proxies | {
         **{name.upper(): value for name, value in proxies.items()},
         "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: loopback, and no probe for the machine's address
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # even on Linux, this keeps Ray to the loopback address
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(),
     }
@@ -86,13 +86,13 @@ def _require_listener(address: str) -> None:
 
 
 def share_for(device: str, threads: int | None, model_bytes: int) -> Share:
-    """One worker's resources. On CPUs, the default size leaves the fewest cores idle, and a tie goes to the larger."""
+    """One worker's resources. On CPUs, it gets by default the largest of the sizes that leave fewest cores idle."""
     nodes = _nodes()
     if device == "gpu" or (device == "auto" and any(node.gpus for node in nodes)):
-        # Ray fills one GPU before it takes the next, so there must be cores enough for all the workers of each.
+        # Ray fills one GPU before the next, so a GPU would stay idle if the others' workers took all the cores.
         cores_each = threads or 1
-        by_cores = min((int(node.cores / node.gpus) // cores_each for node in nodes if node.gpus), default=1)
-        workers_per_gpu = max(min(workers_on_a_gpu(model_bytes), by_cores), 1)
+        most_by_cores = min((int(node.cores / node.gpus) // cores_each for node in nodes if node.gpus), default=1)
+        workers_per_gpu = max(min(workers_on_a_gpu(model_bytes), most_by_cores), 1)
         return Share(cores_each, gpus=1 / workers_per_gpu)
     cores = [node.cores for node in nodes if node.cores]
     fitting = [size for size in _CORES_PER_WORKER if all(size <= each for each in cores)] or [1]

@@ -28,11 +28,11 @@ from wavo.speech.transcriber import Transcriber
 class Tally:
     done: int = 0
     failed: int = 0
-    refused: int = 0  # the failures that came from the listing, and so were never due
-    with_notices: int = 0
+    failed_in_listing: int = 0  # failures that never became due, such as missing files
+    with_notices: int = 0  # how many of `done` have a notice
     seconds: float = 0.0  # of audio
-    bytes: float = 0.0
-    under_way: Sequence[Progress] = ()  # of each worker's current recording
+    bytes: float = 0.0  # the total size of the recordings that are done or failed
+    under_way: Sequence[Progress] = ()  # how far each worker is through its current recording
     began: float | None = None  # by `time.monotonic`; None until a model is loaded
 
 
@@ -73,7 +73,7 @@ class ArchiveJob:
         began = time.monotonic()
         pool = WorkerPool(load, Orders(keywords=self._keywords, outputs=self._outputs), allotments, on_progress)
         pool.run(self.backlog, functools.partial(self._record, was_due=True))
-        if pool.descriptors:
+        if pool.descriptors:  # tasks such as /dev/fd/3, which only this process can open
             with load(allotments[0].device, allotments[0].threads) as model:
                 self.run_here(model, pool.descriptors)
 
@@ -123,7 +123,7 @@ class ArchiveJob:
             tally = self.tally
             tally.done += not outcome.error
             tally.failed += bool(outcome.error)
-            tally.refused += not was_due
+            tally.failed_in_listing += not was_due
             tally.with_notices += bool(outcome.notices and not outcome.error)
             tally.seconds += outcome.duration or 0.0
             tally.bytes += outcome.task.size

@@ -13,7 +13,7 @@ from wavo.archive.tasks import Found, Outcome, Task
 from wavo.errors import UsageError, reason
 from wavo.fs import open_text
 
-_SORTED_AT_ONCE = 2000  # entries of a folder
+_SORTED_AT_ONCE = 2000  # entries; a larger folder is sorted in parts of this size, to bound the memory
 _LONGEST_LINE = 32_767  # characters: the longest path of any system
 _BULLET = re.compile(r"^(?:[-*•]|\d+[.)])\s+")
 _QUOTED = re.compile(r"""^["“'](.*)["”']$""")
@@ -29,13 +29,13 @@ _PICTURES = "jpe?g|png|gif|bmp|tiff?|webp|heic|ico|psd|thm"
 _OTHERS = "zip|gz|tgz|bz2|xz|zst|tar|7z|rar|iso|dmg|exe|dll|pyc|lnk|aup3?|pkf?|sfk|asd|reapeaks|part|crdownload"
 _NOT_MEDIA = re.compile(rf"(\.({_TEXT}|{_DOCUMENTS}|{_PICTURES}|{_OTHERS})|~)\Z", re.IGNORECASE)
 _HIDDEN_PREFIXES = (".", "~$", "$RECYCLE.BIN", "System Volume Information", "lost+found", "__MACOSX", "@eaDir")
-_BINARY = re.compile(rb"[\x00-\x08\x0e-\x1a]")
+_BINARY = re.compile(rb"[\x00-\x08\x0e-\x1a]")  # control characters that a text file does not have
 
 
 def walk(folder: Task, ancestors: tuple[Path, ...] = ()) -> Iterator[Found]:
-    """Yields what is under a folder. Links are followed, unless they lead to or above a folder that is being walked."""
+    """Yields a task for each recording under `folder.source`, and a bare path for what is passed over."""
     real_path = Path(os.path.realpath(folder.source))
-    if any(each.is_relative_to(real_path) for each in ancestors):
+    if any(each.is_relative_to(real_path) for each in ancestors):  # a link led to or above a folder being walked
         return
     try:
         for entry in _entries(folder.source):
@@ -69,7 +69,7 @@ def _may_be_a_recording(entry: os.DirEntry[str]) -> bool:
         return False
     try:
         if not entry.is_file():  # a pipe or a device would never end
-            return not os.path.exists(entry) and bool(_MEDIA.search(entry.name))
+            return not os.path.exists(entry) and bool(_MEDIA.search(entry.name))  # but a broken link is reported
         return bool(_MEDIA.search(entry.name)) or not _is_text(entry)
     except OSError:
         return True
@@ -81,10 +81,10 @@ def _is_text(entry: os.DirEntry[str]) -> bool:
 
 
 def read_list(name: str, formats: tuple[str, ...]) -> Iterator[Task]:
-    """Lazily yields a task for each line of a list of paths. The list is stdin if `name` is "-"."""
+    """Lazily yields a task for each path in the list `name` ("-" is stdin). A path may be relative to the list."""
     for line in _lines(name):
         tidy = _tidied(line)
-        # Any character may be part of a name, so the line as written is tried first: here, then beside the list.
+        # Any character may be part of a name, so the line as written is tried before its tidied forms.
         spellings = filter(None, (line, tidy, unicodedata.normalize("NFC", tidy)))  # macOS lists accents decomposed
         paths = (os.path.join(base, path) for path in spellings for base in ("", os.path.dirname(name)))
         if source := next(filter(os.path.exists, paths), None):
@@ -119,5 +119,5 @@ def _output_name(source: str) -> str:
     path = PurePath(os.path.normpath(source))
     if path.anchor or path.parts[:1] == ("..",):
         anchor, *parts = PurePath(os.path.abspath(source)).parts
-        return "/".join([*re.findall(r"\w+", anchor), *parts])
+        return "/".join([*re.findall(r"\w+", anchor), *parts])  # a drive such as C:\ becomes the folder C
     return path.as_posix()

@@ -12,14 +12,14 @@ from wavo.output import markers
 from wavo.output.transcript import Transcript
 from wavo.saving import Style
 
-_FATAL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+_FATAL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)  # a disk that is full, over its quota or read-only
 
 
 @dataclass(frozen=True, kw_only=True)
 class Outputs:
     folder: Path
-    skips_existing: bool
-    overwrite: bool
+    skips_existing: bool  # --skip-existing, which also replaces an unedited partial output without a backup
+    overwrite: bool  # whether any file is replaced without a backup
     style: Style
 
     def paths(self, task: Task) -> list[str]:
@@ -27,9 +27,9 @@ class Outputs:
         return [os.path.join(self.folder, folder, with_suffix_added(name, f".{each}")) for each in task.formats]
 
     def save(self, task: Task, transcript: Transcript, error: str | None = None) -> Outcome:
-        """Writes each format that is not kept. Raises only if no other file could be written either."""
+        """Writes each format that is not done already. Raises only for an error that every other file would meet."""
         saved = []
-        unsaved = ""
+        unsaved = ""  # the text of the outputs that could not be written
         for output_format, path in zip(task.formats, self.paths(task), strict=True):
             try:
                 if output_format not in task.kept:

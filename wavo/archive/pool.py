@@ -35,8 +35,8 @@ class _Process:
         set_up_arguments = self._child_end, allotment, _log.getEffectiveLevel()
         self._pool = ProcessPoolExecutor(1, context, pooled.set_up, set_up_arguments)
         self.allotment = allotment
-        self.batch: Future[None] | None = None
-        self.unfinished: list[Task] = []
+        self.batch: Future[None] | None = None  # None while the process is idle
+        self.unfinished: list[Task] = []  # the tasks of its batch that have no outcome yet
         self.under_way: Progress | None = None
         self.is_ready = False  # whether it has loaded its model
 
@@ -53,21 +53,21 @@ class _Process:
 
 
 class WorkerPool:
-    """The worker processes. Once one has its model, `on_progress` gets each one's progress on its current recording."""
+    """The worker processes. From when the first has loaded its model, `on_progress` gets the progress of each."""
 
     def __init__(
         self, load: Load, orders: Orders, allotments: Sequence[Allotment], on_progress: Callable[[list[Progress]], None]
     ) -> None:
-        self.descriptors: list[Task] = []  # tasks on file descriptors, which only this process can open
+        self.descriptors: list[Task] = []  # tasks such as /dev/fd/3 that workers cannot open, left for the caller
         self._load = load
         self._orders = orders
         self._on_progress = on_progress
         self._size = len(allotments)
-        self._free_allotments = list(reversed(allotments))
+        self._free_allotments = list(reversed(allotments))  # a device and threads for each worker not yet started
         self._processes: list[_Process] = []
         self._suspects: collections.deque[Task] = collections.deque()  # files to retry, each in a batch by itself
         self._deaths: collections.Counter[Task | None] = collections.Counter()  # by task; None counts deaths in loading
-        self._logged: set[str] = set()
+        self._logged: set[str] = set()  # the workers' log lines that have been shown
 
     def run(self, backlog: Backlog, on_outcome: Callable[[Outcome], None]) -> None:
         try:
@@ -87,7 +87,7 @@ class WorkerPool:
 
     def _submit_batches(self, backlog: Backlog) -> None:
         while len(self._busy) < self._size:
-            parts = 2 * self._size - 1  # 1 for a lone worker: it has no other to finish with, so batches stay large
+            parts = 2 * self._size - 1  # a batch is about half a worker's share of the rest; a lone worker takes it all
             tasks = [self._suspects.popleft()] if self._suspects else backlog.take_batch(parts)
             if not tasks:
                 return
@@ -157,7 +157,7 @@ class WorkerPool:
             if self._deaths[None] >= MOST_DEATHS * self._size:
                 raise WavoError("the workers die while they load the model; is there memory enough for --workers?")
         for task in process.unfinished:
-            self._deaths[task] += process.is_ready
+            self._deaths[task] += process.is_ready  # a death while loading the model is not held against the file
             if self._deaths[task] < MOST_DEATHS:
                 self._suspects.append(task)
             else:
@@ -174,7 +174,7 @@ class WorkerPool:
         working = [process for process in self._busy if process.is_ready]
         for process in working:
             with contextlib.suppress(OSError):
-                process.connection.send(None)
+                process.connection.send(None)  # any message tells a worker to stop
         for process in working:
             with contextlib.suppress(EOFError, OSError):
                 while process.connection.poll(max(deadline - time.monotonic(), 0)):
@@ -191,12 +191,12 @@ def _cannot_start(error: Exception) -> WavoError:
 
 @contextlib.contextmanager
 def _deferring_signals() -> Iterator[None]:
-    """Defers SIGINT and SIGTERM, so that a new process gets all its arguments, and no Ctrl-C during its imports."""
+    """Defers SIGINT and SIGTERM while a process is started, so that its start is not left half done."""
     held: list[int] = []
     handlers = {number: signal.signal(number, lambda number, _: held.append(number)) for number in _STOP_SIGNALS}
     try:
         with contextlib.ExitStack() as after:
-            if hasattr(signal, "pthread_sigmask"):  # the new process inherits the mask
+            if hasattr(signal, "pthread_sigmask"):  # the new process inherits this, so Ctrl-C cannot hit its imports
                 mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
                 after.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             yield

@@ -27,8 +27,8 @@ class Stopped:
 class Progress(NamedTuple):
     """How far a worker is through the recording that it will finish next."""
 
-    seconds: float
-    bytes: float
+    seconds: float  # of audio
+    bytes: float  # the same share of the file's size; 0 if the duration is unknown
 
     @classmethod
     def of(cls, task: Task, done: float, total: float | None) -> "Progress":
@@ -98,7 +98,7 @@ class _Process(logging.Handler):
             self._connection.send(message)
 
 
-_process: _Process
+_process: _Process  # made by `set_up`, which the pool calls once in each new process
 
 
 def set_up(connection: Connection, allotment: Allotment, log_level: int) -> None:

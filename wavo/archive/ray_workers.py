@@ -19,7 +19,7 @@ from wavo.archive.worker import Answer, Load, Orders, answers
 from wavo.errors import DeviceError, WavoError, warn
 from wavo.speech.transcriber import Transcriber
 
-_BATCHES_EACH = 2  # one runs and one waits, so that no worker waits for the driver
+_BATCHES_EACH = 2  # for each worker: one runs and one waits, so that no worker waits for the dispatcher
 _POLL_SECONDS = 0.2
 _COUNT_SECONDS = 5.0  # between counts of the cluster's workers
 _DIED = (ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError, ray.exceptions.OutOfMemoryError)
@@ -32,9 +32,9 @@ _loaded: dict[tuple[str, ...], Transcriber] = {}  # a worker's model, kept betwe
 class RayOrders(Orders):
     device: str
     threads: int
-    begun_ns: int
-    working_folder: Path
-    version: str
+    begun_ns: int  # when the run began, by which a node checks that it sees this run's report
+    working_folder: Path  # the dispatcher's
+    version: str  # the dispatcher's version of wavo
 
 
 def transcribe_batch(load: Load, orders: RayOrders, tasks: Sequence[Task]) -> Iterator[tuple[Answer, str | None]]:
@@ -74,7 +74,7 @@ def _adapter(gpu: str, device: str) -> int:
     indexes = sizing.gpus_for(device)
     if not indexes:
         raise DeviceError("Ray sees a GPU there, but `wavo devices` does not; install its driver, or use --device cpu")
-    return indexes[int(gpu) % len(indexes) if gpu.isdecimal() else 0]
+    return indexes[int(gpu) % len(indexes) if gpu.isdecimal() else 0]  # Ray's id may not be a number
 
 
 def _node() -> str:
@@ -84,7 +84,7 @@ def _node() -> str:
 @dataclass
 class _Batch:
     unfinished: list[Task]
-    is_suspect: bool  # one file, whose worker has died before
+    is_suspect: bool  # whether it is a single file that is being retried after its worker died
 
 
 class Dispatcher:
@@ -95,15 +95,15 @@ class Dispatcher:
         self._share = share
         # By default, Ray would end a GPU's worker after each batch.
         self._function = ray.remote(num_cpus=share.cores, num_gpus=share.gpus, max_calls=0)(transcribe_batch)
-        self._batches: dict[Any, _Batch] = {}
-        self._workers = -1
-        self._counted_at = -_COUNT_SECONDS
+        self._batches: dict[Any, _Batch] = {}  # by Ray's generator of the batch's answers
+        self._workers = -1  # how many fit on the cluster; -1 until they are first counted
+        self._counted_at = -_COUNT_SECONDS  # so that the first count is due at once
 
     def run(self, backlog: Backlog) -> Iterator[Outcome]:
         while self._batches or backlog.wait():
             self._fill(backlog)
             streams = list(self._batches)
-            ray.wait(streams, timeout=_POLL_SECONDS)
+            ray.wait(streams, timeout=_POLL_SECONDS)  # waits for any one; the next line takes all that are ready
             for stream in ray.wait(streams, num_returns=len(streams), timeout=0)[0]:
                 yield from self._receive(stream)
 
@@ -126,6 +126,7 @@ class Dispatcher:
         return self._workers
 
     def _submit(self, tasks: list[Task], is_suspect: bool) -> None:
+        # Two of a suspect's deaths need no retry by Ray: the one in its batch, and that of its first try alone.
         function = self._function.options(max_retries=MOST_DEATHS - 2 if is_suspect else 0)
         self._batches[function.remote(*self._shared, tasks)] = _Batch(tasks.copy(), is_suspect)
 

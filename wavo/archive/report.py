@@ -22,8 +22,8 @@ from wavo.output.transcript import notice_fields
 
 _NAME = "report.jsonl"
 _LOCK_NAME = ".report.lock"
-_LINE_START = b'{"source": '
-_LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # some readers break lines there
+_LINE_START = b'{"source": '  # how every line that wavo writes begins
+_LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # escaped, as some readers split there
 
 
 class Report:
@@ -41,7 +41,7 @@ class Report:
                 if file.read(1) not in (b"", b"\n"):  # a crash tore the last line
                     file.write(b"\n")
             self.path.touch()
-            self.begun_ns = self.path.stat().st_mtime_ns  # by the file system's own clock
+            self.begun_ns = self.path.stat().st_mtime_ns  # when this run began, by the file system's own clock
 
     def add(self, outcome: Outcome) -> None:
         with writing(self.path), self._locked(), self.path.open("ab") as file:
@@ -58,7 +58,7 @@ class Report:
 
     def settle(self, skipped: Iterable[Task]) -> None:
         """Rewrites the report with one line for each recording, including those that were skipped as done."""
-        columns = "key TEXT UNIQUE, is_done INT, line BLOB"
+        columns = "key TEXT UNIQUE, is_done INT, line BLOB"  # of the table `t`; REPLACE keeps the last row for each key
         with writing(self.path), self._locked(), contextlib.closing(scratch_table(columns)) as table:
             with self.path.open("rb") as file:
                 table.executemany("REPLACE INTO t VALUES (?, ?, ?)", filter(None, map(_row, file)))
@@ -113,14 +113,14 @@ def _as_text(name: str) -> str:
 
 
 def _row(line: bytes) -> tuple[str | None, bool, bytes] | None:
-    """A line's (key, is_done, line), or None if it is torn. A line that is not wavo's has no key, so it is kept."""
+    """A line's (key, is_done, line), or None if a crash cut it short. A foreign line has no key, so it is kept."""
     try:
-        fields = json.loads(line)
+        fields = json.loads(line)  # the key is its output name; a failure without one is keyed by its source
         return str(fields["name"] or f"/{fields['source']}"), not fields["error"], line
     except (KeyError, TypeError, RecursionError):
         return None, False, line
     except ValueError:
-        is_torn = _LINE_START.startswith(line.rstrip(b"\n")[: len(_LINE_START)])
+        is_torn = _LINE_START.startswith(line.rstrip(b"\n")[: len(_LINE_START)])  # it begins as ours do, but is no JSON
         return None if is_torn else (None, False, line)
 
 
@@ -134,7 +134,7 @@ def is_current(folder: Path, begun_ns: int) -> bool:
 
 
 def with_done_marked(found: Iterable[Found], outputs: Outputs, report: Report) -> Iterator[Found]:
-    """Sets each task's `kept` formats. The output files decide; the report only tells which recording they are from."""
+    """Puts each task's finished formats in `kept`. The files decide; the report only says what they were made from."""
     with contextlib.closing(scratch_table("name TEXT UNIQUE, source TEXT, size INT, modified REAL")) as origins:
         origins.executemany("REPLACE INTO t VALUES (?, ?, ?, ?)", report.origins())
         for item in found:
@@ -144,14 +144,14 @@ def with_done_marked(found: Iterable[Found], outputs: Outputs, report: Report) -
 def _with_kept_formats(task: Task, outputs: Outputs, origins: sqlite3.Connection) -> Task | Outcome:
     """The task with its finished formats in `kept`, or a failure if its outputs belong to another recording."""
     paths = outputs.paths(task)
-    done_since = task.modified  # a recorder's clock may be wrong, so the report's size and date overrule this below
+    done_since = task.modified  # an output that is older than this is out of date
     query = "SELECT source, size, modified FROM t WHERE name = ?"
     for source, size, modified in origins.execute(query, [_as_text(task.name)]).fetchall():
-        if (size, modified) == (task.size, task.modified):
-            done_since = done_since if done_since < time.time() else 0
+        if (size, modified) == (task.size, task.modified):  # the outputs were made from this very recording
+            done_since = done_since if done_since < time.time() else 0  # a date in the future is a wrong clock's
         elif _is_another_file(source, task.source) and any(map(os.path.exists, paths)):
             return task.clash_with(f"{source}, in an earlier run")
-        elif size != task.size:
+        elif size != task.size:  # the recording has changed, so no output is kept
             return task
     kept = (each for each, path in zip(task.formats, paths, strict=True) if _is_finished(path, done_since))
     return task._replace(kept=tuple(kept))
@@ -167,6 +167,6 @@ def _is_another_file(earlier: str, source: str) -> bool:
 
 def _is_finished(path: str, since: float) -> bool:
     try:
-        return os.stat(path).st_mtime >= since and not markers.is_marked(path)
+        return os.stat(path).st_mtime >= since and not markers.is_marked(path)  # a marker file means unfinished
     except OSError:
         return False

@@ -12,12 +12,12 @@ from wavo.backends.cpu import usable_processors
 from wavo.errors import DeviceError
 
 MAX_WORKERS = 256
-_CORES_EACH = 2  # more threads in one worker gain less than more workers do
-_WORTHWHILE_BYTES = 4 << 20  # of recordings; for less, a worker's start costs more than it saves
-_WORKING_BYTES = 800 << 20  # that a worker needs besides the weights: caches, audio that is read ahead, and Python
-_MOST_ON_A_GPU = 4
-_GPU_BYTES = 6 << 30  # assumed, since WebGPU does not report a GPU's memory. `auto` copes with less
-_GPU_WORKING_BYTES = 1200 << 20
+_CORES_EACH = 2  # for each worker, by default; beyond that, more workers gain more than more threads
+_WORTHWHILE_BYTES = 4 << 20  # the least size of recordings that repays the cost of starting a worker
+_WORKING_BYTES = 800 << 20  # a worker's memory besides the weights: caches, audio that is read ahead, and Python
+_MOST_ON_A_GPU = 4  # workers
+_GPU_BYTES = 6 << 30  # a GPU's assumed memory, since WebGPU does not report it; `auto` copes if there is less
+_GPU_WORKING_BYTES = 1200 << 20  # the GPU memory that a worker needs besides the weights
 
 
 class Allotment(NamedTuple):
@@ -30,9 +30,9 @@ class Allotment(NamedTuple):
 def allotments_for(
     workers: int | None, device: str, threads: int | None, model_bytes: int, due: Counts
 ) -> list[Allotment]:
-    """The device and threads of each worker; by default, as many workers as help and fit. `due` counts files so far."""
+    """The device and threads of each worker; by default, as many as help and fit. `due` is the listing so far."""
     count = workers or _useful_workers(threads, model_bytes, due)
-    if due.is_whole:
+    if due.is_whole:  # the listing has ended, so there need be no more workers than recordings
         count = max(min(count, due.due), 1)
     gpus = []
     if count > 1 and (is_automatic(device) or device == "gpu"):
@@ -41,12 +41,12 @@ def allotments_for(
     uses_gpu = gpus or not (is_automatic(device) or device == "cpu")
     if not workers and uses_gpu:
         count = min(count, max(len(gpus), 1) * workers_on_a_gpu(model_bytes))
-    wanted = checked_device(device)
+    wanted = checked_device(device)  # an `Auto` stays one below, so that it can still fall back to the CPU
     devices: list[Device] = [wanted._replace(gpu=gpu) if isinstance(wanted, Auto) else gpu for gpu in gpus] or [device]
     if count == 1:
         return [Allotment(devices[0], threads)]
     cores = usable_processors()
-    shares = [max((cores + number) // count, 1) for number in range(count)]
+    shares = [max((cores + number) // count, 1) for number in range(count)]  # the cores, divided as evenly as can be
     return [Allotment(devices[number % len(devices)], threads or share) for number, share in enumerate(shares)]
 
 
@@ -59,7 +59,7 @@ def gpus_for(device: str) -> list[int]:
     """The indexes in `wavo devices` of the GPUs to use. A GPU is listed once for each API, so only one API is used."""
     if device == "cpu" or (is_automatic(device) and not may_have_gpu()):
         return []
-    adapters = list_adapters()
+    adapters = list_adapters()  # best first; those of the same API and kind as the first are used
     best = [(adapter.api, adapter.kind) for adapter in adapters[:1] if device == "gpu" or not adapter.is_software]
     return [index for index, adapter in enumerate(adapters) if (adapter.api, adapter.kind) in best]
 
@@ -69,7 +69,7 @@ def _useful_workers(threads: int | None, model_bytes: int, due: Counts) -> int:
         usable_processors() // (threads or _CORES_EACH),
         _free_memory() // (model_bytes + _WORKING_BYTES),
         due.due_bytes // _WORTHWHILE_BYTES,
-        round(due.due_bytes / max(due.largest_bytes, 1)),  # or the longest recording would be left with few cores
+        round(due.due_bytes / max(due.largest_bytes, 1)),  # more would take cores from the longest recording
     )
     return max(min(limits), 1)
 

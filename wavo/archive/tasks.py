@@ -11,11 +11,11 @@ MOST_DEATHS = 3  # worker deaths before a file is given up: the first in a batch
 class Task(NamedTuple):
     """One recording to transcribe, and the outputs to make of it."""
 
-    source: str
-    name: str  # of its outputs, under the output folder and without a format's extension
+    source: str  # the recording's path
+    name: str  # the path of its outputs within the output folder, without the extension that each format adds
     formats: tuple[str, ...]
     size: int = 0  # bytes
-    modified: float = 0.0
+    modified: float = 0.0  # the recording's modification time, as `os.stat` gives it
     kept: tuple[str, ...] = ()  # the formats that are done already, and may have been corrected since
 
     @property
@@ -24,7 +24,7 @@ class Task(NamedTuple):
         return self.source.startswith(("/dev/fd/", "/proc/self/"))
 
     def clash_with(self, other: str) -> "Outcome":
-        """The failure for outputs that clash with `other`'s. It has no name, so as not to replace that report line."""
+        """The failure if `other` has the same outputs. It has no name, so as not to replace `other` in the report."""
         return Outcome(self._replace(name=""), error=f"{self.source}: its outputs would be those of {other}")
 
     def given_up(self) -> "Outcome":
@@ -36,8 +36,8 @@ class Outcome:
     """The result of one task, which becomes its line in the report."""
 
     task: Task
-    outputs: list[str] = field(default_factory=list)
-    duration: float | None = None
+    outputs: list[str] = field(default_factory=list)  # the paths that were written, or kept
+    duration: float | None = None  # seconds of audio
     notices: list[Notice] = field(default_factory=list)
     error: str | None = None
     unsaved: str = ""  # the text of outputs that could not be written

@@ -30,7 +30,7 @@ Load = Callable[[Device, int | None], Transcriber]  # given a device and threads
 class Orders:
     """The settings that every batch of a run shares."""
 
-    keywords: Mapping[str, Any]
+    keywords: Mapping[str, Any]  # for `Transcriber.iter_transcripts`
     outputs: Outputs
 
 
@@ -61,7 +61,7 @@ class Worker:
     def run(self, tasks: Iterable[Task]) -> Generator[Outcome, None, None]:
         """Yields each task's outcome. After an unexpected error, the tasks under way are retried one at a time."""
         remaining = iter(tasks)
-        started = collections.deque[_StartedTask]()
+        started = collections.deque[_StartedTask]()  # the tasks that have been taken, and have no outcome yet
         while True:
             try:
                 return (yield from self._run_together(remaining, started))
@@ -84,9 +84,9 @@ class Worker:
     def _run_together(self, tasks: Iterator[Task], started: collections.deque[_StartedTask]) -> Iterator[Outcome]:
         """Transcribes tasks in shared batches. They finish in order, so each callback is about `started[0]`."""
         lock = threading.Lock()
-        is_over = False
+        is_over = False  # set after an error, to stop the reading thread from taking more tasks
 
-        def next_source() -> str | None:  # on another thread
+        def next_source() -> str | None:  # called on the thread that reads ahead
             with lock:
                 if not is_over and (task := next(tasks, None)):
                     started.append(_StartedTask(task, _modified_ns(task)))
@@ -108,7 +108,7 @@ class Worker:
         if watcher:
             keywords["progress"] = lambda done, total: watcher.on_progress(started[0].task, done, total)
         try:
-            sources = Lasting(iter(next_source, None))
+            sources = Lasting(iter(next_source, None))  # `Lasting` lets several recordings be open at once
             for outcome in transcribe_and_save(self.model, sources, keywords, save, on_stop if watcher else None):
                 started.popleft()
                 yield outcome
@@ -129,13 +129,13 @@ class Worker:
 
 
 def answers(
-    model: Callable[[], Transcriber], orders: Orders, tasks: Iterable[Task], watcher: Watcher | None = None
+    load_model: Callable[[], Transcriber], orders: Orders, tasks: Iterable[Task], watcher: Watcher | None = None
 ) -> Iterator[Answer]:
-    """Yields a worker's outcomes with their warnings, for another process. Warnings from loading go with the first."""
+    """Yields outcomes with their warnings, to send to the parent. Those of `load_model` go with the first."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", WavoWarning)
-        for outcome in Worker(model(), orders.keywords, orders.outputs, watcher).run(tasks):
+        for outcome in Worker(load_model(), orders.keywords, orders.outputs, watcher).run(tasks):
             yield Answer(outcome, [str(caught.pop(0).message) for _ in range(len(caught))])
 
 

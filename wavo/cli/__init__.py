@@ -11,4 +11,4 @@ def main(argv: list[str] | None = None) -> int:
 
             return running.run(argv)
     except KeyboardInterrupt:
-        return 130
+        return 130  # the shell's status for a program ended by SIGINT

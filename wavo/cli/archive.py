@@ -37,7 +37,7 @@ from wavo.speech.transcriber import transcriber_of
 _LISTING_SECONDS = 1.0  # the longest wait for the listing, whose size decides the number of workers
 _BAR_SECONDS = 0.25  # between redraws of the progress bar
 _LINE_SECONDS = 5.0, 60.0  # the first and the longest pause between progress lines
-_WARM_UP_SECONDS = 3.0  # before then, start-up dominates the speed
+_WARM_UP_SECONDS = 3.0  # no speed is shown before then, since start-up would dominate it
 
 
 def run(arguments: argparse.Namespace, keywords: Mapping[str, Any]) -> int:
@@ -58,13 +58,13 @@ def run(arguments: argparse.Namespace, keywords: Mapping[str, Any]) -> int:
         overwrite=arguments.overwrite,
         style=destination.checked_style(arguments, arguments.word_timestamps),
     )
-    named = {name for name in arguments.files if not os.path.isdir(name)}  # noqa: PTH112
-    found = _list_recordings(arguments, named)
+    named_files = {name for name in arguments.files if not os.path.isdir(name)}  # noqa: PTH112
+    found = _list_recordings(arguments, named_files)
     if arguments.verbose:
         found = map(_print_if_passed_over, found)
-    job = ArchiveJob(found, outputs, keywords, functools.partial(_print_outcome, named, sys.stdout))
-    with _printing_summary(job), job.settling():
-        if job.backlog.wait():  # a finished archive needs no model
+    job = ArchiveJob(found, outputs, keywords, functools.partial(_print_outcome, named_files, sys.stdout))
+    with _printing_summary(job), job.settling():  # `settling` tidies the report, however the block ends
+        if job.backlog.wait():  # false if no recording is left to do, and then no model is loaded
             if arguments.ray:
                 _run_on_ray(job, arguments)
             elif arguments.workers == 0:
@@ -80,7 +80,7 @@ def run(arguments: argparse.Namespace, keywords: Mapping[str, Any]) -> int:
 def _run_on_workers(job: ArchiveJob, arguments: argparse.Namespace) -> None:
     threads = checked_threads(arguments.threads)
     file = _model_file(arguments)
-    job.backlog.wait_until_whole(_LISTING_SECONDS)
+    job.backlog.wait_until_whole(_LISTING_SECONDS)  # that is, until the listing has ended
     allotments = sizing.allotments_for(
         arguments.workers, arguments.device, threads, file.tensor_bytes, job.backlog.counts
     )
@@ -94,7 +94,7 @@ def _run_on_workers(job: ArchiveJob, arguments: argparse.Namespace) -> None:
 
 
 def _load_in_worker(file: ModelFile, language: str | None, device: Device, threads: int | None) -> wavo.Transcriber:
-    """Loads the model in a worker process, which maps the weights itself and never contacts a hub."""
+    """Loads the model in a worker process. `file` comes without its tensors, which the worker maps from the disk."""
     assert file.path
     began = time.perf_counter()
     model = transcriber_of(replace(file, tensors=read_gguf(file.path, file.name).tensors), language, device, threads)
@@ -121,14 +121,14 @@ def _run_on_ray(job: ArchiveJob, arguments: argparse.Namespace) -> None:
         job.run_on_ray(load, arguments.device, threads, file.tensor_bytes)
 
 
-def _list_recordings(arguments: argparse.Namespace, named: set[str]) -> Iterator[Found]:
+def _list_recordings(arguments: argparse.Namespace, named_files: set[str]) -> Iterator[Found]:
     """Lists all the inputs. A file named by itself gets the same output name and format as outside an archive."""
     chosen = tuple(dict.fromkeys(arguments.output_format or ()))
     file_formats = chosen or ("txt",)
     archive_formats = chosen or ("json",)
-    files = [name for name in arguments.files if name in named]
+    files = [name for name in arguments.files if name in named_files]
     stems = destination.distinct_stems(files, arguments.output_dir, file_formats, may_be_own_input=False)
-    roots = _folders_by_name([name for name in arguments.files if name not in named])
+    roots = _folders_by_name([name for name in arguments.files if name not in named_files])
     return itertools.chain(
         (Task(name, stem, file_formats) for name, stem in zip(files, stems, strict=True)),
         *(listing.walk(Task(folder, name, archive_formats)) for name, folder in roots.items()),
@@ -137,14 +137,14 @@ def _list_recordings(arguments: argparse.Namespace, named: set[str]) -> Iterator
 
 
 def _print_if_passed_over(item: Found) -> Found:
-    if isinstance(item, str):
+    if isinstance(item, str):  # a listing gives a bare path for what is hidden or not audio
         console.say(f"wavo: passed over {item}")
     return item
 
 
 def _folders_by_name(given: list[str]) -> dict[str, str]:
-    """The given folders, each by the name of its subfolder among the outputs. A lone folder needs no subfolder."""
-    by_name = collections.defaultdict[str, dict[str, str]](dict)
+    """Maps the name of a subfolder of the outputs to the input folder that fills it. A lone folder's name is empty."""
+    by_name = collections.defaultdict[str, dict[str, str]](dict)  # name -> real path -> the path as it was given
     for folder in given:
         by_name[Path(os.path.abspath(folder)).name].setdefault(os.path.realpath(folder), folder)  # noqa: PTH100
     roots = {}
@@ -156,13 +156,13 @@ def _folders_by_name(given: list[str]) -> dict[str, str]:
     return roots
 
 
-def _print_outcome(named: set[str], stdout: TextIO, outcome: Outcome) -> None:
+def _print_outcome(named_files: set[str], stdout: TextIO, outcome: Outcome) -> None:
     if outcome.error:
         console.say(f"wavo: error: {outcome.error}" + ("; its text follows on stdout" if outcome.unsaved else ""))
     if outcome.unsaved:
-        with contextlib.redirect_stdout(stdout):
+        with contextlib.redirect_stdout(stdout):  # the real stdout, since under Ray sys.stdout is stderr
             console.output(outcome.unsaved)
-    if outcome.task.source in named:
+    if outcome.task.source in named_files:
         for path in outcome.outputs:
             console.say_progress(f"wavo: wrote {path} from {outcome.task.source}")
 
@@ -207,7 +207,8 @@ def _progress(job: ArchiveJob) -> tuple[float | None, str]:
     seconds = tally.seconds + sum(progress.seconds for progress in tally.under_way)
     size = tally.bytes + sum(progress.bytes for progress in tally.under_way)
     fraction = min(size / max(counts.due_bytes, 1), 1.0) if counts.is_whole else None
-    files = f"{tally.done + tally.failed - tally.refused:,} of {counts.due:,}{'' if counts.is_whole else '+'} files"
+    finished = tally.done + tally.failed - tally.failed_in_listing  # `counts.due` does not include those failures
+    files = f"{finished:,} of {counts.due:,}{'' if counts.is_whole else '+'} files"
     parts = [files, f"{_duration(seconds)} of audio"]
     if tally.began and (elapsed := time.monotonic() - tally.began) > _WARM_UP_SECONDS and seconds:
         parts.append(f"{seconds / elapsed:,.0f}× real time")
@@ -220,7 +221,7 @@ def _printing_summary(job: ArchiveJob) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        if job.tally.began:
+        if job.tally.began:  # unset until a model has been loaded
             console.say(f"wavo: stopped: {_summary(job)}")
             console.say("wavo: hint: to go on from here, run it again with --skip-existing")
         raise

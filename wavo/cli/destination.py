@@ -1,4 +1,4 @@
-"""Where `transcribe` and `render` put results. Stdout takes text, or one file in one format; more goes to files."""
+"""Where `transcribe` and `render` put results: plain text, or one input in one format, can go to stdout."""
 
 import argparse
 import contextlib
@@ -21,7 +21,7 @@ def add_output_arguments(parser: argparse.ArgumentParser) -> None:
     add_overwrite_argument(parser)
     parser.add_argument("--max-line-width", type=int, metavar="N", help="subtitle columns (default: %(default)s)")
     parser.add_argument("--max-line-count", type=int, metavar="N", help="subtitle lines (default: %(default)s)")
-    parser.set_defaults(**inspect.getfullargspec(wavo.format_transcript).kwonlydefaults or {})
+    parser.set_defaults(**inspect.getfullargspec(wavo.format_transcript).kwonlydefaults or {})  # of those two options
 
 
 def add_overwrite_argument(parser: argparse.ArgumentParser) -> None:
@@ -37,8 +37,8 @@ def _formats(text: str) -> list[str]:
 
 def checked_style(arguments: argparse.Namespace, keeps_words: bool) -> Style:
     layout = {"max_line_width": arguments.max_line_width, "max_line_count": arguments.max_line_count}
-    style = Style(keeps_words=keeps_words, layout=layout)
-    style.text(wavo.Transcript(segments=[], duration=0.0, language="en"), "txt")  # refuses a bad layout
+    style = Style(keeps_words=keeps_words, layout=layout)  # `keeps_words` is whether JSON has the word times
+    style.text(wavo.Transcript(segments=[], duration=0.0, language="en"), "txt")  # raises now if the layout is bad
     return style
 
 
@@ -56,7 +56,7 @@ class Destination:
         self._leaves_own_json = inputs_are_json and not arguments.output  # `-f all` must not rewrite the input
 
         self.formats = list(dict.fromkeys(arguments.output_format or ["txt"]))
-        self._paths: list[dict[str, Path]] = []  # for each input, by format; none for stdout
+        self._paths: list[dict[str, Path]] = []  # each input's output paths, by format; empty if all goes to stdout
         fits_stdout = self.formats == ["txt"] or len(self.formats) == len(self._files) == 1
         if arguments.output:
             self.formats = [_format_of_one_file(arguments)]
@@ -101,7 +101,7 @@ class Destination:
         if self._leaves_own_json and output_format == "json" and existing_id == self._input_ids[index]:
             console.say(f"wavo: {path} is the input, and is left as it is")
             return True
-        overwrite = self._overwrite and existing_id not in self._input_id_set
+        overwrite = self._overwrite and existing_id not in self._input_id_set  # an input always gets a backup
         try:
             self._style.write(transcript, path, output_format, overwrite)
         except wavo.OutputError as error:
@@ -144,7 +144,7 @@ def distinct_stems(files: Sequence[str], folder: Path, formats: Sequence[str], m
     input_paths = list(map(_canonical_path, files))
     inputs = set(input_paths)
     outputs: set[str] = set()
-    last_numbers: dict[str, int] = {}  # so that no name is tried twice
+    last_numbers: dict[str, int] = {}  # the last number tried for each stem, so that no name is tried twice
     stems = []
     for name, own_path in zip(files, input_paths, strict=True):
         stem = "stdin" if name == "-" else Path(name).stem
@@ -152,6 +152,7 @@ def distinct_stems(files: Sequence[str], folder: Path, formats: Sequence[str], m
             number = last_numbers[stem.casefold()] = last_numbers.get(stem.casefold(), 0) + 1
             candidate = stem if number == 1 else f"{stem}-{number}"
             wanted = {_canonical_path(folder / f"{candidate}.{extension}") for extension in formats}
+            # When talk.json is rendered, an output of that same path is no reason to rename the others.
             must_not_be_inputs = wanted - {own_path} if may_be_own_input else wanted
             if outputs.isdisjoint(wanted) and inputs.isdisjoint(must_not_be_inputs):
                 break

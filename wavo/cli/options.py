@@ -18,7 +18,7 @@ from wavo.cli.terminal.streams import utf8
 from wavo.fs import open_text
 
 SAMPLE = str(resources.files("wavo.assets") / "sample.wav")  # the bundled recording on which commands try a model
-_LARGEST_FILE = 8 * 2**20  # bytes of key terms
+_LARGEST_FILE = 8 * 2**20  # bytes, for a file of key terms
 _BULLET = re.compile(r"^(?:[-*•]|\d+[.)])\s+")
 _QUOTED = re.compile(r'^["“](.*)["”]$')
 
@@ -41,7 +41,7 @@ def add_speech_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--language", help=languages)
     tasks = "translate writes English, with Whisper (default: transcribe)"
     parser.add_argument("--task", type=str.lower, choices=("transcribe", "translate"), default="transcribe", help=tasks)
-    parser.set_defaults(initial_prompt=None)  # `bench` has no such option
+    parser.set_defaults(initial_prompt=None)  # `wants_whisper` reads it, but `bench` has no --initial-prompt
     add_device_arguments(parser)
     group = parser.add_argument_group("for scripts written for openai-whisper")
     group.add_argument("--fp16", action="store_true", help="has no effect, with True or False or alone")
@@ -61,12 +61,12 @@ def wants_whisper(arguments: argparse.Namespace) -> bool:
 def log_level(arguments: argparse.Namespace) -> int:
     if arguments.verbose:
         return logging.DEBUG
-    return logging.INFO if arguments.device in ("auto", "auto-gpu") else logging.WARNING
+    return logging.INFO if arguments.device in ("auto", "auto-gpu") else logging.WARNING  # INFO names the chosen device
 
 
 @contextlib.contextmanager
 def loaded(arguments: argparse.Namespace, load: Callable[[], M]) -> Iterator[M]:
-    """Loads a model and shows the library's log, which names the chosen device and, at the end, the memory used."""
+    """Loads a model for the block, and shows the library's log meanwhile. With -v, adds load time and peak memory."""
     logging.getLogger("wavo.choice").setLevel(logging.INFO)  # the choice of model is reported whatever the device
     with console.showing_log(log_level(arguments)):
         began = time.perf_counter()

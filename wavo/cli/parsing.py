@@ -76,8 +76,8 @@ def _parse_command(name: str, words: list[str]) -> argparse.Namespace:
 
     end = words.index("--") if "--" in words else len(words)
     options, switches = _normalise_whisper_spellings(words[:end])
-    literals = words[end:]
-    # argparse loses `--` when options and files may be mixed.
+    literals = words[end:]  # `--` and the words after it, none of which is an option
+    # The intermixed parser lets options come between files, but it loses a `--`.
     parse_known = parser.parse_known_args if literals else parser.parse_known_intermixed_args
     arguments, unknown = parse_known(options + literals)
     # argparse mistakes an unknown option for a file if its value has a space in it.
@@ -93,10 +93,10 @@ def _parse_command(name: str, words: list[str]) -> argparse.Namespace:
 
 
 def _expand_wildcards(pattern: str) -> list[str]:
-    """The files that match a pattern of * and ?. One that matches nothing is kept, to be reported as a missing file."""
+    """The files that match a pattern of * and ?, in which [ is literal. If none does, the pattern itself is kept."""
     if pattern == "-" or os.path.lexists(pattern):
         return [pattern]
-    return sorted(glob.glob(pattern.replace("[", "[[]"))) or [pattern]  # noqa: PTH207 (Path.glob needs a relative one)
+    return sorted(glob.glob(pattern.replace("[", "[[]"))) or [pattern]  # noqa: PTH207 (Path.glob takes no absolute path)
 
 
 def _suggestion(words: list[str]) -> str:
@@ -105,7 +105,7 @@ def _suggestion(words: list[str]) -> str:
     later_command = next((word for word in words if word in COMMANDS), None)
     if first.startswith("-") and later_command:
         meant = [later_command, *words]
-        del meant[meant.index(later_command, 1)]
+        del meant[meant.index(later_command, 1)]  # so that the command has moved in front of its options
     elif nearest and not _looks_like_a_file(first):
         meant = [nearest[0], *words[1:]]
     elif any(map(_looks_like_a_file, words if first.startswith("-") else [first])):
@@ -120,7 +120,7 @@ def _looks_like_a_file(word: str) -> bool:
 
 
 def _normalise_whisper_spellings(words: list[str]) -> tuple[list[str], dict[str, bool]]:
-    """Returns the words with `--a_b` as `--a-b` and no True or False after a switch, and the values of the switches."""
+    """Respells `--a_b` as `--a-b`, and removes any True or False after a switch. Also returns each switch's value."""
     kept: list[str] = []
     switches: dict[str, bool] = {}
     for previous, word in zip(["", *words], words, strict=False):

@@ -48,5 +48,5 @@ def _only_prints(arguments: argparse.Namespace) -> bool:
     """Whether the command is pointless without stdout: it writes no file, and its exit status reports no check."""
     options = vars(arguments)
     names_a_file = any(options.get(name) for name in ("output_dir", "output", "save"))
-    may_write_files = set(options.get("output_format") or ()) - {"txt"}
+    may_write_files = set(options.get("output_format") or ()) - {"txt"}  # plain text alone is sure to go to stdout
     return not (names_a_file or may_write_files or arguments.command == "doctor")

@@ -12,8 +12,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from wavo.serve.refusal import RefusalError, quoted
 from wavo.serve.settings import Access
 
-_KEY_PROTOCOL = "openai-insecure-api-key."  # a browser can put no header on a WebSocket
-_OPEN_PATHS = re.compile(r"/|/health|/static/.*")
+_KEY_PROTOCOL = "openai-insecure-api-key."  # a browser's WebSocket has no headers, so a subprotocol holds the key
+_OPEN_PATHS = re.compile(r"/|/health|/static/.*")  # these need no key
 
 
 def is_loopback(host: str) -> bool:
@@ -44,7 +44,7 @@ class Guard:
             await self._app(scope, receive, send)
 
     def _check_site(self, connection: HTTPConnection) -> None:
-        """Checks Host and Origin. By DNS rebinding, another site could otherwise pass for the server's own page."""
+        """Checks Origin, and Host too: by DNS rebinding, another site could otherwise pass for the server's own."""
         authority = connection.headers.get("host", "").lower()
         origin = connection.headers.get("origin")
         host = host_name(authority)

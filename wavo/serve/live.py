@@ -22,7 +22,7 @@ from wavo.serve.service import Service, check_keyterm_count
 T = TypeVar("T")
 Samples = NDArray[np.float32]  # [frames, channels]
 
-LARGEST_MESSAGE = 21 << 20  # OpenAI's 15 MiB of audio, in base64
+LARGEST_MESSAGE = 21 << 20  # bytes: enough for OpenAI's limit of 15 MiB of audio, once it is in base64
 UTTERANCE_PAUSE = 1.0  # seconds of silence that end a phrase when the client itself marks the end of speech
 _RENEWAL_PER_SECOND = 10  # seconds of idle timeout that each second of audio renews
 _SAMPLE_BYTES = {"PCM_U8": 1, "PCM_16": 2, "PCM_24": 3, "PCM_32": 4, "ULAW": 1, "ALAW": 1}  # by libsndfile's names
@@ -31,7 +31,7 @@ _POLICY_VIOLATION, _SERVICE_RESTART = 1008, 1012  # WebSocket close codes
 
 @dataclass(frozen=True)
 class Encoding:
-    subtype: str
+    subtype: str  # the type of a sample: a key of `_SAMPLE_BYTES`
     rate: int
     channels: int = 1
 
@@ -41,7 +41,7 @@ class Decoder:
 
     def __init__(self, encoding: Encoding) -> None:
         self.encoding = encoding
-        self._rest = b""
+        self._rest = b""  # the bytes of an incomplete last sample, kept for the next message
 
     def decode(self, data: bytes) -> Samples:
         data = self._rest + data
@@ -73,7 +73,7 @@ class LiveClient:
 
 
 class LiveStream:
-    """A `wavo.Stream` that does not hold up the event loop. Dropping it ends it."""
+    """A `wavo.Stream` that does not hold up the event loop. It needs no closing: dropping it is enough."""
 
     def __init__(
         self, client: LiveClient, served: Served, model: wavo.Transcriber, stream: wavo.Stream, rate: int
@@ -104,8 +104,8 @@ async def open_stream(
     served: Served,
     rate: int,
     keywords: Mapping[str, Any],
-    pause: float | None,
-    partials: bool = False,
+    pause: float | None,  # seconds of silence that end a phrase; None for the default
+    partials: bool = False,  # whether to give events for a phrase that is still in progress
 ) -> LiveStream:
     check_keyterm_count(keywords["keyterms"])
     model = await served.model()
@@ -156,13 +156,13 @@ class Deltas:
     """Joins segments into text that only grows, as every streaming protocol needs."""
 
     def __init__(self, language: str) -> None:
-        self.language = language  # until a segment gives its own
+        self.language = language  # a default, which each segment replaces with its own
         self.text = ""
 
     def add(self, segment: wavo.Segment) -> str:
         """Appends a segment and returns the delta: its text, after a space if the language uses spaces."""
         self.language = segment.language
-        last = replace(segment, text=self.text[-1:])
+        last = replace(segment, text=self.text[-1:])  # the last character so far, on which the spacing may depend
         joined = wavo.Transcript(segments=[last, segment], duration=0, language=self.language).text
         delta = joined[len(last.text) :]
         self.text += delta

@@ -17,7 +17,7 @@ from wavo.serve.refusal import RefusalError, quoted
 _OPENAI_NAMES = re.compile(
     r"whisper-1|gpt-realtime-whisper|gpt(-live|-4o|-4o-mini)?-transcribe(-diarize)?(-\d{4}-\d\d-\d\d)?"
 )
-_UNSPECIFIED = ("auto", "und")  # in place of a language
+_UNSPECIFIED = ("auto", "und")  # what a client may send in place of a language; "und" is ISO 639 for undetermined
 _RELOAD_PAUSE_SECONDS = 5
 _LONGEST_WAIT_SECONDS = 30  # for a model that is recovering
 _WARM_UP_CHUNKS = 48  # enough for a GPU to use its kernels for large batches
@@ -33,10 +33,10 @@ class Served:
         self._model = self._load_and_warm_up()
         self.id = self._model.name
         self.language = self._model.language
-        self.languages = self._model.languages
+        self.languages = self._model.languages  # the English name of each, by its code
         self.tasks = self._model.tasks
         self.is_whisper = isinstance(self._model, wavo.Whisper)
-        self._recovery: asyncio.Task[None] | None = None
+        self._recovery: asyncio.Task[None] | None = None  # set from a failure of the device until the model works again
 
     @property
     def is_ready(self) -> bool:
@@ -49,7 +49,7 @@ class Served:
         return not self.languages or is_unspecified or bool(self._codes(languages))
 
     def fitness(self, languages: Sequence[str], task: str) -> tuple[bool, ...]:
-        """A sort key: whether the model has the task, knows any of the languages, and knows (or can detect) all."""
+        """A sort key: whether it has the task, knows any of the languages, and knows all ("auto" needs several)."""
         named = set(map(_primary_subtag, languages)) - {""}
         knows_all = all(len(self.languages) > 1 if each in _UNSPECIFIED else self._codes([each]) for each in named)
         return task in self.tasks, self.supports_any(languages), knows_all
@@ -77,13 +77,13 @@ class Served:
 
     @contextlib.contextmanager
     def using(self, model: wavo.Transcriber) -> Iterator[None]:
-        """Turns the model's errors into refusals."""
+        """Turns the model's errors into refusals, and starts a recovery if its device has failed."""
         try:
             yield
-        except wavo.AudioError as error:
+        except wavo.AudioError as error:  # its message begins with the file's name, which is left out
             raise RefusalError(400, str(error).partition(": ")[2], param="file", code="invalid_audio") from None
         except wavo.WavoError as error:
-            if self._recovery or model is not self._model:
+            if self._recovery or model is not self._model:  # another request has already met this failure
                 raise self._unavailable() from None
             if isinstance(error, wavo.UsageError):
                 raise RefusalError(400, str(error)) from None
@@ -136,7 +136,7 @@ def _primary_subtag(language: str) -> str:
 
 
 def find(models: Sequence[Served], name: object, languages: Sequence[str] = (), task: str = "transcribe") -> Served:
-    """The served model with this id, or the first of the fittest for no name or one of OpenAI's. It loads nothing."""
+    """The served model whose id is `name`. For no name, or an OpenAI model's, it is the first that suits best."""
     if found := next((served for served in models if served.id == name), None):
         return found
     if not name or _OPENAI_NAMES.fullmatch(str(name)):
@@ -149,15 +149,15 @@ def _warm_up(model: wavo.Transcriber) -> None:
     """Runs a model in each way that a client can, so that no client has to wait for kernels to compile."""
     sample = resources.files("wavo.assets") / "sample.wav"
     with sample.open("rb") as file:
-        speech, rate = soundfile.read(file, dtype="float32", frames=16000)
+        speech, rate = soundfile.read(file, dtype="float32", frames=16000)  # one second
     for keyterms in ([], ["wavo"]):
         model.transcribe(speech, sample_rate=rate, keyterms=keyterms)
-        stream = model.stream(sample_rate=24000, keyterms=keyterms)
+        stream = model.stream(sample_rate=24000, keyterms=keyterms)  # the Realtime API's rate, so it is resampled
         stream.feed(speech)
-        model.transcribe(speech, sample_rate=rate, keyterms=keyterms)  # beside a stream, it is encoded in parts
-        stream.feed(np.pad(speech, (2 * rate, 0)))  # a second phrase has the first as its prompt
+        model.transcribe(speech, sample_rate=rate, keyterms=keyterms)  # with a stream open, this is encoded in parts
+        stream.feed(np.pad(speech, (2 * rate, 0)))  # after 2 s of silence, a second phrase, prompted by the first
         stream.finish()
     if model.device != "cpu":
-        for beam_size in (1, None):
-            clips = [speech[-rate // 10 :]] * _WARM_UP_CHUNKS
+        for beam_size in (1, None):  # greedy, and the default
+            clips = [speech[-rate // 10 :]] * _WARM_UP_CHUNKS  # a tenth of a second each
             model.transcribe_many(clips, sample_rate=rate, vad=False, beam_size=beam_size)

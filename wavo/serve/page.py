@@ -25,7 +25,7 @@ _FILES = {path.name: path for path in Path(__file__).with_name("static").iterdir
 class _LiveSettings(Struct):
     model: str | None = None
     rate: Annotated[int, Meta(ge=8000, le=384_000)] = 16000
-    keywords: list[str] | None = None
+    keywords: list[str] | None = None  # key terms
 
 
 async def file(request: Request) -> Response:
@@ -55,7 +55,7 @@ async def transcribe(service: Service, form: Form) -> Response:
 
 
 async def render(service: Service, form: Form) -> Response:
-    """Formats a transcript that the user may have corrected. Reading it gives the corrected text its word times."""
+    """Formats a JSON transcript that the user may have corrected. `read_transcript` times the corrected words."""
 
     def rendered() -> str:
         return wavo.format_transcript(wavo.read_transcript(form.file), form.text("format"))
@@ -71,7 +71,7 @@ async def listen(service: Service, websocket: WebSocket) -> None:
 
 
 async def _caption(socket: Socket) -> None:
-    """Captions the page's audio. The page sends its settings, new audio after each reply, and finally text to stop."""
+    """Captions live audio. The page sends its settings, more audio after each reply, and a text message to end."""
     live = None
     try:
         settings = checked(json_object(str(await socket.receive())), _LiveSettings)
@@ -80,7 +80,7 @@ async def _caption(socket: Socket) -> None:
         keywords = served.keywords(settings.keywords or [])
         rate = decoder.encoding.rate
         live = await open_stream(socket.client, served, rate, keywords, pause=None, partials=True)
-        await socket.send({"events": []})
+        await socket.send({"events": []})  # the first reply, which tells the page to start sending audio
         while isinstance(message := await socket.receive(), bytes):
             await socket.send({"events": list(map(asdict, await live.feed(decoder.decode(message))))})
         await _finish(socket, live)

@@ -1,4 +1,4 @@
-"""WebSocket /v1/realtime, for transcription: its events, and the items that they make of the audio."""
+"""WebSocket /v1/realtime, OpenAI's Realtime API for transcription. Each turn of speech becomes an item."""
 
 import base64
 import contextlib
@@ -109,9 +109,9 @@ class _Item:
     """A conversation item: one turn of speech, or the audio of one commit."""
 
     id: str
-    start: float
+    start: float  # seconds into all of the client's audio
     deltas: Deltas
-    is_detected: bool  # by VAD, so the client has been sent `speech_started`
+    is_detected: bool  # whether the VAD began it, in which case the client has been sent `speech_started`
 
 
 class _Turns:
@@ -122,15 +122,15 @@ class _Turns:
         self._send = functools.partial(_send, socket)
         self.session = session
         self._live: LiveStream | None = None
-        self._opened_for = session  # the settings of `_live`
+        self._opened_for = session  # the settings with which `_live` was opened
         self._decoder = Decoder(session.encoding)
-        self._unfed: Samples = np.zeros((0, 1), np.float32)
-        self._item: _Item | None = None
-        self._previous_id: str | None = None
-        self._emptied_at = 0.0  # when the buffer was last committed or cleared
+        self._unfed: Samples = np.zeros((0, 1), np.float32)  # audio that is waiting to fill a block
+        self._item: _Item | None = None  # the item in progress
+        self._previous_id: str | None = None  # of the last completed item
+        self._emptied_at = 0.0  # seconds into the client's audio at which its buffer was last committed or cleared
 
     async def update(self, session: Session) -> None:
-        """Changes the settings. Earlier audio keeps the old ones, as does the current phrase if the format stays."""
+        """Changes the settings from the next phrase on. A change of audio format ends the current phrase at once."""
         if session != self.session:
             await self._open(session)  # only to see whether the model refuses the key terms
             if session.encoding != self.session.encoding:
@@ -152,7 +152,7 @@ class _Turns:
         await self._complete(self._item or self._begin(self._emptied_at, is_detected=False), phrases)
 
     async def clear(self) -> None:
-        self._client.add_audio(len(self._unfed) / self.session.encoding.rate)
+        self._client.add_audio(len(self._unfed) / self.session.encoding.rate)  # discarded audio still counts as time
         self._live = None
         self._unfed = self._unfed[:0]
         self._decoder = Decoder(self.session.encoding)
@@ -204,7 +204,7 @@ class _Turns:
             return
         item = self._item or self._begin(self._emptied_at, is_detected=False)
         if self.session.silence_ms and (not self._live or self._live.stream.phrase_start is None):
-            await self._complete(item, phrases)
+            await self._complete(item, phrases)  # the server detects the turns, and nobody is speaking now
         else:
             await self._send_deltas(item, phrases)
 

@@ -15,7 +15,7 @@ _FORMATS = {
     "audio/pcmu": Encoding("ULAW", 8000),
     "audio/pcma": Encoding("ALAW", 8000),
 }
-_SILENCE_MS = 500
+_SILENCE_MS = 500  # by default, the silence that ends a turn of speech
 _SHORTEST_SILENCE_MS = 100
 
 
@@ -28,7 +28,7 @@ class _Transcription(Struct):
     model: str | UnsetType | None = UNSET
     language: str | UnsetType | None = UNSET
     languages: list[str] | UnsetType | None = UNSET
-    keywords: list[str] | UnsetType | None = UNSET
+    keywords: list[str] | UnsetType | None = UNSET  # OpenAI's name for key terms
     prompt: str | None = None
 
 
@@ -61,10 +61,10 @@ class Session:
     keyterms: tuple[str, ...] = ()
     languages: tuple[str, ...] = ()
     prompt: str = ""
-    silence_ms: int | None = _SILENCE_MS  # the silence that ends a turn; None if the client commits each turn
+    silence_ms: int | None = _SILENCE_MS  # the silence that ends a turn; None if the client marks each end itself
 
     @property
-    def keywords(self) -> dict[str, Any]:
+    def keywords(self) -> dict[str, Any]:  # the keyword arguments of `Transcriber.stream`
         return self.served.keywords(self.keyterms, self.languages, self.prompt)
 
     def updated(self, changes: SessionChanges, loaded: Sequence[Served]) -> "Session":
@@ -79,7 +79,7 @@ class Session:
 
     def described(self) -> dict[str, Any]:
         kind = next(name for name, each in _FORMATS.items() if each.subtype == self.encoding.subtype)
-        detection = {"type": "server_vad", "threshold": 0.5, "prefix_padding_ms": 550}
+        detection = {"type": "server_vad", "threshold": 0.5, "prefix_padding_ms": 550}  # the VAD's fixed values
         language = self.keywords["language"] or self.served.language
         audio = {
             "format": {"type": kind} | ({"rate": self.encoding.rate} if kind == "audio/pcm" else {}),
@@ -94,10 +94,10 @@ class Session:
         if wanted.language is not UNSET or wanted.languages is not UNSET:
             named = [wanted.language or "", *(wanted.languages or ())]
             languages = tuple(filter(None, named))
-        candidates = [self.served, *loaded] if wanted.model is UNSET else loaded
+        candidates = [self.served, *loaded] if wanted.model is UNSET else loaded  # a tie keeps the current model
         served = models.find(candidates, wanted.model or "", languages)
         keyterms = self.keyterms if wanted.keywords is UNSET else tuple(wanted.keywords or ())
-        served.keywords(keyterms, languages)  # refuses a language that the model lacks
+        served.keywords(keyterms, languages)  # only to raise if the model lacks the language
         prompt = self.prompt if wanted.prompt is None else wanted.prompt
         return replace(self, served=served, keyterms=keyterms, languages=languages, prompt=prompt)
 

@@ -14,7 +14,7 @@ class RefusalError(Exception):
     def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
-        self._param = param
+        self._param = param  # the name of the request's field that is at fault
         self.code = code or ("invalid_value" if status == 400 else None)
 
     @property
@@ -32,7 +32,7 @@ class RefusalError(Exception):
 
 def quoted(value: object) -> str:
     """A client's value, short and safe to send back."""
-    return f"{value!a:.60}"
+    return f"{value!a:.60}"  # its repr in ASCII, cut to 60 characters
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -50,6 +50,6 @@ def checked(values: dict[str, Any], shape: type[T]) -> T:
     try:
         return msgspec.convert(values, shape)
     except (msgspec.ValidationError, UnicodeError) as error:
-        fault, _, place = str(error).removesuffix("`").rpartition(" - at `$.")
+        fault, _, place = str(error).removesuffix("`").rpartition(" - at `$.")  # msgspec says: FAULT - at `$.PLACE`
         message = f"{place}: {fault:.100}" if fault else f"{error!s:.100}"  # msgspec may quote a long value
         raise RefusalError(400, message, param=place if fault else None) from None

@@ -43,9 +43,9 @@ class _WatchedConnection(H11Protocol):
 
     def _check(self, previous_state: object) -> None:
         """Aborts if nothing has moved since the last check. The checks go on after an upgrade to a WebSocket."""
-        unsent = self.transport.get_write_buffer_size()
+        unsent = self.transport.get_write_buffer_size()  # bytes; below, `cycle` is uvicorn's latest request
         is_idle = self.transport.get_protocol() is self and (not self.cycle or self.cycle.response_complete)
-        state = (self.cycle, unsent) if unsent or is_idle else None
+        state = (self.cycle, unsent) if unsent or is_idle else None  # None if there is nothing to watch for
         if state and state == previous_state:
             self.transport.abort()
         elif unsent or not self.transport.is_closing():
@@ -111,7 +111,7 @@ def listen(host: str, port: int) -> socket.socket:
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # prefers IPv4
         listener = socket.create_server(address[:2], family=family)
     except (OSError, UnicodeError) as error:
-        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]  # drops the address that Python appends
         raise wavo.WavoError(f"cannot listen on {host}, port {port}: {cause}") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio sets it only on sockets of its own
     return listener
@@ -144,7 +144,7 @@ class Server(uvicorn.Server):
         self._on_ready = on_ready
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        limits = self._service.limits  # each client may block a thread
+        limits = self._service.limits  # every client may block a thread, so the pool has one for each, and a spare
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(limits.live + limits.requests + 1))
         await super().startup(sockets)
         if self._wyoming_socket:
@@ -159,6 +159,6 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        if self.should_exit:
-            os._exit(130)  # a second signal. Nothing needs saving, and uvicorn would blame an exception on a request
+        if self.should_exit:  # this is a second signal, and nothing needs saving
+            os._exit(130)  # not an exception, which uvicorn would report as the failure of a request
         self.should_exit = True

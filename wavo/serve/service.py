@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 MOST_KEYTERMS = 2000
 _GRACE_SECONDS = 3.0  # for a user to finish a spoken command once the server is stopping
-_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)  # of the histogram of request times
+_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)  # seconds, for the histogram of request times
 
 
 class _Metrics:
@@ -46,16 +46,16 @@ class _Gate:
 
     def __init__(self, capacity: int, subject: str, metrics: _Metrics) -> None:
         self._capacity = capacity
-        self._subject = subject
+        self._subject = subject  # what is being limited, as a refusal words it: "uploads", for example
         self._metrics = metrics
         self._admitted = 0
         self._is_empty = asyncio.Event()
         self._is_empty.set()
-        self.is_closed = False
+        self.is_closed = False  # set once the server is stopping
 
     @contextlib.contextmanager
     def admitted(self, protocol: str) -> Iterator[None]:
-        outcome = "cancelled"
+        outcome = "cancelled"  # the metric's label, unless the block ends normally or in a refusal
         try:
             with self._slot(), self._metrics.running.labels(protocol).track_inprogress():  # noqa: SIM117
                 with self._metrics.seconds.labels(protocol).time():
@@ -91,9 +91,9 @@ class IdleTimeout:
     """A time allowance that waiting uses up and traffic renews, so that a trickle times out just as silence does."""
 
     def __init__(self, seconds: float) -> None:
-        self._limit = self._remaining = seconds
-        self._timeout: asyncio.Timeout | None = None
-        self._is_ending = False
+        self._limit = self._remaining = seconds  # the allowance starts full, and never grows beyond that
+        self._timeout: asyncio.Timeout | None = None  # that of the wait in progress, if there is one
+        self._is_ending = False  # whether the server is stopping, after which traffic renews nothing
 
     def renew(self, seconds: float) -> None:
         if not self._is_ending:

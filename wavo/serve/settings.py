@@ -7,7 +7,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     upload_bytes: int
-    audio_seconds: float  # of one recording, or of one live connection
+    audio_seconds: float  # the longest recording, and the most audio on one live connection
     requests: int  # concurrent uploads
     live: int  # concurrent live streams
     timeout: float  # seconds that a client may keep the server waiting
@@ -17,4 +17,4 @@ class Limits:
 class Access:
     api_key: str | None
     hosts: Sequence[str]  # names by which clients may call the server, besides its own addresses
-    origins: Sequence[str]  # of web pages that may call it, besides its own
+    origins: Sequence[str]  # the origins of other web pages that may call it, besides the server's own page

@@ -40,6 +40,7 @@ async def answer(service: Service, form: Form, task: str = "transcribe") -> Resp
         def on_segment(segment: wavo.Segment) -> None:
             emit({"type": "transcript.text.delta", "delta": deltas.add(segment)} if segment.text else {})
 
+        # No word times are needed. Each report of progress sends an empty event, which is a keep-alive.
         transcript = await service.transcribe(served, file, keywords, False, lambda *_: emit({}), on_segment)
         emit({"type": "transcript.text.done", "text": transcript.text, **_languages_and_notices(transcript)})
 
@@ -106,5 +107,5 @@ def _flag(form: Form, name: str) -> bool:
 def _one_of(choices: Sequence[str], subject: str, value: str) -> str:
     if value not in choices:
         message = f"{subject} must be one of {', '.join(choices)}, not {quoted(value)}"
-        raise RefusalError(400, message, param=subject.split()[-1])
+        raise RefusalError(400, message, param=subject.split()[-1])  # `subject` ends with the field's name
     return value

@@ -16,8 +16,8 @@ from starlette.types import Message, Receive, Scope, Send
 from wavo.serve.refusal import RefusalError
 from wavo.serve.service import MOST_KEYTERMS, IdleTimeout, Service
 
-_SLOWEST_BYTES_PER_SECOND = 4000
-_MOST_FIELDS = MOST_KEYTERMS + 100
+_SLOWEST_BYTES_PER_SECOND = 4000  # an upload that stays slower than this runs out of time
+_MOST_FIELDS = MOST_KEYTERMS + 100  # each key term is a field of its own
 _LARGEST_FIELD = 32 << 10  # bytes; fields stay in memory
 _HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
@@ -46,7 +46,7 @@ class Form:
         if not isinstance(upload := self._data.get("file"), UploadFile):
             message = "a file is needed, as the part `file` of multipart/form-data; with curl, -F file=@talk.wav"
             raise RefusalError(400, message, param="file", code="missing_required_parameter")
-        suffix = re.search(r"(\.[A-Za-z0-9]{1,5})?\Z", upload.filename or "")
+        suffix = re.search(r"(\.[A-Za-z0-9]{1,5})?\Z", upload.filename or "")  # the extension, or nothing
         return cast(BinaryIO, _NamedFile(upload.file, f"upload{suffix[0] if suffix else ''}"))
 
     def texts(self, name: str) -> list[str]:
@@ -141,12 +141,12 @@ class EventStream(Response):
         self._work = work
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        events: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
+        events: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()  # None means that the work has ended
         working = asyncio.create_task(self._work(events.put_nowait))
         working.add_done_callback(lambda _: events.put_nowait(None))
         try:
             if (event := await events.get()) is None:
-                working.result()
+                working.result()  # raises any refusal, while it can still set the HTTP status
             await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
             while event is not None:
                 await send({"type": "http.response.body", "body": _encoded(event), "more_body": True})

@@ -19,22 +19,22 @@ from wavo.serve.models import Served
 from wavo.serve.refusal import RefusalError, checked
 from wavo.serve.service import MOST_KEYTERMS, Service
 
-_LARGEST_PART = 16 << 20  # of an event
-_SUBTYPES = {1: "PCM_U8", 2: "PCM_16", 3: "PCM_24", 4: "PCM_32"}
+_LARGEST_PART = 16 << 20  # bytes in an event's data, and in its payload
+_SUBTYPES = {1: "PCM_U8", 2: "PCM_16", 3: "PCM_24", 4: "PCM_32"}  # libsndfile's names, by bytes in a sample
 _LINGER_SECONDS = 2
-_LONGEST_TERM = 100
+_LONGEST_TERM = 100  # characters in a key term
 
 
 class _Transcribe(Struct):
-    name: str | None = None
+    name: str | None = None  # of the model
     language: str | None = None
-    context: dict[str, Any] | None = None
-    transcript_names: list[str] | None = None
+    context: dict[str, Any] | None = None  # the client's own data, which is sent back with the transcript
+    transcript_names: list[str] | None = None  # these and the terms are hints, which are used as key terms
     transcript_terms: list[str] | None = None
 
 
 class _AudioFormat(Struct):
-    width: Annotated[int, Meta(ge=1, le=4)] | None = None
+    width: Annotated[int, Meta(ge=1, le=4)] | None = None  # bytes in a sample
     rate: Annotated[int, Meta(ge=8000, le=96000)] | None = None
     channels: Annotated[int, Meta(ge=1, le=8)] | None = None
 
@@ -168,7 +168,7 @@ def _attribution(served: Served) -> Attribution:
 
 
 def _info(loaded: Sequence[Served]) -> Info:
-    listed = [
+    listed = [  # the fields are name, attribution, installed, description, version and languages
         AsrModel(served.id, _attribution(served), True, served.id, None, list(served.languages) or [served.language])
         for served in loaded
     ]

@@ -6,8 +6,8 @@ from typing import NamedTuple
 class Command(NamedTuple):
     summary: str
     examples: list[str]
-    has_quiet: bool = False
-    module: str = ""  # by default, the one named after the command
+    has_quiet: bool = False  # whether it takes -q
+    module: str = ""  # the module that has its functions; by default, the one named after the command
 
 
 COMMANDS = {

@@ -27,19 +27,19 @@ from wavo.errors import AudioError, DeviceError, warn
 from wavo.graph.backend import Backend
 from wavo.graph.weights import Floats
 
-_CLIP_SECONDS = 30
-_SAMPLE_SECONDS = 11  # the length that published figures are for
-_SECONDS_EACH = 3.0  # spent on each measurement
-_LEAST_SHARE = 0.02  # of the time, for a kernel to be named in the short report
+_CLIP_SECONDS = 30  # the most that is used of the user's file
+_SAMPLE_SECONDS = 11  # the bundled sample is repeated to this length, which the figures in docs/performance.md use
+_SECONDS_EACH = 3.0  # roughly how long the latency is measured for, and how long one batch should take
+_LEAST_SHARE = 0.02  # without --profile, a kernel with a smaller share of the time is not listed
 
-Row = tuple[str, str]
+Row = tuple[str, str]  # a label and its value
 
 
 class _Figures(NamedTuple):
     device: str
     backend: Backend
     rows: list[Row]
-    latency: float
+    latency: float  # seconds for one pass over the clip, once warm
     throughput: float  # times real time
 
 
@@ -53,7 +53,7 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_bench(arguments: argparse.Namespace) -> None:
     clip = _clip(arguments.file) if arguments.file else np.resize(_clip(options.SAMPLE), _SAMPLE_SECONDS * SAMPLE_RATE)
-    timings: dict[str, float] = {}
+    timings: dict[str, float] = {}  # seconds, by the name of the kernel
     figures = _measure_chosen_device(arguments, clip, timings)
     rows = [("device", figures.device), *_machine_rows(figures.backend), *figures.rows]
     if figures.device != "cpu":
@@ -101,9 +101,9 @@ def _measure(arguments: argparse.Namespace, clip: Floats, timings: dict[str, flo
         one_pass = functools.partial(model.transcribe, clip, single_pass=True)
         first = _time(one_pass)
         warm = [_time(one_pass)]
-        warm += [_time(one_pass) for _ in range(min(int(_SECONDS_EACH / warm[0]), 50))]
+        warm += [_time(one_pass) for _ in range(min(int(_SECONDS_EACH / warm[0]), 50))]  # at most 50 more passes
         latency = statistics.median(warm)
-        copies = [clip] * min(max(int(_SECONDS_EACH / latency), 2), 256)
+        copies = [clip] * min(max(int(_SECONDS_EACH / latency), 2), 256)  # a batch of 2 to 256
         throughput = len(copies) * seconds / min(_time(lambda: model.transcribe_many(copies)) for _ in range(2))
         rows = [
             ("model", Path(scheduler_of(model).name).name),
@@ -114,7 +114,7 @@ def _measure(arguments: argparse.Namespace, clip: Floats, timings: dict[str, flo
             ("memory", _memory(placement.backend)),
         ]
         if timings is not None:
-            placement.backend.timings = timings
+            placement.backend.timings = timings  # the back end times its kernels while this is set
             one_pass()
         return _Figures(model.device, placement.backend, rows, latency, throughput)
 

@@ -31,7 +31,7 @@ def run_convert(arguments: argparse.Namespace) -> None:
     entry = catalog.CATALOG.get(source)
     if Path(source).is_dir():
         folder = Path(source)
-    elif entry and (repository := entry.checkpoint or entry.export):
+    elif entry and (repository := entry.checkpoint or entry.export):  # a named model has its source in one of these
         folder = download_source(repository)
     elif is_repository(source):
         folder = download_source(source)
@@ -39,8 +39,8 @@ def run_convert(arguments: argparse.Namespace) -> None:
         raise ModelError(f"{source}: not a folder, nor the name of a repository")
     model = read_source(folder, source, arguments.language)
     build = (models.SPEECH | models.TEXT)[model.architecture]
-    build(model)  # refuses now a model that could not be run later
+    build(model)  # only to raise now if wavo could not run the result
     inputs = (path for path in folder.rglob("*") if path.suffix != ".gguf")
-    overwrite = arguments.overwrite and not is_among(arguments.output, inputs)
+    overwrite = arguments.overwrite and not is_among(arguments.output, inputs)  # an input always gets a backup
     write_gguf(model, arguments.output, arguments.type, overwrite)
     console.say_progress(f"wavo: wrote {arguments.output} ({console.megabytes(arguments.output.stat().st_size)})")

@@ -46,14 +46,14 @@ def add_listen_arguments(parser: argparse.ArgumentParser) -> None:
 def run_listen(arguments: argparse.Namespace) -> None:
     if arguments.input == "-":
         audio = open(0, "rb", buffering=0, closefd=False)  # noqa: SIM115
-        is_raw = True
+        is_raw = True  # a WAV header on stdin is still recognised
     else:
         audio = arguments.input
         is_raw = arguments.rate is not None and Path(arguments.input or "").suffix.lower() in ("", ".raw", ".pcm")
     is_displayed = sys.stdout.isatty() and not arguments.json
     keywords = options.decoding_keywords(arguments)
-    seconds = 0.0
-    said = set[tuple[str, float]]()
+    seconds = 0.0  # of audio so far
+    said = set[tuple[str, float]]()  # the kind and start of each notice that has been printed
 
     def on_audio(samples: NDArray[np.float32], rate: int) -> None:
         nonlocal seconds
@@ -84,7 +84,7 @@ def run_listen(arguments: argparse.Namespace) -> None:
             pause=arguments.pause,
             **keywords,
         )
-        stack.callback(say_new_notices)
+        stack.callback(say_new_notices)  # callbacks run in reverse, so this comes after the close
         stack.callback(listener.close)
         _stop_on_signals(listener)
         display = stack.enter_context(LiveDisplay()) if is_displayed else None

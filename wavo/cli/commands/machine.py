@@ -105,7 +105,7 @@ def _check_cpu() -> int:
         faults = cpu.check_thoroughly(target)
         _report(f"{target.name} kernels: {_verdict(faults)}")
         if not faults:
-            return index
+            return index  # all the targets before this one failed
     _report("NumPy takes over, and is several times slower")
     return len(targets)
 
@@ -126,7 +126,7 @@ def _check_adapters() -> int:
     failures = 0
     for index, adapter in enumerate(adapters):
         _report(f"{index}: {adapter}, {adapter.kind}, driver {adapter.driver or 'unknown'}")
-        for portable in (True, False):
+        for portable in (True, False):  # without the GPU's optional features, and then with them
             try:
                 faults = checked.check(adapter, portable, thorough=True)
             except DeviceError as error:
@@ -141,12 +141,12 @@ def _check_adapters() -> int:
 
 def _check_models() -> int:
     console.output(f"\nModels (converted ones are kept in {cache_folder()})\n")
-    named = [installed.find(entry, name) for entry in CATALOG.values() for name in entry.types]
+    named = [installed.find(entry, name) for entry in CATALOG.values() for name in entry.types]  # None if absent
     paths = dict.fromkeys([*filter(None, named), *sorted(cache_folder().glob("models/*.gguf"))])
     failures = 0
     for path in paths:
         try:
-            _report(f"{path.name}: ok, says {_try_model(path)[:44]!r}")
+            _report(f"{path.name}: ok, says {_try_model(path)[:44]!r}")  # the start of the text is enough
         except ModelError as error:
             _report(f"FAILED: {error}; remove it, and it will be fetched or converted again")
             failures += 1
@@ -167,7 +167,7 @@ def _try_model(path: Path) -> str:
                 return text_model.chat([{"role": "user", "content": "Hello"}], max_tokens=4).text
             return text_model.generate("Once", max_tokens=4).text
     with wavo.load(path) as model, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*words may be missing")  # the sample may not be in its language
+        warnings.filterwarnings("ignore", ".*words may be missing")  # the model may not know the sample's language
         return model.transcribe(SAMPLE).text
 
 

@@ -43,13 +43,13 @@ def _languages_in_brief(languages: Sequence[str]) -> str:
 
 def _other_models() -> Iterator[tuple[str, Path]]:
     """Yields the local models that are not in the catalog, each with a name that `-m` and `rm` take."""
-    known = {name for entry in CATALOG.values() for name in (entry.repository, entry.export)}
+    known = {name for entry in CATALOG.values() for name in (entry.repository, entry.export)}  # the catalog's sources
     for path, source, tensor_type in conversions.conversions():
         if source not in known:
             yield (source if tensor_type == conversions.DEFAULT_TYPE else f"{source}:{tensor_type}"), path
     for repository in sorted(set(hf_cache.repositories()) - known):
-        here = installed.cached_models(repository)
-        yield from ((f"{repository}:{gguf_choice.choice_for(name, here)}", path) for name, path in here.items())
+        files = installed.cached_models(repository)  # paths, by file name; `choice_for` shortens a name, as to Q4_0
+        yield from ((f"{repository}:{gguf_choice.choice_for(name, files)}", path) for name, path in files.items())
 
 
 def _other_row(name: str, path: Path) -> tuple[str, ...]:
@@ -113,7 +113,7 @@ def run_info(arguments: argparse.Namespace) -> None:
         rows.append(("parts", f"{parts} files"))
     for key, value in file.metadata.items():
         prefix, found, name = key.partition(f"{file.architecture}.")
-        if found and prefix in ("", "stt."):
+        if found and prefix in ("", "stt."):  # the keys are ARCHITECTURE.NAME, or stt.ARCHITECTURE.NAME for speech
             rows.append((name, f"{value:.7g}" if isinstance(value, float) else " ".join(str(value).split())))
     console.table((name[:60], value[:200]) for name, value in rows)
     if arguments.tensors:

@@ -79,10 +79,10 @@ def run_serve(arguments: argparse.Namespace) -> None:
         if arguments.wyoming_port is not None:
             wyoming = stack.enter_context(server.listen(arguments.wyoming_host or _LOOPBACK, arguments.wyoming_port))
         stack.enter_context(console.showing_log(logging.DEBUG if arguments.verbose else logging.INFO))
-        # Problems with a recording or a form are reported to its client, so they stay out of the server's log.
+        # Warnings about a client's upload, stream, prompt or form are of no use in the server's log.
         warnings.filterwarnings("ignore", r"(upload\S*|the stream): |the prompt ", wavo.WavoWarning)
         logging.getLogger("python_multipart").addHandler(logging.NullHandler())
-        device = "auto-gpu" if arguments.device == "auto" else arguments.device  # to warm up on the GPU, if any
+        device = "auto-gpu" if arguments.device == "auto" else arguments.device  # auto-gpu waits for the GPU to open
         loaded = []
         for name in arguments.model or [None]:
             served = models.Served(functools.partial(wavo.load, name, device, threads=arguments.threads))

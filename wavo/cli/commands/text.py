@@ -25,10 +25,10 @@ def run_generate(arguments: argparse.Namespace) -> None:
         raise wavo.UsageError(_NO_PROMPT)
     with _load(arguments) as model:
         piped = streams.read_piped_text(model.max_prompt_characters) if is_piped else ""
-        if arguments.prompt is None and not piped:  # it was only a line end
+        if arguments.prompt is None and not piped:  # stdin held only a line end
             raise wavo.UsageError(_NO_PROMPT)
         prompt = arguments.prompt or ""
-        needs_line_break = piped and prompt[-1:].strip()
+        needs_line_break = piped and prompt and not prompt[-1].isspace()
         prompt += "\n" + piped if needs_line_break else piped
         messages = [{"role": "user", "content": prompt}]
         completion = _complete(model, messages if arguments.chat else prompt, arguments)
@@ -49,10 +49,10 @@ def run_chat(arguments: argparse.Namespace) -> None:
     streams.require_stdin()
     turns: list[dict[str, str]] = []
     with _load(arguments) as model:
-        _complete(model, "a", arguments)  # never run; this only refuses bad options before anything is typed
+        _complete(model, "a", arguments)  # raises now for bad options; a completion runs only once it is read
         limit = model.max_prompt_characters
         for line in _typed_lines() if sys.stdin.isatty() else streams.piped_lines(limit):
-            # A line that `piped_lines` cut short is not stripped, so that it is still refused as too long.
+            # Only the start of an overlong line is read. Stripped, it might fit the limit and pass for the whole.
             content = line if len(line.rstrip("\r\n")) > limit else line.strip()
             if not content:
                 continue
@@ -73,11 +73,11 @@ def _fit_context(
 ) -> tuple[list[dict[str, str]], wavo.Completion]:
     """Returns the turns that fit the context, after dropping the oldest exchanges, and their completion."""
     system = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    with contextlib.suppress(wavo.UsageError):
+    with contextlib.suppress(wavo.UsageError):  # raised if the prompt is too long
         return turns, _complete(model, system + turns, arguments)
-    alone = _complete(model, system + turns[-1:], arguments)  # if this is refused, nothing is forgotten
+    alone = _complete(model, system + turns[-1:], arguments)  # if even this fails, the caller keeps its old turns
     console.say("wavo: the context is full; forgetting the oldest messages")
-    for first in range(2, len(turns) - 1, 2):
+    for first in range(2, len(turns) - 1, 2):  # an exchange is two turns: the user's and the reply
         with contextlib.suppress(wavo.UsageError):
             return turns[first:], _complete(model, system + turns[first:], arguments)
     return turns[-1:], alone

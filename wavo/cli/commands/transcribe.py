@@ -18,7 +18,7 @@ from wavo.saving import transcribe_and_save, unfinished
 if TYPE_CHECKING:
     from wavo.cli.terminal.progress_bar import ProgressBar
 
-_CHECKPOINTS = ".wavo-checkpoints"
+_CHECKPOINTS = ".wavo-checkpoints"  # a folder among the outputs, from which a stopped recording is resumed
 
 
 def add_transcribe_arguments(parser: argparse.ArgumentParser) -> None:
@@ -96,9 +96,9 @@ class _Results:
         self._destination = destination
         self._bar = bar
         self._has_text = False  # whether the current recording has given a segment
-        self._seconds_done = 0.0  # of the current recording
-        self._last_saved = -1
-        self.seconds = 0.0  # of the finished recordings
+        self._seconds_done = 0.0  # audio transcribed so far in the current recording
+        self._last_saved = -1  # the index last given to `save`, which is called again if Ctrl-C interrupts it
+        self.seconds = 0.0  # of audio in the finished recordings
 
     def on_progress(self, done: float, total: float | None) -> None:
         self._seconds_done = done
@@ -129,6 +129,7 @@ class _Results:
         return is_saved and not error
 
     def on_stop(self, index: int, segments: list[wavo.Segment]) -> None:
+        """Saves a partial transcript of the recording that Ctrl-C or a fault has stopped."""
         name = self._files[index]
         self._destination.finish(index, unfinished(segments, None if name == "-" else name))
 

@@ -27,7 +27,7 @@ def run_tune(arguments: argparse.Namespace) -> None:
     is_text = arguments.model and open_model(arguments.model).architecture in models.TEXT
     if is_automatic(arguments.device) and hardware_adapter():
         arguments.device = "gpu"  # even if it is known to be slower than the CPU
-    if is_automatic(arguments.device) or arguments.device == "cpu":
+    if is_automatic(arguments.device) or arguments.device == "cpu":  # a device that is still automatic has no GPU
         console.output("Nothing to tune: wavo runs on the CPU here, whose kernels are already made for it.\n")
         console.output("`--device` names an adapter from `wavo devices`, a software one too.\n")
         return
@@ -58,5 +58,6 @@ def _warmed_up_model(arguments: argparse.Namespace, is_text: bool) -> Iterator["
 
 
 def _row(finding: Finding) -> tuple[str, str, str]:
+    """A tunable size's name, its chosen value, and each candidate's relative time. A wrong one failed its check."""
     times = (f"{value}: {ratio:.2f}{' but wrong' * (value in finding.wrong)}" for value, ratio in finding.times.items())
     return finding.name.replace("_", " "), str(getattr(finding.tuning, finding.name)), ", ".join(times)

@@ -73,8 +73,8 @@ def output(text: str) -> None:
     if text:
         with overlay():
             print(_printable(text), end="", flush=True)
-        is_ending_anyway = sys.exception() is not None  # and that cause, such as Ctrl-C, decides the status
-        if stops_without_stdout and streams.stdout_failure() and not is_ending_anyway:
+        # If an exception such as Ctrl-C is already ending the command, it must be left to decide the exit status.
+        if stops_without_stdout and streams.stdout_failure() and sys.exception() is None:
             raise StdoutLostError
 
 
@@ -110,7 +110,7 @@ def peak_memory(with_workers: bool = False) -> str:
 
     scopes = [resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN] if with_workers else [resource.RUSAGE_SELF]
     peak = max(resource.getrusage(scope).ru_maxrss for scope in scopes)
-    return megabytes(peak * (1 if sys.platform == "darwin" else 1024))
+    return megabytes(peak * (1 if sys.platform == "darwin" else 1024))  # macOS counts in bytes, and the others in KiB
 
 
 def say_notices(name: str, notices: Iterable[wavo.Notice]) -> None:
@@ -120,7 +120,7 @@ def say_notices(name: str, notices: Iterable[wavo.Notice]) -> None:
 
 
 def _advice(notice: wavo.Notice) -> str:
-    """The notice's remedy, in the command line's words."""
+    """The notice's remedy (keyword arguments of `transcribe` that may help), worded as command-line flags."""
     match notice.remedy:
         case {"track": _}:
             return "; --track N picks another"

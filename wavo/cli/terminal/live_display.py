@@ -18,17 +18,17 @@ from wavo.cli.terminal import console
 
 _DIM, _PLAIN, _ERASE_BELOW = "\x1b[2m", "\x1b[0m", "\x1b[J"
 _METER_CELLS = 10
-_METER_DECIBELS = 60
-_METER_SECONDS = 0.08
+_METER_DECIBELS = 60  # the meter's range: it is empty this far below full scale
+_METER_SECONDS = 0.08  # between updates of the meter
 
 
 class LiveDisplay:
-    """Draws with the cursor resting at the start of the redrawn part, so that a resize cannot upset a line count."""
+    """Leaves the cursor at the top of what it draws, so that erasing below it works even after a window is resized."""
 
     def __init__(self) -> None:
-        self._partial = ""
-        self._peak = 0.0
-        self._cells = 0
+        self._partial = ""  # the text of the phrase in progress
+        self._peak = 0.0  # the largest amplitude since the meter was last updated; 1 is full scale
+        self._lit_cells = 0
         self._metered_at = 0.0
 
     def __enter__(self) -> Self:
@@ -44,8 +44,9 @@ class LiveDisplay:
     def show_level(self, samples: NDArray[np.float32]) -> None:
         self._peak = max(self._peak, float(abs(samples - samples.mean(axis=0)).max()))
         if time.monotonic() - self._metered_at > _METER_SECONDS:
-            fill = 1 + 20 * math.log10(max(self._peak, 1e-6)) / _METER_DECIBELS
-            self._cells = min(max(int(fill * _METER_CELLS), 0), _METER_CELLS)  # full only when it clips
+            decibels = 20 * math.log10(max(self._peak, 1e-6))  # 0 at full scale, and negative below it
+            fill = 1 + decibels / _METER_DECIBELS
+            self._lit_cells = min(max(int(fill * _METER_CELLS), 0), _METER_CELLS)  # full only when the audio clips
             self._peak = 0.0
             self._metered_at = time.monotonic()
             self._draw()
@@ -65,20 +66,20 @@ class LiveDisplay:
 
     def _draw(self) -> None:
         columns, rows = shutil.get_terminal_size()
-        meter = ("▮" * self._cells + "▯" * (_METER_CELLS - self._cells))[: max(columns - 1, 1)]
-        phrase = _wrapped(self._partial, columns)[-max(rows - 2, 1) :]
+        meter = ("▮" * self._lit_cells + "▯" * (_METER_CELLS - self._lit_cells))[: max(columns - 1, 1)]
+        phrase = _wrapped(self._partial, columns)[-max(rows - 2, 1) :]  # as many last lines as fit the window
         lines = [*(_DIM + line + _PLAIN for line in phrase), meter]
         cursor_up = f"\x1b[{len(phrase)}A" if phrase else ""
         print("\r" + _ERASE_BELOW + "\r\n".join(lines) + "\r" + cursor_up, end="", flush=True)
 
 
 def _wrapped(text: str, columns: int) -> list[str]:
-    """Wraps text into lines, at spaces where it can. The last column stays free, since terminals differ there."""
+    """Wraps text into lines, at spaces if it can. The last column stays free, as some terminals wrap on it."""
     lines, line = [], ""
     for character in text:
         if line and wcswidth(line + character) >= columns:
-            head, tail = line.rsplit(" ", 1) if " " in line and character != " " else (line, "")
-            lines.append(head)
-            line = tail
+            moves_word = " " in line and character != " "  # whether an unfinished word moves to the next line
+            full_line, line = line.rsplit(" ", 1) if moves_word else (line, "")
+            lines.append(full_line)
         line = (line + character).lstrip()
     return [*lines, line] if line else lines

@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from wavo.cli.terminal import console
 
-_WARM_UP_SECONDS = 3.0
+_WARM_UP_SECONDS = 3.0  # until then, or until the first text, start-up would dominate the speed
 
 
 class ProgressBar:
@@ -23,14 +23,15 @@ class ProgressBar:
         self._bar.close()
 
     def show(self, done: float, total: float | None, has_text: bool) -> None:
+        """Shows `done` of `total` seconds of audio. `has_text` is whether the recording has given any text yet."""
         bar = self._bar
         elapsed = max(bar.format_dict["elapsed"], 1e-3)
         bar.total = total
         bar.n = done
-        bar.bar_format = bar.format_interval(done)
+        bar.bar_format = bar.format_interval(done)  # as MM:SS or H:MM:SS
         if total:
             bar.bar_format = "{percentage:3.0f}% |{bar}| " + f"{bar.bar_format} of {bar.format_interval(total)}"
-        if has_text or elapsed > _WARM_UP_SECONDS:  # before then, start-up dominates the speed
+        if has_text or elapsed > _WARM_UP_SECONDS:
             bar.bar_format += f", {done / elapsed:.0f}× real time"
         bar.refresh()
 

@@ -10,7 +10,7 @@ from typing import Any, TextIO, cast
 import wavo
 from wavo.fs import open_text
 
-_SKIPPED_AT_ONCE = 1 << 20  # characters
+_SKIPPED_AT_ONCE = 1 << 20  # characters to read at a time while discarding the rest of a long line
 
 
 class _Guarded:
@@ -43,8 +43,8 @@ class _Guarded:
 
 def guard() -> None:
     """Makes writes to stdout and stderr never raise, and fills any closed standard descriptor with the null device."""
-    # Otherwise the next file to be opened would get that descriptor. The access mode is reversed, so using it fails.
-    for descriptor, access in enumerate((os.O_WRONLY, os.O_RDONLY, os.O_RDONLY)):
+    # Left closed, it would go to the next file opened. It gets the wrong access mode, so that using it still fails.
+    for descriptor, access in enumerate((os.O_WRONLY, os.O_RDONLY, os.O_RDONLY)):  # stdin, stdout and stderr
         try:
             os.fstat(descriptor)
         except OSError:
@@ -71,7 +71,7 @@ def explain(failure: OSError) -> str:
 def has_stdin() -> bool:
     """Whether stdin can be read. It may be closed, or open only for writing, as `nohup` leaves it."""
     try:
-        return os.isatty(0) or os.read(0, 0) == b""
+        return os.isatty(0) or os.read(0, 0) == b""  # reading no bytes tests the access, and takes no input
     except OSError:
         return False
 
@@ -94,7 +94,7 @@ def has_piped_text() -> bool:
 def read_piped_text(limit: int) -> str:
     """Returns the text on stdin. A long text is cut short, but still has more than `limit` characters."""
     try:
-        text = _text_stdin().read(2 * limit + 4)  # each CRLF shrinks to one character below
+        text = _text_stdin().read(2 * limit + 4)  # limit + 1 characters and a last line end, if each is a CRLF
     except UnicodeError as error:
         raise _undecodable(error) from error
     return text.replace("\r\n", "\n").removesuffix("\n")
@@ -102,9 +102,9 @@ def read_piped_text(limit: int) -> str:
 
 def piped_lines(limit: int) -> Iterator[str]:
     """Yields the lines on stdin. A long line is cut short, but still has more than `limit` characters."""
-    stream = _text_stdin(errors="surrogateescape")  # so that a bad line is refused alone
+    stream = _text_stdin(errors="surrogateescape")  # so that bytes that are not UTF-8 spoil only their own line
     try:
-        while line := stream.readline(limit + 2):
+        while line := stream.readline(limit + 2):  # with room for a CRLF
             yield line
             while line and not line.endswith("\n"):
                 line = stream.readline(_SKIPPED_AT_ONCE)
