@@ -13,7 +13,7 @@ if TYPE_CHECKING:  # the GPU's process imports this package, and has no use for 
     from wavo.backends.webgpu.adapters import Adapter
     from wavo.graph.backend import Backend
 
-_GPU_NODES = ("dri", "nvidia*", "dxg", "mali*", "kgsl*", "galcore")
+_GPU_NODES = ("dri", "nvidia*", "dxg", "mali*", "kgsl*", "galcore")  # patterns of GPU drivers' files in /dev
 
 _log = logging.getLogger("wavo")
 
@@ -22,7 +22,7 @@ class Auto(NamedTuple):
     """The device "auto" or "auto-gpu", with the GPU to try: a worker may be given one of several."""
 
     gpu: int = 0  # its index in `wavo devices`
-    at_once: bool = False  # whether to wait for the GPU to open
+    at_once: bool = False  # true for "auto-gpu": wait for the GPU to open, and do not begin on the CPU
 
 
 Device = str | int | Auto
@@ -40,7 +40,7 @@ def is_automatic(device: Device) -> bool:
 
 
 def open_gpu(device: Device, model: str = "") -> Backend | None:
-    """Opens the GPU that `device` names, or returns None for the CPU. Measurements are kept under the key `model`."""
+    """Opens the GPU that `device` names, or returns None for the CPU. `model` is the key to its saved timings."""
     if device == "cpu":
         return None
     adapter = hardware_adapter(device.gpu) if isinstance(device, Auto) else _choose(str(device))

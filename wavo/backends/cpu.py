@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from wavo.backends.native.targets import Target
 
 
-_NUMPY = "numpy"
+_NUMPY = "numpy"  # the value of WAVO_CPU that turns native code off
 MAX_THREADS = 256
-_DEFAULT_MAX_THREADS = 16  # a decoder step is too little work to cut finer
+_DEFAULT_MAX_THREADS = 16  # a decoder step is too little work to share among more
 
 
 def open_cpu(threads: int | None = None, tensor_types: Collection[TensorType] = ()) -> Backend:
@@ -42,7 +42,7 @@ def open_cpu(threads: int | None = None, tensor_types: Collection[TensorType] = 
 
 
 def native_targets() -> list[Target]:
-    """Returns the targets that the processor has and WAVO_CPU allows, best first. Raises if no native code can run."""
+    """Returns the instruction sets that the processor has and WAVO_CPU allows, best first. Raises if none can run."""
     limit = os.environ.get("WAVO_CPU", "").strip().lower()
     if limit == _NUMPY:
         raise DeviceError(f"WAVO_CPU is {_NUMPY}")
@@ -61,7 +61,7 @@ def native_targets() -> list[Target]:
 
 
 def check_thoroughly(target: Target) -> list[str]:
-    """Runs every known-answer check, renews the verdicts, and returns what went wrong."""
+    """Runs every known-answer check, saves whether they passed, and returns what went wrong."""
     found = _check(target, None, thorough=True)
     if not found:
         for kind in TENSOR_TYPES:
@@ -82,7 +82,7 @@ def _check(target: Target, kind: TensorType | None, thorough: bool = False) -> l
     try:
         with contextlib.closing(NativeBackend(target, threads=2)) as backend:
             found = known_answers.failures(backend, checks)
-    except (DeviceError, RuntimeError) as error:  # LLVM raises RuntimeError. Both may be transient, so keep no verdict
+    except (DeviceError, RuntimeError) as error:  # LLVM raises the second. Either may not recur, so save no verdict
         return [reason(error)]
     _records_of(target).set(_key(kind), not found)
     return found
@@ -102,8 +102,8 @@ def thread_count(wanted: int | None = None) -> int:
     """Returns `wanted`, or by default what the process's limits allow; never more than the process has processors."""
     if wanted:
         return min(wanted, _affinity())
-    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # a list is for nested levels
-    most = int(asked[:9]) if asked.isdecimal() and int(asked[:9]) else _DEFAULT_MAX_THREADS
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # in a list, the first is the outer level
+    most = int(asked[:9]) if asked.isdecimal() and int(asked[:9]) else _DEFAULT_MAX_THREADS  # int() limits its digits
     return min(usable_processors(), most, MAX_THREADS)
 
 
@@ -125,11 +125,11 @@ def container_quotas(root: Path) -> Iterator[float]:
     for _, controllers, group in entries:
         if controllers and "cpu" not in controllers.split(","):
             continue
-        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        # Inside a container the group's own folder may be missing, as it is mounted in the place of the topmost.
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)  # cgroups v1, or v2
+        # In a container the group's own folder may be missing, because the group is mounted as the root folder.
         for level in (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents):
             folder = root / "sys/fs/cgroup" / controllers / level
-            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+            with contextlib.suppress(OSError, ValueError):  # no such file, or a quota of "max"
                 quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
                 if quota > 0:
                     yield quota / period

@@ -1,4 +1,7 @@
-"""Small tapes on seeded inputs, whose answers NumPy knows. A device that gives other answers is not used."""
+"""Small tapes on seeded inputs, whose answers NumPy knows. A device that gives other answers is not used.
+
+Sizes and values are arbitrary unless a comment says why. Many sizes are awkward, to leave a kernel's last tile partial.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -15,7 +18,7 @@ from wavo.graph.rows import Rows, Table, packed, spans, strided, table
 from wavo.graph.search import BEAM, CANDIDATE, NODE
 from wavo.graph.weights import BF16, F16, F32, MXFP4, Q8_0, TENSOR_TYPES, Floats, Roundable, TensorType, Weight
 
-TOLERANCE = 5e-4  # of the largest value in an output
+TOLERANCE = 5e-4  # the error allowed, as a fraction of the largest value in an output
 Check = tuple[str, Callable[..., None], tuple[object, ...]]  # a name, what builds its case, and the arguments for that
 
 
@@ -41,7 +44,7 @@ class Case:
 
     def input(self, rows: Rows, width: int, scale: float = 1.0) -> ops.Tensor:
         tensor = ops.Tensor(rows, width, self.tape)
-        self.inputs[tensor] = scale * (self.floats(len(self.tables[rows]), width) + 0.25)
+        self.inputs[tensor] = scale * (self.floats(len(self.tables[rows]), width) + 0.25)  # a mean that is not zero
         return tensor
 
     def records(self, rows: Rows, records: NDArray[np.void]) -> ops.Tensor:
@@ -60,12 +63,12 @@ class Case:
         if kind.block_values == 1:
             halves = {F16: values.astype(np.float16), BF16: (values.view(np.uint32) >> 16).astype(np.uint16)}
             return Weight(kind, halves.get(kind, values).view(np.uint8))
-        # Any bytes are a valid block, once its one or two f16 factors are sane.
+        # Any bytes make a valid quantised block, once its scales are set to moderate values.
         blocks = self.random.integers(0, 256, (values.size // kind.block_values, kind.block_bytes), np.uint8)
         if kind == MXFP4:
-            blocks[:, 0] = 120 + blocks[:, 0] % 4
+            blocks[:, 0] = 120 + blocks[:, 0] % 4  # its scale is a power of two, whose exponent is offset by 127
             return Weight(kind, blocks.reshape(rows, -1))
-        factors = (blocks[:, -2:] if kind.name == "Q6_K" else blocks[:, :4]).view(np.float16)
+        factors = (blocks[:, -2:] if kind.name == "Q6_K" else blocks[:, :4]).view(np.float16)  # where the scales lie
         factors[:] = self.random.uniform(1, 2, factors.shape) / 16 / kind.block_values
         return Weight(kind, blocks.reshape(rows, -1))
 
@@ -92,7 +95,7 @@ def gated(case: Case, kind: TensorType, count: int, width: int, columns: int, de
 
 
 def rounded_linear(case: Case, count: int, width: int, columns: int) -> None:
-    """Adds a product with roundable weights. One group of 32 has an outlier, and one has only zeros."""
+    """Adds a product with roundable weights. Each 32 share a scale: one such group is zeros, one has an outlier."""
     weight = case.weight(F32, columns, width)
     values = weight.blocks.view(np.float32)
     values[0, :32] = 0
@@ -115,7 +118,7 @@ def activation(case: Case, function: ops.Function) -> None:
     case.outputs += [ops.Activation(function)(case.input(rows, 132, scale)) for scale in (1, 100)]
 
 
-def stem(case: Case, lengths: list[int], width: int) -> None:
+def stem(case: Case, lengths: list[int], width: int) -> None:  # an encoder's start: GroupNorm, then a convolution
     x = case.input(case.rows(packed(lengths), dense=True), width)
     sequences = case.rows(spans(lengths), dense=False)
     x = ops.record(ops.GroupNorm(x.like(width), x, sequences, case.floats(width), case.floats(width), 1e-5))
@@ -129,36 +132,36 @@ def attention(
     rows_table = packed(lengths)
     rows_table["audio_start"] = rows_table["start"]
     rows_table["audio_end"] = rows_table["end"]
-    rows_table["position"] = rows_table["position"] * 37 - 5  # both levels of the RoPE table, and negative positions
+    rows_table["position"] = rows_table["position"] * 37 - 5  # spread widely, and some negative, to test RoPE
     rows = case.rows(rows_table, dense, beams)
     cache = heads.new_cache()
     case.slots[cache] = sum(lengths)
     if heads.cross:
         stored = case.input(rows, cache.width, scale=1.5)
         ops.Store(cache)(stored)
-        case.inputs[stored] = case.inputs[stored].astype(np.float16).astype(np.float32)  # as a back end may keep them
+        case.inputs[stored] = case.inputs[stored].astype(np.float16).astype(np.float32)  # exact in a 16-bit cache
         queries = case.input(rows, heads.count * heads.size, scale=1.5)
     else:
         x = case.input(rows, heads.count * heads.size + cache.width, scale=1.5)
-        frequencies = 1e4 ** -np.linspace(0, 1, heads.size // 2 - 2, endpoint=False)
+        frequencies = 1e4 ** -np.linspace(0, 1, heads.size // 2 - 2, endpoint=False)  # two pairs do not rotate
         queries = ops.Store(cache, ops.Rotary(heads.size, frequencies))(x)
     sinks = 3 * case.floats(heads.count) if has_sinks else None
     case.add_output(ops.Attend(queries.like(queries.width), queries, cache, heads, sinks))
     if heads.cross:
         for summed in (range(heads.count), range(heads.count)[-1:]):
-            out = queries.like(max(lengths) // 4 * 4 + 4)
+            out = queries.like(max(lengths) // 4 * 4 + 4)  # a multiple of 4, with columns to spare
             case.add_output(ops.AttentionMap(out, queries, cache, heads, summed))
 
 
-def experts(case: Case, kind: TensorType, count: int, width: int, number: int, chosen: int) -> None:
-    """Adds a layer of experts, with many equal scores, and a limit low enough to take effect."""
+def experts(case: Case, kind: TensorType, count: int, width: int, total: int, chosen: int) -> None:
+    """Adds a layer that chooses among `total` experts, with many equal scores and a limit that takes effect."""
     rows = case.rows(packed([count]), dense=count > 1)
-    x, scores = case.input(rows, width), case.input(rows, number)
+    x, scores = case.input(rows, width), case.input(rows, total)
     case.inputs[scores] = case.inputs[scores].round()
-    up = tuple(case.weight(kind, number * width, width) for _ in range(2))
-    gated = ops.Linear(up, case.floats(2 * number * width), "gelu_sigmoid")
+    up = tuple(case.weight(kind, total * width, width) for _ in range(2))
+    gated = ops.Linear(up, case.floats(2 * total * width), "gelu_sigmoid")
     x = ops.record(ops.Experts(x.like(chosen * width), x, scores, chosen, gated, limit=1.5))
-    down = ops.Linear((case.weight(kind, number * width, width),), case.floats(number * width))
+    down = ops.Linear((case.weight(kind, total * width, width),), case.floats(total * width))
     x = ops.record(ops.Experts(x.like(x.width), x, scores, chosen, down))
     case.add_output(ops.Mix(x.like(width), x, scores))
 
@@ -170,8 +173,8 @@ def pick(case: Case, count: int, tokens: int) -> None:
 
 
 def sample(case: Case, tokens: int) -> None:
-    """Adds sampling with a logit bias: a row for each of `settings`, and two steps, so that states are followed."""
-    settings = [(0, 0, 1), (1, 0, 1), (2, 5, 1), (1.5, 0, 0.9), (3, 40, 0.8), (1e-30, 0, 0.5)]  # as in DRAW
+    """Adds two steps of sampling with a logit bias. Each row has one of `settings`: (temperature, top_k, top_p)."""
+    settings = [(0, 0, 1), (1, 0, 1), (2, 5, 1), (1.5, 0, 0.9), (3, 40, 0.8), (1e-30, 0, 0.5)]
     draws = np.array([(*each, case.random.random(ops.MAX_STEPS)) for each in settings], ops.DRAW)
     case.steps = 2
     rows = case.rows(table(len(draws), step=ops.MAX_STEPS - case.steps, state=_edges_per_state(tokens)), dense=False)
@@ -188,17 +191,18 @@ def candidates(case: Case, tokens: int, count: int) -> None:
 
 
 def beam_search(case: Case, count: int, each: int, is_biased: bool) -> None:
-    """Adds two steps of beam search. Logits depend on the last token, and on attention through the lineage."""
+    """Adds two steps of `count` beams with `each` candidates. Logits depend on the last token and on the lineage."""
     case.steps = 2
     tokens = each + 30
     slots = made_up.beam_slots(count)
     rows = case.rows(made_up.beam_rows(count, is_under_way=False), dense=False, beams=True)
-    heads = ops.Heads(2, 2, 36, 1 / 6)
+    heads = ops.Heads(count=2, kv_count=2, size=36, scale=1 / 6)
+    width = heads.count * heads.size + heads.cache_width  # [queries | keys | values]
     lineage = case.cache(ops.width_of(NODE), slots)
     cache = case.cache(heads.cache_width, slots, heads.size)
     prompts = case.rows(packed([slots]), dense=True)
     ops.Store(cache)(case.input(prompts, cache.width))
-    x = ops.record(ops.Embed(ops.Tensor(rows, 216, case.tape), case.weight(F32, tokens, 216), 15.0))
+    x = ops.record(ops.Embed(ops.Tensor(rows, width, case.tape), case.weight(F32, tokens, width), scale=15.0))
     queries = ops.Store(cache)(x)
     x = ops.record(ops.Attend(queries.like(queries.width), queries, cache, heads, lineage=lineage))
     logits = ops.Linear((case.weight(F32, tokens, x.width),))(x)
@@ -224,25 +228,26 @@ def warp(case: Case, lengths: list[int], frames: list[int]) -> None:
     case.inputs[attention] = np.square(8 * case.inputs[attention]).round()  # whole numbers, whose sums are exact
     sequences = case.rows(spans(lengths, audio_end=frames), dense=False)
     paths = attention.like(2 * attention.width)
-    case.add_output(ops.Warp(attention.like(2), attention, sequences, paths, 2, 3, 8, sink=5))
+    out = attention.like(2)
+    case.add_output(ops.Warp(out, attention, sequences, paths, smoothing=2, before_peak=3, after_peak=8, sink=5))
 
 
 def dynamic_range(case: Case, lengths: list[int], width: int) -> None:
     x = case.input(case.rows(packed(lengths), dense=True), width)
     sequences = case.rows(spans(lengths), dense=False)
-    case.add_output(ops.DynamicRange(x.like(width), x, sequences, 2.5, 0.25, 1.0))
+    case.add_output(ops.DynamicRange(x.like(width), x, sequences, depth=2.5, scale=0.25, shift=1.0))
 
 
 def level(case: Case, windows: int) -> None:
     """Adds levelling of a fading sound, so that the peak falls; twice, so that the second starts from the kept peak."""
-    samples = case.input(case.rows(packed([1 + 4 * windows]), dense=True), 20)
+    samples = case.input(case.rows(packed([1 + 4 * windows]), dense=True), 20)  # a row of context, then 4 to a hop
     case.inputs[samples] *= np.geomspace(1, 1e-5, 1 + 4 * windows, dtype=np.float32)[:, None]
     peak = case.cache(1, 1)
     rows = case.rows(packed([windows]), dense=True)
-    ops.Store(peak)(case.input(case.rows(table(1), dense=False), 1))
+    ops.Store(peak)(case.input(case.rows(table(1), dense=False), 1))  # sets the starting peak
     for _ in range(2):
-        out = ops.Tensor(rows, 120, case.tape)
-        case.add_output(ops.Level(out, samples, peak, 80, 0.5, 0.7, 1e-3, 0.1))
+        out = ops.Tensor(rows, 120, case.tape)  # 20 samples of context, the hop, and 20 of padding
+        case.add_output(ops.Level(out, samples, peak, hop=80, lopsided=0.5, release=0.7, least=1e-3, target=0.1))
 
 
 def spectrum(case: Case, frames: int, size: int, hop: int) -> None:
@@ -258,7 +263,6 @@ def lstm(case: Case, steps: int, size: int) -> None:
 
 
 def difference(backend: Backend, case: Case) -> float:
-    """The largest error in any output."""
     makers = {op.out: op for op in case.tape}
     errors = [
         made_up.error_of(makers[out], case.tables[out.rows], case.steps, actual, right)
@@ -319,12 +323,12 @@ def gpu_checks(thorough: bool) -> Iterator[Check]:
     yield from function_checks() if thorough else [("tanh", activation, ("tanh",))]
     if thorough:
         yield from _sampling_checks()
-    else:  # the thorough ones have had experts with MXFP4
+    else:  # the thorough checks have covered experts already, in `type_checks(MXFP4)`
         yield "experts", experts, (Q8_0, 2, 32, 3, 2)
 
 
 def cpu_checks(thorough: bool) -> Iterator[Check]:
-    """Yields the CPU's checks. The quick ones need `type_checks` to reach every kernel; the thorough ones reach all."""
+    """Yields the CPU's checks. The quick ones leave out `type_checks`, which run when a model first has that type."""
     yield from shared_checks()
     yield "rounded weights", rounded_linear, (13, 96, 67)
     yield "rounded attention", attention, (ops.Heads(2, 2, 36, 1 / 6), [70, 3], True)

@@ -10,9 +10,9 @@ from wavo.graph.search import BEAM, CANDIDATE, NODE, SEARCH, LoopRule
 from wavo.graph.weights import Floats
 
 Random = np.random.Generator
-BEAMS = 4
-_PROMPT, _STEP, _MAX_TOKENS = 3, 5, 7
-_TOKENS = 3  # so few, that many hypotheses end in loops
+BEAMS = 4  # in each made-up search
+_PROMPT, _STEP, _MAX_TOKENS = 3, 5, 7  # in tokens: the prompt, what a search under way has chosen, and its limit
+_TOKENS = 3  # distinct tokens in a made-up lineage: so few that many hypotheses end in loops
 _LOOP_RULE = LoopRule(longest_block=2, least_copies=2, usual_copies=3, least_tokens=2, most_tokens=4)
 
 
@@ -21,7 +21,7 @@ def as_floats(records: NDArray[np.void], rows: int) -> Floats:
 
 
 def edges(random: Random, states: int, each: int, tokens: int) -> NDArray[np.void]:
-    """Returns the EDGEs of a random logit bias, as [states, each]."""
+    """Returns a random logit bias over a vocabulary of `tokens`: `each` EDGEs for every state, as [states, each]."""
     records = np.empty((states, each), ops.EDGE)
     records["token"] = [np.sort(random.permutation(tokens)[:each]) for _ in records]
     records["bias"] = 3 * random.standard_normal(records.shape)
@@ -32,7 +32,7 @@ def edges(random: Random, states: int, each: int, tokens: int) -> NDArray[np.voi
 
 
 def beam_rows(count: int, is_under_way: bool) -> Table:
-    """Returns the row table of `count` beams. Of searches that are under way, every other one is in its last step."""
+    """Returns the row table of `count` beams: at their first step or, if under way, at one of their last two."""
     search, beam = np.divmod(np.arange(count), BEAMS)
     start = search * (_PROMPT + BEAMS * _MAX_TOKENS)
     position = _PROMPT + (_STEP + search % 2) * is_under_way
@@ -46,11 +46,11 @@ def beam_slots(count: int) -> int:
 
 def searches(count: int, candidates: int) -> NDArray[np.void]:
     records = np.zeros(count, SEARCH)
-    firsts = records[::BEAMS]
+    firsts = records[::BEAMS]  # a search's settings lie in the row of its first beam
     firsts["beams"] = np.minimum(count - np.arange(0, count, BEAMS), BEAMS)
     firsts["candidates"] = candidates
     firsts["max_tokens"] = _MAX_TOKENS
-    firsts["min_tokens"][2::3] = _MAX_TOKENS
+    firsts["min_tokens"][2::3] = _MAX_TOKENS  # every third search may not take an end token
     firsts["bonus_tokens"] = 1
     for field, value in _LOOP_RULE._asdict().items():
         firsts[field] = value
@@ -63,21 +63,21 @@ def lineage(random: Random, slots: int) -> NDArray[np.void]:
     records["token"] = random.integers(0, _TOKENS, slots)
     records["score"] = -4 * random.random(slots)
     records["bonus"] = random.random(slots)
-    records["best_mean"] = -3
+    records["best_mean"] = -3  # low enough that a hypothesis that ends can beat it
     return records
 
 
 def candidates(random: Random, count: int, each: int, end_tokens: tuple[int, ...]) -> NDArray[np.void]:
     records = np.zeros((count, each), CANDIDATE)
-    tokens = list(dict.fromkeys([*end_tokens[:1], *range(each + 1)]))
+    tokens = list(dict.fromkeys([*end_tokens[:1], *range(each + 1)]))  # an end token, and the lowest ids
     records["token"] = [random.permutation(tokens)[:each] for _ in records]
     records["logprob"] = -6 * random.random(records.shape)
     return records
 
 
 def error_of(op: ops.Op, rows: Table, steps: int, actual: Floats, right: Floats) -> float:
-    """Returns the largest error, as a fraction of the largest right value. Ids and records are not scaled."""
-    written = slice(rows["step"][0], rows["step"][0] + steps) if len(rows) else slice(0)
+    """Returns the largest error, as a fraction of the largest right value; for tokens and frames, as it is."""
+    written = slice(rows["step"][0], rows["step"][0] + steps) if len(rows) else slice(0)  # the steps that the run wrote
     match op:
         case ops.Sample():
             return float(np.abs(actual - right).reshape(len(rows), -1, 2)[:, written].max())

@@ -1,4 +1,4 @@
-"""Stores what is known of a device, such as its kernels' verdicts. All of it can be found out again."""
+"""Saves what has been measured of a device, such as which kernels passed their checks. It is only a cache."""
 
 import json
 from collections.abc import Callable
@@ -28,7 +28,7 @@ class Records:
         self._write()
 
     def passes(self, key: str, check: Callable[[], list[str]]) -> bool:
-        """The verdict that is kept under the key, or else whether `check` finds nothing wrong."""
+        """The verdict saved under the key. With none, runs `check`, which lists faults and saves the verdict."""
         verdict = self.get(key, bool)
         return not check() if verdict is None else verdict
 

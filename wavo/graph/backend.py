@@ -22,19 +22,19 @@ class Memory(NamedTuple):
 
     weights: int
     caches: int
-    arena: int
+    arena: int  # the scratch buffers, which hold activations
 
 
 class Budget(NamedTuple):
-    """How much work is worth giving a back end at once. Live audio waits for one run of another's work."""
+    """How much work to give a back end at once. Runs are kept short, as live audio must wait for the current one."""
 
-    cache_bytes: int  # for the audio keys and values of all running requests, counted as floats
-    batch_frames: int  # audio frames in progress when callers have more waiting; more would only delay segments
-    encoder_frames: int  # in one run
-    encoder_layers: int  # in one run
-    prefill_rows: int  # of prompts or alignments, in one run
+    cache_bytes: int  # for the cross-attention keys and values of all running requests, counted as float32
+    batch_frames: int  # audio frames being decoded at once when more are waiting; a larger batch only delays results
+    encoder_frames: int  # audio frames in one run of the encoder
+    encoder_layers: int  # layers in one run; a deeper encoder is cut into several runs
+    prefill_rows: int  # tokens in one run of prefill, or of alignment
     step_rows: int  # rows times steps, in one run of the decoder
-    readers: int  # recordings whose audio is worth decoding at once, to keep the back end supplied
+    readers: int  # how many audio files to read at once, to keep the back end supplied
 
 
 class RunInterrupted(Exception):
@@ -45,7 +45,7 @@ class Interrupt:
     """A flag that any thread may set. Until it is cleared, a back end's runs raise `RunInterrupted`."""
 
     def __init__(self) -> None:
-        self.word = np.zeros(1, np.int64)  # native code reads it
+        self.word = np.zeros(1, np.int64)  # the flag, as a machine word that native code can read
 
     def set(self) -> None:
         self.word[0] = 1
@@ -63,7 +63,7 @@ class Pending(Generic[T]):
     """The future result of a run. `result` waits for it."""
 
     result: Callable[[], T]
-    is_ready: bool = False  # whether the run had ended already when it was submitted
+    is_ready: bool = False  # whether the run ended before `submit` returned, so that `result` will not wait
 
     def then(self, convert: Callable[[T], U]) -> Pending[U]:
         return Pending(lambda: convert(self.result()), self.is_ready)
@@ -82,19 +82,19 @@ class Program(ABC):
 
 class Backend(Protocol):
     name: str
-    is_fallback: bool  # whether it runs only because no kernels can
+    is_fallback: bool  # whether it is the slow NumPy back end, which is used only if no kernels can run
     steps_per_run: int  # decoder steps worth running before the host looks at them
     budget: Budget
     interrupt: Interrupt
-    largest_buffer: int  # bytes in any one cache or activation
+    largest_buffer: int  # the most bytes that one cache or activation may have
     timings: dict[str, float] | None  # set to a dict to have seconds per kernel added to it
 
     def compile(self, tape: Sequence[Op], outputs: Sequence[Tensor]) -> Program: ...
 
     def reserve(self, cache: Cache, slots: int, most: int = 0) -> None:
-        """Makes room for this many slots, keeping what is stored. The memory goes when `cache` does.
+        """Makes room for this many slots, keeping what is stored. The memory is freed when `cache` is collected.
 
-        A cache that will grow, to about `most` slots, is given room in the way that makes growing cheapest.
+        `most`, if given, is about how many slots the cache may need later, so that a back end can plan its growth.
         """
 
     def tune_if_due(self) -> None:

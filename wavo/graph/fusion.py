@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from wavo.graph.ops import Cache, Chain, Op, Tensor, caches
 
-STAGES = ("taps", "norm", "linear", "activation", "residual", "store")
+STAGES = ("taps", "norm", "linear", "activation", "residual", "store")  # a chain's fields, in the order applied
 
 
 def fuse(tape: Sequence[Op], outputs: Sequence[Tensor]) -> list[Op]:
@@ -43,8 +43,8 @@ def _stages(chain: Chain) -> list[str]:
 
 def _can_join(first: Chain, second: Chain) -> bool:
     in_order = STAGES.index(_stages(first)[-1]) < STAGES.index(_stages(second)[0])
-    # Rows run in any order, so none may overwrite a slot that another has yet to read.
+    # Rows run in any order, so a chain must not store into a cache that it also reads.
     in_place = any(operand in first.reads for operand in second.writes)
-    # A kernel thread holds one pair of columns: a value and its gate, or two that RoPE rotates together.
-    shares_pair = second.store is not None and first.linear is not None and first.linear.gate is not None
-    return second.source is first.out and in_order and not in_place and not shares_pair
+    # A kernel's thread has one pair of columns: a value and its gate, or two that RoPE rotates. It cannot do both.
+    gated_store = second.store is not None and first.linear is not None and first.linear.gate is not None
+    return second.source is first.out and in_order and not in_place and not gated_store

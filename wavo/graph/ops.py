@@ -19,22 +19,23 @@ from wavo.graph.search import CANDIDATE
 from wavo.graph.weights import Floats, Weight
 
 Function = Literal["tanh", "asinh", "gelu", "gelu_tanh", "gelu_sigmoid", "silu", "relu", "square", "log10"]
-LEAST_POWER = 1e-10  # "log10" raises anything less to this
+LEAST_POWER = 1e-10  # the function "log10" first raises any smaller value to this
 MAX_STEPS = 16  # tokens that one run may sample for each row
-ROPE_STEPS = 1 << 10  # entries in each level of the RoPE table
+ROPE_STEPS = 1 << 10  # entries in each of the RoPE table's two levels; see `Rotary.rotations`
 MAX_POSITIONS = ROPE_STEPS**2
-UNLIMITED = 1 << 30
+UNLIMITED = 1 << 30  # a count that is never reached
 NOT_FINITE = -1  # written in place of a token when a logit is NaN or infinite
-NOT_SAMPLED = -2  # in place of the tokens of steps that a run left out
+NOT_SAMPLED = -2  # written in place of the token of a step that a run left out
 
-# A logit bias is a state machine. A state is a run of edges, sorted by token, and is named by the index of its first.
+# A logit bias is a state machine, stored as edges. A state's edges lie together, sorted by token, and the index of
+# the first is the state's number. A token with no edge there uses those of the row's `fallback_state`.
 EDGE = np.dtype(
     [
         ("token", np.int32),
         ("bias", np.float32),  # added to the token's logit
-        ("next_state", np.int32),  # once the token is sampled
+        ("next_state", np.int32),  # the state that follows if the token is chosen
         ("stop", np.int32),  # the index after the state's last edge
-        ("refund", np.float32),  # what a beam loses if it leaves the state by a token that has no edge there
+        ("refund", np.float32),  # the bias earned so far, which a beam loses if it takes a token with no edge here
     ]
 )
 # A row's sampling parameters. Tokens rank by falling probability, and equal ones by id.
@@ -54,12 +55,12 @@ class Tensor:
 
     rows: Rows
     width: int
-    tape: list[Op] = field(default_factory=list, repr=False)
+    tape: list[Op] = field(default_factory=list, repr=False)  # the tape to which ops on this tensor are added
 
     def __add__(self, branch: Tensor) -> Tensor:
         return branch.through(residual=self)
 
-    def like(self, width: int) -> Tensor:
+    def like(self, width: int) -> Tensor:  # a new tensor with the same rows and tape
         return Tensor(self.rows, width, self.tape)
 
     def through(
@@ -71,7 +72,6 @@ class Tensor:
         residual: Tensor | None = None,
         store: Store | None = None,
     ) -> Tensor:
-        """Records a chain of the given stages."""
         width = linear.width if linear else self.width
         out = self.like(width - store.cache.width if store else width)
         return record(Chain(out, self, None, norm, linear, activation, residual, store))
@@ -82,7 +82,7 @@ class Cache:
     """State that outlives a run: [slots, width]. For attention a slot is [keys | values]."""
 
     width: int
-    head_size: int | None = None  # if attention reads it; a back end may then keep each head's slots together
+    head_size: int | None = None  # set if attention reads the cache; a back end may then group slots by head
     is_compact: bool = False  # a back end may round it to 16 bits; only attention may then read it
 
 
@@ -106,14 +106,14 @@ class Norm:
 
 @dataclass(frozen=True, eq=False)
 class Linear:
-    """The weights' outputs side by side; or, with a `gate`, first output × gate(second output)."""
+    """A product with each weight, the results side by side. With a `gate`, it is first result × gate(second)."""
 
     weights: tuple[Weight, ...]
     bias: Floats | None = None
     gate: Function | None = None
 
     @property
-    def columns(self) -> int:
+    def columns(self) -> int:  # the outputs of all the weights, before any gate halves their number
         return sum(weight.rows for weight in self.weights)
 
     @property
@@ -202,7 +202,7 @@ class Chain(_Op):
     """Row-wise stages, applied in the order of these fields. Any may be absent."""
 
     source: Tensor | Cache
-    taps: int | None = None  # gather this many rows side by side, from the table's `source` on, for a convolution
+    taps: int | None = None  # for a convolution: puts this many rows side by side, from the table's `source` on
     norm: Norm | None = None
     linear: Linear | None = None
     activation: Activation | None = None
@@ -226,7 +226,7 @@ class Chain(_Op):
 class Embed(_Op):
     weight: Weight
     scale: float = 1.0
-    column: Literal["token", "position"] = "token"  # the column of the table that names the weight's row
+    column: Literal["token", "position"] = "token"  # the table's column that says which row of `weight` to take
 
     @property
     def reads(self) -> Operands:
@@ -257,14 +257,14 @@ class DynamicRange(_Unary):
 class Heads:
     """The shape and the mask of an attention layer."""
 
-    count: int
+    count: int  # query heads
     kv_count: int
-    size: int
-    scale: float
+    size: int  # the width of one head
+    scale: float  # the factor of each product of a query and a key
     cross: bool = False  # whether a row sees [audio_start, audio_end) in place of [start, end)
     behind: int = UNLIMITED  # keys visible before the row's own slot
-    ahead: int = UNLIMITED  # and after it
-    soft_cap: float = 0.0
+    ahead: int = UNLIMITED  # keys visible after that slot
+    soft_cap: float = 0.0  # unless it is 0, scores become soft_cap × tanh(score / soft_cap)
 
     @property
     def cache_width(self) -> int:
@@ -287,8 +287,8 @@ class Attend(_Op):
     source: Tensor
     cache: Cache
     heads: Heads
-    sinks: Floats | None = None  # for each head, one more score in its softmax, which has no value
-    lineage: Cache | None = None  # for beams: the slots of a row's earlier keys, from the table's `fork` on
+    sinks: Floats | None = None  # attention sinks: for each head, an extra score that only joins the softmax's sum
+    lineage: Cache | None = None  # for beams: says which slots hold a row's earlier keys; see `search.py`
 
     @property
     def reads(self) -> Operands:
@@ -297,12 +297,12 @@ class Attend(_Op):
 
 @dataclass(frozen=True)
 class AttentionMap(_Op):
-    """Each row's cross-attention weights summed over some heads, from its first visible key on; then zeros."""
+    """Each row's cross-attention weights, summed over heads: a column for each key that it sees, and then zeros."""
 
     source: Tensor
     cache: Cache
     heads: Heads
-    summed: range
+    summed: range  # the heads that are added up
 
     @property
     def reads(self) -> Operands:
@@ -320,9 +320,9 @@ class Warp(_Unary):
     sequences: Rows  # one row for each sequence, with its start and end, and its number of frames as `audio_end`
     paths: Tensor  # scratch, twice as wide as the map
     smoothing: int  # frames on each side that are added up to find a peak
-    before_peak: int
-    after_peak: int
-    sink: int  # opening frames that the first token attends to whatever they hold, so they count half
+    before_peak: int  # the most frames that a token keeps before its peak
+    after_peak: int  # the most that it keeps from its peak on
+    sink: int  # opening frames, which draw the first token's attention even if silent, so they count half for its peak
 
     @property
     def writes(self) -> Operands:
@@ -333,14 +333,14 @@ class Warp(_Unary):
 class Experts(_Op):
     """Passes each row through the `chosen` experts with the best scores. The results lie side by side, best first.
 
-    Equal scores rank by index. With a gate, a result is (clamped value + 1) × gate(capped second output).
+    Equal scores rank by index. With a gate, a result is (first output + 1) × gate(second output).
     """
 
     source: Tensor  # one input for all of a row's experts, or one for each
-    scores: Tensor
+    scores: Tensor  # the router's logits: a column for each expert
     chosen: int
     linear: Linear  # each of its weights holds all the experts' rows, one expert after another
-    limit: float = 0.0  # of the clamp and the cap
+    limit: float = 0.0  # with a gate, the first output is clamped to ±limit, and the second to at most limit
 
     @property
     def width(self) -> int:
@@ -358,7 +358,7 @@ class Experts(_Op):
 
 @dataclass(frozen=True)
 class Mix(_Op):
-    """Sums the results of a row's experts, weighted by the softmax of their scores alone."""
+    """Sums the results of a row's experts, weighted by a softmax over the scores of the chosen experts only."""
 
     source: Tensor
     scores: Tensor
@@ -376,8 +376,8 @@ class Mix(_Op):
 class Sample(_Op):
     """Samples a token by its score, which is its logit plus any logit bias.
 
-    It writes (token, log-probability by the logits alone) as pair `step` of the output row. It then advances the row
-    in the table, so that the tape can run again without the host.
+    An output row has a pair for each step: (token, log-probability without the bias). The op writes the pair that the
+    table's `step` names, then advances the row in the table, so that the tape can run again without the host.
     """
 
     source: Tensor
@@ -399,7 +399,7 @@ class Candidates(_Op):
 
     @property
     def count(self) -> int:
-        return 4 * self.out.width // CANDIDATE.itemsize
+        return 4 * self.out.width // CANDIDATE.itemsize  # a column is 4 bytes
 
     @property
     def reads(self) -> Operands:
@@ -410,23 +410,23 @@ class Candidates(_Op):
 class BeamStep(_Op):
     """Continues each beam search with the best of its beams' candidates.
 
-    It writes a BEAM as record `step` of each output row. It then advances the rows, so that the tape can run again
+    An output row has a BEAM for each step. The op writes one, and advances the rows so that the tape can run again
     without the host. The rows of a finished search get the token NOT_SAMPLED, and a back end may skip later steps.
 
     Hypotheses of different lengths are compared by their mean score, and a search is over when a finished one is best.
-    Candidates are taken alternately from two rankings, by score and by score less any refund (see EDGE), so that false
-    starts on key terms cannot crowd out all else.
+    Candidates are taken alternately from two rankings, by score and by score less any refund (see EDGE), so that beams
+    that have only begun a boosted phrase cannot crowd out all others.
     """
 
-    source: Tensor  # candidates
+    source: Tensor  # the output of `Candidates`
     searches: Tensor  # an input that holds each row's SEARCH
-    lineage: Cache  # of NODEs
+    lineage: Cache  # a NODE in each slot; `search.py` has these records
     end_tokens: tuple[int, ...]
     edges: Tensor | None = None
 
     @property
     def candidates(self) -> int:
-        return 4 * self.source.width // CANDIDATE.itemsize
+        return 4 * self.source.width // CANDIDATE.itemsize  # for each beam; a column is 4 bytes
 
     @property
     def reads(self) -> Operands:
@@ -441,17 +441,17 @@ class BeamStep(_Op):
 class Level(_Unary):
     """Automatic gain control for the VAD: each row is a window of samples at an even level. Only the CPU has it.
 
-    The source's rows are consecutive samples. A window is one source row as context, then `hop` samples, and then its
-    end mirrored, as long as the context. It is centred, scaled by `lopsided` where negative, centred again, and divided
-    by the recent peak of its root mean square. The mirrored part counts for neither the mean nor the peak.
+    The source, read flat, is audio. A window is `source.width` samples of context, `hop` new ones, and `source.width`
+    of reflected padding. It is centred on zero, scaled by `lopsided` where negative, centred again, and divided by
+    the peak: the highest recent root mean square. The padding counts for neither the mean nor the peak.
     """
 
     peak: Cache  # one value: the peak's logarithm, kept for the next run
     hop: int
-    lopsided: float  # the gain below zero
-    release: float  # by which the peak's logarithm falls in each row
+    lopsided: float  # the factor of negative samples
+    release: float  # how far the peak's logarithm decays from one row to the next
     least: float  # the floor of the peak
-    target: float  # what the peak is brought to
+    target: float  # the root mean square of the output for a window at the peak
 
     @property
     def writes(self) -> Operands:
@@ -462,10 +462,10 @@ class Level(_Unary):
 class Spectrum(_Unary):
     """The magnitudes of a windowed frame's Fourier transform, then zeros. Only the CPU has it.
 
-    The source's rows are consecutive samples, and a frame begins at `hop` × the table's `source`.
+    The source, read flat, is audio, and a frame begins at sample `hop` × the table's `source`.
     """
 
-    window: Floats  # as long as a frame: a power of two
+    window: Floats  # its length is a frame's, and is a power of two
     hop: int
 
 
@@ -474,7 +474,7 @@ class Lstm(_Op):
     """One LSTM step for each row, in order. An output row is [hidden | cell]. Only the CPU has it."""
 
     source: Tensor  # the input's share of the gates i, f, g, o
-    initial: Tensor  # one row: the state before the first
+    initial: Tensor  # one row: [hidden | cell] before the first step
     weight: Weight  # the recurrent weight: F16, since every step reads all of it
 
     @property
@@ -489,7 +489,7 @@ Op = Chain | Embed | GroupNorm | DynamicRange | Attend | AttentionMap | Warp | E
 
 def width_of(layout: np.dtype[np.void], count: int = 1) -> int:
     """The width of a tensor or a cache that holds `count` records in each row."""
-    return count * layout.itemsize // 4
+    return count * layout.itemsize // 4  # records are stored as raw bytes in float32 columns
 
 
 def record(op: Op) -> Tensor:

@@ -7,9 +7,7 @@ from wavo.graph.ops import Op, Tensor, tensors
 from wavo.graph.rows import Rows
 
 
-class Use(NamedTuple):
-    """What one kernel reads and writes."""
-
+class Use(NamedTuple):  # the tensors of one kernel
     reads: Sequence[Tensor]
     writes: Sequence[Tensor]
 
@@ -29,8 +27,8 @@ class BufferPlan:
         # Inputs are written before the first kernel, and outputs accumulate over the steps of a run.
         lasting = dict.fromkeys([*self.inputs, *outputs])
         self.places = {tensor: place for place, tensor in enumerate(lasting)}
-        free: list[int] = []
-        count = len(self.places)
+        free: list[int] = []  # buffers whose tensors have had their last use
+        count = len(self.places)  # buffers so far
         for index, operands in enumerate(touched):
             for tensor in operands:
                 if tensor not in self.places:
@@ -47,5 +45,5 @@ class BufferPlan:
         """The bytes of each buffer, given how many rows each set has."""
         sizes: dict[int, int] = {}
         for (place, rows), width in self._widest.items():
-            sizes[place] = max(sizes.get(place, 0), 4 * counts[rows] * width)
+            sizes[place] = max(sizes.get(place, 0), 4 * counts[rows] * width)  # values are float32
         return sizes

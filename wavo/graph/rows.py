@@ -1,7 +1,7 @@
 """The row table: what each row of a packed batch is, and what it may see.
 
 Sequences lie end to end, never padded. This one table serves encoder, causal, windowed and cross
-attention, convolutions, batches of unequal chunks, prompts and drafts. The shaders' struct
+attention, convolutions, batches of unequal chunks, prompts and decoder steps. The shaders' struct
 and the native kernels' accessors are generated from it.
 """
 
@@ -12,25 +12,25 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 COLUMNS = (
-    "token",  # the row to embed
-    "position",  # learned or rotary; a negative one rotates backwards
+    "token",  # the token to embed
+    "position",  # the position to embed, or to rotate by with RoPE; it may be negative
     "slot",  # where in a cache the row is stored
-    "start",  # the row's own sequence is [start, end)
+    "start",  # the row's own sequence has the slots [start, end)
     "end",
-    "fork",  # a beam shares its search's slots before this one; see `search.py`
-    "audio_start",  # the keys of cross-attention
+    "fork",  # for a beam: the end of the prompt's slots, which all the beams share; see `search.py`
+    "audio_start",  # cross-attention sees the slots [audio_start, audio_end) of its cache
     "audio_end",
-    "source",  # the first row to gather
+    "source",  # for a convolution: the first of the input rows that this row gathers
     "source_start",  # rows before this one gather as zero: a convolution's left padding
-    "source_end",  # and so do those from this one on
+    "source_end",  # rows from this one on gather as zero too: the right padding
     "step",  # how many tokens the row has sampled in this run
-    "state",  # of the logit bias: the index of the state's first edge
-    "fallback_state",  # the state whose edges hold for the tokens that `state` has none for
+    "state",  # the state of the row's logit bias; see EDGE in `ops.py`
+    "fallback_state",  # the bias's state whose edges are used for a token that has no edge in `state`
 )
 ADVANCED = ("position", "slot", "end", "step")  # sampling adds one to each, besides setting `token` and `state`
 ROW = np.dtype([(name, np.int32) for name in COLUMNS])
 Table = NDArray[np.void]
-_NO_END = 1 << 30
+_NO_END = 1 << 30  # a `source_end` beyond any row
 _PLAIN_ROW = np.zeros(1, ROW)
 
 
@@ -38,8 +38,8 @@ _PLAIN_ROW = np.zeros(1, ROW)
 class Rows:
     """A set of rows whose number and table are given when a tape runs."""
 
-    dense: bool = False  # long runs of one sequence (audio frames, a prompt), not a few rows of each
-    beams: bool = False  # neighbours mostly attend to the same audio
+    dense: bool = False  # true for many rows of each sequence (audio frames, a prompt); false for decoder steps
+    beams: bool = False  # whether the rows are beams, so that neighbours mostly attend to the same audio
 
 
 def table(count: int, **columns: ArrayLike) -> Table:
@@ -95,8 +95,8 @@ def strided(lengths: Sequence[int], source_lengths: Sequence[int], stride: int, 
 
 
 def _with_a_row_for_each_position(sequences: Table) -> Table:
-    words = sequences.view(np.int32).reshape(len(sequences), -1)  # repeating records goes field by field, slowly
-    rows: Table = np.repeat(words, sequences["end"] - sequences["start"], axis=0).view(ROW)[:, 0]
+    fields = sequences.view(np.int32).reshape(len(sequences), -1)  # as plain integers, which NumPy repeats faster
+    rows: Table = np.repeat(fields, sequences["end"] - sequences["start"], axis=0).view(ROW)[:, 0]
     rows["slot"] = slot = np.arange(len(rows), dtype=np.int32)
     rows["position"] = slot - rows["start"]
     return rows

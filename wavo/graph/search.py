@@ -12,9 +12,9 @@ import numpy as np
 
 MAX_CANDIDATES = 16  # for each beam
 MAX_BEAMS = MAX_CANDIDATES - 1  # a beam needs one more candidate than there are beams, in case of an end token
-MAX_BONUS_TOKENS = 4
+MAX_BONUS_TOKENS = 4  # the length of `bonus_tokens` in SEARCH
 DEAD = -1e30  # the score of a beam with no hypothesis
-FORBIDDEN = -1e20  # stands in for a bias of minus infinity, which kernels may assume away
+FORBIDDEN = -1e20  # stands in for a bias of minus infinity, since fast-math compilers assume finite numbers
 
 NOT_RUN, GROWING, OVER, FAULTY = range(4)  # a search's status after a step; FAULTY if a logit was not finite
 NO_ENDING, END_TOKEN, LOOP, MAX_TOKENS = range(4)  # why a hypothesis ended
@@ -23,11 +23,11 @@ NO_ENDING, END_TOKEN, LOOP, MAX_TOKENS = range(4)  # why a hypothesis ended
 class LoopRule(NamedTuple):
     """Says when a repeated block of tokens means that the decoder is stuck."""
 
-    longest_block: int = 0
-    least_copies: int = 0
-    usual_copies: int = 0  # copies that make a loop; their total length is clamped between the next two fields
-    least_tokens: int = 0
-    most_tokens: int = 0
+    longest_block: int = 0  # in tokens; 0 turns the rule off
+    least_copies: int = 0  # a loop has at least this many copies of its block
+    usual_copies: int = 0  # a loop is also at least as long as this many copies
+    least_tokens: int = 0  # a floor for that length, in tokens
+    most_tokens: int = 0  # a ceiling for that length
 
     def kept(self, tokens: Sequence[int]) -> int | None:
         """Returns the tokens' length with one copy of the block kept, if they end in a loop; else None."""
@@ -35,7 +35,7 @@ class LoopRule(NamedTuple):
         if not tokens or tokens[-1] not in tokens[-1 - self.longest_block : -1]:  # the usual case, quick to test
             return None
         for size in range(1, min(self.longest_block, count // 2) + 1):
-            repeated = 0
+            repeated = 0  # how many of the last tokens equal the token `size` before them
             while repeated + size < count and tokens[-1 - repeated] == tokens[-1 - repeated - size]:
                 repeated += 1
             copies = 1 + repeated // size
@@ -46,8 +46,8 @@ class LoopRule(NamedTuple):
 
 
 class StopRules(NamedTuple):
-    each_token: LoopRule = LoopRule()
-    last_token: LoopRule = LoopRule()  # may be stricter: an answer that runs to `max_tokens` has failed anyway
+    each_token: LoopRule = LoopRule()  # applied after every token
+    last_token: LoopRule = LoopRule()  # applied too at `max_tokens`; it may be stricter, as that answer failed anyway
 
     def ending(self, tokens: Sequence[int], max_tokens: int) -> tuple[int, int]:
         """Returns why these tokens end a hypothesis (or NO_ENDING), and how many of them to keep."""
@@ -65,35 +65,35 @@ SEARCH = np.dtype(
     [
         ("beams", np.int32),
         ("candidates", np.int32),  # the number considered for each beam
-        ("min_tokens", np.int32),  # before an end token
+        ("min_tokens", np.int32),  # an end token is forbidden until a beam has this many
         ("max_tokens", np.int32),
         ("bonus", np.float32),  # added to a beam's score, once, when it first takes one of `bonus_tokens`
         ("bonus_tokens", np.int32, MAX_BONUS_TOKENS),
-        *((field, np.int32, len(StopRules._fields)) for field in LoopRule._fields),  # a value for each rule
+        *((field, np.int32, len(StopRules._fields)) for field in LoopRule._fields),  # one for each of StopRules' rules
     ]
 )
 # A slot of the lineage: one step of one beam's past.
 NODE = np.dtype(
     [
-        ("slot", np.int32),  # of that step's keys and values
+        ("slot", np.int32),  # the slot that holds that step's keys and values
         ("token", np.int32),  # chosen in that step
         # These three hold only for the beam's latest step.
         ("score", np.float32),  # the sum of its log-probabilities and biases
-        ("bonus", np.float32),  # that the beam can still earn
+        ("bonus", np.float32),  # the search's bonus, or 0 once the beam has earned it
         ("best_mean", np.float32),  # the mean score per token of the search's best finished hypothesis
     ]
 )
 # What became of a beam in one step.
 BEAM = np.dtype(
     [
-        ("status", np.int32),  # of its search
+        ("status", np.int32),  # its search's status: GROWING, OVER, etc.
         ("parent", np.int32),  # the beam that it continues
         ("token", np.int32),
         ("logprob", np.float32),
-        ("state", np.int32),  # of its logit bias
-        # In the first beam's row, if a hypothesis finished in this step that is better than all before it:
-        ("ending", np.int32),
-        ("final_parent", np.int32),
+        ("state", np.int32),  # the state of its logit bias
+        # The rest are set in the first beam's row, if the best finished hypothesis so far ended in this step.
+        ("ending", np.int32),  # why it ended: END_TOKEN, LOOP or MAX_TOKENS
+        ("final_parent", np.int32),  # the beam that it continued, with `final_token`
         ("final_token", np.int32),
         ("final_logprob", np.float32),
         ("kept", np.int32),  # the number of its tokens to keep

@@ -18,12 +18,12 @@ Bytes = NDArray[np.uint8]
 @dataclass(frozen=True)
 class TensorType:
     name: str
-    ggml_id: int
-    block_values: int
+    ggml_id: int  # the type's number in a GGUF file
+    block_values: int  # values in one block, which share their scales; 1 for a float type
     block_bytes: int
 
 
-F32 = TensorType("F32", 0, 1, 4)
+F32 = TensorType("F32", ggml_id=0, block_values=1, block_bytes=4)
 F16 = TensorType("F16", 1, 1, 2)
 BF16 = TensorType("BF16", 30, 1, 2)
 Q8_0 = TensorType("Q8_0", 8, 32, 34)
@@ -78,7 +78,7 @@ class Weight:
             # The usual type is decoded here: importing gguf takes longer than decoding a whole model.
             blocks = self.blocks.reshape(-1, Q8_0.block_bytes)
             values = out.reshape(-1, Q8_0.block_values)
-            values[:] = blocks[:, 2:].view(np.int8)
+            values[:] = blocks[:, 2:].view(np.int8)  # a block is a float16 scale, then 32 signed bytes
             values *= blocks[:, :2].view(np.float16).astype(np.float32)
         else:
             from gguf import GGMLQuantizationType, quants
@@ -87,8 +87,8 @@ class Weight:
         return out
 
     def release_pages(self) -> None:
-        """Releases the mapped file's pages, for a weight that has been copied. They can still be read."""
-        owner: Any = self.blocks
+        """Releases the mapped file's pages, for a weight that has been copied. If read again, they are reloaded."""
+        owner: Any = self.blocks  # follow the chain of views back to what holds the memory
         while isinstance(owner, np.ndarray | memoryview):
             owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
         if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
@@ -99,11 +99,11 @@ class Weight:
 
 
 class Roundable(Weight):
-    """Floats in a model whose other weights are quantised. A back end may round them, less coarsely than F16 does."""
+    """Floats in a model whose other weights are quantised. A back end may round them to scaled 16-bit integers."""
 
 
 class Transposed(Weight):
-    """Float32 whose `blocks` are [width, rows]. Back ends take a few rows at a time, and so need no whole copy."""
+    """A float32 weight stored as [width, rows]. Back ends slice a few rows at a time, so it is never copied whole."""
 
     @property
     def rows(self) -> int:

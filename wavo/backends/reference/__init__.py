@@ -15,13 +15,13 @@ from wavo.graph.plan import BufferPlan, Use
 from wavo.graph.rows import Rows, Table
 from wavo.graph.weights import Floats, Weight
 
-_EXPANDED_BYTES = 4 << 30  # of weights kept as floats; any beyond are decoded at each use
+_EXPANDED_BYTES = 4 << 30  # the most bytes of weights to keep decoded as floats; the rest are decoded at each use
 
 
 class ReferenceBackend(Backend):
     name = "cpu"
     is_fallback = True
-    steps_per_run = 1
+    steps_per_run = 1  # a run has no overhead here that several steps could share
     budget = Budget(
         cache_bytes=192 << 20,
         batch_frames=12_500,
@@ -31,7 +31,7 @@ class ReferenceBackend(Backend):
         step_rows=128,
         readers=1,
     )
-    largest_buffer = 1 << 40
+    largest_buffer = 1 << 40  # in effect, no limit
 
     def __init__(self) -> None:
         self.interrupt = Interrupt()
@@ -80,7 +80,7 @@ class ReferenceProgram(Program):
         self, tables: Mapping[Rows, Table], inputs: Mapping[ops.Tensor, Floats] = {}, steps: int = 1
     ) -> Pending[list[Floats]]:
         backend = self._backend
-        places = self._plan.places
+        places = self._plan.places  # the number of each tensor's buffer
         run = Run({rows: table.copy() for rows, table in tables.items()}, backend.caches, backend.floats)
         buffers = {places[tensor]: inputs[tensor] for tensor in self._plan.inputs}
         try:

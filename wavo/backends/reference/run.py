@@ -14,20 +14,17 @@ from wavo.graph.rows import Rows, Table, packed
 from wavo.graph.search import NODE
 from wavo.graph.weights import Floats, Weight
 
-_ATTENTION_ROWS = 128  # at a time, which bounds the memory of their scores
+_ATTENTION_ROWS = 128  # queries that attend at a time, which bounds the memory of their scores
 
 
 @dataclass
 class Run:
-    """The state of one run of a tape."""
-
     tables: Mapping[Rows, Table]
     caches: Mapping[ops.Cache, Floats]  # each [slots, width]
-    floats: Callable[[Weight], Floats]
-    _step_outputs: dict[ops.Tensor, Floats] = field(default_factory=dict)  # outputs to which each step adds
+    floats: Callable[[Weight], Floats]  # decodes a weight
+    _step_outputs: dict[ops.Tensor, Floats] = field(default_factory=dict)  # outputs that every step writes a part of
 
     def apply(self, op: ops.Op, values: Mapping[ops.Tensor, Floats]) -> Floats:
-        """The op's output, from the values of the tensors that it reads."""
         table = self.tables[op.out.rows]
         match op:
             case ops.Chain():
@@ -95,7 +92,7 @@ class Run:
             x = x + values[op.residual]
         if op.store:
             if op.store.rotary:
-                queries_and_keys, value_columns = np.hsplit(x, [-op.store.cache.width // 2])
+                queries_and_keys, value_columns = np.hsplit(x, [-op.store.cache.width // 2])  # the values come last
                 x = np.hstack([_rotated(queries_and_keys, table, op.store.rotary), value_columns])
             x, stored = np.hsplit(x, [op.out.width])
             self.caches[op.store.cache][table["slot"]] = stored
@@ -125,13 +122,13 @@ def _dynamic_range(op: ops.DynamicRange, sequences: Table, x: Floats) -> Floats:
 def _level(op: ops.Level, samples: Floats, peak: Floats) -> Floats:
     context = op.source.width
     unpadded = sliding_window_view(samples, context + op.hop)[:: op.hop]
-    windows = np.hstack([unpadded, unpadded[:, -2 : -2 - context : -1]])
+    windows = np.hstack([unpadded, unpadded[:, -2 : -2 - context : -1]])  # reflected padding
     windows -= windows[:, :-context].mean(axis=1, keepdims=True)
     windows = np.maximum(windows, op.lopsided * windows)
     windows -= windows[:, :-context].mean(axis=1, keepdims=True)
     log_rms = 0.5 * np.log(np.maximum(np.square(windows[:, :-context]).mean(axis=1), op.least**2))
-    fall = op.release * np.arange(1, len(windows) + 1)
-    log_peaks = np.maximum(np.maximum.accumulate(log_rms + fall), peak[0]) - fall
+    fall = op.release * np.arange(1, len(windows) + 1)  # the decay from the start to each window
+    log_peaks = np.maximum(np.maximum.accumulate(log_rms + fall), peak[0]) - fall  # a decaying running maximum
     peak[0] = log_peaks[-1]
     levelled: Floats = windows * (op.target / np.exp(log_peaks)).astype(np.float32)[:, None]
     return levelled
@@ -166,9 +163,10 @@ def _attend(op: ops.Attend, queries: Floats, cache: Floats, table: Table) -> Flo
 def _attend_by_lineage(op: ops.Attend, queries: Floats, cache: Floats, table: Table, lineage: Floats) -> Floats:
     out = np.empty_like(queries)
     for index, (start, fork, end, slot) in enumerate(table[["start", "fork", "end", "slot"]].tolist()):
-        ancestors = lineage.view(NODE)["slot"][slot - (end - 1 - fork) : slot, 0]
+        earlier_steps = end - 1 - fork
+        ancestors = lineage.view(NODE)["slot"][slot - earlier_steps : slot, 0]  # the slots of the beam's earlier keys
         seen = cache[[*range(start, fork), *ancestors, slot]]
-        out[index] = _attend(op, queries[index : index + 1], seen, packed([len(seen)])[-1:])
+        out[index] = _attend(op, queries[index : index + 1], seen, packed([len(seen)])[-1:])  # it sees all of `seen`
     return out
 
 
@@ -182,12 +180,12 @@ def _attention_map(op: ops.AttentionMap, queries: Floats, cache: Floats, table: 
 def _attention_weights(
     queries: Floats, cache: Floats, table: Table, heads: ops.Heads, sinks: Floats | None = None
 ) -> Iterator[tuple[slice, slice, Floats]]:
-    """Yields some rows of a sequence, the slots they see, and the softmax as [KV heads, group, rows, slots]."""
+    """Yields rows of one sequence, the slots they see, and the softmax: [KV heads, heads of each, rows, slots]."""
     low, high = heads.visible(table)
     sequence = table["audio_start" if heads.cross else "start"]
     sequence_starts = (np.flatnonzero(np.diff(sequence)) + 1).tolist()
-    edges = {*sequence_starts, *range(0, len(table), _ATTENTION_ROWS), len(table)}
-    for rows in itertools.starmap(slice, itertools.pairwise(sorted(edges))):
+    cuts = {*sequence_starts, *range(0, len(table), _ATTENTION_ROWS), len(table)}
+    for rows in itertools.starmap(slice, itertools.pairwise(sorted(cuts))):
         slots = slice(low[rows].min(), high[rows].max())
         keys = cache[slots].reshape(-1, 2, heads.kv_count, 1, heads.size)[:, 0].transpose(1, 2, 3, 0)
         by_head = queries[rows].reshape(rows.stop - rows.start, heads.kv_count, -1, heads.size).transpose(1, 2, 0, 3)
@@ -272,11 +270,11 @@ def _starts(attention: Floats) -> list[int]:
     """The frame at which each row begins, on the monotonic path through [rows, frames] with most attention."""
     running = np.cumsum(attention, axis=1, dtype=np.float64)
     entering = np.zeros_like(running)  # the best total on entering a row at a frame, less the row's sum before it
-    best = running[0]
+    best = running[0]  # for each frame, the best total of a path that ends there in the latest row
     for row in range(1, len(attention)):
         entering[row] = best - (running[row] - attention[row])
         best = np.fmax.accumulate(entering[row]) + running[row]
-    starts = [attention.shape[1] - 1]
+    starts = [attention.shape[1] - 1]  # the path is traced back from the last frame of the last row
     for entry in entering[:0:-1]:
         starts.append(int(entry[: starts[-1] + 1].argmax()))
     return [0, *starts[:0:-1]]
@@ -286,6 +284,6 @@ def _around_peak(op: ops.Warp, weights: Floats, first: int, stop: int, is_first:
     if stop - first <= op.before_peak:
         return first, stop
     smooth = np.convolve(weights[first:stop], np.ones(2 * op.smoothing + 1))[op.smoothing :][: stop - first]
-    smooth[: op.sink if is_first else 0] /= 2
+    smooth[: op.sink if is_first else 0] /= 2  # the first token's attention to the opening frames counts half
     peak = first + int(smooth.argmax())
     return max(first, peak - op.before_peak), min(stop, peak + op.after_peak)

@@ -1,4 +1,4 @@
-"""The ops that choose tokens: sampling, candidates, and a step of beam search."""
+"""The ops that choose tokens. `edges` is a logit bias; `graph/ops.py` and `graph/search.py` explain the records."""
 
 import itertools
 from collections.abc import Iterator
@@ -16,15 +16,16 @@ Records = NDArray[np.void]
 
 
 def sample(table: Table, logits: Floats, edges: Floats | None, draws: Floats | None, out: Floats) -> None:
-    for index, (row, own) in enumerate(zip(table, logits, strict=True)):
-        scores = _biased(own, row, edges)
-        is_finite = np.isfinite(own).all()
+    for index, (row, row_logits) in enumerate(zip(table, logits, strict=True)):
+        scores = _biased(row_logits, row, edges)
+        is_finite = np.isfinite(row_logits).all()
         token = int(scores.argmax())
         if draws is not None and is_finite:
             draw = draws[index].view(ops.DRAW)[0]
             if draw["temperature"] > 0:
                 token = _drawn(scores, draw, row["step"])
-        out[index].reshape(-1, 2)[row["step"]] = (token if is_finite else ops.NOT_FINITE), _log_softmax(own)[token]
+        pairs = out[index].reshape(-1, 2)  # (token, log-probability) for each step
+        pairs[row["step"]] = (token if is_finite else ops.NOT_FINITE), _log_softmax(row_logits)[token]
         row["token"] = token
         _, row["state"] = _follow(row, edges, token)
     advance(table, 1)
@@ -32,10 +33,10 @@ def sample(table: Table, logits: Floats, edges: Floats | None, draws: Floats | N
 
 def candidates(op: ops.Candidates, table: Table, logits: Floats, edges: Floats | None) -> Floats:
     out = np.zeros((len(table), op.count), CANDIDATE)
-    for row, own, best in zip(table, logits, out, strict=True):
-        tokens = _ranked(_biased(own, row, edges))[: op.count]
-        best["token"] = tokens if np.isfinite(own).all() else ops.NOT_FINITE
-        best["logprob"] = _log_softmax(own)[tokens]
+    for row, row_logits, best in zip(table, logits, out, strict=True):
+        tokens = _ranked(_biased(row_logits, row, edges))[: op.count]
+        best["token"] = tokens if np.isfinite(row_logits).all() else ops.NOT_FINITE
+        best["logprob"] = _log_softmax(row_logits)[tokens]
     return out.view(np.float32)
 
 
@@ -45,9 +46,9 @@ def _follow(row: np.void, edges: Floats | None, token: int) -> tuple[float, int]
         return 0.0, row["fallback_state"]
     for state, refund in ((row["state"], 0.0), (row["fallback_state"], _refund_of(edges, row["state"]))):
         leaving = _edges_from(edges, state)
-        for edge in leaving[leaving["token"] == token]:
+        for edge in leaving[leaving["token"] == token]:  # there is at most one
             return edge["bias"] - refund, edge["next_state"]
-    return -refund, row["fallback_state"]
+    return -refund, row["fallback_state"]  # with no edge in either state, the beam only gives back its bias
 
 
 def _refund_of(edges: Floats | None, state: int) -> float:
@@ -62,7 +63,7 @@ def _edges_from(edges: Floats, state: int) -> NDArray[np.void]:
 def _biased(logits: Floats, row: np.void, edges: Floats | None) -> Floats:
     scores = logits.copy()
     if edges is not None:
-        for state in (row["fallback_state"], row["state"]):
+        for state in (row["fallback_state"], row["state"]):  # the state's own edges override the fallback's
             leaving = _edges_from(edges, state)
             scores[leaving["token"]] = logits[leaving["token"]] + leaving["bias"]
     return scores
@@ -84,24 +85,24 @@ def _drawn(scores: Floats, draw: np.void, step: int) -> int:
     if draw["top_p"] < 1:
         kept = kept[: _first_past(weights[kept], draw["top_p"]) + 1]
     else:
-        kept.sort()
+        kept.sort()  # without top_p, tokens are drawn in the order of their ids
     return int(kept[_first_past(weights[kept], draw["uniforms"][step])])
 
 
-def _first_past(weights: NDArray[np.float64], part: float) -> int:
+def _first_past(weights: NDArray[np.float64], fraction: float) -> int:
     running = np.cumsum(weights)
-    return int(np.searchsorted(running, part * running[-1], side="right"))
+    return int(np.searchsorted(running, fraction * running[-1], side="right"))  # the first index to pass it
 
 
 class _Extension(NamedTuple):
     """A beam with one of its candidates."""
 
     score: float
-    parent: int
+    parent: int  # the beam's index in its search
     token: int
     logprob: float
-    state: int
-    bonus: float
+    state: int  # the logit bias's state after the token
+    bonus: float  # what the beam can still earn by taking one of its search's `bonus_tokens`
 
 
 def beam_step(
@@ -114,13 +115,13 @@ def beam_step(
     out: Floats,
 ) -> None:
     for first, (settings,) in enumerate(searches.view(SEARCH)):
-        own = slice(first, first + settings["beams"])
-        rows = table[own]
-        if settings["beams"] and rows["token"][0] >= 0:
+        beams = slice(first, first + settings["beams"])
+        rows = table[beams]
+        if settings["beams"] and rows["token"][0] >= 0:  # the first row of a search that has not ended
             slots = rows["fork"][0] + np.arange(settings["beams"] * settings["max_tokens"]).reshape(len(rows), -1)
             nodes = lineage.view(NODE)[slots, 0]
-            results = out.view(BEAM)[own, rows["step"][0]]
-            _step(op, settings, rows, candidates.view(CANDIDATE)[own], edges, nodes, results)
+            results = out.view(BEAM)[beams, rows["step"][0]]
+            _step(op, settings, rows, candidates.view(CANDIDATE)[beams], edges, nodes, results)
             lineage.view(NODE)[slots, 0] = nodes
         else:
             rows["step"] += 1
@@ -136,16 +137,16 @@ def _step(
     results: Records,
 ) -> None:
     """Takes one step of one search. `nodes` is the search's lineage, as [beams, steps]."""
-    step = int(rows["end"][0] - 1 - rows["fork"][0])
+    step = int(rows["end"][0] - 1 - rows["fork"][0])  # the number of tokens chosen so far
     if (candidates["token"][:, 0] == ops.NOT_FINITE).any():
         return _end(rows, results, search.FAULTY)
-    by_field = [settings[field].tolist() for field in LoopRule._fields]
+    by_field = [settings[field].tolist() for field in LoopRule._fields]  # each field has a value for each rule
     rules = StopRules(*map(LoopRule._make, zip(*by_field, strict=True)))
-    best_mean = nodes["best_mean"][0, step - 1] if step else DEAD
+    best_mean = nodes["best_mean"][0, step - 1] if step else DEAD  # the score per token of the best finished hypothesis
     growing: list[_Extension] = []
     for each in _interleaved(list(_extensions(op, settings, rows, candidates, edges, nodes[:, :step])), edges):
         ending = search.END_TOKEN
-        kept = step
+        kept = step  # how many tokens the hypothesis keeps, if it ends here
         if each.token not in op.end_tokens:
             tokens = [*nodes["token"][each.parent, :step].tolist(), each.token]
             ending, kept = rules.ending(tokens, settings["max_tokens"])
@@ -160,9 +161,9 @@ def _step(
     if not growing or best_mean >= growing[0].score / (step + 1):
         return _end(rows, results, search.OVER)
 
-    growing += [growing[0]._replace(score=DEAD)] * (len(rows) - len(growing))
+    growing += [growing[0]._replace(score=DEAD)] * (len(rows) - len(growing))  # spare rows get dead beams
     past = nodes[["slot", "token"]][:, :step]
-    past[:] = past[[each.parent for each in growing]]
+    past[:] = past[[each.parent for each in growing]]  # each beam takes over its parent's history
     nodes[:, step] = [(rows["slot"][each.parent], each.token, each.score, each.bonus, best_mean) for each in growing]
     results[["status", "parent", "token", "logprob", "state"]] = [
         (search.GROWING, each.parent, each.token, each.logprob, each.state) for each in growing
@@ -178,8 +179,8 @@ def _extensions(
     step = past.shape[1]
     starts = past[["score", "bonus"]][:, -1].tolist() if step else [(0.0, settings["bonus"])]
     for parent, (score, bonus) in enumerate(starts):
-        own = candidates[parent, : settings["candidates"]].tolist() if score > DEAD else []
-        for token, logprob in own:
+        offered = candidates[parent, : settings["candidates"]].tolist() if score > DEAD else []
+        for token, logprob in offered:
             gain, state = _follow(rows[parent], edges, token)
             earned = bonus if token in settings["bonus_tokens"] else 0.0
             penalty = search.FORBIDDEN if token in op.end_tokens and step < settings["min_tokens"] else 0.0

@@ -16,13 +16,13 @@ _SOFTWARE_NAMES = ("llvmpipe", "softpipe", "swiftshader", "basic render")
 class Adapter:
     name: str
     api: str
-    kind: str
+    kind: str  # one of the values of _KINDS, which lists the best first
     driver: str
     vendor_id: int
     features: frozenset[str]
     wgpu_version: str
-    index: int  # in wgpu's own list
-    spare_processes: list[DriverProcess] = field(repr=False, compare=False)  # the one that listed it, for reuse
+    index: int  # its place in wgpu's own list
+    spare_processes: list[DriverProcess] = field(repr=False, compare=False)  # the process that listed it, until reused
 
     @property
     def is_software(self) -> bool:
@@ -52,4 +52,4 @@ def _describe(info: dict[str, Any], index: int, spare: list[DriverProcess]) -> A
 
 
 def _rank(adapter: Adapter) -> tuple[int, int]:
-    return list(_KINDS.values()).index(adapter.kind), [*_APIS, adapter.api].index(adapter.api)
+    return list(_KINDS.values()).index(adapter.kind), [*_APIS, adapter.api].index(adapter.api)  # unknown APIs go last

@@ -30,7 +30,7 @@ _BUDGET = Budget(
     readers=4,
 )
 LARGE_BUDGET = _BUDGET._replace(cache_bytes=1 << 30, batch_frames=70_000, encoder_frames=12_500, prefill_rows=4096)
-# PCI ids of NVIDIA and AMD, whose subgroups never have fewer than 32 threads. WebGPU promises only 4.
+# PCI vendor ids of NVIDIA and AMD, whose subgroups (warps) have at least 32 threads. WebGPU promises only 4.
 _WIDE_SUBGROUPS = (0x10DE, 0x1002)
 
 
@@ -48,11 +48,11 @@ class WebGpuBackend(Backend):
         self.budget = LARGE_BUDGET if is_large else _BUDGET
         self.interrupt = Interrupt()
         self.timings: dict[str, float] | None = None
-        self.tuning = _tuning_for(adapter, self.device)  # if it is changed, programs follow
+        self.tuning = _tuning_for(adapter, self.device)  # kernels' sizes; programs restage when it is replaced
         self.buffers = Buffers(self.device)
         self.programs: weakref.WeakSet[WebGpuProgram] = weakref.WeakSet()
-        self._shards = Shards(self.largest_buffer)
-        self._vectors = Vectors()
+        self._shards = Shards(self.largest_buffer)  # the matrices, cut to fit the device's buffers
+        self._vectors = Vectors()  # the norms, biases and RoPE tables
 
     def compile(self, tape: Sequence[Op], outputs: Sequence[Tensor]) -> WebGpuProgram:
         program = WebGpuProgram(self, fuse(tape, outputs), outputs)
@@ -63,7 +63,7 @@ class WebGpuBackend(Backend):
         return stages_of(fused, outputs, Chains(tuning, self._shards, self._vectors))
 
     def admit(self, stages: Sequence[Stage], counts: Mapping[Rows, int]) -> None:
-        """A hook, called before stages first run with this many rows. A subclass may raise, or change the tuning."""
+        """A hook, called before stages first run with this many rows. `CheckedGpu` checks them, and may retune."""
 
     def reserve(self, cache: Cache, slots: int, most: int = 0) -> None:
         self.buffers.reserve_cache(cache, slots, most)
@@ -77,13 +77,13 @@ class WebGpuBackend(Backend):
 
 
 class WebGpuProgram(Program):
-    """A fused tape, staged for whatever tuning its back end has when it runs."""
+    """A fused tape. It is turned into stages of dispatches, and again whenever its back end's tuning changes."""
 
     def __init__(self, backend: WebGpuBackend, fused: Sequence[Op], outputs: Sequence[Tensor]) -> None:
         self.fused = fused
         self.outputs = outputs
         self._backend = backend
-        self._admitted: dict[Rows, int] = {}
+        self._admitted: dict[Rows, int] = {}  # the greatest numbers of rows that the back end's `admit` has allowed
         self._stage()
 
     def submit(

@@ -1,4 +1,4 @@
-"""Opens a GPU as a model gets it: checked against known answers, and tuned by what earlier runs measured.
+"""Opens a GPU for a model: checked against known answers, and tuned by what earlier runs measured.
 
 An adapter and its driver are checked when first seen, and each variant (a stage's set of shaders) before it first runs.
 """
@@ -25,9 +25,9 @@ from wavo.fs import cache_folder
 from wavo.graph.rows import Rows
 
 VARIANT = "variant "  # the prefix of the keys under which variants' verdicts are recorded
-_KNOWN_ANSWERS = {False: "known answers", True: "known answers, portable"}
-_PACE = "work limit"
-LONG_JOB_SECONDS = 30.0  # of the GPU's time, after which tuning is likely to repay the seconds that it takes
+_KNOWN_ANSWERS = {False: "known answers", True: "known answers, portable"}  # verdicts' keys, by `portable`
+_PACE = "work limit"  # the key under which the limit on one submission's work is recorded
+LONG_JOB_SECONDS = 30.0  # once the GPU has been busy this long, tuning is likely to repay the seconds that it takes
 
 _log = logging.getLogger("wavo")
 
@@ -52,7 +52,7 @@ class CheckedGpu(WebGpuBackend):
         if not wrong:
             return
         fault = f"{self.name} computes wrongly ({wrong.label})"
-        if self.tuning == Tuning():
+        if self.tuning == Tuning():  # the default tuning has the plainest kernels, so nothing is left to try
             raise DeviceError(f"{fault}; update its driver, then run `wavo doctor`")
         _log.warning("%s; using plainer kernels", fault)
         self.tuning = Tuning()
@@ -66,7 +66,7 @@ class CheckedGpu(WebGpuBackend):
         self._may_tune = False
         if tuning != self.tuning:
             self.tuning = tuning
-            self.remember_if_slower(None)
+            self.remember_if_slower(None)  # the comparison with the CPU is now out of date
         return findings
 
     def tune_if_due(self) -> None:
@@ -81,6 +81,7 @@ class CheckedGpu(WebGpuBackend):
         self.records.set(f"slower {self._model}", is_slower)
 
     def _passes(self, stages: Sequence[Stage], count: int) -> bool:
+        """Whether all variants for up to `count` rows are right. A stage has one for each of its thresholds."""
         return all(self._verdict(stage, rows) for stage in stages for rows in stage.thresholds if rows <= count)
 
     def _verdict(self, stage: Stage, from_rows: int) -> bool:
@@ -97,7 +98,7 @@ def is_slower_than_cpu(adapter: Adapter, model: str) -> bool:
 def open_checked(adapter: Adapter, model: str) -> CheckedGpu:
     """Opens the adapter with its optional features if they compute correctly, else without them."""
     problem = None
-    modes = [True] if os.environ.get("WAVO_PORTABLE") else [False, True]
+    modes = [True] if os.environ.get("WAVO_PORTABLE") else [False, True]  # portable is WebGPU's guaranteed minimum
     for portable in modes:
         quick_check = functools.partial(check, adapter, portable, thorough=False)
         try:
@@ -123,7 +124,7 @@ def check(adapter: Adapter, portable: bool, thorough: bool) -> list[str]:
         found = known_answers.failures(backend, known_answers.gpu_checks(thorough))
     _records_of(adapter).set(_KNOWN_ANSWERS[portable], not found)
     if thorough:
-        _records_of(adapter).forget(VARIANT)  # each is checked again before it runs
+        _records_of(adapter).forget(VARIANT)  # so that each variant is checked again before it next runs
     return found
 
 

@@ -25,13 +25,13 @@ GUARANTEED_LIMITS = {
     "max-compute-workgroups-per-dimension": 65535,
 }
 OPTIONAL_FEATURES = frozenset({"shader-f16", "subgroup", "timestamp-query"})
-LEAST_WORK = 2e9  # operations in a submission: a small part of a second on the slowest GPU
+LEAST_WORK = 2e9  # the floor of `Pace.work_limit`: operations that the slowest GPU does in well under a second
 
-_IN_FLIGHT = 3  # so that the GPU has work while the host collects one submission and prepares another
-_UPLOAD_BYTES = 64 << 20  # wgpu holds a copy of every write until the next submission ends
-_AIM_SECONDS = 0.03  # for one submission
-_LONGEST_SECONDS = 0.05
-_LEAST_GAIN = 1.5  # for which the work limit is raised, since a new limit outdates all recorded commands
+_IN_FLIGHT = 3  # submissions at once, so that the GPU has work while the host collects one and prepares another
+_UPLOAD_BYTES = 64 << 20  # an upload waits after this much, as wgpu holds each write until a submission ends
+_AIM_SECONDS = 0.03  # how long one submission should take
+_LONGEST_SECONDS = 0.05  # a submission that takes longer lowers the work limit
+_LEAST_GAIN = 1.5  # the work limit is raised only by this factor or more, as a change outdates all recorded commands
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +48,7 @@ class Buffer(Handle):
 
 @dataclass(frozen=True, eq=False)
 class Commands(Handle):
-    work: float
+    work: float  # estimated operations
 
 
 @dataclass(eq=False)
@@ -58,7 +58,7 @@ class Submission:
 
 
 H = TypeVar("H", bound=Handle)
-Dispatch = tuple[Handle, int, int]  # a pipeline bound to its buffers, and workgroups across and down
+Dispatch = tuple[Handle, int, int]  # a pipeline bound to its buffers, and the numbers of workgroups in x and y
 
 
 class Device:
@@ -67,15 +67,15 @@ class Device:
         self.features = frozenset() if portable else OPTIONAL_FEATURES & adapter.features
         self.generation = 0  # changes whenever a buffer is replaced, which outdates commands
         self.pace = Pace()
-        self.busy_seconds = 0.0  # that the GPU is known to have worked
+        self.busy_seconds = 0.0  # a lower bound on how long the GPU has worked
         self._dump_folder = shader.dump_folder()
         self.process = adapter.spare_processes.pop() if adapter.spare_processes else DriverProcess()
         self._numbers = itertools.count()
-        self._dropped: collections.deque[int] = collections.deque()  # any thread may drop a handle
+        self._dropped: collections.deque[int] = collections.deque()  # handles to release; any thread may add one
         self._pipelines: dict[shader.Shader, Handle] = {}
         self._in_flight: collections.deque[Submission] = collections.deque()
-        self._unflushed = 0
-        self.process.failure = f"{self.name} cannot be opened"
+        self._unflushed = 0  # bytes written since the last submission
+        self.process.failure = f"{self.name} cannot be opened"  # how the process's error messages begin
         required_limits = GUARANTEED_LIMITS if portable else {}
         limits, _ = self.process.ask("open", adapter.index, sorted(self.features), required_limits)
         self.process.failure = f"{self.name} failed"
@@ -87,7 +87,7 @@ class Device:
         if size > self.largest_buffer:
             limit = self.largest_buffer >> 20
             raise DeviceMemoryError(f"this needs a buffer of {size >> 20} MiB, and {self.name} allows {limit}")
-        buffer = self._handle(Buffer, max(16, -(-size // 16) * 16))  # binding an empty one aborts
+        buffer = self._handle(Buffer, max(16, -(-size // 16) * 16))  # whole vectors; wgpu aborts on an empty one
         has_room, _ = self.process.ask("buffer", buffer.number, buffer.size)
         if not has_room:
             raise DeviceMemoryError(f"{self.name} is out of memory ({size >> 20} MiB more were needed)")
@@ -161,8 +161,7 @@ class Device:
         while self._in_flight:
             self._wait_for_oldest()
 
-    def time(self, commands: Commands) -> float:
-        """Runs the commands by themselves, and returns their seconds."""
+    def time(self, commands: Commands) -> float:  # in seconds, with nothing else running
         self.wait()
         return float(self.process.ask("time", commands.number)[0])
 
@@ -185,20 +184,20 @@ class Device:
 
 
 class Pace:
-    """Sets how much work goes into a submission. Drivers cancel one of about 2 s, and each costs a round trip."""
+    """Limits the operations in a submission. Drivers cancel one that takes about 2 s, but each costs a round trip."""
 
     def __init__(self, work_limit: float = 0.0, remember: Callable[[float], None] = lambda limit: None) -> None:
         self.work_limit = max(work_limit, LEAST_WORK)
-        self._remember = remember
+        self._remember = remember  # called with each new limit, to save it for later processes
 
     def observe(self, work: float, least_seconds: float, most_seconds: float) -> None:
-        """Updates the limit from the bounds on a submission's time. It moves only as far as those bounds prove."""
+        """Updates the limit from the bounds on a submission's time. It falls by the lower, and rises by the upper."""
         limit = self.work_limit
         if least_seconds > _LONGEST_SECONDS:
             # A small submission that was slow was held up by something else, so it says little.
             if work > limit / 8:
                 limit = max(min(work * _AIM_SECONDS / least_seconds, limit), LEAST_WORK)
-        elif work * _AIM_SECONDS > _LEAST_GAIN * limit * most_seconds:
+        elif work * _AIM_SECONDS > _LEAST_GAIN * limit * most_seconds:  # it was fast enough to raise the limit
             limit = work * _AIM_SECONDS / most_seconds
         if limit != self.work_limit:
             self.work_limit = limit

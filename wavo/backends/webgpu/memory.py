@@ -11,8 +11,8 @@ from wavo.backends.webgpu.weights import Shard, Vector
 from wavo.graph.backend import Memory
 from wavo.graph.ops import Cache
 
-SLOT_BLOCK = 16  # see shaders/parts/slots.wgsl
-_GROWTH = 3
+SLOT_BLOCK = 16  # an attention cache interleaves its slots in blocks of this many; see shaders/parts/slots.wgsl
+_GROWTH = 3  # the factor between a cache's successive sizes
 
 
 def in_whole_blocks(slots: int) -> int:
@@ -23,12 +23,12 @@ def stored_type(cache: Cache) -> np.dtype[np.floating]:
     return np.dtype(np.float16 if cache.is_compact else np.float32)
 
 
-def cache_layout(cache: Cache) -> Constants:
+def cache_layout(cache: Cache) -> Constants:  # STORED is the WGSL type that holds four of its values
     return {"SLOT_BLOCK": SLOT_BLOCK, "COMPACT": cache.is_compact, "STORED": "vec2u" if cache.is_compact else "vec4f"}
 
 
 class Buffers:
-    """A device's buffers. The arena is a pool of whole ones, since no dispatch may read and write the same buffer."""
+    """A device's buffers. The arena is many buffers, not one, as no dispatch may read and write the same buffer."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -55,12 +55,12 @@ class Buffers:
         if buffer is not None and buffer.size >= size:
             return buffer
         roomy = min(buffer.size * 3 // 2, self._device.largest_buffer) if buffer is not None else 0
-        self._device.generation += 1
+        self._device.generation += 1  # tells programs to bind their buffers again
         return self._device.buffer(max(size, roomy))
 
     def reserve_cache(self, cache: Cache, slots: int, most: int = 0) -> None:
-        """Makes room in a cache, growing towards `most` in a few large steps: many small ones would strand memory."""
-        while most // _GROWTH >= max(slots, 1):
+        """Makes room in a cache. It grows towards `most` slots in a few large steps, as small ones fragment memory."""
+        while most // _GROWTH >= max(slots, 1):  # find the least of most, most / 3, most / 9 … that is enough
             most //= _GROWTH
         slots = max(slots, most)
         old = self.caches.get(cache)

@@ -17,14 +17,14 @@ from wavo.backends.webgpu.driver import messages
 from wavo.errors import DeviceError, reason
 from wavo.fs import write_all
 
-DEADLINE_SECONDS = 60  # for any one request: a slow compiler needs a good part of it
+DEADLINE_SECONDS = 60  # the limit for any one request; a slow driver may need much of it to compile a shader
 
 _START = """import sys
 sys.path[:] = sys.argv[2:]
 from wavo.backends.webgpu.driver.session import serve
 serve(int(sys.argv[1]))"""
-_JOINED_BYTES = 1 << 14  # a smaller payload is copied to save a write
-_QUIT_SECONDS = 2.0
+_JOINED_BYTES = 1 << 14  # a smaller payload is buffered with its request, to save a system call
+_QUIT_SECONDS = 2.0  # how long the process may take to exit before it is killed
 
 _log = logging.getLogger("wavo")
 
@@ -34,7 +34,7 @@ class DriverProcess:
 
     def __init__(self) -> None:
         self.failure = "WebGPU cannot start"  # how error messages begin
-        self._fault: str | None = None
+        self._fault: str | None = None  # once the process is unusable, the message of every later error
         self._unsent = bytearray()
         try:
             self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
@@ -49,7 +49,7 @@ class DriverProcess:
             )
         except OSError as error:
             raise DeviceError(f"{self.failure}: {reason(error)}") from error
-        self._requests: BinaryIO = cast(Any, self._process.stdin).raw  # a forked child would send what a buffer held
+        self._requests: BinaryIO = cast(Any, self._process.stdin).raw  # unbuffered, or a fork would resend requests
         self._watchdog = messages.Watchdog()
         supervised = self._process, self._watchdog
         self._supervisor = threading.Thread(target=_supervise, args=supervised, name="wavo-gpu", daemon=True)
@@ -96,7 +96,7 @@ class DriverProcess:
             self._unsent.clear()
             raise DeviceError(self._fault)
         try:
-            self._watchdog.request = object()
+            self._watchdog.request = object()  # a new object, so that the watchdog starts its count again
             yield
         except (OSError, EOFError):
             self._fault = f"{self.failure}: {self._cause_of_end()}"
@@ -116,6 +116,7 @@ class DriverProcess:
         self._stderr.seek(0)
         printed = self._stderr.read().decode(errors="replace").strip()
         _log.debug("the GPU's process ended with status %d: %s", status, printed[-2000:])
+        # wgpu is in Rust. Of a panic's report, take the line after "Caused by:", or failing that the panic's message.
         if panic := re.search(r"Caused by:\s+(.+)|panicked at .*\s+(.+)(?![\s\S]*Caused by:)", printed):
             return (panic[1] or panic[2]).replace("Parent device", "the device")
         if status < 0:
@@ -126,7 +127,7 @@ class DriverProcess:
 
 
 def _supervise(process: subprocess.Popen[bytes], watchdog: messages.Watchdog) -> None:
-    """Kills the process if it hangs, and reaps it. It has a thread, as a finaliser that waits swallows Ctrl-C."""
+    """Kills the process if it hangs, and reaps it. It runs on a thread, as waiting in a finaliser loses Ctrl-C."""
     watchdog.watch(DEADLINE_SECONDS)
     if watchdog.is_overdue:
         process.kill()
@@ -144,10 +145,10 @@ def _await_end(process: subprocess.Popen[bytes]) -> int:
 def _end(process: subprocess.Popen[bytes], files: Sequence[Any], watchdog: messages.Watchdog, parent: int) -> None:
     """Asks the process to quit, and closes its files. A driver may save its compiled shaders only on a clean exit."""
     if os.getpid() != parent:  # a forked child does not own the process
-        process.returncode = 0  # or Popen would warn that it is still running
+        process.returncode = 0  # otherwise Popen would warn that it is still running
         return
     watchdog.stop()
     with contextlib.suppress(OSError):
-        files[0].write(messages.head(["quit"], 0))
+        files[0].write(messages.head(["quit"], 0))  # the first file is the pipe for requests
     for file in files:
         file.close()

@@ -17,13 +17,11 @@ from wavo.graph.rows import ROW, Rows, Table, most_keys
 from wavo.graph.weights import Floats
 
 _MAX_GROUPS = 65535  # workgroups in one dimension of a dispatch
-_PLANS_KEPT = 64
-_HEADER_BYTES = 8  # before a table's rows: the first row to compute, and the one after the last
+_PLANS_KEPT = 64  # when a program has more plans than this, it forgets them all
+_HEADER_BYTES = 8  # a row table's buffer begins with two integers: the [first, stop) rows to compute
 
 
-class Shared(Protocol):
-    """What the programs of one back end have in common."""
-
+class Shared(Protocol):  # the parts of a back end that its programs use
     device: Device
     interrupt: Interrupt
     timings: dict[str, float] | None
@@ -34,29 +32,29 @@ class _Part:
     """Dispatches that go in one submission."""
 
     dispatches: list[Dispatch] = field(default_factory=list)
-    work: float = 0.0
-    window: tuple[Rows, int, int] | None = None  # a dispatch that covers only these rows goes alone
-    label: str = ""
+    work: float = 0.0  # estimated operations
+    window: tuple[Rows, int, int] | None = None  # (rows, first, stop), if its one dispatch covers only those rows
+    label: str = ""  # its name in a profile
 
 
 class _Shape(NamedTuple):
     """All that a run's commands depend on. Its sizes are rounded up, so that few shapes serve all runs."""
 
-    counts: tuple[tuple[Rows, int], ...]
+    counts: tuple[tuple[Rows, int], ...]  # the number of rows in each set
     keys: tuple[tuple[tuple[Rows, bool], int], ...]  # the most keys that a row sees, by (rows, is cross-attention)
     steps: int
 
 
 class _Plan(NamedTuple):
     submissions: list[tuple[_Part, Commands]]
-    result_bytes: list[int]  # that come back for each output, spare rows included
+    result_bytes: list[int]  # the bytes read back for each output, with the spare rows that rounding adds
 
 
 def rounded_rows(count: int) -> int:
     """Rounds a count up to a power of two; or, above 64, by at most a quarter."""
     if count <= 64:
         return count and 1 << (count - 1).bit_length()
-    unit = 1 << ((count - 1).bit_length() - 3)
+    unit = 1 << ((count - 1).bit_length() - 3)  # a quarter of the greatest power of two below the count
     return -(-count // unit) * unit
 
 
@@ -70,16 +68,16 @@ class StagedProgram(Program):
         self._buffers = buffers
         self._outputs = outputs
         launches = [launch for stage in stages for launch in stage.launches(0)]
-        carried = [stage.ops[-1].out for stage in stages if stage.is_first_step_only]  # from one step to the next
+        carried = [stage.ops[-1].out for stage in stages if stage.is_first_step_only]  # passed on to the next step
         self._buffer_plan = BufferPlan([launch.use for launch in launches], [*outputs, *carried])
         self._attends = {(launch.rows, launch.heads.cross) for launch in launches if launch.heads}
-        self._repeats = any("ADVANCED" in launch.constants for launch in launches)
-        self._rows = {launch.rows for launch in launches}  # whose tables the kernels read
+        self._samples = any("ADVANCED" in launch.constants for launch in launches)  # whether it samples tokens
+        self._rows = {launch.rows for launch in launches}  # the sets of rows whose tables the kernels read
         self._tables: dict[Rows, Buffer] = {}
-        self._bound: dict[Launch, tuple[int, list[Buffer], Handle]] = {}  # (generation, buffers, bound pipeline)
+        self._bound: dict[Launch, tuple[int, list[Buffer], Handle]] = {}  # (device's generation, buffers, binding)
         self._plans: dict[_Shape, _Plan] = {}
-        self._planned_for: object = None
-        for launch in launches:  # now, so that a model too large for the device fails as it loads
+        self._planned_for: object = None  # the conditions under which `_plans` were made; see `_plan_for`
+        for launch in launches:  # upload weights now, so that a model too large for the device fails as it loads
             if shard := launch.buffers.get("weights"):
                 self._buffer(shard)
 
@@ -99,7 +97,7 @@ class StagedProgram(Program):
         for part, commands in plan.submissions:
             last = self._submit(part, commands, counts)
         assert last
-        if self._repeats:  # a decoder's next run is nearly always the same commands on a new table
+        if self._samples:  # a decoder's next run is nearly always the same commands on a new table
             device.record_ahead(plan.submissions[0][1])
 
         def results() -> list[Floats]:
@@ -113,7 +111,7 @@ class StagedProgram(Program):
         return Pending(results)
 
     def _make_room(self, counts: Mapping[Rows, int]) -> None:
-        """Grows the arena and the tables. A step's buffers hold its spare rows too, since sampling cannot skip them."""
+        """Grows the arena and the tables. A step gets room for its rounded count of rows, as sampling skips none."""
         held = {rows: count if rows.dense else rounded_rows(count) for rows, count in counts.items()}
         self._buffers.reserve_arena(self._buffer_plan.sizes(held))
         for rows in self._rows:
@@ -126,7 +124,7 @@ class StagedProgram(Program):
         timings = self._backend.timings
         self._backend.interrupt.check()
         submitted = None
-        if part.window:
+        if part.window:  # narrow the table's header to these rows, and restore it afterwards
             rows, first, stop = part.window
             device.write(self._tables[rows], np.array([first, min(stop, counts[rows])], np.uint32))
         if timings is not None and part.dispatches:
@@ -180,7 +178,7 @@ class StagedProgram(Program):
         last = _Part()
         submissions = [last]
         for part in first_step + later_step * (shape.steps - 1):
-            is_alone = is_profiled or part.window or last.window
+            is_alone = is_profiled or part.window or last.window  # a window applies to a whole submission
             if last.dispatches and (is_alone or last.work + part.work > self._device.pace.work_limit):
                 last = _Part()
                 submissions.append(last)

@@ -16,12 +16,12 @@ from wavo.graph.rows import Rows, Table, packed, spans
 from wavo.graph.search import NODE
 from wavo.graph.weights import Floats, Weight
 
-_TOLERANCE = 2e-3  # of an output's largest value; four times the rounding of a compact cache
-_SEEDS = 3  # a near-tie between two tokens may fall either way, but not for each seed
-_FRAMES = 141  # more than a workgroup takes at once
-_DENSE_ROWS = 70  # more than one tile
-_BEAM_ROWS = 11  # several searches
-_BLOCK_VALUES = 4 << 20  # of a matrix, held as floats at a time
+_TOLERANCE = 2e-3  # as a fraction of an output's largest value; four times the rounding of a 16-bit cache
+_SEEDS = 3  # tries, of which one must pass: a near-tie between two tokens may fail one seed, but not all
+_FRAMES = 141  # audio frames in a check: more keys than a workgroup takes at once
+_DENSE_ROWS = 70  # rows in a check of the encoder or of prefill: more than one tile
+_BEAM_ROWS = 11  # rows in a check of beams: several searches
+_BLOCK_VALUES = 4 << 20  # the most values of a matrix that NumPy holds as floats at a time
 
 
 class Rehearsal:
@@ -61,7 +61,7 @@ class Rehearsal:
     def fill(self, caches: Mapping[ops.Cache, Floats]) -> None:
         for cache, values in caches.items():
             stored = values
-            if cache.head_size:
+            if cache.head_size:  # an attention cache lies as [block of slots, quad, slot, 4 values]
                 stored = values.reshape(-1, SLOT_BLOCK, cache.width // 4, 4).swapaxes(1, 2)
             self._backend.device.write(self._buffers.caches[cache], stored.astype(stored_type(cache)))
 
@@ -70,7 +70,7 @@ class Rehearsal:
         buffer = self._buffers.caches[cache]
         data = device.results_of(device.submit(device.commands([], results=[(buffer, buffer.size)])))
         stored = np.frombuffer(data, stored_type(cache))
-        if cache.head_size:
+        if cache.head_size:  # undo the layout that `fill` describes
             stored = stored.reshape(-1, cache.width // 4, SLOT_BLOCK, 4).swapaxes(1, 2)
         return stored.reshape(-1, cache.width).astype(np.float32)
 
@@ -80,30 +80,30 @@ def _dense_rows(lengths: Sequence[int]) -> Table:
     rows["audio_start"] = rows["source_start"] = rows["start"]
     rows["audio_end"] = rows["source_end"] = rows["end"]
     rows["source"] -= 1  # so that a convolution meets its padding
-    rows["token"] = rows["position"] % 4
+    rows["token"] = rows["position"] % 4  # ids that any vocabulary has
     return rows
 
 
 def _step_rows(count: int, frames: int) -> Table:
     rows = _dense_rows([count])
-    history = frames // 3
+    history = frames // 3  # earlier tokens that each row sees; the rows' ranges overlap, which saves slots
     rows["start"] = rows["slot"]
     rows["slot"] = rows["position"] = rows["start"] + history
     rows["end"] = rows["slot"] + 1
     rows["fork"] = rows["start"] + history // 2
-    rows["audio_start"] = rows["start"] // made_up.BEAMS * frames
+    rows["audio_start"] = rows["start"] // made_up.BEAMS * frames  # neighbours share audio, as beams do
     rows["audio_end"] = rows["audio_start"] + frames
     return rows
 
 
 def computes_correctly(backend: WebGpuBackend, stage: Stage, from_rows: int) -> bool:
     """Whether the stage's shaders for `from_rows` rows and more agree with NumPy, on the model's own weights."""
-    if stage.rows.beams and stage.thresholds == [0]:
+    if stage.rows.beams and stage.thresholds == [0]:  # the same shaders serve any number of rows
         count = _BEAM_ROWS
     elif stage.rows.dense:
         count = _DENSE_ROWS
     else:
-        count = from_rows + 3 if from_rows else 1
+        count = from_rows + 3 if from_rows else 1  # a little past the threshold; the first variant may be for one row
     rehearsal = Rehearsal(backend, [stage], count, _FRAMES)
     return any(_error(rehearsal, stage, np.random.default_rng(seed)) <= _TOLERANCE for seed in range(_SEEDS))
 
@@ -116,7 +116,7 @@ def _error(rehearsal: Rehearsal, stage: Stage, random: np.random.Generator) -> f
         for tensor in read
         if tensor not in made
     }
-    caches = {  # of values that a compact cache holds exactly
+    caches = {  # rounded to float16, so that a 16-bit cache holds them exactly
         cache: random.standard_normal((slots, cache.width)).astype(np.float16).astype(np.float32)
         for cache, slots in rehearsal.slots.items()
     }
@@ -126,7 +126,7 @@ def _error(rehearsal: Rehearsal, stage: Stage, random: np.random.Generator) -> f
     for op in stage.ops:
         inputs |= _special_inputs(op, len(rehearsal.tables[op.out.rows]), random)
 
-    makers = {op.out: op for op in stage.ops if op.out.width and op.out not in read}
+    makers = {op.out: op for op in stage.ops if op.out.width and op.out not in read}  # the stage's outputs
     stored = [cache for op in stage.ops for cache in ops.caches(op.writes)]
     rehearsal.fill(caches)
     outputs = rehearsal.program([stage], list(makers)).run(rehearsal.tables, inputs)
@@ -175,10 +175,11 @@ def _special_inputs(op: ops.Op, count: int, random: np.random.Generator) -> dict
     records = {}
     if isinstance(op, ops.TokenOp) and op.edges:
         records[op.edges] = np.zeros(count * op.edges.width // ops.width_of(ops.EDGE), ops.EDGE)
-        used = min(len(records[op.edges]), op.source.width) // 2 + 1
+        used = min(len(records[op.edges]), op.source.width) // 2 + 1  # edges in its one state; the rest stay zero
         records[op.edges][:used] = made_up.edges(random, 1, used, op.source.width)
     if isinstance(op, ops.Sample) and op.draws:
-        records[op.draws] = np.array([(0.7, 40, 0.9, random.random(ops.MAX_STEPS))] * count, ops.DRAW)  # all filters
+        temperature, top_k, top_p = 0.7, 40, 0.9
+        records[op.draws] = np.array([(temperature, top_k, top_p, random.random(ops.MAX_STEPS))] * count, ops.DRAW)
     if isinstance(op, ops.BeamStep):
         records[op.source] = made_up.candidates(random, count, op.candidates, op.end_tokens)
         records[op.searches] = made_up.searches(count, op.candidates)

@@ -1,10 +1,10 @@
 """Turns a kernel's file and its constants into plain WGSL.
 
 On top of WGSL the files may use `#include path` (each file is included once), `#if NAME` (or `!NAME`) with `#else`,
-and `#for i in NAME`, which unrolls over a count, a tuple or a number. `#struct Name` declares a record that the host
+and `#for i in NAME`, which unrolls over a tuple or up to a count. `#struct Name` declares a record that the host
 fills in, from its NumPy type. `$name` is replaced by its value, and `@bind` takes the next binding.
-Numbers become `const` declarations. Unrolling matters: named accumulators stay in registers on
-Metal where arrays do not, and Mesa 22 ends a thread's loops after 65,535 rounds in all.
+Numeric constants become `const` declarations. Unrolling matters: on Metal, named accumulators stay in registers but
+arrays do not; and Mesa 22 cuts a thread's loops short after 65,535 iterations in all.
 """
 
 import functools
@@ -29,7 +29,7 @@ from wavo.graph.search import BEAM, CANDIDATE, NODE, SEARCH
 Constant = bool | int | float | str | tuple[str, ...]
 Constants = Mapping[str, Constant]
 
-MAX_BINDINGS = 8  # all that WebGPU guarantees
+MAX_BINDINGS = 8  # buffers that one shader may bind: the most that WebGPU guarantees
 _RECORDS = {
     "Row": ROW,
     "Edge": EDGE,
@@ -39,7 +39,7 @@ _RECORDS = {
     "Node": NODE,
     "Beam": BEAM,
 }
-_BINDING = re.compile(r"@bind (var<storage, (\w+)> (\w+))")
+_BINDING = re.compile(r"@bind (var<storage, (\w+)> (\w+))")  # groups: the declaration, its access, its name
 _COMMENT = re.compile(r"\s*//.*")
 
 
@@ -75,7 +75,6 @@ def dump(built: Shader, folder: Path) -> None:
 
 @functools.cache
 def version() -> str:
-    """Returns a checksum of all the kernels' files."""
     files = sorted(Path(str(resources.files("wavo.shaders"))).rglob("*.wgsl"))
     return f"{zlib.crc32(b''.join(file.read_bytes() for file in files)):08x}"
 
@@ -123,7 +122,7 @@ def _expand(lines: list[str], names: Constants, included: set[str]) -> Iterator[
                 yield from _struct(name, _RECORDS[name])
             case ["#if", name]:
                 then, otherwise = _branches(remaining)
-                holds = bool(names.get(name.removeprefix("!"))) != name.startswith("!")
+                holds = bool(names.get(name.removeprefix("!"))) != name.startswith("!")  # a leading ! negates
                 yield from _expand(then if holds else otherwise, names, included)
             case ["#for", variable, "in", name]:
                 body, _ = _branches(remaining)
@@ -137,7 +136,7 @@ def _expand(lines: list[str], names: Constants, included: set[str]) -> Iterator[
 def _struct(name: str, layout: np.dtype[np.void]) -> Iterator[str]:
     yield f"struct {name} {{"
     for field in layout.names or ():
-        element = f"{layout[field].base.kind}32"
+        element = f"{layout[field].base.kind}32"  # NumPy's kinds i and f give WGSL's i32 and f32
         shape = layout[field].shape
         yield f"    {field}: {f'array<{element}, {shape[0]}>' if shape else element},"
     yield "}"

@@ -1,4 +1,4 @@
-"""Times the candidates for each size on a model's own tapes, and keeps those that are clearly faster and right."""
+"""Tunes the kernels' sizes on a model's own tapes. A candidate is kept if it is clearly faster, and is correct."""
 
 import functools
 import statistics
@@ -12,33 +12,31 @@ from wavo.backends.webgpu.kernels.tuning import CLIP_FRAMES, SIZES, Size, Tile, 
 from wavo.backends.webgpu.rehearsal import Rehearsal
 from wavo.graph import ops
 
-_LEAST_DENSE_ROWS, _LEAST_STEP_ROWS = 64, 4
+_LEAST_DENSE_ROWS, _LEAST_STEP_ROWS = 64, 4  # the fewest rows to time at: in an encoder, and in a decoder step
 _WARM_SECONDS = 0.1  # for the GPU's clocks to rise
-_SAMPLE_SECONDS = 0.01
-_ROUNDS = 5
-_LEAST_GAIN = 1.05
+_SAMPLE_SECONDS = 0.01  # the least length of one timing; a shorter tape is repeated
+_ROUNDS = 5  # timings of each candidate, of which the median counts
+_LEAST_GAIN = 1.05  # the speed-up that a candidate needs to replace the current value
 
 Check = Callable[[Sequence[Stage], int], bool]  # whether stages compute correctly with up to this many rows
 
 
 class Finding(NamedTuple):
-    """What timing found for one size (a field of `Tuning`)."""
-
-    name: str
-    times: dict[Tile | int, float]  # of the encoder or the step, as fractions of the first candidate's
-    wrong: list[Tile | int]  # faster, but they failed their check
-    tuning: Tuning  # with all that is chosen so far
+    name: str  # the size that was timed: a field of `Tuning`
+    times: dict[Tile | int, float]  # each candidate's time for the whole tape, as a fraction of the starting value's
+    wrong: list[Tile | int]  # candidates that were faster, but failed their check
+    tuning: Tuning  # the tuning with this choice and all earlier ones
 
 
 def tune(backend: WebGpuBackend, tuning: Tuning, check: Check) -> Iterator[Finding]:
     """Yields a finding for each size that the tapes compiled so far depend on, starting from `tuning`."""
     for name, size in SIZES.items():
         program = max(backend.programs, key=lambda each: _work(_timed_stages(backend, each, tuning, size)))
-        values = dict.fromkeys([getattr(tuning, name), *size.candidates])
+        values = dict.fromkeys([getattr(tuning, name), *size.candidates])  # the current value comes first
         tunings = {value: tuning.with_size(name, value) for value in values}
         tapes = {value: _timed_stages(backend, program, each, size) for value, each in tunings.items()}
         counts = _affordable_counts(backend, tapes[getattr(tuning, name)], size)
-        if len({_shaders(stages, counts) for stages in tapes.values()}) == 1:
+        if len({_shaders(stages, counts) for stages in tapes.values()}) == 1:  # the size changes no shader
             continue
         ratios = [_time_in_turns(backend, list(tapes.values()), count) for count in counts]
         times = dict(zip(values, map(statistics.geometric_mean, zip(*ratios, strict=True)), strict=True))
@@ -56,12 +54,12 @@ def _timed_stages(backend: WebGpuBackend, program: WebGpuProgram, tuning: Tuning
     """Returns the stages to time: every layer, so that weights come from memory as in a real run."""
     stages = backend.stages(program.fused, program.outputs, tuning)
     sized = [stage for stage in stages if stage.rows.dense == size.is_for_dense_rows]
-    # Choosing tokens is left out, since it would end rows.
+    # Ops that choose tokens are left out, since after an end token the kernels would skip a row.
     return [stage for stage in sized if not any(isinstance(op, ops.TokenOp) for op in stage.ops)]
 
 
 def _work(stages: Sequence[Stage]) -> float:
-    """Returns the stages' work for one row."""
+    """Returns the stages' estimated operations for one row that attends to a typical clip."""
     launches = [launch for stage in stages for launch in stage.launches(_LEAST_STEP_ROWS)]
     return sum(launch.work + launch.key_work * CLIP_FRAMES for launch in launches)
 

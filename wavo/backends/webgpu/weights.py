@@ -11,20 +11,22 @@ from wavo.graph import ops
 from wavo.graph.weights import MXFP4, Q8_0, Bytes, Floats, TensorType, Weight
 
 _CHUNK_BYTES = 8 << 20  # copied at a time, so that the host never holds a second model
-_MAX_ROWS = 1 << 18  # keeps a dispatch under 65,535 workgroups across
-_LOAD_BYTES = 16
-_PLANAR = {Q8_0: 16, MXFP4: 32}  # types whose codes lie apart from their scales; and the values in one load
-# Every layer has a copy of the RoPE table, so it has short levels and more of them.
+_MAX_ROWS = 1 << 18  # in one shard, which keeps a dispatch under WebGPU's limit of 65,535 workgroups across
+_LOAD_BYTES = 16  # what a shader reads at once from a planar type
+# A planar type is uploaded as all its quantised values (its codes), and then all its scales.
+_PLANAR = {Q8_0: 16, MXFP4: 32}  # the values in one load
+# A position's rotation is the product of one entry from each level of the RoPE table. Every layer has a copy of the
+# table, so it is kept small with more levels than `ops.Rotary.table` has.
 _ROPE_LEVELS = 4
-_ROPE_STEPS = round(ops.MAX_POSITIONS ** (1 / _ROPE_LEVELS))
-_NONE = np.zeros(0, np.float32)
+_ROPE_STEPS = round(ops.MAX_POSITIONS ** (1 / _ROPE_LEVELS))  # entries in each level
+_EMPTY = np.zeros(0, np.float32)
 
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """Rows of one type that fit one binding. A matrix is one dispatch for each of its shards."""
+    """Rows of a matrix that have one type and fit one buffer. A product takes one dispatch for each shard."""
 
-    first_row: int
+    first_row: int  # its place in the whole matrix
     parts: tuple[Weight, ...]
     interleaved: bool  # the rows of two parts alternate: a value, then its gate
 
@@ -42,7 +44,7 @@ class Shard:
 
     @property
     def runs(self) -> int:
-        """The loads that one row takes."""
+        """The runs in one row. A run is the values that a shader loads at once: four, unless the type is planar."""
         return self.parts[0].width // _PLANAR.get(self.type, 4)
 
     @property
@@ -54,22 +56,22 @@ class Shard:
             "TYPE": self.type.name,
             "RUN_QUADS": _PLANAR[self.type] // 4,
             "HAS_RUNS": True,
-            "SCALES": self.rows * self.runs,
+            "SCALES": self.rows * self.runs,  # where the scales begin, counted in loads
         }
 
     def chunks(self) -> Iterator[Bytes]:
-        """Yields the shard's bytes, a few megabytes at a time. A planar type has all its codes, then all its scales."""
+        """Yields the shard's bytes, a few megabytes at a time."""
         if self.type not in _PLANAR:
             for together in self._slices():
                 yield np.hstack([_whole_words(part) for part in together])
             return
         scales = []
-        scale_bytes = self.type.block_bytes % _LOAD_BYTES
+        scale_bytes = self.type.block_bytes % _LOAD_BYTES  # a block is its scale, then whole loads of codes
         for together in self._slices():
             blocks = np.hstack([part.blocks for part in together]).reshape(-1, self.type.block_bytes)
             scales.append(blocks[:, :scale_bytes].flatten())
             yield blocks[:, scale_bytes:]
-        yield np.concatenate([*scales, np.zeros(-self.nbytes % 4, np.uint8)])
+        yield np.concatenate([*scales, np.zeros(-self.nbytes % 4, np.uint8)])  # padded to a whole 32-bit word
 
     def _slices(self) -> Iterator[list[Weight]]:
         step = max(1, _CHUNK_BYTES // _row_bytes(self.parts[0]))
@@ -101,7 +103,7 @@ def _split(weights: tuple[Weight, ...], is_gated: bool, largest_buffer: int) -> 
     shards: list[Shard] = []
     for _, alike in itertools.groupby(weights, lambda weight: weight.type):
         parts = tuple(alike)
-        most = max(4, min(largest_buffer // _row_bytes(parts[0]), _MAX_ROWS) // 4 * 4)  # a thread takes 4 rows
+        most = max(4, min(largest_buffer // _row_bytes(parts[0]), _MAX_ROWS) // 4 * 4)  # rows; a thread takes 4
         if sum(part.rows for part in parts) <= most:
             groups = [parts]
         elif is_gated:
@@ -113,7 +115,7 @@ def _split(weights: tuple[Weight, ...], is_gated: bool, largest_buffer: int) -> 
     return shards
 
 
-def _padding(tensor_type: TensorType) -> int:
+def _padding(tensor_type: TensorType) -> int:  # the bytes that bring a block to whole 32-bit words
     return -tensor_type.block_bytes % 4 if tensor_type.block_values > 1 and tensor_type not in _PLANAR else 0
 
 
@@ -122,7 +124,7 @@ def _row_bytes(weight: Weight) -> int:
 
 
 def _whole_words(weight: Weight) -> Bytes:
-    """Pads each block after its f16 scale, which comes last in Q6_K and first in the others."""
+    """Pads each block to whole words, with two bytes after its f16 scale: last in Q6_K, first in other types."""
     if not _padding(weight.type):
         return weight.blocks
     blocks = weight.blocks.reshape(-1, weight.type.block_bytes)
@@ -141,7 +143,7 @@ class Vector:
 
 
 class Vectors:
-    """Packs a chain's norm, bias and RoPE table into one buffer, since a shader may bind only eight."""
+    """Packs a chain's norm, bias and RoPE table into one buffer, since a shader may bind only eight buffers."""
 
     def __init__(self) -> None:
         self._packed: dict[object, tuple[Vector, Constants]] = {}
@@ -152,14 +154,14 @@ class Vectors:
         """The buffer, and the constants that tell `shaders/parts/vectors.wgsl` and its users what is in it."""
         owners = norm, linear, rotary  # chains that have the same parts share a buffer
         if owners not in self._packed:
-            weight = norm.weight_and_bias if norm else _NONE
-            bias = _bias(linear) if linear else _NONE
-            values = np.concatenate([weight, bias, _rope_table(rotary) if rotary else _NONE])
+            weight = norm.weight_and_bias if norm else _EMPTY
+            bias = _bias(linear) if linear else _EMPTY
+            values = np.concatenate([weight, bias, _rope_table(rotary) if rotary else _EMPTY])
             constants = {
                 "VECTORS": values.size > 0,
                 "BIAS": bias.size > 0,
-                "FIRST_BIAS": weight.size // 4,
-                "FIRST_TURN": (weight.size + bias.size) // 4,
+                "FIRST_BIAS": weight.size // 4,  # offsets are in quads: groups of four values
+                "FIRST_TURN": (weight.size + bias.size) // 4,  # where the RoPE table begins
                 "ROTARY_QUADS": rotary.head_size // 4 if rotary else 0,
                 "ROPE_STEPS": _ROPE_STEPS,
                 "TURN_LEVELS": _ROPE_LEVELS,
@@ -171,7 +173,7 @@ class Vectors:
 def _bias(linear: ops.Linear) -> Floats:
     """Returns the bias as threads hold it: padded to whole quads, and with each value beside its gate."""
     if linear.bias is None:
-        return _NONE
+        return _EMPTY
     bias = linear.bias.reshape(2, -1).T.ravel() if linear.gate else linear.bias
     return np.pad(bias, (0, -bias.size % 4))
 

@@ -6,7 +6,7 @@ import queue
 import struct
 from typing import IO, Any
 
-_SIZES = struct.Struct("<QQ")
+_SIZES = struct.Struct("<QQ")  # the bytes of a message's JSON, and of its payload
 
 
 def head(value: object, payload_size: int) -> bytes:
@@ -33,12 +33,12 @@ class Watchdog:
     """
 
     def __init__(self) -> None:
-        self.request: object = None  # the one in progress
+        self.request: object = None  # the request in progress, or None; its owner sets it to a new object for each
         self.is_overdue = False
         self._stops: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def watch(self, deadline: int) -> None:
-        """Returns when it is stopped, or a request is overdue."""
+        """Blocks until `stop` is called, or until one request has lasted `deadline` seconds."""
         seen, seconds = None, 0
         while seconds < deadline:
             with contextlib.suppress(queue.Empty):

@@ -1,7 +1,8 @@
 """Imports wgpu, and holds every use of its private parts. Each has the public API as its fallback.
 
 Stock wgpu parses its C header at every import, which is most of the time to a first result; its wrappers triple the
-cost of recording a dispatch; and it can only wait by blocking in the driver. Only the release series below is trusted.
+cost of recording a dispatch; and it can only wait by blocking in the driver. Private parts are used only
+with the releases of wgpu that `is_trusted` names.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ import wgpu
 from wavo.errors import DeviceError, OutputError
 from wavo.fs import cache_folder, write_atomically
 
-Dispatch = tuple[Any, Any, int, int]  # pipeline, bind group, workgroups across and down
+Dispatch = tuple[Any, Any, int, int]  # pipeline, bind group, and the numbers of workgroups in x and y
 
 _BINDING = "wgpu.backends.wgpu_native"
 
@@ -46,7 +47,7 @@ def binding() -> Any:
     path = cache_folder() / f"wgpu-{wgpu.__version__}-{header:08x}-cffi-{cffi.__version__}.py"
     if parsed := _load_declarations(path):
         parser = cffi.FFI
-        cffi.FFI = lambda: parsed
+        cffi.FFI = lambda: parsed  # wgpu calls this as it is imported, and so skips the parsing
         try:
             return importlib.import_module(_BINDING)
         finally:
@@ -62,7 +63,7 @@ def _load_declarations(path: Path) -> SimpleNamespace | None:
         checksum, _, source = path.read_bytes().partition(b"\n")
     except OSError:
         return None
-    if checksum != b"# %d" % zlib.crc32(source):
+    if checksum != b"# %d" % zlib.crc32(source):  # the first line is a comment with the checksum of the rest
         return None
     namespace: dict[str, Any] = {}
     exec(source, namespace)
@@ -81,7 +82,6 @@ def _save_declarations(path: Path, ffi: Any) -> None:
 
 
 def run_pass(compute_pass: Any, dispatches: Iterable[Dispatch]) -> None:
-    """Records the dispatches, and ends the pass."""
     if is_trusted():
         lib = binding().lib
         null = binding().ffi.NULL
@@ -104,7 +104,7 @@ def run_pass(compute_pass: Any, dispatches: Iterable[Dispatch]) -> None:
 def begin_reading(buffer: Any, size: int) -> Callable[[], bytes | None]:
     """Returns a function that polls: it gives None until the GPU is done with the buffer, and then the bytes.
 
-    On Metal a blocking wait sleeps in steps of 1 ms, and is reported to deadlock on long command buffers.
+    It polls because a blocking wait on Metal sleeps in steps of 1 ms, and is reported to deadlock on long commands.
     """
     if not is_trusted():
         return _begin_blocking_read(buffer, size)
@@ -127,7 +127,7 @@ def begin_reading(buffer: Any, size: int) -> Callable[[], bytes | None]:
 
 @functools.cache
 def _map_callback() -> tuple[list[int], Any, Any]:
-    """Where a mapping's status arrives, the callback that must be kept alive, and the struct that names it."""
+    """Returns a list of mappings' statuses, the callback that fills it (kept alive here), and its wgpu struct."""
     ffi = binding().ffi
     outcomes = list[int]()
     callback = ffi.callback("WGPUBufferMapCallback", lambda status, *details: outcomes.append(status))

@@ -14,7 +14,7 @@ from wavo.backends.webgpu.driver import messages, native
 from wavo.backends.webgpu.driver.submissions import Commands, Queue
 from wavo.errors import reason
 
-Reply = tuple[object, bytes]
+Reply = tuple[object, bytes]  # a JSON value, and a payload
 
 _STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 
@@ -39,14 +39,14 @@ def serve(deadline: int) -> None:
                 replies.writelines([messages.head(value, len(data)), data])
                 replies.flush()
             watchdog.request = None
-    except EOFError:  # the caller has ended
+    except EOFError:  # the parent process has ended
         return
     except Exception as error:
         _die(reason(error))
 
 
 def _end_if_hung(watchdog: messages.Watchdog, deadline: int) -> None:
-    watchdog.watch(2 * deadline)  # a caller that is still there ends it sooner
+    watchdog.watch(2 * deadline)  # in seconds; a parent that is still alive kills this process after one deadline
     _die("the driver gave no answer")
 
 
@@ -57,7 +57,7 @@ def _die(cause: str) -> NoReturn:
 
 
 class Session:
-    """A method for each request. The caller knows each object by a number of its own choosing."""
+    """A method for each request. The parent chooses a `number` for each new object, and later names it by that."""
 
     def __init__(self) -> None:
         self._objects: dict[int, Any] = {}
@@ -85,7 +85,7 @@ class Session:
         try:
             self._objects[number] = self._device.create_buffer(size=size, usage=_STORAGE)
         except wgpu.GPUError as error:
-            if "lost" in str(error):
+            if "lost" in str(error):  # a lost device is a fault; any other error is taken for a lack of memory
                 raise
         return number in self._objects, b""
 
@@ -114,7 +114,7 @@ class Session:
         self._objects[number] = self._objects[pipeline], self._device.create_bind_group(layout=layout, entries=entries)
 
     def commands(self, number: int, dispatches: Sequence[list[int]], results: Sequence[list[int]]) -> None:
-        objects = self._objects
+        objects = self._objects  # each `bound` names a (pipeline, bind group) that `bind` made
         self._objects[number] = Commands(
             [(objects[bound][0], objects[bound][1], across, down) for bound, across, down in dispatches],
             [(objects[buffer], size) for buffer, size in results],

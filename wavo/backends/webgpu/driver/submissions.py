@@ -1,4 +1,6 @@
-"""Records, submits and awaits work. Each submission ends by copying back a receipt that proves it ran."""
+"""Records, submits and awaits work. A driver may cancel work silently, so each submission ends by copying a receipt,
+a serial number, into its staging buffer: the buffer from which the host reads its results.
+"""
 
 import array
 import collections
@@ -14,11 +16,11 @@ from wavo.backends.webgpu.driver import native
 from wavo.errors import DeviceError
 
 _RECEIPT_BYTES = 8  # at the front of a staging buffer, before the results
-_SERIALS = array.array("Q", range(1, 4097))  # receipts are copied from a buffer of these, which costs no write
-_LARGEST_SPARE = 1 << 20  # a larger staging buffer is not kept for another submission
+_SERIALS = array.array("Q", range(1, 4097))  # uploaded once, so that no submission has to write its receipt
+_LARGEST_SPARE = 1 << 20  # bytes; a larger staging buffer is not kept for another submission
 _STAGING = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
-_PAUSE_SHARE = 1 / 16  # of the time waited so far, between two polls
-_LONGEST_PAUSE = 0.002
+_PAUSE_SHARE = 1 / 16  # the sleep between two polls, as a fraction of the time waited so far
+_LONGEST_PAUSE = 0.002  # seconds
 
 
 class _Recording(NamedTuple):
@@ -26,7 +28,7 @@ class _Recording(NamedTuple):
 
     command_buffer: Any
     staging: Any
-    size: int  # of the receipt and the results
+    size: int  # the bytes of the receipt and the results
     serial: int
 
 
@@ -36,7 +38,7 @@ class Commands:
 
     dispatches: Sequence[native.Dispatch]
     results: Sequence[tuple[Any, int]] = ()
-    recorded_ahead: _Recording | None = None
+    recorded_ahead: _Recording | None = None  # made early, while the GPU was busy, for the next submission
 
 
 class Queue:
@@ -46,7 +48,7 @@ class Queue:
         self._serial_indices = itertools.cycle(range(len(_SERIALS)))
         self._spare_stagings = collections.defaultdict[int, list[Any]](list)  # by size
         self._in_flight: collections.deque[tuple[_Recording, float]] = collections.deque()  # with submission times
-        self._last_end = 0.0
+        self._last_end = 0.0  # when the previous submission was seen to have ended
 
     def record_ahead(self, commands: Commands) -> None:
         commands.recorded_ahead = commands.recorded_ahead or self._record(commands)
@@ -61,7 +63,7 @@ class Queue:
         recording, submitted = self._in_flight.popleft()
         read = native.begin_reading(recording.staging, recording.size)
         began = time.perf_counter()
-        was_running = False
+        was_running = False  # if the first poll finds it done, there is no telling when it ended
         while (data := read()) is None:
             was_running = True
             time.sleep(min(_PAUSE_SHARE * (time.perf_counter() - began), _LONGEST_PAUSE))
@@ -78,7 +80,7 @@ class Queue:
         """Runs the commands on an idle queue, and returns their seconds: by the GPU's own clock, if that works."""
         if "timestamp-query" not in self._device.features:
             self.submit(commands)
-            return self.wait()[0][1]
+            return self.wait()[0][1]  # the upper bound on its seconds
         queries = self._device.create_query_set(type="timestamp", count=2)
         ticks = self._device.create_buffer(size=16, usage=wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC)
         encoder = self._device.create_command_encoder()
@@ -101,7 +103,7 @@ class Queue:
     def _staging_for(self, size: int) -> Any:
         """Returns a staging buffer. Each submission has its own, so that the next need not wait for it to be read."""
         if size <= _LARGEST_SPARE:
-            size = 1 << (size - 1).bit_length()
+            size = 1 << (size - 1).bit_length()  # a power of two, so that spares often fit
             if spares := self._spare_stagings[size]:
                 return spares.pop()
         return self._device.create_buffer(size=size, usage=_STAGING)

@@ -1,4 +1,4 @@
-"""Chooses the kernels, constants and buffers for a tape, and joins ops that one dispatch can do."""
+"""Chooses a tape's kernels and buffers. A quad is four values; a shard is the part of a matrix in one buffer."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ from wavo.graph.fusion import count_uses
 
 
 def stages_of(fused: Sequence[ops.Op], outputs: Sequence[ops.Tensor], chains: Chains) -> list[Stage]:
-    """Returns a fused tape's stages. Ops are joined where possible, as each dispatch counts in a decoder's step."""
+    """Returns a fused tape's stages. Ops are joined where possible, as dispatches dominate a decoder step's time."""
     uses = count_uses(fused, outputs)
     stages: list[Stage] = []
     for before, op in zip([None, *fused], fused, strict=False):
@@ -63,14 +63,14 @@ def _joined(chain: ops.Chain, op: ops.Op, chains: Chains) -> Stage | None:
     if shard and isinstance(op, ops.Attend) and not (chain.activation or op.out.rows.beams):
         return Stage([chain, op], [(attention.attend_with_query(chain, shard, op, chains),)])
     if shard and isinstance(op, ops.Sample) and not (op.edges or op.draws):
-        summaries = chain.out.like(4 * -(-shard.rows // SUMMARY_TOKENS))
+        summaries = chain.out.like(4 * -(-shard.rows // SUMMARY_TOKENS))  # a quad for each group's best logit
         sample = tokens.from_summaries(tokens.sample(op), summaries)
         return Stage([chain, op], [chains.summarised(chain, shard, summaries), (sample,)])
     return None
 
 
 def _only_shard(chain: ops.Chain, chains: Chains) -> Shard | None:
-    """Returns the shard of a decoder step's product that has only one, and no gate, residual or store; or None."""
+    """Returns the chain's matrix, if it is one shard in a decoder step with no gate, residual or store; else None."""
     if not chain.linear or chain.out.rows.dense or chain.linear.gate or chain.residual or chain.store:
         return None
     first, *others = chains.shards_of(chain.linear)
@@ -94,13 +94,13 @@ def _with_next_input(stages: list[Stage], outputs: Sequence[ops.Tensor], chains:
 
 def _group_norm(op: ops.GroupNorm, chains: Chains) -> list[Launch]:
     sizes = {"QUADS": op.source.width // 4, "EPSILON": op.epsilon}
-    by_row, by_sequence = op.source.like(4), op.source.like(4)
+    by_row, by_sequence = op.source.like(4), op.source.like(4)  # a quad that holds a mean and a variance
     factors = Vector(np.concatenate([op.weight, op.bias]))
-    last: dict[str, Resource] = {"sequences": by_sequence, "weight_and_bias": factors}
+    to_apply: dict[str, Resource] = {"sequences": by_sequence, "weight_and_bias": factors}
     rows = Launch("group_norm", sizes, {"source": op.source, "out": by_row}, op.out.rows)
     sequences = Launch("group_norm", {"SEQUENCES": True}, {"source": by_row, "out": by_sequence}, op.sequences)
-    apply = replace(rows, constants=sizes | {"APPLY": True}, buffers={"source": op.source, "out": op.out, **last})
-    return [chains.by_rows(rows, ROW_LANES), chains.by_rows(sequences, 64), chains.by_rows(apply, ROW_LANES)]
+    apply = replace(rows, constants=sizes | {"APPLY": True}, buffers={"source": op.source, "out": op.out, **to_apply})
+    return [chains.by_rows(rows, ROW_LANES), chains.by_rows(sequences, lanes=64), chains.by_rows(apply, ROW_LANES)]
 
 
 def _dynamic_range(op: ops.DynamicRange) -> Launch:

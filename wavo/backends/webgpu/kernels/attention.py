@@ -1,4 +1,4 @@
-"""The launches for attention, for the attention map, and for its time warping."""
+"""The launches for attention, for the attention map, and for its time warping. A quad is four values."""
 
 from dataclasses import replace
 
@@ -9,10 +9,10 @@ from wavo.backends.webgpu.memory import cache_layout
 from wavo.backends.webgpu.weights import Shard, Vector
 from wavo.graph import ops
 
-_LARGEST_TILED_HEAD = 64  # beyond it, a tile of keys and values fills too much of a workgroup's memory
-_LARGEST_SHARED_HEAD = 256  # and beyond this, so do four rows' queries
-_VALUE_LOADS = 5  # that a thread has in flight
-_MAP_THREADS = 64
+_LARGEST_TILED_HEAD = 64  # with a wider head, a tile of keys and values fills too much of a workgroup's memory
+_LARGEST_SHARED_HEAD = 256  # with a wider head, four beams' queries fill too much of that memory
+_VALUE_LOADS = 5  # values that a thread loads before it uses any, to hide the memory's latency
+_MAP_THREADS = 64  # in a workgroup of `attention_map.wgsl`
 
 
 def attend(op: ops.Attend, tuning: Tuning) -> Launch:
@@ -24,7 +24,7 @@ def attend(op: ops.Attend, tuning: Tuning) -> Launch:
         return _for_many_rows(launch, op.heads.size // 4, tuning)
     constants = {**launch.constants, "THREADS": tuning.attention_threads, "LOADS": _VALUE_LOADS}
     if op.out.rows.beams and op.heads.cross and op.sinks is None and op.heads.size <= _LARGEST_SHARED_HEAD:
-        key_work = launch.key_work * MEMORY_BOUND / 2
+        key_work = launch.key_work * MEMORY_BOUND / 2  # less, since four rows share each read of a key
         return replace(launch, kernel="attention_beams", constants=constants, group_rows=4, key_work=key_work)
     return replace(
         launch,
@@ -37,25 +37,26 @@ def attend(op: ops.Attend, tuning: Tuning) -> Launch:
 
 def _for_many_rows(launch: Launch, quads: int, tuning: Tuning) -> Launch:
     """Returns the launch for dense rows. A thread has as many of the tuning's queries as workgroup memory allows."""
-    queries = tuning.thread_queries
+    queries = tuning.thread_queries  # `attention_block` has 16 × queries rows, and 8 threads share each
     while queries > 1 and _block_bytes(16 * queries, quads) > tuning.workgroup_bytes:
         queries //= 2
     if queries > 1:
         constants = {**launch.constants, "QUERIES": queries, "SUM_QUADS": -(-quads // 8)}
         return replace(launch, kernel="attention_block", constants=constants, group_rows=16 * queries)
-    shares = {"QUERY_QUADS": -(-quads // 2), "SUM_QUADS": -(-quads // 4)}
-    return replace(launch, constants={**launch.constants, **shares}, group_rows=32)
+    shares = {"QUERY_QUADS": -(-quads // 2), "SUM_QUADS": -(-quads // 4)}  # a thread's part of the query and the sum
+    return replace(launch, constants={**launch.constants, **shares}, group_rows=32)  # `attention_tile` takes 32 rows
 
 
 def _block_bytes(rows: int, quads: int) -> int:
     """The bytes of the workgroup arrays that `attention_block.wgsl` declares."""
-    return 16 * ((rows + 32) * (quads | 1) + 11 * rows)
+    tiles = (rows + 32) * (quads | 1)  # the queries and 32 keys, each padded to an odd number of quads
+    return 16 * (tiles + 11 * rows)  # a quad is 16 bytes; a row also has 9 of softmax weights and 2 of partial sums
 
 
 def attend_with_query(query: ops.Chain, shard: Shard, op: ops.Attend, chains: Chains) -> Launch:
-    product = chains.with_matrix(query, shard)
+    product = chains.with_matrix(query, shard)  # the attention kernel does this projection itself, to save a dispatch
     launch = attend(op, chains.tuning)
-    sizes = chains.product_sizes(product, shard, 1, chains.tuning.attention_threads, FEW_LANES)
+    sizes = chains.product_sizes(product, shard, rows=1, threads=chains.tuning.attention_threads, lanes=FEW_LANES)
     return replace(
         launch,
         constants={**product.constants, **sizes, **launch.constants},
@@ -66,7 +67,7 @@ def attend_with_query(query: ops.Chain, shard: Shard, op: ops.Attend, chains: Ch
 
 def attention_map(op: ops.AttentionMap) -> list[Launch]:
     launch = replace(_over_keys("attention_map", op), group_rows=4)
-    totals = op.out.like(len(op.summed))
+    totals = op.out.like(len(op.summed))  # the first launch finds each head's softmax total; the second, the map
     constants = {**launch.constants, "THREADS": _MAP_THREADS, "FIRST_HEAD": op.summed.start, "SUMMED": totals.width}
     return [
         replace(
@@ -109,5 +110,5 @@ def _over_keys(kernel: str, op: ops.Attend | ops.AttentionMap) -> Launch:
         "SOFT_CAP": float(heads.soft_cap),
     }
     buffers: dict[str, Resource] = {"queries": op.source, "cache": op.cache, "out": op.out}
-    key_work = 4.0 * heads.count * heads.size
+    key_work = 4.0 * heads.count * heads.size  # a multiply and an add for the key, and the same for the value
     return Launch(kernel, constants, buffers, op.out.rows, groups=heads.count, key_work=key_work, heads=heads)

@@ -12,7 +12,7 @@ from wavo.graph.rows import Rows
 
 Resource = ops.Tensor | ops.Cache | Shard | Vector
 
-MEMORY_BOUND = 4  # how much longer than their arithmetic the few-row kernels take
+MEMORY_BOUND = 4  # multiplies the `work` of kernels for few rows, which mostly wait for memory
 _WRITTEN = ("out", "scores", "embedded", "paths")  # the names of the bindings that kernels write
 
 
@@ -20,16 +20,16 @@ _WRITTEN = ("out", "scores", "embedded", "paths")  # the names of the bindings t
 class Launch:
     """One dispatch of a kernel: `groups` workgroups across, for every `group_rows` rows."""
 
-    kernel: str
+    kernel: str  # the name of its file in shaders/
     constants: shader.Constants
-    buffers: Mapping[str, Resource | None]
+    buffers: Mapping[str, Resource | None]  # by their names in the shader
     rows: Rows
     group_rows: int = 1
     groups: int = 1
-    work: float = 0.0  # about the arithmetic for one row
-    key_work: float = 0.0  # and for each key that it sees
-    heads: ops.Heads | None = None
-    from_rows: int = 0  # the fewest rows that it is for; of a dispatch's alternatives, the last that applies is used
+    work: float = 0.0  # an estimate of the operations for one row, by which submissions are sized
+    key_work: float = 0.0  # in attention, the further operations for each key that a row sees
+    heads: ops.Heads | None = None  # in attention, says how many keys a row sees
+    from_rows: int = 0  # the fewest rows that it is used for
 
     @cached_property
     def built(self) -> shader.Shader:
@@ -42,16 +42,16 @@ class Launch:
         return Use(reads, [tensors[name] for name in _WRITTEN if name in tensors])
 
 
-Alternatives = tuple[Launch, ...]
+Alternatives = tuple[Launch, ...]  # ways to do one dispatch, by rising `from_rows`; the last that applies is used
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """Dispatches that compute these ops. Only the tensors that no other of the ops reads come out of it."""
+    """Dispatches that compute these ops. A tensor that only passes between the ops may never be stored."""
 
     ops: Sequence[ops.Op]
     dispatches: Sequence[Alternatives]
-    is_first_step_only: bool = False
+    is_first_step_only: bool = False  # whether a run's later steps skip it, as the step before has made its output
 
     @property
     def rows(self) -> Rows:
@@ -64,7 +64,7 @@ class Stage:
 
     @property
     def thresholds(self) -> list[int]:
-        """The numbers of rows from which other variants run."""
+        """The numbers of rows at which the stage changes to other launches, starting with 0."""
         return sorted({launch.from_rows for alternatives in self.dispatches for launch in alternatives})
 
     def launches(self, count: int) -> list[Launch]:

@@ -9,8 +9,9 @@ from wavo.backends.webgpu.weights import Shard
 from wavo.graph import ops, search
 from wavo.graph.rows import ADVANCED
 
-_SCORE_LOADS = 10  # that a thread has in flight
-_SAMPLING_PASSES = 25  # over a row's weights, in the usual case
+_SCORE_LOADS = 10  # scores that a thread loads before it uses any, to hide the memory's latency
+_SAMPLING_PASSES = 25  # about how many times a random draw reads a row's probabilities, as it bisects them
+_SCORE_WORK = 20.0  # an estimate of the operations for each score in one pass
 _SEARCH_CONSTANTS = (
     *("MAX_BEAMS", "MAX_BONUS_TOKENS", "DEAD", "FORBIDDEN"),
     *("NOT_RUN", "GROWING", "OVER", "FAULTY"),
@@ -21,7 +22,8 @@ _SEARCH_CONSTANTS = (
 def embed(op: ops.Embed, shard: Shard, chains: Chains) -> Launch:
     constants = {**_lookup(op, shard, chains), "FIRST_TOKEN": shard.first_row, "TOKENS": shard.rows}
     constants["COLUMN"] = op.column
-    return Launch("embed", constants, {"weights": shard, "out": op.out}, op.out.rows, groups=-(-op.out.width // 256))
+    groups = -(-op.out.width // 256)  # a workgroup has 64 threads, of four values each
+    return Launch("embed", constants, {"weights": shard, "out": op.out}, op.out.rows, groups=groups)
 
 
 def sample(op: ops.Sample) -> Launch:
@@ -56,11 +58,11 @@ def _ranking(kernel: str, op: ops.Sample | ops.Candidates, is_edited: bool) -> L
         "EDITED": is_edited,
         "SCORES": "scores" if is_edited else "logits",
         "BIASED": op.edges is not None,
-        "STATES": ("fallback_state", "state"),
+        "STATES": ("fallback_state", "state"),  # the row's states whose edges bias it; the later overrides
     }
     scores = op.source.like(op.source.width) if is_edited else None
     buffers = {"logits": op.source, "edges": op.edges, "scores": scores, "out": op.out}
-    return Launch(kernel, constants, buffers, op.out.rows, work=20.0 * (1 + is_edited) * op.source.width)
+    return Launch(kernel, constants, buffers, op.out.rows, work=_SCORE_WORK * (1 + is_edited) * op.source.width)
 
 
 def _advancing(op: ops.Sample | ops.BeamStep) -> Constants:
@@ -68,18 +70,19 @@ def _advancing(op: ops.Sample | ops.BeamStep) -> Constants:
         "END_TOKENS": tuple(map(str, op.end_tokens)),
         "MAX_STEPS": ops.MAX_STEPS,
         "NOT_SAMPLED": float(ops.NOT_SAMPLED),
-        "ADVANCED": ADVANCED,
+        "ADVANCED": ADVANCED,  # the columns of the row table that grow by one in each step
     }
 
 
 def from_summaries(launch: Launch, summaries: ops.Tensor) -> Launch:
+    """Makes greedy sampling read the LM head's summaries, four values for each group of logits, in their place."""
     constants = {**launch.constants, "SUMMARIES": summaries.width // 4}
     buffers = {**launch.buffers, "logits": None, "summaries": summaries}
-    return replace(launch, constants=constants, buffers=buffers, work=20.0 * summaries.width)
+    return replace(launch, constants=constants, buffers=buffers, work=_SCORE_WORK * summaries.width)
 
 
 def then_embedding(launch: Launch, op: ops.Embed, shard: Shard, chains: Chains) -> Launch:
-    constants = {**launch.constants, **_lookup(op, shard, chains)}
+    constants = {**launch.constants, **_lookup(op, shard, chains)}  # so that sampling also embeds the token it chose
     return replace(launch, constants=constants, buffers={**launch.buffers, "weights": shard, "embedded": op.out})
 
 
