@@ -17,22 +17,22 @@ _RUN_BYTES = 600 << 20  # the most weight bytes that a run reads, so that a larg
 
 class NativeBackend:
     name = "cpu"
-    is_fallback = False
-    budget = Budget(
-        cache_bytes=384 << 20,
-        batch_frames=12_500,
-        encoder_frames=850,
+    is_fallback = False  # only the NumPy back end, which runs when no kernels can, is a fallback
+    budget = Budget(  # how much work the scheduler gives this back end at once
+        cache_bytes=384 << 20,  # for the audio keys and values of all running requests
+        batch_frames=12_500,  # audio frames in progress, when callers have more waiting
+        encoder_frames=850,  # in one run, as are the next three
         encoder_layers=1,
         prefill_rows=256,
-        step_rows=256,
-        readers=2,
+        step_rows=256,  # rows times steps of the decoder
+        readers=2,  # recordings whose audio is decoded at once
     )
-    largest_buffer = 1 << 40
+    largest_buffer = 1 << 40  # bytes; in effect, no limit
 
     def __init__(self, target: Target, threads: int) -> None:
         self.target = target
-        self.steps_per_run = ops.MAX_STEPS
-        self.timings: dict[str, float] | None = None
+        self.steps_per_run = ops.MAX_STEPS  # of the decoder; `compile` lowers it for a large model
+        self.timings: dict[str, float] | None = None  # if set to a dict, it collects the seconds of each kind of op
         self.buffers = Buffers(target)
         self.interrupt = Interrupt()
         self.pool = Pool(target, threads, self.interrupt)
@@ -45,10 +45,10 @@ class NativeBackend:
         return NativeProgram(self, fused, outputs)
 
     def reserve(self, cache: ops.Cache, slots: int, most: int = 0) -> None:
-        self.buffers.reserve_cache(cache, slots, most)
+        self.buffers.reserve_cache(cache, slots, most)  # `most` is how many slots the cache may grow to, if known
 
     def tune_if_due(self) -> None:
-        pass
+        pass  # only a GPU has kernels to tune
 
     def memory(self) -> Memory:
         return self.buffers.memory()
@@ -62,7 +62,7 @@ class NativeBackend:
 
 
 def _bytes_read(op: ops.Op) -> int:
-    """The bytes of weights that the op reads for one row."""
+    """The bytes of weights that the op reads for one row. Of a layer's experts, only the chosen ones count."""
     if not (isinstance(op, ops.Chain | ops.Experts) and op.linear):
         return 0
     size = sum(weight.blocks.nbytes for weight in op.linear.weights)

@@ -119,13 +119,13 @@ class RunBounds:
     """The limits that a tape sets on the row tables and inputs of each run."""
 
     def __init__(self, fused: Sequence[ops.Op]) -> None:
-        advancing = [op for op in fused if isinstance(op, ops.Sample | ops.BeamStep)]
+        advancing = [op for op in fused if isinstance(op, ops.Sample | ops.BeamStep)]  # they advance their rows
         self._advancing = {op.out.rows: op for op in advancing}
         _require(len(self._advancing) == len(advancing), "the steps")
-        self._logits = {op.out: op.source.width for op in fused if isinstance(op, ops.Sample | ops.Candidates)}
+        self._vocab_sizes = {op.out: op.source.width for op in fused if isinstance(op, ops.Sample | ops.Candidates)}
         self._biased = [op for op in fused if isinstance(op, ops.Sample | ops.Candidates | ops.BeamStep) and op.edges]
         self._limits = {limit for op in fused for limit in _limits(op)}
-        self.reads_inputs = bool(advancing or self._biased)
+        self.reads_inputs = bool(advancing or self._biased)  # whether `check` depends on more than the row tables
 
     def check(
         self,
@@ -138,15 +138,15 @@ class RunBounds:
         _require(0 < steps <= ops.MAX_STEPS, "the steps")
         _require(all(table.dtype == ROW and table.ndim == 1 for table in tables.values()), "a row table")
         for biased in self._biased:
-            _check_bias(biased, self._logits.get(biased.out, ops.UNLIMITED), tables, inputs)
+            _check_bias(biased, self._vocab_sizes.get(biased.out, ops.UNLIMITED), tables, inputs)
         checked = dict(tables)
         for rows, op in self._advancing.items():
-            last = joined([tables[rows]])
+            last = joined([tables[rows]])  # a copy, which becomes the table of the run's last step
             if isinstance(op, ops.Sample):
-                last["token"] = op.source.width - 1
+                last["token"] = op.source.width - 1  # the greatest id that could be sampled
                 advance(last, steps - 1)
             else:
-                last["token"] = self._logits.get(op.source, ops.UNLIMITED) - 1
+                last["token"] = self._vocab_sizes.get(op.source, ops.UNLIMITED) - 1
                 steps_left = _steps_left(op, last, inputs[op.searches], slots_of(op.lineage))
                 advance(last, np.minimum(steps_left, steps) - 1)
                 last["step"] = tables[rows]["step"].astype(np.int64).clip(max=ops.MAX_STEPS) + steps - 1
@@ -166,7 +166,7 @@ class RunBounds:
 
 def _check_bias(
     op: ops.Sample | ops.Candidates | ops.BeamStep,
-    tokens: int,
+    tokens: int,  # the size of the vocabulary
     tables: Mapping[Rows, Table],
     inputs: Mapping[ops.Tensor, Floats],
 ) -> None:
@@ -186,7 +186,7 @@ def _steps_left(op: ops.BeamStep, table: Table, searches: Floats, slots: int) ->
     """Each row's steps until its search reaches `max_tokens`. Checks that each search has its own rows and slots."""
     _require(searches.shape == (len(table), op.searches.width) and searches.dtype == np.float32, "the searches")
     settings = searches.view(SEARCH)[:, 0]
-    (firsts,) = settings["beams"].nonzero()
+    (firsts,) = settings["beams"].nonzero()  # only the first row of a search has its settings
     beams, max_tokens = (settings[field][firsts].astype(np.int64) for field in ("beams", "max_tokens"))
     _require(np.array_equal([*firsts, len(table)], [0, *np.cumsum(beams)]), "a search's beams")
     if not len(table):
@@ -194,8 +194,8 @@ def _steps_left(op: ops.BeamStep, table: Table, searches: Floats, slots: int) ->
     _require_within(beams, 1, MAX_BEAMS + 1, "a search's beams")
     _require_within(settings["candidates"][firsts], 1, op.candidates + 1, "a search's candidates")
     _require((settings["least_copies"][settings["longest_block"] > 0] >= 2).all(), "a search's stop rules")
-    forks = table["fork"][firsts].astype(np.int64)
-    done = table["end"][firsts] - 1 - forks
+    forks = table["fork"][firsts].astype(np.int64)  # each search's first slot after its prompt
+    done = table["end"][firsts] - 1 - forks  # steps so far
     _require(forks.min() >= 0 and (forks + beams * max_tokens).max() <= slots, "a search's lineage")
     _require(done.min() >= 0 and (done < max_tokens).all(), "a search's step")
     return np.repeat(max_tokens - done, beams)
@@ -247,12 +247,12 @@ def _check_lineage(table: Table, slots: int) -> None:
     _require((table["slot"].astype(np.int64) + 1 >= table["end"]).all(), "a beam's slot")
 
 
-def _check_frames(table: Table, frame_hops: int, row_hops: int, rows: int) -> None:
-    _check_column(table, "source", 0, rows * row_hops - frame_hops + 1)
+def _check_frames(table: Table, frame_hops: int, row_hops: int, rows: int) -> None:  # two lengths, in hops
+    _check_column(table, "source", 0, rows * row_hops - frame_hops + 1)  # "source" is the hop at which a frame begins
 
 
 def _check_windows(table: Table, hop_rows: int, rows: int, peaks: int) -> None:
-    _require(rows == 1 + len(table) * hop_rows and peaks > 0, "the windows")
+    _require(rows == 1 + len(table) * hop_rows and peaks > 0, "the windows")  # one row of context, then the hops
 
 
 def _check_lstm_state(table: Table, rows: int) -> None:
@@ -264,15 +264,15 @@ def _check_column(table: Table, column: str, low: int, stop: int) -> None:
 
 
 def _check_gather(table: Table, taps: int, length: int) -> None:
-    is_inside = table["source_end"].max() <= length  # a quick test that covers convolutions, which have many rows
+    is_inside = table["source_end"].max() <= length  # a quick test, which is enough for convolutions' many rows
     is_inside = is_inside or np.minimum(table["source"].astype(np.int64) + taps, table["source_end"]).max() <= length
     _require(is_inside and table["source_start"].min() >= 0, "a row's source")
 
 
-def _check_keys(table: Table, heads: ops.Heads, slots: int, most: int) -> None:
+def _check_keys(table: Table, heads: ops.Heads, slots: int, most_keys: int) -> None:
     low, high = heads.visible(table)
     _require(low.min() >= 0 and high.max() <= slots, "a row's keys")
-    _require_within(high - low, 1, most + 1, "the number of a row's keys")
+    _require_within(high - low, 1, most_keys + 1, "the number of a row's keys")
 
 
 def _require_within(values: NDArray[Any], low: int, stop: int, what: str) -> None:

@@ -39,7 +39,7 @@ def address_of(routine: Routine, target: Target) -> int:
             code = _read(path)
             if code is None:
                 code = compile_routine(routine, name, target)
-                with contextlib.suppress(OutputError):
+                with contextlib.suppress(OutputError):  # a cache that cannot be written only costs time
                     write_atomically(path, _checksum(path, code) + code)
             engine = _engine(target)
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -71,7 +71,7 @@ def folder_for(target: Target) -> Path:
 @functools.cache
 def _source_digest() -> str:
     here = Path(__file__).parent
-    sources = sorted([*here.rglob("*.py"), *here.parents[1].glob("graph/*.py")])
+    sources = sorted([*here.rglob("*.py"), *here.parents[1].glob("graph/*.py")])  # kernels use graph's constants
     return _digest(b"".join(path.read_bytes() for path in sources)).hex()
 
 
@@ -80,7 +80,7 @@ def _read(path: Path) -> bytes | None:
         data = path.read_bytes()
     except OSError:
         return None
-    checksum, code = data[:32], data[32:]
+    checksum, code = data[:32], data[32:]  # a SHA-256 digest has 32 bytes
     return code if checksum == _checksum(path, code) else None
 
 

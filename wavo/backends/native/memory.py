@@ -17,14 +17,14 @@ from wavo.graph.ops import Cache
 from wavo.graph.weights import Bytes, Floats, Roundable, Weight
 
 _LINE = 64  # bytes in a cache line
-_PACK_BYTES = 4 << 20  # packed at a time, so that the file's pages and their copy are never both in memory whole
+_PACK_BYTES = 4 << 20  # bytes packed at a time, so that the file's pages and their copy are never both wholly in memory
 _ROUNDED_BYTES = 1 << 19  # the same for weights that are rounded; smaller, since rounding makes copies
 
 
 def allocate(size: int, is_sparse: bool = False) -> Bytes:
     """Returns zeroed bytes that begin on a cache line. Every buffer that a kernel writes comes from here.
 
-    A sparse block takes memory only where it is written. NumPy would ask for huge pages, each paid for in full.
+    A sparse block takes memory only where it is written. It avoids NumPy's huge pages, which are taken up whole.
     """
     try:
         if is_sparse:
@@ -39,7 +39,7 @@ class Buffers:
     def __init__(self, target: Target) -> None:
         self._target = target
         self.generation = 0  # changes whenever a buffer moves
-        self.arena: dict[int, Bytes] = {}
+        self.arena: dict[int, Bytes] = {}  # scratch buffers, by their numbers in the buffer plan
         self.caches: weakref.WeakKeyDictionary[Cache, Bytes] = weakref.WeakKeyDictionary()  # [heads, slots, bytes]
         self._used: weakref.WeakKeyDictionary[Cache, int] = weakref.WeakKeyDictionary()  # slots in use
         self.packed_weights: dict[tuple[Weight, Layout], Bytes] = {}
@@ -57,7 +57,7 @@ class Buffers:
         return self.caches[cache].shape[1] - SPARE_SLOTS if cache in self.caches else 0
 
     def reserve_cache(self, cache: Cache, slots: int, most: int) -> None:
-        """Makes room for `slots`. Addresses for `most` are reserved at once, as a move would hold up live audio."""
+        """Makes room for `slots`, and sparsely for the `most` that it may grow to: a move would hold up live audio."""
         used = self._used.get(cache, 0)
         if cache not in self.caches or slots > self.slots(cache):
             self._grow(cache, slots, most, used)
@@ -93,14 +93,14 @@ class Buffers:
 
 
 def weights_of(op: ops.Op, target: Target) -> list[tuple[Weight, Layout]]:
-    """The op's weights and their layouts. They share their input, so they use integers only if all of them can."""
+    """The op's weights and layouts. They share an input, so are multiplied as integers (`in_pairs`) only if all can."""
     weights: Sequence[Weight] = ()
     if isinstance(op, ops.Chain | ops.Experts) and op.linear:
         weights = op.linear.weights
     elif isinstance(op, ops.Embed | ops.Lstm):
         weights = [op.weight]
     if target.has_integer_products and all(isinstance(each, Roundable) and not each.width % GROUP for each in weights):
-        return [(weight, Layout(I16, weight.width, in_pairs=True)) for weight in weights]
+        return [(weight, Layout(I16, weight.width, in_pairs=True)) for weight in weights]  # floats, rounded to 16 bits
     in_pairs = target.has_integer_products and all(weight.type.block_values > 1 for weight in weights)
     return [(weight, Layout(weight.type, -(-weight.width // GROUP) * GROUP, in_pairs)) for weight in weights]
 
@@ -111,11 +111,11 @@ def _packed_bytes(weight: Weight, layout: Layout, target: Target) -> int:
 
 def pack_weight(zeros: Bytes, weight: Weight, layout: Layout, target: Target) -> None:
     """Writes the weight into `zeros`, as the panels that `kernels/parts/blocks.py` reads."""
-    height = target.panel
+    height = target.panel  # the weight's rows in a panel
     size = weight.type.block_bytes
     panels = zeros.reshape(-1, height * layout.row_bytes)
     step_bytes = _ROUNDED_BYTES if layout.type == I16 else _PACK_BYTES
-    step = max(step_bytes // panels.shape[1], 1)
+    step = max(step_bytes // panels.shape[1], 1)  # panels at a time
     for first in range(0, len(panels), step):
         portion = weight[first * height : (first + step) * height]
         part = panels[first : first + step]
@@ -132,15 +132,16 @@ def pack_weight(zeros: Bytes, weight: Weight, layout: Layout, target: Target) ->
 
 
 def _as_i16(values: Floats) -> Bytes:
-    """Quantises to I16. A span's magnitudes sum to under 2^16, so its dot product with 16-bit inputs fits 32 bits."""
+    """Rounds to wavo's own tensor type, I16, in which each span of I16_SPAN values is a scale and 16-bit codes."""
     spans = values.reshape(-1, I16_SPAN)
     with np.errstate(all="ignore"):  # a value that is not finite reaches the results through its scale
+        # A span's magnitudes sum to under 2^16, even rounded up, so its dot product with 16-bit inputs fits 32 bits.
         scales = np.maximum(np.einsum("ij->i", np.abs(spans)) / (2**16 - I16_SPAN), 1e-30)
         spans /= scales[:, None]
         # In the rare span with one value as large as all the others together, that value would not fit 16 bits.
-        wide = np.flatnonzero(np.abs(spans.reshape(-1)) > 2**15 - 1) // I16_SPAN
-        spans[wide] = spans[wide] / 2
-        scales[wide] = scales[wide] * 2
+        too_large = np.flatnonzero(np.abs(spans.reshape(-1)) > 2**15 - 1) // I16_SPAN
+        spans[too_large] = spans[too_large] / 2
+        scales[too_large] = scales[too_large] * 2
         blocks = np.empty(len(spans), [("scale", np.float32), ("codes", np.int16, I16_SPAN)])
         blocks["scale"] = scales
         blocks["codes"] = np.rint(spans, out=spans)
@@ -149,7 +150,7 @@ def _as_i16(values: Floats) -> Bytes:
 
 def _interleave(source: Bytes, panels: Bytes, unit: int, height: int) -> None:
     """Copies [rows, blocks, bytes] to [panels, blocks, units × rows], which may be padded in rows and in units."""
-    units = source.view(f"u{unit}")
+    units = source.view(f"u{unit}")  # `unit` bytes of a row stay together
     by_row = panels.view(f"u{unit}").reshape(*panels.shape[:2], -1, height).transpose(0, 3, 1, 2)[..., : units.shape[2]]
     whole, rest = divmod(len(units), height)
     by_row[:whole] = units[: whole * height].reshape(whole, height, *units.shape[1:])

@@ -16,21 +16,21 @@ from wavo.backends.native.kernels.driver import INTERRUPTED, LINE, TICKS, Driver
 from wavo.backends.native.targets import Target
 from wavo.graph.backend import Interrupt, RunInterrupted
 
-_DRIVER = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 9)
+_DRIVER = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 9)  # the parameters of `Driver.write`, each a 64-bit word
 # The address of a system function that gives up the core for a moment, and the argument to pass.
-if sys.platform == "win32":  # Windows' shortest sleep is far too long
+if sys.platform == "win32":  # Windows' shortest sleep is far too long, so the thread only yields
     _SLEEP_CALL = ctypes.cast(ctypes.windll.kernel32.SwitchToThread, ctypes.c_void_p).value, 0
 else:
-    _SLEEP_CALL = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value, 20
+    _SLEEP_CALL = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value, 20  # microseconds
 
 
 @dataclass(frozen=True)
 class _Job:
     """One run. It keeps alive all that a thread touches, since a thread may start when the run is long over."""
 
-    drive: Callable[..., None]
+    drive: Callable[..., None]  # the machine code of `Driver`, the loop that takes tasks
     stages: NDArray[np.int64]
-    progress: NDArray[np.int64]
+    progress: NDArray[np.int64]  # the counters by which the threads share out the tasks
     scratch: list[NDArray[np.uint8]]  # one buffer for each thread
     interrupt: Interrupt
 
@@ -67,7 +67,7 @@ class Pool:
     def run(self, stages: NDArray[np.int64], steps: int) -> NDArray[np.int64]:
         """Runs the stages (rows of STAGE_FIELDS) `steps` times. Returns the clock ticks of each, [steps, stages]."""
         progress = np.zeros((1 + steps * len(stages) * (self.threads + 1)) * LINE, np.int64)
-        progress[0] = steps * len(stages)  # `Driver.write` describes the layout
+        progress[0] = steps * len(stages)  # then come counters, LINE words apart, which `Driver.write` describes
         job = _Job(self._drive, stages.copy(), progress, self._scratch, self._interrupt)
         try:
             for helper in self._helpers:
@@ -75,7 +75,7 @@ class Pool:
             job.work(0)
             if progress[0] == INTERRUPTED:
                 raise RunInterrupted
-        except BaseException:  # on the main thread, a Ctrl-C too
+        except BaseException:  # this includes a Ctrl-C, if the caller is the main thread
             progress[0] = INTERRUPTED
             self._wait_for_helpers()
             raise

@@ -37,7 +37,7 @@ class _Arguments:
         words: list[int] = []
         starts = []
         self._located = collections.defaultdict[_Located, list[int]](list)  # each argument's indices in `words`
-        self._counted = collections.defaultdict[tuple[_Cut, str], list[int]](list)  # likewise; these depend on the rows
+        self._counted = collections.defaultdict[tuple[_Cut, str], list[int]](list)  # likewise, for `count` to write
         self._cuts = [(stage.rows, stage.split) for stage in stages]
         for stage, cut in zip(stages, self._cuts, strict=True):
             starts.append(len(words))
@@ -45,7 +45,7 @@ class _Arguments:
             for name in stage.kernel.arguments():
                 argument = given.get(name)
                 word = 0
-                if name not in given:
+                if name not in given:  # it is "count", or one of `Split.arguments`
                     self._counted[cut, name].append(len(words))
                 elif isinstance(argument, _Located):
                     self._located[argument].append(len(words))
@@ -55,7 +55,7 @@ class _Arguments:
         self._words = np.array(words, np.int64)
         self.records: NDArray[np.int64] = self._words.ctypes.data + 8 * np.array(starts, np.int64)  # their addresses
 
-    def locate(self, word_of: Callable[[_Located], int]) -> None:
+    def locate(self, word_of: Callable[[_Located], int]) -> None:  # writes those that change when a buffer moves
         for argument, indices in self._located.items():
             self._words[indices] = word_of(argument)
 
@@ -91,7 +91,7 @@ class NativeProgram(Program):
         self._stages = [stage_of(op, machine) for op in fused]
         backend.pool.reserve_scratch(max((stage.kernel.scratch_bytes(target) for stage in self._stages), default=0))
         self._plan = BufferPlan(list(map(Use.of, fused)), outputs)
-        # The values that outputs keep for the steps that a run skips.
+        # What the outputs of the ops that choose tokens are filled with, to mark the steps that a run skips.
         self._blanks = {op.out: ops.NOT_SAMPLED for op in fused if isinstance(op, ops.Sample)}
         self._blanks |= {op.out: NOT_RUN for op in fused if isinstance(op, ops.BeamStep)}
         self._bounds = bounds.RunBounds(fused)
@@ -110,17 +110,17 @@ class NativeProgram(Program):
     ) -> Pending[list[Floats]]:
         backend = self._backend
         counts = {rows: len(table) for rows, table in tables.items()}
-        is_bound = (counts, backend.buffers.generation) == (self._counts, self._generation)
+        is_set_up = (counts, backend.buffers.generation) == (self._counts, self._generation)  # by an earlier run
         # The VAD submits the same tables thirty times a second, and checking them would take longer than its run.
-        is_loaded = is_bound and self._frozen and all(tables[rows] is table for rows, table in self._frozen.items())
+        is_loaded = is_set_up and self._frozen and all(tables[rows] is table for rows, table in self._frozen.items())
         if not is_loaded:
-            self._load_tables(tables, inputs, steps, is_bound)
+            self._load_tables(tables, inputs, steps, is_set_up)
         for tensor in self._plan.inputs:
             self._values(tensor)[:] = inputs[tensor]
         for tensor, blank in self._blanks.items():
             self._values(tensor)[:] = blank
         began = time.perf_counter()
-        ticks = backend.pool.run(self._stage_list, steps)
+        ticks = backend.pool.run(self._stage_list, steps)  # of the processor's clock, [steps, stages]
         if (timings := backend.timings) is not None:
             seconds = ticks.sum(axis=0) * ((time.perf_counter() - began) / max(ticks.sum(), 1))
             for label, spent in zip(map(describe, self._ops), seconds.tolist(), strict=True):
@@ -129,15 +129,15 @@ class NativeProgram(Program):
         return Pending(lambda: outputs, is_ready=True)
 
     def _load_tables(
-        self, tables: Mapping[Rows, Table], inputs: Mapping[ops.Tensor, Floats], steps: int, is_bound: bool
+        self, tables: Mapping[Rows, Table], inputs: Mapping[ops.Tensor, Floats], steps: int, is_set_up: bool
     ) -> None:
         self._frozen = {}
         self._bounds.check(tables, inputs, self._backend.buffers.slots, steps)
-        if not is_bound:
-            self._bind({rows: len(table) for rows, table in tables.items()})
-        for rows, held in self._tables.items():
+        if not is_set_up:
+            self._set_up({rows: len(table) for rows, table in tables.items()})
+        for rows, copy in self._tables.items():
             words = np.ascontiguousarray(tables[rows]).view(np.int32)  # copying field by field is slow
-            held.view(np.int32)[: len(words)] = words
+            copy.view(np.int32)[: len(words)] = words
         if not (self._bounds.reads_inputs or any(tables[rows].flags.writeable for rows in self._tables)):
             self._frozen = {rows: tables[rows] for rows in self._tables}
 
@@ -146,7 +146,7 @@ class NativeProgram(Program):
         buffer = self._backend.buffers.arena[self._plan.places[tensor]]
         return buffer[: 4 * count * tensor.width].view(np.float32).reshape(count, tensor.width)
 
-    def _bind(self, counts: dict[Rows, int]) -> None:
+    def _set_up(self, counts: dict[Rows, int]) -> None:
         """Makes room for these rows. Unless a buffer has moved, only the arguments that count rows are written anew."""
         buffers = self._backend.buffers
         generation = self._generation
@@ -157,7 +157,7 @@ class NativeProgram(Program):
             if rows not in self._tables or count > len(self._tables[rows]):
                 room = max(count, 2 * len(self._tables.get(rows, ())))
                 self._tables[rows] = memory.allocate(room * ROW.itemsize).view(ROW)
-                generation = -1  # a table has moved
+                generation = -1  # a table has moved, so the addresses must be written anew
         if generation != buffers.generation:
             self._arguments.locate(self._address_of)
         self._stage_list[:, STAGE_FIELDS.index("tasks")] = self._arguments.count(counts)

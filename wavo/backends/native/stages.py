@@ -69,9 +69,9 @@ class Machine:
     packed_weights: Mapping[tuple[Weight, Layout], Bytes]
 
 
-@functools.cache
+@functools.cache  # so that stages with the same sizes share one function
 def _by_rows(task_rows: int, tasks_each: int = 1) -> Callable[[int], Split]:
-    return lambda count: Split(-(-count // task_rows) * tasks_each)
+    return lambda count: Split(-(-count // task_rows) * tasks_each)  # `-(-a // b)` divides and rounds up
 
 
 def split_compact_stores(fused: Sequence[ops.Op]) -> Iterator[ops.Op]:
@@ -79,7 +79,7 @@ def split_compact_stores(fused: Sequence[ops.Op]) -> Iterator[ops.Op]:
     for op in fused:
         # A head's scale depends on all its values, but a chain's task computes only some of them.
         if isinstance(op, ops.Chain) and op.store and op.store.cache.is_compact:
-            whole = op.out.like(op.out.width + op.store.cache.width)
+            whole = op.out.like(op.out.width + op.store.cache.width)  # the output and the columns to be stored
             yield replace(op, out=whole, store=None)
             yield ops.Chain(op.out, whole, store=op.store)
         else:
@@ -131,7 +131,7 @@ def stage_of(op: ops.Op, machine: Machine) -> Stage:
         case ops.Level():
             arguments |= {"source": op.source, "peak": op.peak}
             level = Level(op.source.width, op.hop, op.lopsided, op.release, op.least, op.target)
-            return Stage(level, rows, arguments, _by_rows(ops.UNLIMITED))
+            return Stage(level, rows, arguments, _by_rows(ops.UNLIMITED))  # one task does all the rows
         case ops.Spectrum():
             return _spectrum(op, machine.target)
         case ops.Lstm():
@@ -144,7 +144,7 @@ def stage_of(op: ops.Op, machine: Machine) -> Stage:
 
 
 def is_rounded(op: ops.Attend, target: Target) -> bool:
-    """Whether the op runs in 16-bit integers: an encoder's plain, full attention, where integers are faster."""
+    """Whether the op runs in 16-bit integers: only an encoder's attention may, with no window, soft cap or sinks."""
     heads = op.heads
     is_plain = op.sinks is None and heads == ops.Heads(heads.count, heads.kv_count, heads.size, heads.scale)
     return target.has_integer_products and op.out.rows.dense and is_plain and not op.cache.is_compact
@@ -155,24 +155,22 @@ def _attention(op: ops.Attend | ops.AttentionMap, target: Target) -> Stage:
     is_compact = op.cache.is_compact
     arguments: dict[str, Argument] = {"source": op.source, "out": op.out, "cache": op.cache, "slots": Slots(op.cache)}
     kernel: Kernel
+    tasks = heads.count  # for each `task_rows` rows
     if isinstance(op, ops.AttentionMap):
         kernel = AttentionMap(heads, is_compact, op.out.width)
         task_rows = target.panel
-        tasks = 1
+        tasks = 1  # one task sums all the heads
         arguments |= {"first_head": op.summed.start, "stop_head": op.summed.stop}
     elif is_rounded(op, target):
         kernel = AttentionRounded(heads)
         task_rows = TILES * target.panel
-        tasks = heads.count
-    elif op.out.rows.dense:
+    elif op.out.rows.dense:  # many rows of each sequence, as in a prompt
         kernel = AttentionTile(heads, is_compact, op.sinks is not None)
         task_rows = target.panel
-        tasks = heads.count
         arguments["sinks"] = op.sinks
     else:
         kernel = AttentionRow(heads, is_compact, op.sinks is not None, op.lineage is not None)
         task_rows = 1
-        tasks = heads.count
         arguments |= {"sinks": op.sinks, "lineage": op.lineage}
     return Stage(kernel, op.out.rows, arguments, _by_rows(task_rows, tasks))
 
@@ -182,8 +180,8 @@ def _spectrum(op: ops.Spectrum, target: Target) -> Stage:
     bits = size.bit_length() - 1
     tables: dict[str, Argument] = {
         "window": op.window,
-        "order": np.array([int(f"{index:0{bits}b}"[::-1], 2) for index in range(size)], np.int64),
-        "roots": np.exp(-2j * np.pi * np.arange(size // 2) / size).astype(np.complex64),
+        "order": np.array([int(f"{index:0{bits}b}"[::-1], 2) for index in range(size)], np.int64),  # bit reversal
+        "roots": np.exp(-2j * np.pi * np.arange(size // 2) / size).astype(np.complex64),  # of unity, for the FFT
     }
     kernel = Spectrum(size, op.hop, op.out.width)
     return Stage(kernel, op.out.rows, {"source": op.source, "out": op.out, **tables}, _by_rows(target.panel))
@@ -219,7 +217,7 @@ def _chain(op: ops.Chain, machine: Machine) -> Stage:
         "cache_slots": Slots(op.store.cache) if op.store else None,
         "out": op.out,
     }
-    row_work = op.in_width * (linear.columns if linear else _READ_COST)
+    row_work = op.in_width * (linear.columns if linear else _READ_COST)  # multiply-adds for each row
     max_rows = inputs.block_rows(machine.target)
     split = _splitter(machine.target.tile_rows, machine.threads, max_rows, len(panels), row_work)
     return Stage(kernel, op.out.rows, arguments, split)
@@ -235,7 +233,7 @@ def _experts(op: ops.Experts, machine: Machine) -> Stage:
     prepare = Prepare(inputs, op.in_width, op.in_width, None, None, centred=False, has_norm_bias=False)
     parts = min(-(-_TASKS_PER_THREAD * machine.threads // op.chosen), op.width // machine.target.panel)
     arguments: dict[str, Argument] = {
-        "parts": parts,
+        "parts": parts,  # tasks for each expert, which share out its panels
         "prepare": address_of(prepare, machine.target),
         "source": op.source,
         "scores": op.scores,
@@ -259,9 +257,9 @@ def _epilogue(op: ops.Chain, target: Target) -> Epilogue:
     cache_head = (op.store.cache.head_size or cache_width) if op.store else 0
     rotary = op.store.rotary if op.store else None
     rotary_head = rotary.head_size if rotary else 0
-    rotated = 2 * len(rotary.frequencies) if rotary else 0
+    rotated = 2 * len(rotary.frequencies) if rotary else 0  # values at the front of each head that RoPE rotates
     weight_rows = [weight.rows for weight in op.linear.weights] if op.linear else []
-    lanes = math.gcd(target.lanes, op.out.width, cache_head, rotary_head, *weight_rows)
+    lanes = math.gcd(target.lanes, op.out.width, cache_head, rotary_head, *weight_rows)  # so no vector crosses an edge
     columns = op.out.width + cache_width
     has_residual = op.residual is not None
     return Epilogue(columns, lanes, op.activation, has_residual, cache_width, cache_head, rotary_head, rotated)
@@ -270,7 +268,7 @@ def _epilogue(op: ops.Chain, target: Target) -> Epilogue:
 def _panel_list(
     machine: Machine, weights: list[tuple[Weight, Layout]], inputs: Inputs, is_gated: bool
 ) -> NDArray[np.int64]:
-    """The table of the weights' panels, [panels, 2 if gated else 1, fields of `kernels.chain.Panel`]."""
+    """Lists the panels, each `Target.panel` rows of a weight, as [panels, 2 if gated else 1, `chain.Panel` fields]."""
     lists = []
     first_column = 0
     width = machine.target.panel
@@ -285,17 +283,17 @@ def _panel_list(
     return np.stack(lists, axis=1) if is_gated else np.concatenate(lists)[:, None]
 
 
-@functools.cache
+@functools.cache  # so that stages with the same sizes share one function
 def _splitter(*sizes: int) -> Callable[[int], Split]:
     return functools.partial(_split, *sizes)
 
 
-def _split(tile: int, threads: int, max_rows: int, panels: int, row_work: int, count: int) -> Split:
+def _split(tile_rows: int, threads: int, max_rows: int, panels: int, row_work: int, count: int) -> Split:
     """Splits `count` rows into blocks of whole tiles, and shares the panels out among each block's tasks."""
     blocks = -(-count // max_rows)
-    block_rows = -(-count // (blocks * tile)) * tile
+    block_rows = -(-count // (blocks * tile_rows)) * tile_rows
     blocks = -(-count // block_rows)
-    work = row_work * max(count, _READ_COST)
-    wanted = max(_TASKS_PER_THREAD * threads, work // _MAX_TASK_WORK)
+    work = row_work * max(count, _READ_COST)  # with few rows, reading the weights takes longer than multiplying
+    wanted = max(_TASKS_PER_THREAD * threads, work // _MAX_TASK_WORK)  # tasks in all
     block_tasks = max(min(-(-wanted // blocks), panels), 1)
     return Split(blocks * block_tasks, {"block_rows": block_rows, "block_tasks": block_tasks})

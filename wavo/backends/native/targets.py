@@ -19,7 +19,7 @@ NAMES = (*_X86, PORTABLE)
 @dataclass(frozen=True)
 class Target:
     name: str
-    triple: str
+    triple: str  # LLVM's name for the architecture and the system
     processor: str  # affects only instruction scheduling; `features` decides which instructions may be used
     features: tuple[str, ...]
     lanes: int  # floats in a vector
@@ -39,7 +39,7 @@ class Target:
         return self.name != PORTABLE
 
     @property
-    def has_vnni(self) -> bool:
+    def has_vnni(self) -> bool:  # whether one instruction multiplies 16-bit integers and adds the products to a sum
         return self.name.endswith("vnni")
 
     @property
@@ -49,21 +49,21 @@ class Target:
 
     @property
     def panel(self) -> int:
-        """Columns in a register tile, which is two vectors wide. A panel of packed weights gives that many outputs."""
+        """Columns in a register tile (the sums that a product keeps in registers), and rows in a panel of weights."""
         return 2 * self.lanes
 
     @property
     def tile_rows(self) -> int:
-        """Rows in a register tile. Its sums take three quarters of the registers, and its operands the rest."""
+        """Rows in a register tile. At two vectors a row, its sums take three quarters of the registers."""
         return self.registers * 3 // 8
 
 
 def named(name: str, triple: str, processor: str) -> Target:
     if name != PORTABLE:
         return Target(name, triple, processor, *_X86[name])
-    if triple.startswith(_ARM):  # NEON has enough registers to use two as one vector
+    if triple.startswith(_ARM):  # NEON has 32 registers of 4 floats, and two are used as one vector
         return Target(name, triple, processor, (), lanes=8, registers=16)
-    return Target(name, triple, processor, (), lanes=4, registers=12)  # SSE2 needs 4 of its 16 for copies
+    return Target(name, triple, processor, (), lanes=4, registers=12)  # of SSE2's 16, 4 hold copies of operands
 
 
 def supported(triple: str, processor: str, features: set[str]) -> list[Target]:

@@ -1,6 +1,7 @@
 """Attention of one head of many rows that see the same keys, as an encoder's do, multiplied as 16-bit integers.
 
-A task has several tiles of queries, which share the rounding of each chunk of keys and values.
+A task has several tiles of queries, so that each chunk of keys and values is rounded once for all of them. A code is a
+rounded number, and a line has one number for each query of a tile.
 """
 
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ from wavo.backends.native.language.writer import target
 from wavo.backends.native.targets import Target
 from wavo.graph.ops import Heads
 
-TILES = 4  # tiles of queries in a task
+TILES = 4  # tiles in a task; each has `Target.panel` queries
 # A dot product must fit 32 bits. These two limits share the bits so that both operands have about the same error.
 _CACHE_CODE = 2**14 - 1  # the largest magnitude of a rounded key or value
 _CODE_SUM = 2**17 - 2**9  # the largest sum of the magnitudes of a rounded query, or of a chunk's softmax weights
@@ -53,7 +54,7 @@ class AttentionRounded(Kernel):
         size = heads.size
         width = heads.count * heads.size
         scores = task.scratch.view(Lines)
-        tiles = scores.after(CHUNK + 1)
+        tiles = scores.after(CHUNK + 1)  # the extra line of scores pads an odd number of keys
         chunk = _Chunk(tiles.after(TILES * _Tile.lines(size)), size)
 
         def tile_at(row: Value) -> _Tile:
@@ -65,7 +66,7 @@ class AttentionRounded(Kernel):
         first = Variable(task.number % blocks * TILES * panel)
         stop = minimum(first + TILES * panel, count)
         with repeat_while(lambda: first < stop):
-            rows = table.last_with_same_keys(first, heads, 1, stop) + 1 - first
+            rows = table.last_with_same_keys(first, heads, 1, stop) + 1 - first  # those of one sequence
             place = first * width + head * size
             for row in loop(0, rows, panel):
                 tile_at(row).load(source + (place + row * width), minimum(rows - row, panel), width, heads.scale)
@@ -80,7 +81,7 @@ class AttentionRounded(Kernel):
 
 
 class _Chunk:
-    """A rounded chunk of keys (two dimensions to a word) and of values (two slots to a word), with a scale for each."""
+    """A rounded chunk: keys with two dimensions in each 32 bits, values with two slots, and one scale for each kind."""
 
     def __init__(self, scratch: Floats, size: int) -> None:
         self._size = size
@@ -124,14 +125,14 @@ class _Tile:
     def __init__(self, scratch: Lines, size: int) -> None:
         self._size = size
         self._scale, self._highest, self._total, self._sums = (scratch.after(line) for line in range(4))
-        self._queries = self._sums.after(size)  # two dimensions in a word
+        self._queries = self._sums.after(size)  # two dimensions in each 32 bits
 
     @staticmethod
     def lines(size: int) -> int:
-        return 3 + size + size // 2
+        return 3 + size + size // 2  # the scale, the highest score and the total; then the sums; then the queries
 
     def load(self, queries: Floats, count: Value, stride: int, scale: float) -> None:
-        floats = self._sums
+        floats = self._sums  # borrowed, until the queries are rounded
         rows_to_lines(lambda row: queries + row * stride, count, self._size, floats.after)
         summed, largest = filled_line(0), filled_line(1e-30)
         for dimension in loop(0, self._size):
@@ -155,7 +156,7 @@ class _Tile:
         self._highest.set_line(0, highest)
         self._total.set_line(0, multiply_add(self._total.line(0), rescale, total))
 
-        step = _quantisation_step(total, exp(best - highest))
+        step = _quantisation_step(total, exp(best - highest))  # from the sum and the largest of the chunk's weights
         scores.set_line(chunk.length, filled_line(0))  # pairs with the last key if the length is odd
         for key in loop(0, chunk.length, 2):
             scores.set_line(key // 2, paired(*(nearest(scores.line(key + odd), 1 / step) for odd in (0, 1))))

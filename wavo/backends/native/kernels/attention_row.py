@@ -1,6 +1,6 @@
-"""Attention of one head of one row, with an online softmax. It is memory-bound, so it reads everything once.
+"""Attention of one head of one row, with an online softmax. Memory limits its speed, so it reads everything once.
 
-A search's beams attend to the same audio, so the first beam's task computes the next few too, and they share each read.
+A search's beams attend to the same audio, so one task computes several beams, which share each read.
 """
 
 from collections.abc import Callable, Sequence
@@ -47,14 +47,14 @@ class _FloatQueries:
 class _IntegerQueries:
     """The same queries as 16-bit integers, which are multiplied by compact keys without converting the keys.
 
-    Each row has four lanes of a vector. Eight of a key's values at a time are loaded into every row's lanes.
+    Each row has four 32-bit lanes of a vector. Eight of a key's values at a time are loaded into every row's lanes.
     """
 
     def __init__(self, heads: Heads, queries: Sequence[Floats]) -> None:
         self._vector_rows = target().lanes // 4  # rows in a vector
         rounded = [_rounded(query, heads.size) for query in queries]
-        rounded += rounded[-1:] * (-len(rounded) % self._vector_rows)
-        self._groups = []
+        rounded += rounded[-1:] * (-len(rounded) % self._vector_rows)  # repeats the last row, to fill a vector
+        self._groups = []  # for each vector of rows: the codes of each part, and the scales
         for first in range(0, len(rounded), self._vector_rows):
             parts, scales = zip(*rounded[first : first + self._vector_rows], strict=True)
             codes = [joined(list(part)) for part in zip(*parts, strict=True)]
@@ -92,7 +92,7 @@ def _sums_of_fours(vectors: Sequence[Value]) -> Value:
     """Sums each group of four lanes in four vectors. In the result, lane i of a group is its sum in vector i."""
     lanes = target().lanes
 
-    def folded(a: Value, b: Value) -> Value:
+    def folded(a: Value, b: Value) -> Value:  # in each four lanes: a0 + a1, a2 + a3, b0 + b1, b2 + b3
         evens = [first + offset for first in range(0, lanes, 4) for offset in (0, 2, lanes, lanes + 2)]
         return a.shuffled(evens, b) + a.shuffled([lane + 1 for lane in evens], b)
 
@@ -102,12 +102,12 @@ def _sums_of_fours(vectors: Sequence[Value]) -> Value:
 @dataclass(frozen=True)
 class AttentionRow(Kernel):
     heads: Heads
-    is_compact: bool
-    has_sinks: bool = False
-    has_lineage: bool = False
+    is_compact: bool  # whether the cache holds 16-bit integers
+    has_sinks: bool = False  # whether each head's softmax has one more score, which has no value
+    has_lineage: bool = False  # whether the rows are beams, whose earlier keys are in the slots that `lineage` lists
 
     def scratch_bytes(self, target: Target) -> int:
-        return _CHUNK * (4 * _SHARED_ROWS + 8)
+        return _CHUNK * (4 * _SHARED_ROWS + 8)  # for each key: a float score for each row, and a word for its slot
 
     def write(
         self,
@@ -116,7 +116,7 @@ class AttentionRow(Kernel):
         table: Table,
         source: Floats,
         cache: Bytes,
-        slots: Value,
+        slots: Value,  # allocated to each head of the cache
         sinks: Floats,
         lineage: Lineage,
         out: Floats,
@@ -140,8 +140,8 @@ class AttentionRow(Kernel):
                 key_at, value_at = _consecutive(keys + first), _consecutive(values + first)
                 if self.has_lineage:
                     _list_ancestors(table, row, lineage, first, length, slots - SPARE_SLOTS, ancestors)
-                    is_first_beam = (table.get(row, "slot") + 1).equals(high)
-                    with when(is_first_beam):  # the other beams have much the same ancestors
+                    is_first_beam = (table.get(row, "slot") + 1).equals(high)  # only its slots follow the prompt's
+                    with when(is_first_beam):  # one prefetch is enough: the others have much the same ancestors
                         for index in loop(0, length):
                             (keys + ancestors[index]).prefetch()
                             (values + ancestors[index]).prefetch()
@@ -157,7 +157,7 @@ class AttentionRow(Kernel):
             attend([row])
             return
         first, last = (table.last_with_same_keys(row, heads, step, count) for step in (-1, 1))
-        with when(((row - first) % _SHARED_ROWS).equals(0)):
+        with when(((row - first) % _SHARED_ROWS).equals(0)):  # the tasks of the rows in between do nothing
             with when(last > row):
                 attend([minimum(row + index, last) for index in range(_SHARED_ROWS)])
             with when(last.equals(row)):
@@ -203,7 +203,7 @@ def _list_ancestors(
     table: Table, row: Value, lineage: Lineage, first: Value, length: Value, slots: Value, out: Words
 ) -> None:
     """Writes the slots of `length` of a beam's keys. The host cannot check the lineage, so slots are clamped here."""
-    fork, slot, end = (table.get(row, column) for column in ("fork", "slot", "end"))
+    fork, slot, end = (table.get(row, column) for column in ("fork", "slot", "end"))  # the prompt ends at `fork`
     for key in loop(first, first + length):
         inherited = minimum(maximum(lineage.get(slot - (end - 1 - key), "slot"), 0), slots - 1)
         out[key - first] = select(key < fork, key, select(key < end - 1, inherited, slot))
@@ -224,7 +224,7 @@ def _listed(first: Slot, slots: Words) -> _SlotAt:
 def _add_values(softmaxes: Sequence[_Softmax], value_at: _SlotAt, length: Value) -> None:
     """Adds the weighted values to each row's sums, taking as many columns at a time as fit the registers."""
     parts = list(enumerate(softmaxes[0].parts))
-    step = max(target().registers * 5 // 8 // len(softmaxes), 1)
+    step = max(target().registers * 5 // 8 // len(softmaxes), 1)  # the sums may take 5/8 of the registers
     for first in range(0, len(parts), step):
         for index in loop(0, length):
             slot = value_at(index)

@@ -44,7 +44,7 @@ class Lines(Floats):
         for half, vector in enumerate(vectors):
             self[index * target().panel + half * target().lanes] = vector
 
-    def after(self, count: Index) -> "Lines":
+    def after(self, count: Index) -> "Lines":  # the array from line `count` on
         return self + count * target().panel
 
 
@@ -67,7 +67,7 @@ class _Queries:
     scratch: Lines  # one head's queries, then the slots [low, high) that each sees, then a chunk of keys or values
 
     @staticmethod
-    def scratch_lines(heads: Heads, target: Target) -> int:
+    def scratch_lines(heads: Heads, target: Target) -> int:  # the length of `scratch`
         return heads.size + 2 + -(-CHUNK * heads.size // target.panel)
 
     @property
@@ -123,15 +123,15 @@ def exponentiate(scores: Lines, length: Value, highest: Value, total: Variable) 
 
 
 def tile_height(size: int) -> int:
-    """The largest divisor of the head size for which a tile's sums fit the registers."""
+    """The largest divisor of the head size for which a tile's sums, two vectors a row, leave 4 registers free."""
     return max(rows for rows in range(1, (target().registers - 4) // 2 + 1) if size % rows == 0)
 
 
 @dataclass(frozen=True)
 class AttentionTile(Kernel):
     heads: Heads
-    is_compact: bool
-    has_sinks: bool = False
+    is_compact: bool  # whether the cache holds 16-bit integers
+    has_sinks: bool = False  # whether each head's softmax has one more score, which has no value
 
     def scratch_bytes(self, target: Target) -> int:
         return 4 * target.panel * (self.heads.size + CHUNK + 1 + _Queries.scratch_lines(self.heads, target))
@@ -143,7 +143,7 @@ class AttentionTile(Kernel):
         table: Table,
         source: Floats,
         cache: Bytes,
-        slots: Value,
+        slots: Value,  # allocated to each head of the cache
         sinks: Floats,
         out: Floats,
     ) -> None:
@@ -152,11 +152,11 @@ class AttentionTile(Kernel):
         panel = target().panel
         sums = task.scratch.view(Lines)
         scores = sums.after(heads.size)
-        rescale = scores.after(CHUNK)
+        rescale = scores.after(CHUNK)  # one line: the factor for the earlier sums when a chunk raises `highest`
         queries = _Queries(heads, rescale.after(1))
         tiles = (count + panel - 1) // panel
         head = task.number // tiles
-        top = task.number % tiles * panel
+        top = task.number % tiles * panel  # the tile's first row
         keys, values = keys_and_values(cache, slots, heads, self.is_compact, head)
 
         for first, rows in _sequences(table, heads, top, minimum(top + panel, count)):
@@ -164,7 +164,7 @@ class AttentionTile(Kernel):
             low, high = queries.load(table, first, rows, source + place)
             highest, total = filled_line(MASKED), filled_line(0)
             for dimension in loop(0, heads.size):
-                sums.set_line(dimension, total)
+                sums.set_line(dimension, total)  # zeros
             for key in loop(low, high, CHUNK):
                 length = minimum(high - key, CHUNK)
                 before = Variable(highest)
@@ -194,7 +194,7 @@ class AttentionTile(Kernel):
 class AttentionMap(Kernel):
     heads: Heads
     is_compact: bool
-    width: int
+    width: int  # of an output row: the most keys that a row may see
 
     def scratch_bytes(self, target: Target) -> int:
         return 4 * target.panel * (2 * self.width + CHUNK + _Queries.scratch_lines(self.heads, target))
@@ -206,7 +206,7 @@ class AttentionMap(Kernel):
         table: Table,
         source: Floats,
         cache: Bytes,
-        slots: Value,
+        slots: Value,  # allocated to each head of the cache
         first_head: Value,
         stop_head: Value,
         out: Floats,

@@ -1,4 +1,4 @@
-"""One step of one beam search, done by the task of its first row."""
+"""One step of one beam search, done by the task of its first row. `graph/search.py` describes the records."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,11 +18,12 @@ from wavo.graph.search import DEAD
 class _Extensions(Records):
     """Scratch, with a record for each extension: a live beam followed by one of its candidate tokens."""
 
+    # A refund is the logit bias that a beam gives back if it abandons a key term partway.
     layout = np.dtype(
         [
             *((field, np.float32) for field in ("score", "after_refund", "logprob", "bonus")),
             *((field, np.int32) for field in ("parent", "token", "state", "is_taken")),
-            # Separate arrays that borrow the records: the first two are indexed by rank, the others by beam.
+            # Unrelated arrays that share the records: two rankings, then each beam's next extension and earlier node.
             *((field, np.int32) for field in ("by_score", "by_after_refund", "growing", "past_slot", "past_token")),
         ]
     )
@@ -30,9 +31,9 @@ class _Extensions(Records):
 
 @dataclass(frozen=True)
 class BeamStep(Kernel):
-    candidates: int
+    candidates: int  # tokens that `source` lists for each beam
     end_tokens: tuple[int, ...]
-    is_biased: bool
+    is_biased: bool  # whether there is a logit bias, which `edges` holds
 
     def scratch_bytes(self, target: Target) -> int:
         return search.MAX_BEAMS * self.candidates * _Extensions.layout.itemsize
@@ -42,16 +43,16 @@ class BeamStep(Kernel):
         task: Task,
         table: Table,
         source: CandidateList,
-        searches: Searches,
+        searches: Searches,  # a search's settings are in its first row; its other rows have zeros
         edges: Edges,
         lineage: Lineage,
-        out: Beams,
+        out: Beams,  # what became of each beam in each step of the run
     ) -> Value:
         first = task.number
         status = Variable(search.NOT_RUN)
         with when(searches.get(first, "beams") > 0):
             beams = _Search(self, first, table, searches, lineage, out, task.scratch.view(_Extensions))
-            with when(table.get(first, "token") >= 0):
+            with when(table.get(first, "token") >= 0):  # the token is negative once the search is over
                 status.set(beams.grow(source, edges if self.is_biased else None))
             for beam in beams.each_beam():
                 beams.report(beam, "status", status)
@@ -59,7 +60,7 @@ class BeamStep(Kernel):
                 beams.advance()
             with when(status.differs(search.GROWING)):
                 beams.skip_step()
-        return status > search.GROWING
+        return status > search.GROWING  # OVER or FAULTY, either of which ends the run
 
 
 class _Search:
@@ -107,7 +108,7 @@ class _Search:
             self._take_alternately(count)
             status.set(search.OVER)
             with when(self._grown > 0):
-                leader = self._mean_score(self._extensions.get(0, "growing"))
+                leader = self._mean_score(self._extensions.get(0, "growing"))  # that of the best beam that continues
                 status.set(select(self._best_mean >= leader, search.OVER, search.GROWING))
         return status
 
@@ -145,11 +146,11 @@ class _Search:
         for parent in self.each_beam():
             row = self._first + parent
             score = Variable(select(parent.equals(0), 0.0, DEAD))  # only the first beam is live in the first step
-            bonus = Variable(self._setting("bonus"))
+            bonus = Variable(self._setting("bonus"))  # earned once, by the beam's first bonus token
             with when(self._step > 0):
                 for variable, field in ((score, "score"), (bonus, "bonus"), (self._best_mean, "best_mean")):
                     variable.set(self._lineage.get(self._node(parent, self._step - 1), field))
-            for rank in loop(0, select(score > DEAD, self._setting("candidates"), 0)):
+            for rank in loop(0, select(score > DEAD, self._setting("candidates"), 0)):  # none for a dead beam
                 token, logprob = (source.get(row * self._kernel.candidates + rank, f) for f in ("token", "logprob"))
                 gain = constant(0.0)
                 state = self._table.get(row, "fallback_state")
@@ -226,10 +227,10 @@ class _Search:
             earlier = self._lineage.get(self._node(parent, maximum(self._step - back, 0)), "token")
             return select(back > 0, earlier, token)
 
-        for rule in loop(0, select(is_last, 2, 1)):
+        for rule in loop(0, select(is_last, 2, 1)):  # the second rule for loops applies only to the last token
             longest, least_copies, usual, least, most = (self._setting(f, rule) for f in search.LoopRule._fields)
-            for size in loop(1, 1 + select(kept.equals(count), minimum(longest, count // 2), 0)):
-                repeated = Variable(0)
+            for size in loop(1, 1 + select(kept.equals(count), minimum(longest, count // 2), 0)):  # unless it has ended
+                repeated = Variable(0)  # tokens at the end that equal the token `size` before them
 
                 def repeats(size: Value = size, repeated: Value = repeated) -> Value:
                     return (repeated + size < count) & token_from_end(repeated).equals(token_from_end(repeated + size))
@@ -240,7 +241,7 @@ class _Search:
                 is_loop = (copies >= least_copies) & (copies * size >= minimum(maximum(usual * size, least), most))
                 with when(is_loop & kept.equals(count)):
                     ending.set(search.LOOP)
-                    kept.set(count - (copies - 1) * size)
+                    kept.set(count - (copies - 1) * size)  # one copy of the block stays
         return ending, kept
 
     def _inherit(self, step: Value) -> None:
@@ -257,7 +258,7 @@ class _Search:
     def _mean_score(self, index: Value) -> Value:
         return self._extensions.get(index, "score") / (self._step + 1).to("float")
 
-    def _node(self, beam: Value, step: Value) -> Value:
+    def _node(self, beam: Value, step: Value) -> Value:  # the slot, in the lineage and the caches, of a beam's step
         return self._fork + beam * self._setting("max_tokens") + step
 
     def _setting(self, field: str, item: Index = 0) -> Value:

@@ -1,4 +1,4 @@
-"""The kernel of `ops.Chain`. A task prepares a block of rows, multiplies it by some panels, and runs the epilogue."""
+"""The kernel of `ops.Chain`. A task prepares a block of rows, multiplies it by panels of weights, and finishes it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -41,7 +41,7 @@ class _Place(NamedTuple):
 class Epilogue:
     """The last stages of a chain, applied to results while they are in registers: activation, residual, RoPE, store."""
 
-    columns: int
+    columns: int  # of the result; the last `cache_width` go to the cache, and the others to the output
     lanes: int  # columns finished at a time; no vector crosses the edge of a weight or a head, so none needs a mask
     activation: Activation | None
     has_residual: bool
@@ -51,12 +51,12 @@ class Epilogue:
     rotated: int  # the number of values at the front of each head that RoPE rotates
 
     @property
-    def width(self) -> int:
+    def width(self) -> int:  # of the output
         return self.columns - self.cache_width
 
     @property
     def rope_floats(self) -> int:
-        """The number of a row's RoPE factors: a head's cosines, a vector's worth at angle 0, then the sines of both."""
+        """The number of a row's RoPE factors: cosines for a head and for one unrotated vector, then as many sines."""
         return 2 * (self.rotary_head + self.lanes) if self.rotary_head else 0
 
     def prepare_rope(self, outputs: _Outputs, rows: Value, rope_table: Floats) -> None:
@@ -66,7 +66,7 @@ class Epilogue:
             position = outputs.table.get(outputs.first + row, "position")
             cosines = outputs.rope_factors + row * self.rope_floats
             sines = cosines + self.rope_floats // 2
-            fine = rope_table + abs(position) % ROPE_STEPS * self.rotated
+            fine = rope_table + abs(position) % ROPE_STEPS * self.rotated  # the table has two levels of angles
             coarse = rope_table + (ROPE_STEPS + abs(position) // ROPE_STEPS) * self.rotated
             for at, lanes in strips(self.rotated):
                 cos_a, sin_a = _cosines_and_sines(fine.vector(at, lanes))  # the position's angle is a + b
@@ -85,8 +85,8 @@ class Epilogue:
             in_cache = caches.first_slot(outputs.cache, outputs.cache_slots, self.cache_head, column - self.width)
             start = Floats(select(column < self.width, start.pointer, in_cache.pointer))
         if self.rotary_head:
-            is_value = column >= self.columns - self.cache_width // 2
-            rope_index = select(is_value, self.rotary_head, column % self.rotary_head)
+            is_value = column >= self.columns - self.cache_width // 2  # a row is [queries | keys | values]
+            rope_index = select(is_value, self.rotary_head, column % self.rotary_head)  # values are not rotated
         return _Place(column, start, rope_index)
 
     def finish(self, outputs: _Outputs, row: Value, place: _Place, y: Value) -> None:
@@ -98,7 +98,7 @@ class Epilogue:
             y += outputs.residual.vector(index * self.columns + place.column, self.lanes)
         if self.rotary_head:
             rope_factors = outputs.rope_factors + (row * self.rope_floats + place.rope_index)
-            partners = y.shuffled(lane ^ 1 for lane in range(self.lanes))
+            partners = y.shuffled(lane ^ 1 for lane in range(self.lanes))  # swaps the two values of each pair
             cosines = rope_factors.vector(0, self.lanes)
             sines = rope_factors.vector(self.rope_floats // 2, self.lanes)
             y = multiply_add(y, cosines, partners * sines)
@@ -139,7 +139,7 @@ class Chain(Kernel):
     epilogue: Epilogue
     has_linear: bool
     has_bias: bool
-    gate: Function | None
+    gate: Function | None  # if given, the result is a first weight's output × gate(a second weight's output)
 
     def scratch_bytes(self, target: Target) -> int:
         return self._rows_at(target) + self.inputs.block_rows(target) * self.inputs.row_bytes + 4 * self.inputs.width
@@ -147,15 +147,15 @@ class Chain(Kernel):
     def write(
         self,
         task: Task,
-        count: Value,
+        count: Value,  # rows in all
         block_rows: Value,
-        block_tasks: Value,
+        block_tasks: Value,  # tasks for each block of rows, which share out the panels
         table: Table,
-        prepare: Value,
+        prepare: Value,  # the address of the `Prepare` routine, which gathers and normalises
         source: Floats,
-        source_slots: Value,
+        source_slots: Value,  # slots for each head, if the source is a cache
         norm_weight: Floats,
-        panels: Words,
+        panels: Words,  # a table of `Panel`s
         panel_count: Value,
         bias: Floats,
         residual: Floats,
@@ -172,7 +172,7 @@ class Chain(Kernel):
         prepared = task.scratch + self._rows_at(target())
         rope_factors = totals + self._total_floats(target())
         outputs = _Outputs(table, first, residual, rope_factors, cache, cache_slots, out)
-        with when((task.previous < 0) | block.differs(task.previous // block_tasks)):
+        with when((task.previous < 0) | block.differs(task.previous // block_tasks)):  # else it is still in scratch
             call(prepare, table, source, source_slots, norm_weight, first, rows, prepared)
             self.epilogue.prepare_rope(outputs, rows, rope_table)
 
@@ -215,7 +215,7 @@ class Chain(Kernel):
             for column in loop(0, epilogue.columns, epilogue.lanes):
                 epilogue.finish(outputs, row, epilogue.place(outputs, column), x.vector(column, epilogue.lanes))
 
-    def _total_floats(self, target: Target) -> int:
+    def _total_floats(self, target: Target) -> int:  # room for a tile of values and a tile of gates
         return 2 * target.tile_rows * target.panel
 
     def _rows_at(self, target: Target) -> int:
@@ -224,7 +224,7 @@ class Chain(Kernel):
         return -(-4 * floats // 64) * 64
 
 
-def read_panels(panels: Words, index: Value, sides: int) -> list[Panel]:
+def read_panels(panels: Words, index: Value, sides: int) -> list[Panel]:  # `sides` is 2 with a gate, and else 1
     fields = len(Panel._fields)
     entries = [panels + (sides * index + side) * fields for side in range(sides)]
     return [Panel(*(entry[field] for field in range(fields))) for entry in entries]

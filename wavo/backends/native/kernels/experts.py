@@ -16,12 +16,12 @@ from wavo.graph.ops import Function
 @dataclass(frozen=True)
 class Experts(Kernel):
     inputs: Inputs
-    experts: int
-    chosen: int
+    experts: int  # in the layer
+    chosen: int  # experts that each row goes through
     shares_input: bool  # whether all of a row's experts take the same input
     width: int  # of one expert's result: a whole number of panels
-    gate: Function | None
-    limit: float
+    gate: Function | None  # if given, each panel of values has a panel of gates; they are the two `sides`
+    limit: float  # with a gate, values are clamped to ± this, and the gate's inputs are capped at it
 
     def scratch_bytes(self, target: Target) -> int:
         return self._rows_at(target) + self.inputs.block_rows(target) * self.inputs.row_bytes + 4 * self.inputs.width
@@ -31,9 +31,9 @@ class Experts(Kernel):
         task: Task,
         count: Value,
         parts: Value,
-        prepare: Value,
+        prepare: Value,  # the address of the `Prepare` routine
         source: Floats,
-        scores: Floats,
+        scores: Floats,  # the router's logits, [rows, experts]
         panels: Words,
         bias: Floats,
         out: Floats,
@@ -44,7 +44,7 @@ class Experts(Kernel):
         expert = task.number // parts
         part = task.number % parts
         panel_count = self.width // target().panel
-        places = task.scratch.view(Words)
+        places = task.scratch.view(Words)  # for each row found, where its result goes: row × chosen + rank
         prepared = task.scratch + self._rows_at(target())
         totals = (places + max_rows).view(Floats)
         row = Variable(0)
@@ -52,7 +52,7 @@ class Experts(Kernel):
             found = Variable(0)
             with repeat_while(lambda: (row < count) & (found < max_rows)):
                 rank = _rank_of(scores + row * self.experts, self.experts, expert)
-                with when(rank < self.chosen):
+                with when(rank < self.chosen):  # the zeros below stand for a table, slots and a norm, all unused
                     places[found] = place = row * self.chosen + rank
                     call(prepare, 0, source, 0, 0, row if self.shares_input else place, 1, prepared + found * row_bytes)
                     found += 1
@@ -84,14 +84,14 @@ class Experts(Kernel):
         return totals + side * target().tile_rows * target().panel
 
     def _rows_at(self, target: Target) -> int:
-        """The prepared rows' offset in scratch. They follow each row's place in the output, and two tiles of totals."""
+        """The prepared rows' offset in scratch, after `places` (8 bytes a row) and two tiles of float totals."""
         return -(-(8 * self.inputs.block_rows(target) + 8 * target.tile_rows * target.panel) // 64) * 64
 
 
 @dataclass(frozen=True)
 class Mix(Kernel):
-    experts: int
-    chosen: int
+    experts: int  # in the layer
+    chosen: int  # experts that each row goes through
     width: int
 
     def write(self, task: Task, source: Floats, scores: Floats, out: Floats) -> None:
@@ -121,6 +121,6 @@ def _rank_of(scores: Floats, count: int, expert: Value) -> Value:
     before = Variable(zeros("i32"))
     for at, lanes in strips(count):
         others = scores.vector(at, lanes)
-        is_earlier = lane_numbers(lanes) < (expert - at).to("i32")
+        is_earlier = lane_numbers(lanes) < (expert - at).to("i32")  # of equal scores, the lower index ranks first
         before += select(is_earlier, others >= own_score, others > own_score).to("i32", signed=False).padded()
     return before.sum().to("i64")

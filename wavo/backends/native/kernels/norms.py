@@ -35,13 +35,13 @@ class GroupNorm(Kernel):
 @dataclass(frozen=True)
 class DynamicRange(Kernel):
     width: int
-    depth: float
-    scale: float
+    depth: float  # values further than this below the sequence's maximum are raised to that floor
+    scale: float  # then each is multiplied by this, and `shift` is added
     shift: float
 
     def write(self, task: Task, table: Table, source: Floats, out: Floats) -> None:
         start, end = table.get(task.number, "start"), table.get(task.number, "end")
-        highest = Variable(MASKED)
+        highest = Variable(MASKED)  # lower than any value
         for row in loop(start, end):
             highest.set(maximum(highest, highest_of(source + row * self.width, self.width)))
         for row in loop(start, end):

@@ -12,7 +12,7 @@ from wavo.backends.native.language.values import Type, Value, constant, sqrt, ze
 from wavo.backends.native.targets import Target
 
 _BLOCK_BYTES = 192 << 10  # a block of prepared rows this large stays in a core's L2 cache while the weights are read
-_BLOCK_ROWS = 96
+_BLOCK_ROWS = 96  # the most rows in a block, however narrow they are
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,11 @@ class Inputs:
     """The layout of a prepared row: its values, as floats or 16-bit integers, then each group's scale and sum."""
 
     width: int  # padded with zeros to whole groups
-    is_integer: bool
-    has_sums: bool
+    is_integer: bool  # whether the values are 16-bit integers
+    has_sums: bool  # whether sums are written; a weight whose values are scale × code - minimum needs them
 
     @property
-    def scales_at(self) -> int:
+    def scales_at(self) -> int:  # in bytes from the start of the row, as is `sums_at`
         return self.width * (2 if self.is_integer else 4)
 
     @property
@@ -34,7 +34,7 @@ class Inputs:
     @property
     def row_bytes(self) -> int:
         """The row stride: an odd number of cache lines, so that a tile's rows do not all fall into one cache set."""
-        return 64 * (-(-(self.sums_at + 4 * self.width // GROUP) // 64) | 1)
+        return 64 * (-(-(self.sums_at + 4 * self.width // GROUP) // 64) | 1)  # lines of 64 bytes, rounded up
 
     def block_rows(self, target: Target) -> int:
         """The most rows that a task prepares at once."""
@@ -46,15 +46,15 @@ class Prepare(Routine):
     inputs: Inputs
     source_width: int
     head_size: int  # the source's width, unless the source is a cache of several heads
-    taps: int | None
+    taps: int | None  # source rows gathered side by side, for a convolution; None without a gather
     epsilon: float | None  # None without a norm
-    centred: bool
+    centred: bool  # True for LayerNorm, False for RMSNorm
     has_norm_bias: bool
 
     def write(
         self, table: Table, source: Floats, slots: Value, norm_weight: Floats, first: Value, count: Value, out: Bytes
     ) -> None:
-        """Prepares `count` rows from `first` on. After those rows, `out` must have room for one row of floats."""
+        """Prepares `count` rows from `first` on. After them, `out` needs room for a row of floats, still unrounded."""
         inputs = self.inputs
         width = self.source_width * (self.taps or 1)
         for index in loop(0, count):
@@ -66,7 +66,7 @@ class Prepare(Routine):
             if self.epsilon is not None:
                 self._normalise(x, width, norm_weight, floats)
             elif inputs.is_integer:
-                floats = x
+                floats = x  # the source is rounded where it lies, without a copy
             elif not self.taps:
                 copy(x, floats, width)
             clear(floats + width, inputs.width - width)
@@ -81,7 +81,7 @@ class Prepare(Routine):
             is_inside = (table.get(row, "source_start") <= slot) & (slot < table.get(row, "source_end"))
             with when(is_inside):
                 for column in loop(0, self.source_width, self.head_size):
-                    head = caches.first_slot(source, slots, self.head_size, column)
+                    head = caches.first_slot(source, slots, self.head_size, column)  # `slots`: those of each head
                     copy(head + slot * self.head_size, part + column, self.head_size)
             with when(is_inside.equals(0)):
                 clear(part, self.source_width)
@@ -95,7 +95,7 @@ class Prepare(Routine):
             scaled = (x.vector(at, lanes) - mean) * factor * weight.vector(at, lanes)
             floats[at] = scaled + weight.vector(width + at, lanes) if self.has_norm_bias else scaled
 
-    def _finish_group(self, values: Floats, row: Bytes, group: Value) -> None:
+    def _finish_group(self, values: Floats, row: Bytes, group: Value) -> None:  # rounds it, sums it, or both
         vectors = [values.vector(at) for at, _ in vectors_of(GROUP)]
         scale = constant(1.0)
         if self.inputs.is_integer:

@@ -16,7 +16,7 @@ from wavo.backends.native.targets import Target
 from wavo.graph.ops import DRAW, MAX_STEPS, NOT_FINITE
 from wavo.graph.search import DEAD
 
-_SUMS = 4  # vectors summed side by side, to hide the latency of addition. As many vectors of zeros follow the scores
+_SUMS = 4  # vectors summed side by side, to hide the latency of addition
 _TWO = 1 << 30  # the bits of 2.0, which is above every weight. Positive floats sort in the same order as their bits
 
 
@@ -29,7 +29,7 @@ class _Draws(Records):
         for at, count in strips(tokens):
             x = (scores.vector(at, count) - best) * inverse_temperature
             scores[at] = select(x > -EXP_LIMIT, exp(x), 0.0)
-        for spare in range(_SUMS):
+        for spare in range(_SUMS):  # `_Measure.total` reads this far past the end
             scores[tokens + spare * target().lanes] = zeros()
 
         by_count = _Measure(scores, tokens, is_count=True)
@@ -37,9 +37,9 @@ class _Draws(Records):
         top_k, top_p = self.get(row, "top_k"), self.get(row, "top_p")
         has_top_k = (top_k > 0) & (top_k < tokens)
         has_top_p = top_p < 1
-        with when(has_top_k):
+        with when(has_top_k):  # `by_rank` must be a `Value`, so this condition stands in for True
             _keep_through(scores, tokens, by_count.find(top_k - 1, by_rank=has_top_k))
-        with when(has_top_p):
+        with when(has_top_p):  # likewise
             _keep_through(scores, tokens, by_weight.find(top_p * by_weight.total(), by_rank=has_top_p))
         return by_weight.find(self.get(row, "uniforms", step) * by_weight.total(), by_rank=has_top_p)
 
@@ -49,7 +49,7 @@ class _Measure:
     """Running totals over the tokens. Each token adds one if `is_count` (for top-k), and otherwise its weight."""
 
     weights: Floats
-    tokens: int
+    tokens: int  # the size of the vocabulary
     is_count: bool
 
     def total(self, low: Value | int = 0) -> Value:
@@ -64,10 +64,10 @@ class _Measure:
 
     def find(self, goal: Value, by_rank: Value) -> Value:
         """The token at which the running total passes the goal, going by falling weight if `by_rank`, else by id."""
-        low, high = (Variable(constant(bits, Type("i32"))) for bits in (0, _TWO))
-        total_from_low, total_from_high = Variable(float(self.tokens)), Variable(0.0)
+        low, high = (Variable(constant(bits, Type("i32"))) for bits in (0, _TWO))  # bounds on the weight sought
+        total_from_low, total_from_high = Variable(float(self.tokens)), Variable(0.0)  # `total` at each bound
 
-        def can_narrow() -> Value:  # whether [low, high) still spans several weights and holds several tokens
+        def can_narrow() -> Value:  # whether [low, high) spans several weights, and holds over 1.5 tokens' worth
             return (high - low > 1) & (total_from_low - total_from_high > 1.5 * self._amount(low.bits_as("float")))
 
         with repeat_while(lambda: by_rank & can_narrow()):
@@ -80,13 +80,13 @@ class _Measure:
             total_from_high.set(select(is_past, total_from_high, total))
 
         lanes = target().lanes
-        remaining = (goal - total_from_high).to("double")
+        remaining = (goal - total_from_high).to("double")  # the tokens still within the bounds are taken by id
         vector, remaining = self._scan(constant(0), constant(self.tokens), lanes, low, high, remaining)
         token, _ = self._scan(vector, minimum(vector + lanes, self.tokens), 1, low, high, remaining)
         return token
 
     def _scan(self, start: Value, stop: Value, lanes: int, low: Value, high: Value, goal: Value) -> tuple[Value, Value]:
-        """Sums weights in [low, high). Returns the vector at which the goal is passed, and the goal left before it."""
+        """Sums weights in [low, high), `lanes` at a time. Returns where the goal is passed, and what was left of it."""
         found = Variable(start)
         remaining_at_found = Variable(goal)
         remaining = Variable(goal)
@@ -116,10 +116,10 @@ def _keep_through(weights: Floats, tokens: int, last: Value) -> None:
 
 @dataclass(frozen=True)
 class Sample(Kernel):
-    tokens: int
+    tokens: int  # the size of the vocabulary
     end_tokens: tuple[int, ...]
-    is_biased: bool = False
-    is_sampled: bool = False
+    is_biased: bool = False  # whether there is a logit bias, which `edges` holds
+    is_sampled: bool = False  # whether `draws` holds each row's temperature, top-k, top-p and random numbers
 
     @property
     def changes_scores(self) -> bool:
@@ -146,7 +146,7 @@ class Sample(Kernel):
             with when((draws.get(row, "temperature") > 0) & softmax.is_finite):
                 token.set(draws.token(row, step, scores, self.tokens, best))
 
-        pair = out + 2 * (row * MAX_STEPS + step)
+        pair = out + 2 * (row * MAX_STEPS + step)  # the token and its log-probability
         pair[0] = select(softmax.is_finite, token, NOT_FINITE).to("float")
         pair[1] = softmax.logprob(logits[token])
         table.set(row, "token", token)
@@ -167,12 +167,12 @@ def _first_token_with(score: Value, scores: Floats, tokens: int) -> Value:
 
 @dataclass(frozen=True)
 class Candidates(Kernel):
-    tokens: int
+    tokens: int  # the size of the vocabulary
     kept: int
-    is_biased: bool
+    is_biased: bool  # whether there is a logit bias, which `edges` holds
 
     def scratch_bytes(self, target: Target) -> int:
-        return 12 * self.kept + 4 * self.tokens * self.is_biased
+        return 12 * self.kept + 4 * self.tokens * self.is_biased  # 8 + 4 bytes for each kept token, then any scores
 
     def write(self, task: Task, table: Table, source: Floats, edges: Edges, out: CandidateList) -> None:
         """Finds one row's `kept` best tokens, in a single pass that keeps them sorted."""

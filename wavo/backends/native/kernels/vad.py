@@ -14,12 +14,12 @@ from wavo.backends.native.targets import Target
 
 @dataclass(frozen=True)
 class Level(Kernel):
-    context: int
-    hop: int
-    lopsided: float
-    release: float
-    least: float
-    target: float
+    context: int  # samples before a frame that its window includes; as many are mirrored after it
+    hop: int  # samples in a frame
+    lopsided: float  # the gain of samples below zero; at most 1
+    release: float  # how far the logarithm of the recent peak RMS, kept in `peak`, falls in each frame
+    least: float  # the floor of that peak
+    target: float  # the RMS that the peak is brought to
 
     def write(self, task: Task, count: Value, source: Floats, peak: Floats, out: Floats) -> None:
         """Brings each VAD frame, with its context, to an even level. One task does all the frames, in order."""
@@ -45,8 +45,8 @@ class Level(Kernel):
 class Spectrum(Kernel):
     """FFT magnitudes, a frame to a lane. A task has `Target.panel` frames, as two real frames share one complex FFT."""
 
-    size: int  # a power of two
-    hop: int
+    size: int  # samples in a frame: a power of two
+    hop: int  # samples in one unit of the table's `source`, which says where a frame begins
     width: int  # of an output row
 
     def scratch_bytes(self, target: Target) -> int:
@@ -92,10 +92,10 @@ class Spectrum(Kernel):
 
     def _transform(self, points: Floats, roots: Floats) -> None:
         """Runs the Cooley-Tukey FFT in place, on points in bit-reversed order."""
-        span = Variable(1)
+        span = Variable(1)  # the length of the transforms that are joined in pairs
         with repeat_while(lambda: span < self.size):
             for place in loop(0, span):
-                root = roots + place * self.size // span
+                root = roots + place * self.size // span  # root number place × size / (2 × span), of two floats
                 cosine, sine = root[0], root[1]
                 for low in loop(place, self.size, 2 * span):
                     real, imaginary = _complex(points, low)
@@ -122,10 +122,10 @@ def _modulus(real: Value, imaginary: Value) -> Value:
 
 @dataclass(frozen=True)
 class Lstm(Kernel):
-    size: int  # a whole number of panels
+    size: int  # of the hidden state: a whole number of panels
 
     def scratch_bytes(self, target: Target) -> int:
-        return 4 * 4 * self.size
+        return 4 * 4 * self.size  # four gates, in floats
 
     def write(
         self, task: Task, count: Value, source: Floats, initial: Floats, product: Value, panels: Bytes, out: Floats
@@ -133,14 +133,14 @@ class Lstm(Kernel):
         """Runs an LSTM step for each row. One task does all the rows, in order."""
         size = self.size
         panel = target().panel
-        recurrent = task.scratch.view(Floats)
+        recurrent = task.scratch.view(Floats)  # the recurrent weight × hidden; `source` has the input's share
         for row in loop(0, count):
-            state = out + row * (2 * size)
+            state = out + row * (2 * size)  # [hidden | cell]
             before = Floats(select(row > 0, (state + -2 * size).pointer, initial.pointer))
             for step in loop(0, 4 * size, panel):
                 # Alternate rows go through the panels backwards, since those read last are still in the L1 cache.
                 column = select((row % 2).equals(0), step, 4 * size - panel - step)
-                call(product, panels + column * (2 * size), before, 1, recurrent + column)
+                call(product, panels + column * (2 * size), before, 1, recurrent + column)  # a row of the weight is F16
             for at in loop(0, size, target().lanes):
                 i, f, g, o = (
                     source.vector(row * (4 * size) + gate * size + at) + recurrent.vector(gate * size + at)

@@ -10,29 +10,29 @@ from wavo.backends.native.language.values import Value, Variable, maximum, minim
 
 @dataclass(frozen=True)
 class Warp(Kernel):
-    width: int
-    smoothing: int
-    before_peak: int
-    after_peak: int
-    sink: int
+    width: int  # of the map: the most frames that a sequence may have
+    smoothing: int  # frames on each side that are added up to find a token's peak
+    before_peak: int  # the most frames that a token keeps before its peak
+    after_peak: int  # and from its peak on
+    sink: int  # opening frames that the first token attends to whatever they hold, so they count half
 
     def write(self, task: Task, table: Table, source: Floats, paths: Floats, out: Floats) -> None:
         """Finds the monotonic path with the most attention, then traces it back to give each token its frames."""
         start, end, frames = (table.get(task.number, column) for column in ("start", "end", "audio_end"))
         for row in loop(start, end):
             weights = source + row * self.width
-            # The best path's total up to each frame, then the frame at which that path entered this row.
+            # A row of `paths` has the best path's total up to each frame, then the frames where those entered the row.
             totals = paths + row * (2 * self.width)
-            above = paths + maximum(row - 1, start) * (2 * self.width)
+            above = paths + maximum(row - 1, start) * (2 * self.width)  # the totals of the token before
             total, entry = Variable(0.0), Variable(0)
             for frame in loop(0, frames):
-                enters = (row > start) & (above[frame] > total)
+                enters = (row > start) & (above[frame] > total)  # whether it is best for this token to begin here
                 entry.set(select(enters, frame, entry))
                 total.set(select(enters, above[frame], total) + weights[frame])
                 totals[frame] = total
                 totals[self.width + frame] = entry.to("i32")
 
-        stop = Variable(frames)
+        stop = Variable(frames)  # each token ends where the next begins
         for back in loop(0, end - start):
             row = end - 1 - back
             first = paths[(2 * row + 1) * self.width + minimum(stop, frames - 1)].bits_as("i32").to("i64")

@@ -18,7 +18,7 @@ class Array:
         self.pointer = pointer
 
     @classmethod
-    def from_word(cls, address: Value) -> Self:
+    def from_word(cls, address: Value) -> Self:  # a routine receives each argument as a 64-bit word
         return cls(Value(POINTER, expression(f"inttoptr {address} to ptr")))
 
     @property

@@ -54,7 +54,7 @@ def vectors_of(length: int) -> list[tuple[int, int]]:
     return [(start, min(target().lanes, length - start)) for start in range(0, length, target().lanes)]
 
 
-def call(address: Value, *arguments: Index | Array) -> Value:
+def call(address: Value, *arguments: Index | Array) -> Value:  # calls a routine, or any function of 64-bit words
     words = [argument.address if isinstance(argument, Array) else alike(argument)[0] for argument in arguments]
     callee = expression(f"inttoptr {address} to ptr")
     return Value(INDEX, expression(f"call i64 {callee}({', '.join(map(str, words))})"))
@@ -97,18 +97,18 @@ class Task(NamedTuple):
     """One of the independent parts into which a kernel's work is cut."""
 
     number: Value
-    previous: Value  # the number of this thread's last task in the stage, whose data is still in `scratch`; or -1
+    previous: Value  # this thread's last task in the stage, whose data is still in `scratch`; -1 if there was none
     scratch: Bytes
 
 
 class Kernel(Routine):
     """A routine that does one task. `write` takes the `Task`, then arguments that the host has put in a record.
 
-    `write` may return a true value to make this step the last of its run.
+    A run may repeat its kernels, once for each decoder step. If `write` returns a true value, this step is the last.
     """
 
     def scratch_bytes(self, target: Target) -> int:
-        return 0
+        return 0  # the size of `Task.scratch`, of which each thread has its own
 
     @classmethod
     @functools.cache

@@ -12,7 +12,7 @@ BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "half": 16, "float": 
 
 
 class Type(NamedTuple):
-    element: str
+    element: str  # as LLVM names it: one of BITS, or "ptr"
     lanes: int = 0  # 0 for a scalar
 
     def __str__(self) -> str:
@@ -36,10 +36,10 @@ class Value:
 
     def __init__(self, kind: Type, name: str) -> None:
         self.type = kind
-        self._name = name
+        self._name = name  # as the IR spells the value: a register such as %n7, or a literal
 
     @classmethod
-    def from_word(cls, word: Value) -> Value:
+    def from_word(cls, word: Value) -> Value:  # a routine's argument is a 64-bit word, which needs no conversion
         return word
 
     @property
@@ -98,7 +98,7 @@ class Value:
         return intrinsic(f"fabs.{self.type.suffix}", self.type, self) if self.type.is_float else maximum(self, -self)
 
     def __lt__(self, other: Operand) -> Value:
-        return _comparison("slt", "olt", self, other)
+        return _comparison("slt", "olt", self, other)  # LLVM's predicates: s is for signed, and o is false for NaN
 
     def __le__(self, other: Operand) -> Value:
         return _comparison("sle", "ole", self, other)
@@ -116,7 +116,7 @@ class Value:
         return _comparison("ne", "une", self, other)
 
     def to(self, element: str, *, signed: bool = True) -> Value:
-        """Converts to another element type. Not for floats to integers, where NaN would be undefined."""
+        """Converts to another element type. It cannot turn floats into integers, which is undefined for NaN."""
         result = Type(element, self.type.lanes)
         is_wider = BITS[element] > BITS[self.type.element]
         if result == self.type:
@@ -181,7 +181,7 @@ class Variable(Value):
         self.set(value)
 
     @property
-    def name(self) -> str:
+    def name(self) -> str:  # each use of a variable writes a load, so it sees the latest value
         return expression(f"load {self.type}, ptr {self._name}")
 
     def set(self, value: Operand) -> None:

@@ -20,7 +20,7 @@ class Function:
         return f"n{next(self._numbers)}"
 
     def module(self, name: str, parameters: list[str]) -> str:
-        attributes = f'nounwind "min-legal-vector-width"="{32 * self.target.lanes}"'
+        attributes = f'nounwind "min-legal-vector-width"="{32 * self.target.lanes}"'  # a lane has 32 bits
         if self.target.is_x86:
             attributes += f' "tune-cpu"="{self.target.processor}" "prefer-vector-width"="{32 * self.target.lanes}"'
         head = f"define i64 @{name}({', '.join(parameters)}) {attributes} {{"

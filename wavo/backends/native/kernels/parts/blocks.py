@@ -11,9 +11,9 @@ from wavo.backends.native.language.writer import target
 from wavo.graph.weights import TensorType
 
 GROUP = 32  # values that are multiplied between two applications of a scale
-I16_SPAN = GROUP // 2
-# Not a GGML type: float weights are rounded to it as they load. Each span is a float scale, then 16-bit codes.
-I16 = TensorType("I16", -1, GROUP, 2 * (4 + 2 * I16_SPAN))
+I16_SPAN = GROUP // 2  # values that share a scale in I16
+# wavo's own type, to which some float weights are rounded. A block is two spans: each a float scale, then 16-bit codes.
+I16 = TensorType("I16", -1, GROUP, 2 * (4 + 2 * I16_SPAN))  # the fields: name, GGML's id, a block's values, its bytes
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Layout:
         return self.width // self.type.block_values * self.type.block_bytes
 
     @property
-    def block_groups(self) -> int:
+    def block_groups(self) -> int:  # the number of groups in a block
         return max(self.type.block_values // GROUP, 1)
 
     @property
@@ -60,22 +60,22 @@ class Block:
         """The block that lies `index` blocks further along the same rows."""
         return replace(self, start=self.start + index * (self.layout.block_bytes * target().panel))
 
-    def unit(self, offset: Index, element: str) -> Value:
+    def unit(self, offset: Index, element: str) -> Value:  # for each row, the `Layout.unit` bytes at `offset`
         return (self.start + self.row * self.layout.unit).load(offset * target().panel, Type(element, self.lanes))
 
-    def odd_byte(self) -> Value:
-        """The first byte of a block whose size is odd. That byte is never part of a pair."""
+    def first_byte(self) -> Value:
+        """For each row, byte 0 of a block whose size is odd (MXFP4's). It is packed apart, so that the rest pair up."""
         return self.start.load(self.row, Type("i8", self.lanes)).to("i32", signed=False)
 
     def integer(self, offset: Index, size: int = 1) -> Value:
         """An unsigned field of one or two bytes, as 32 bits for each row."""
         if self.layout.in_pairs:
-            whole = self.unit(offset & -2, "i16").to("i32", signed=False)
-            return whole if size == 2 else whole >> _as_i32(8 * (offset & 1)) & 255
+            pair = self.unit(offset & -2, "i16").to("i32", signed=False)  # `& -2` rounds down to an even offset
+            return pair if size == 2 else (pair >> _as_i32(8 * (offset & 1))) & 255
         low = self.unit(offset, "i8").to("i32", signed=False)
-        return low if size == 1 else low | self.integer(offset + 1) << 8
+        return low if size == 1 else low | (self.integer(offset + 1) << 8)
 
-    def half(self, offset: int) -> Value:
+    def float16(self, offset: int) -> Value:
         return from_half(self.integer(offset, 2).to("i16"))
 
     def bytes(self, offset: Index, signed: bool = False) -> Value:
@@ -87,7 +87,7 @@ class Block:
     def bits(self, offset: int, index: Value) -> Value:
         """For each row, bit `index` of the 16-bit field at `offset`; with `in_pairs`, that bit and the next."""
         shifted = self.integer(offset, 2) >> index.to("i32")
-        return (shifted & 1 | (shifted & 2) << 15).bits_as("i16") if self.layout.in_pairs else shifted & 1
+        return ((shifted & 1) | ((shifted & 2) << 15)).bits_as("i16") if self.layout.in_pairs else shifted & 1
 
 
 def from_half(bits: Value) -> Value:
@@ -96,10 +96,10 @@ def from_half(bits: Value) -> Value:
         return bits.bits_as("half").to("float")
     wide = bits.to("i32", signed=False)
     magnitude = wide & 0x7FFF
-    # The exponent's bias grows by 112. Infinity and NaN get twice that, so that their exponent stays all ones.
+    # The exponent's bias grows by 112. Infinity and NaN (from 0x7C00) get twice that, so their exponent stays all ones.
     normal = ((magnitude << 13) + select(magnitude >= 0x7C00, 224, 112).to("i32") * (1 << 23)).bits_as("float")
     value = select(magnitude < 0x400, magnitude.to("float") * 2.0**-24, normal)  # the first case is subnormal
-    return (value.bits_as("i32") | (wide & 0x8000) << 16).bits_as("float")
+    return (value.bits_as("i32") | ((wide & 0x8000) << 16)).bits_as("float")  # puts the sign back
 
 
 def _as_i32(number: Index) -> Index:

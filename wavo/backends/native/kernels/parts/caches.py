@@ -13,7 +13,7 @@ from wavo.backends.native.language.control import Kernel, Task, loop, strips, ve
 from wavo.backends.native.language.values import Index, Type, Value, minimum
 from wavo.graph.ops import Heads
 
-SPARE_SLOTS = 16  # padding after each head's last slot, since a register tile reads whole groups of keys
+SPARE_SLOTS = 16  # padding after each head's last slot, since kernels read several keys at once, past the last
 TASK_ROWS = 32  # rows that one task of `StoreCompact` rounds and stores
 
 
@@ -30,23 +30,23 @@ def first_slot(cache: Floats, slots: Value, head_size: int, column: Index) -> Fl
 class Slot:
     """One head's key or value in one slot."""
 
-    start: Bytes
-    size: int
+    start: Bytes  # the slot's address; adding to a `Slot` moves it by whole slots
+    size: int  # the head size
     is_compact: bool
 
     def __add__(self, slots: Index) -> "Slot":
         return replace(self, start=self.start + slots * slot_bytes(self.size, self.is_compact))
 
-    def unscaled(self, at: Index, lanes: int) -> Value:
+    def unscaled(self, at: Index, lanes: int) -> Value:  # loads values as floats, without a compact slot's scale
         if self.is_compact:
             return self.start.load(2 * at, Type("i16", lanes)).to("float")
         return self.start.load(4 * at, Type("float", lanes))
 
-    def scaled(self, x: Value) -> Value:
+    def scaled(self, x: Value) -> Value:  # applies that scale, to the values or to a dot product with them
         return x * self.start.load(2 * self.size, Type("float")) if self.is_compact else x
 
     def prefetch(self, bytes_ahead: int = 0) -> None:
-        for line in range(0, slot_bytes(self.size, self.is_compact), 64):
+        for line in range(0, slot_bytes(self.size, self.is_compact), 64):  # 64 bytes are a line of the CPU's cache
             self.start.prefetch(bytes_ahead + line)
 
     def as_floats(self, count: Value, scratch: Floats) -> Floats:
@@ -62,7 +62,7 @@ class Slot:
 def keys_and_values(cache: Bytes, slots: Value, heads: Heads, is_compact: bool, head: Value) -> tuple[Slot, Slot]:
     """Slot 0 of the keys, and slot 0 of the values, that a query head attends to."""
     keys = Slot(cache, heads.size, is_compact) + head // (heads.count // heads.kv_count) * slots
-    return keys, keys + heads.kv_count * slots
+    return keys, keys + heads.kv_count * slots  # the heads of values follow all the heads of keys
 
 
 @dataclass(frozen=True)

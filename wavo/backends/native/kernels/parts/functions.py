@@ -24,12 +24,12 @@ from wavo.backends.native.language.values import (
 from wavo.graph.ops import LEAST_POWER, Function
 
 LARGEST_CODE = 32767  # a code is the 16-bit integer that a float is rounded to
-_TINY = 40 << 23  # the bits of 2^-87: values that are all smaller get their scale from this
+_TINY = 40 << 23  # the bits of 2^-87, the least result of `largest_of`, so that dividing by it is safe
 _ROUNDER = 1.5 * 2**23  # adding this to a float leaves the nearest integer in the low bits
 MASKED = -1e30  # the attention score of a key that the query may not see
-EXP_LIMIT = 60.0  # below exp(-60), products become subnormal, which is very slow on Intel's cores
-_EXP2 = (1.326472e-3, 9.671513e-3, 5.550734e-2, 2.402212e-1, 6.931470e-1, 1.0)  # 2^x on [-1/2, 1/2]
-# GELU is x sigmoid(2x P(x²)). The first P is a minimax fit, within 4e-6 of the form with erf.
+EXP_LIMIT = 60.0  # `exp` stops at e^-60: less would make products subnormal, which is very slow on Intel's cores
+_EXP2 = (1.326472e-3, 9.671513e-3, 5.550734e-2, 2.402212e-1, 6.931470e-1, 1.0)  # a polynomial for 2^x on [-1/2, 1/2]
+# GELU is x sigmoid(2x P(x²)), where P has these coefficients. The exact one is fitted to within 4e-6 of erf's form.
 _EXACT_GELU = (1.11908178e-06, -3.05809992e-05, -1.24861672e-04, 3.64687910e-02, 7.97828136e-01)
 _TANH_GELU = (0.044715 * (2 / math.pi) ** 0.5, (2 / math.pi) ** 0.5)
 
@@ -49,18 +49,18 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 def exp(x: Value) -> Value:
     """e^x, for x up to 60. The result never falls below e^-60."""
     x = maximum(x, -EXP_LIMIT)
-    rounded = multiply_add(x, math.log2(math.e), _ROUNDER)
-    fraction = multiply_add(x, math.log2(math.e), _ROUNDER - rounded)
-    power_of_two = ((rounded.bits_as("i32") + 127) << 23).bits_as("float")
+    whole = multiply_add(x, math.log2(math.e), _ROUNDER)  # e^x = 2^(n + fraction), and the low bits here are n
+    fraction = multiply_add(x, math.log2(math.e), _ROUNDER - whole)
+    power_of_two = ((whole.bits_as("i32") + 127) << 23).bits_as("float")  # n, biased, in a float's exponent field
     return _polynomial(fraction, _EXP2) * power_of_two
 
 
 def log(x: Value) -> Value:
     """The natural logarithm of a positive, normal x."""
     bits = x.bits_as("i32")
-    exponent = ((bits + 0x4AFB0D) >> 23) - 127  # leaves a mantissa between √½ and √2
+    exponent = ((bits + 0x4AFB0D) >> 23) - 127  # adding the bits of 1 less those of √½ leaves a mantissa in [√½, √2)
     mantissa = (bits - (exponent << 23)).bits_as("float")
-    ratio = (mantissa - 1) / (mantissa + 1)
+    ratio = (mantissa - 1) / (mantissa + 1)  # log(mantissa) = 2 (ratio + ratio³/3 + ratio⁵/5 + …)
     series = ratio * _polynomial(ratio * ratio, [2 / power for power in (9, 7, 5, 3, 1)])
     return multiply_add(exponent.to("float"), math.log(2), series) + (x - x)  # x - x is NaN if x is not finite
 
@@ -70,7 +70,7 @@ def sigmoid(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    near_zero = x * _polynomial(x * x, (-17 / 315, 2 / 15, -1 / 3, 1))  # where the subtraction would lose digits
+    near_zero = x * _polynomial(x * x, (-17 / 315, 2 / 15, -1 / 3, 1))  # Taylor's series: subtracting would lose digits
     return select(abs(x) < 0.2, near_zero, 1 - _over_one_plus_exp(constant(2.0), 2 * x))
 
 
@@ -102,7 +102,7 @@ FUNCTIONS: dict[Function, Callable[[Value], Value]] = {
     "asinh": asinh,
     "gelu": lambda x: _gelu(x, _EXACT_GELU),
     "gelu_tanh": lambda x: _gelu(x, _TANH_GELU),
-    "gelu_sigmoid": lambda x: _over_one_plus_exp(x, -1.702 * x),
+    "gelu_sigmoid": lambda x: _over_one_plus_exp(x, -1.702 * x),  # GELU's usual approximation, x sigmoid(1.702 x)
     "silu": lambda x: _over_one_plus_exp(x, -x),
     "relu": lambda x: maximum(x, 0),
     "square": lambda x: x * x,
@@ -149,4 +149,4 @@ def nearest(vector: Value, factor: Value) -> Value:
 
 def paired(first: Value, second: Value) -> Value:
     """Packs two results of `nearest` side by side in each lane."""
-    return first & 0xFFFF | second << 16
+    return (first & 0xFFFF) | (second << 16)

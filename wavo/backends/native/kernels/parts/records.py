@@ -18,7 +18,7 @@ class Records(Array):
     element = "i32"
     layout: ClassVar[np.dtype[np.void]]
 
-    def get(self, index: Index, field: str, item: Index = 0) -> Value:
+    def get(self, index: Index, field: str, item: Index = 0) -> Value:  # `item` indexes a field that is an array
         word = self[self._offset(index, field) + item]
         return word.bits_as("float") if self.layout[field].base == np.float32 else word.to("i64")
 
@@ -34,7 +34,7 @@ class Records(Array):
 class Table(Records):
     layout = ROW
 
-    def advance(self, row: Index) -> None:
+    def advance(self, row: Index) -> None:  # moves the row on to its next token
         for column in ADVANCED:
             self.set(row, column, self.get(row, column) + 1)
 
@@ -61,7 +61,10 @@ class Table(Records):
 
 
 class Edges(Records):
-    """A logit bias as a state machine. Each state is a run of edges, sorted by token."""
+    """A logit bias as an automaton. A state is the index of its first edge; its edges, sorted by token, end at "stop".
+
+    A token with no edge in the current state follows those of the `fallback` state, and a beam loses the "refund".
+    """
 
     layout = EDGE
 
@@ -75,7 +78,7 @@ class Edges(Records):
         """Returns what the token adds to a beam's score, and the next state."""
         refund = self.get(state, "refund")
         gain, next_state = Variable(-refund), Variable(fallback)
-        for first, owed in ((fallback, refund), (state, 0.0)):
+        for first, owed in ((fallback, refund), (state, 0.0)):  # the state's own edge overrides, and costs no refund
             edge = self._find(first, token)
             with when(self.get(edge, "token").equals(token)):
                 gain.set(self.get(edge, "bias") - owed)

@@ -1,6 +1,6 @@
-"""The register tile, whose sums of outer products make up every matrix product, and the transposes that feed it.
+"""The register tile, a part of a matrix product that is summed in registers, and the transposes that feed it.
 
-A line is one column of `Target.panel` rows, transposed so that its numbers lie side by side.
+A line is one column of a matrix of `Target.panel` rows, stored so that its numbers lie side by side in two vectors.
 """
 
 from collections.abc import Callable, Sequence
@@ -34,7 +34,7 @@ def multiply_add_pairs(left: Value, right: Value, total: Value) -> Value:
     lanes = target().lanes
     result = Type("i32", lanes)
     pairs = (left.bits_as("i16"), right.bits_as("i16"))
-    if target().has_vnni:
+    if target().has_vnni:  # VNNI's instruction multiplies and adds at once
         return intrinsic(f"x86.avx512.vpdpwssd.{32 * lanes}", result, total, *pairs)
     return total + intrinsic("x86.avx512.pmaddw.d.512" if lanes == 16 else "x86.avx2.pmadd.wd", result, *pairs)
 
@@ -64,7 +64,7 @@ def lines_to_rows(lines: Floats, count: Value, width: int, out: Floats, stride: 
                 row[column] = block.shuffled(range(_SIDE * lane, _SIDE * (lane + 1)))
 
 
-def joined(vectors: list[Value]) -> Value:
+def joined(vectors: list[Value]) -> Value:  # concatenates them; their number is a power of two
     while len(vectors) > 1:
         both = range(2 * vectors[0].type.lanes)
         vectors = [left.shuffled(both, right) for left, right in zip(vectors[::2], vectors[1::2], strict=True)]
