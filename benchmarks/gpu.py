@@ -69,7 +69,7 @@ def text(adapter: Adapter, count: int) -> Table:
 
         def generate() -> None:
             for position in range(count, 2 * count, backend.steps_per_run):
-                state.choose(token_rows([(sequence, position, [5])]), [GREEDY], [()], backend.steps_per_run).result()
+                state.sample(token_rows([(sequence, position, [5])]), [GREEDY], [()], backend.steps_per_run).result()
 
         works = {
             "prompt": lambda: state.prefill(token_rows([(sequence, 0, range(count))])).result(),

@@ -48,7 +48,7 @@ def step_time(path: Path) -> dict[str, float]:
             return float(device.process.ask("processor_time")[0])
 
         def run() -> None:
-            picks = state.choose(rows, [GREEDY] * len(rows), [()] * len(rows), steps)
+            picks = state.sample(rows, [GREEDY] * len(rows), [()] * len(rows), steps)
             device.process.flush()
             time.sleep(pause)
             picks.result()

@@ -39,11 +39,11 @@ def before_call(monkeypatch, owner, name, number, action):
     ("kind", "cause", "owner", "name", "number", "beam_size"),
     [
         ("lose", "lost", Encoding, "run_part", 1, 4),
-        ("lose", "lost", DecoderState, "choose", 2, 1),
+        ("lose", "lost", DecoderState, "sample", 2, 1),
         ("lose", "lost", DecoderState, "search", 1, 4),
         ("lose", "lost", DecoderState, "search", 2, 4),
         ("lose", "lost", DecoderState, "align", 1, 1),
-        ("cancel", "cancelled its work", DecoderState, "choose", 2, 1),
+        ("cancel", "cancelled its work", DecoderState, "sample", 2, 1),
         ("crash", "Segmentation fault", DecoderState, "search", 2, 4),
     ],
 )
@@ -97,7 +97,7 @@ def test_generation_goes_on_where_the_gpu_stopped(hardware, fault, llama, monkey
     expected = LanguageModel.load(llama, "cpu").generate("the ant", 20)
     monkeypatch.setattr("wavo.backends.webgpu.process.DEADLINE_SECONDS", 10)
     with LanguageModel.load(llama) as model:
-        before_call(monkeypatch, DecoderState, "choose", 2, lambda: fault(kind))
+        before_call(monkeypatch, DecoderState, "sample", 2, lambda: fault(kind))
         with pytest.warns(WavoWarning, match=f"{cause}.*carrying on with the CPU"):
             assert model.generate("the ant", 20) == expected and len(expected.tokens) > 8
 

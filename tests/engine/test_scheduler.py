@@ -17,9 +17,9 @@ from wavo.nn.decoder import DecoderState
 
 @pytest.fixture
 def rows_of_steps(monkeypatch):
-    seen, choose, search = [], DecoderState.choose, DecoderState.search
+    seen, sample, search = [], DecoderState.sample, DecoderState.search
     monkeypatch.setattr(DecoderState, "search", lambda *given: seen.append(len(given[1])) or search(*given))
-    monkeypatch.setattr(DecoderState, "choose", lambda *given: seen.append(len(given[1])) or choose(*given))
+    monkeypatch.setattr(DecoderState, "sample", lambda *given: seen.append(len(given[1])) or sample(*given))
     return seen
 
 

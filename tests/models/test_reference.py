@@ -102,18 +102,18 @@ def test_two_minutes_in_one_pass_match_between_back_ends(tiny, tiny_gpu, reading
 def test_dispatches_readbacks_and_reuse(tiny_gpu, speech, monkeypatch):
     clip, device = speech[:104000], scheduler_of(tiny_gpu).placement.backend.device
     monkeypatch.setattr(device, "pace", Mock(work_limit=1e11))  # as a hardware GPU's is
-    requests, runs, tell, choose = [], [], device.process.tell, DecoderState.choose
+    requests, runs, tell, sample = [], [], device.process.tell, DecoderState.sample
 
     def counting(state, rows, choices, histories, steps, *more):
         before = len(requests)
-        picks = choose(state, rows, choices, histories, steps, *more)
+        picks = sample(state, rows, choices, histories, steps, *more)
         runs.append((steps, requests[before:]))
         return picks
 
     monkeypatch.setattr(
         device.process, "tell", lambda *request, **more: (requests.append(request), tell(*request, **more))
     )
-    monkeypatch.setattr(DecoderState, "choose", counting)
+    monkeypatch.setattr(DecoderState, "sample", counting)
     tiny_gpu.transcribe(clip, single_pass=True)
     warmed_up = len(requests)
     assert tiny_gpu.transcribe(clip[:15000], single_pass=True).text

@@ -75,7 +75,7 @@ def generate(state, first_tokens, samplings, runs):
     histories, logprobs = [[] for _ in samplings], []
     for steps in runs:
         last = [[first, *history][-1] for first, history in zip(first_tokens, histories, strict=True)]
-        tokens, run_logprobs = state.choose(table(len(last), token=last), samplings, histories, steps).result()
+        tokens, run_logprobs = state.sample(table(len(last), token=last), samplings, histories, steps).result()
         histories = [history + more for history, more in zip(histories, tokens.tolist(), strict=True)]
         logprobs.append(run_logprobs)
     return histories, np.hstack(logprobs)
@@ -126,13 +126,13 @@ def test_the_distribution(backend, settings):
 def test_equal_tokens_rank_by_id(backend, top_k, top_p, expected):
     picker = picker_of(backend, [-999, 3, 3, -999, 3, -999, -999, 3])
     samplings = [SamplingParams(1.0, top_k, top_p, seed) for seed in range(40)]
-    assert set(picker.choose(table(40), samplings, [[]] * 40, 1).result()[0].ravel()) == expected
+    assert set(picker.sample(table(40), samplings, [[]] * 40, 1).result()[0].ravel()) == expected
 
 
 @pytest.mark.slow
 def test_a_large_vocabulary(backend):
     logits = 3 * np.random.default_rng(2).standard_normal(262_144, np.float32)
-    tokens, _ = picker_of(backend, logits).choose(table(len(SAMPLED)), SAMPLED, [[]] * len(SAMPLED), 1).result()
+    tokens, _ = picker_of(backend, logits).sample(table(len(SAMPLED)), SAMPLED, [[]] * len(SAMPLED), 1).result()
     for (token,), sampling in zip(tokens, SAMPLED, strict=True):
         order, chances = kept(logits, sampling)
         (place,), uniform = np.flatnonzero(order == token), np.random.default_rng(sampling.seed).random()

@@ -44,9 +44,9 @@ class LoadedModel:
     def close(self) -> None:
         """Stops all work and frees the device's memory. Any later use raises."""
         self._scheduler.close()
-        gc.collect()  # cycles hold the mapped file, and wgpu's memory, until this runs
+        gc.collect()  # reference cycles hold the mapped file, and wgpu's memory, until this runs
         if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-            trim(0)  # glibc keeps what the model's threads have freed, in a heap for each
+            trim(0)  # otherwise glibc keeps the memory that the model's threads have freed
 
     def __enter__(self) -> Self:
         return self

@@ -10,8 +10,8 @@ from wavo.errors import DeviceError, DeviceMemoryError, reason, warn
 from wavo.formats.model_file import ModelFile
 from wavo.graph.backend import Backend
 
-LARGE_MODEL_BYTES = 2 << 30  # loading this much for the CPU would take longer than opening a GPU, and may not fit
-_LEAST_CACHE_BYTES = 16 << 20
+LARGE_MODEL_BYTES = 2 << 30  # a larger model never begins on the CPU: loading it there is slow, and it may not fit
+_LEAST_CACHE_BYTES = 16 << 20  # when memory runs out, a budget for caches is not reduced if it is this small
 
 _log = logging.getLogger("wavo")
 
@@ -23,13 +23,13 @@ class Placement:
         self._cores = threads or usable_processors()
         self._tensor_types = {tensor.type for tensor in file.tensors.values() if len(tensor.shape) > 1}
         self._is_automatic = isinstance(self._device, Auto)
-        self._model_key = file.shapes_key
+        self._model_key = file.shapes_key  # the same for all models that use the same kernels
         self._cpu: Backend | None = None
         self._warned: list[str] = []  # every warning so far
         self.warnings: collections.deque[str] = collections.deque()  # for a caller's thread to issue
         may_begin_on_cpu = isinstance(self._device, Auto) and not self._device.at_once
         self.may_move = may_begin_on_cpu and file.tensor_bytes < LARGE_MODEL_BYTES and backends.may_have_gpu()
-        self.backend = self._open_cpu() if self.may_move else self._first_backend()
+        self.backend = self._open_cpu() if self.may_move else self._first_backend()  # it may move to a GPU later
 
     @property
     def backends(self) -> set[Backend]:
@@ -54,7 +54,7 @@ class Placement:
         """Under "auto", answers a device fault with a smaller batch or the CPU. Returns whether to simply retry."""
         if not (self._is_automatic and isinstance(error, DeviceError)):
             return False
-        if isinstance(error, DeviceMemoryError) and requests:
+        if isinstance(error, DeviceMemoryError) and requests:  # `requests` is how many were running
             return requests > 1 and self._shrink(error)
         if self.backend is self._cpu:
             return False
@@ -85,7 +85,7 @@ class Placement:
         return self._open_cpu()
 
     def _open_cpu(self) -> Backend:
-        self._cpu = self._cpu or open_cpu(self._threads, self._tensor_types)
+        self._cpu = self._cpu or open_cpu(self._threads, self._tensor_types)  # it checks its kernels on those types
         return self._cpu
 
     def _shrink(self, error: DeviceMemoryError) -> bool:

@@ -47,5 +47,5 @@ class Quarantine:
         except RunInterrupted:
             raise
         except Exception as error:
-            traceback.clear_frames(error.__traceback__)  # they hold the caches
+            traceback.clear_frames(error.__traceback__)  # its frames would keep the runner's caches alive
             state.finish(ModelError(f"{self._model_name}: {error}") if isinstance(error, NonFiniteError) else error)

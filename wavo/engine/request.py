@@ -14,7 +14,7 @@ from wavo.graph.search import END_TOKEN, StopRules
 from wavo.graph.weights import Floats, Ints
 from wavo.nn.sampler import GREEDY, SamplingParams
 
-Wakeups = SimpleQueue[None]  # takes no lock in Python, so a Ctrl-C cannot leave it stuck
+Wakeups = SimpleQueue[None]  # an item wakes a waiting caller; it has no lock in Python for a Ctrl-C to leave stuck
 
 _NO_INTS, _NO_FLOATS = np.zeros(0, np.int32), np.zeros(0, np.float32)
 
@@ -30,7 +30,7 @@ class Bonus(NamedTuple):
 class Request:
     # The scheduler reads only these two, and `size` and `most_unread`.
     is_live: bool = False  # goes before all requests that are not live
-    backlog: int = 0  # total size of the caller's earlier requests that still wait; as much of others' may go first
+    backlog: int = 0  # the total `size` of the caller's earlier requests that still wait; it queues so much later
 
     audio: Floats | None = None  # at least one encoder frame
     prompt: Sequence[int] = ()
@@ -40,17 +40,17 @@ class Request:
 
     sampling: SamplingParams = GREEDY
     draft: Sequence[int] = ()  # a guess at the answer, which is checked in one pass and changes no token
-    beams: int = 0  # if not 0, a beam search, which has no draft and gives all its tokens at its end
+    beams: int = 0  # if not 0, the width of a beam search, which has no draft and gives all its tokens at its end
     bonus: Bonus = Bonus()  # noqa: RUF009 (it is a tuple)
-    min_tokens: int = 0  # in a beam search
+    min_tokens: int = 0  # before an end token is allowed; only for a beam search
 
     max_tokens: int = 0
     stop_rules: StopRules = StopRules()  # noqa: RUF009
     context: int = UNLIMITED  # the most tokens that attention sees
     most_unread: int = UNLIMITED  # decoding waits while the caller is this many tokens behind
 
-    owner: object = None  # while it lives, the caches are kept for its next request to build on
-    growing_to: int = 0  # frames that the owner's audio may reach; it then goes through the incremental encoder
+    owner: object = None  # any object; while it lives, the caches are kept for the next request with the same owner
+    growing_to: int = 0  # if not 0, the audio is a stream's, may grow to this many frames, and is encoded incrementally
 
     @property
     def size(self) -> int:
@@ -78,13 +78,13 @@ class RequestState:
     """A submitted request, and its answer as it grows. The scheduler's thread writes the answer."""
 
     request: Request
-    wakeups: Wakeups  # gets an item when it is encoded or done, and after each run if it is streamed
-    place: int = 0  # in the waiting queue
+    wakeups: Wakeups  # gets an item when the request is encoded or done, and after each run if it is streamed
+    place: int = 0  # in the waiting queue; the lowest goes first
     tokens_read: int = 0  # by the caller
     is_cancelled: bool = False
 
-    encoded_share: float = 0.0
-    steps: int = 0  # of the decoder
+    encoded_share: float = 0.0  # how much of its encoding is done, from 0 to 1
+    steps: int = 0  # that the decoder has taken for it
     tokens: list[int] = field(default_factory=list)  # the tokens that are final already, which outlast a fault
     logprobs: list[float] = field(default_factory=list)
     decoded: Decoded | None = None
@@ -92,7 +92,7 @@ class RequestState:
     is_done: bool = False
 
     reused: int = 0  # tokens of the prompt that were cached already
-    prefilled: int = 0
+    prefilled: int = 0  # tokens of the prompt that have been computed
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
     busy_seconds: float = 0.0  # its share of the scheduler's time

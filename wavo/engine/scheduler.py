@@ -25,8 +25,8 @@ from wavo.graph.backend import Budget, RunInterrupted
 
 _OTHERS_SHARE = 0.25  # for each second of live work, this much time is owed to other requests that were waiting
 _LONGEST_DEBT = 0.4  # seconds owed before the others get a turn; a short burst of live phrases stays below it
-_WAIT_SECONDS = 0.2  # on Windows, Ctrl-C does not end a wait that has no timeout
-_EXIT_SECONDS = 5.0
+_WAIT_SECONDS = 0.2  # every wait has a timeout, since on Windows Ctrl-C cannot end one that has none
+_EXIT_SECONDS = 5.0  # the longest wait at exit for a step to end
 
 _log = logging.getLogger("wavo")
 _schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
@@ -39,15 +39,15 @@ class Scheduler:
         self.name = name
         self.placement = placement
         self._arrivals: collections.deque[RequestState] = collections.deque()
-        self._waiting: list[RequestState] = []  # sorted by `place`
+        self._waiting: list[RequestState] = []  # sorted by `place`, a position in the queue that `submit` gives
         self._place_reached = 0  # the highest `place` admitted so far: the virtual time of fair queueing
-        self.streams: weakref.WeakSet[object] = weakref.WeakSet()  # while any is open, other work goes in shorter runs
+        self.streams: weakref.WeakSet[object] = weakref.WeakSet()  # those open; with any, other runs are kept short
         self._new_runner = functools.partial(new_runner, streams=self.streams)
         self._runner: Runner | None = self._first_runner()
         self._quarantine = Quarantine(name, self._new_runner)
-        self._trial = Trial(placement, self._new_runner) if placement.may_move else None
+        self._trial = Trial(placement, self._new_runner) if placement.may_move else None  # tests a GPU to move to
         self._debt = 0.0  # seconds that live requests owe to the others
-        self._process = os.getpid()
+        self._process = os.getpid()  # to notice a fork
         self._is_closed = False
         self._thread = StepThread("wavo-scheduler", self.step)
         _schedulers.add(self)
@@ -79,12 +79,12 @@ class Scheduler:
         self._thread.wake()
 
     def mark_read(self, state: RequestState, tokens: int) -> None:
-        """Records how many tokens the caller has read, which lets a request with `most_unread` go on."""
+        """Records how many tokens the caller has read, so that a request that waits for its reader can go on."""
         state.tokens_read = tokens
         self._thread.wake()
 
     def wait(self, wakeups: Wakeups) -> bool:
-        """Sleeps for a moment, and returns whether a state has news. Issues any warnings, on the caller's thread."""
+        """Waits briefly, and returns whether any of the caller's requests has advanced. Also issues queued warnings."""
         has_news = False
         with contextlib.suppress(queue.Empty):
             wakeups.get(timeout=_WAIT_SECONDS)
@@ -181,7 +181,7 @@ class Scheduler:
         priorities = {state.request.is_live for state in runner.running if state.has_work}
         if not priorities:
             return False
-        is_contested = len(priorities) > 1
+        is_contested = len(priorities) > 1  # both live and other requests have work
         is_live_turn = self._debt < _LONGEST_DEBT if is_contested else priorities.pop()
         began = time.perf_counter()
         finished = runner.step(is_live_turn)
@@ -201,12 +201,12 @@ class Scheduler:
     def _recover(self, error: Exception) -> None:
         """Drops the runner, whose caches may be spoilt. Requests resume from their tokens, the suspects each alone."""
         _log.debug("a step of %s failed: %s", self.name, reason(error))
-        traceback.clear_frames(error.__traceback__)  # they hold the caches
+        traceback.clear_frames(error.__traceback__)  # its frames would keep the runner's caches alive
         runner = self._runner
         running = self._replace_runner(None)
-        if not self.placement.adapt(error, len(running)):
+        if not self.placement.adapt(error, len(running)):  # neither a smaller batch nor the CPU is the answer
             suspects = [state for state in runner.in_run if state in running] if runner else []
-            self._quarantine.add(suspects or self._waiting, self.placement.for_second_try(error))
+            self._quarantine.add(suspects or self._waiting, self.placement.for_second_try(error))  # no suspects: all
             self._waiting = [state for state in self._waiting if state not in self._quarantine.states]
 
     def _move_if_due(self) -> None:

@@ -11,9 +11,9 @@ class StepThread:
 
     def __init__(self, name: str, step: Callable[[], bool]) -> None:
         self._wakeups: SimpleQueue[None] = SimpleQueue()
-        self._step = weakref.WeakMethod(step, lambda dropped: self.wake())
+        self._weak_step = weakref.WeakMethod(step, lambda dropped: self.wake())  # gives `step`, or None once dropped
         self._is_stopped = False
-        self._stepping = threading.Lock()
+        self._stepping = threading.Lock()  # held while the thread is not idle
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
         self._thread.start()
 
@@ -31,13 +31,13 @@ class StepThread:
         self._thread.join()
 
     def _serve(self) -> None:
-        while not self._is_stopped and self._step():
+        while not self._is_stopped and self._weak_step():
             self._wakeups.get()
             with self._stepping:
                 self._step_until_idle()
 
     def _step_until_idle(self) -> None:
-        step = self._step()
+        step = self._weak_step()
         has_work = True
         while step and has_work and not self._is_stopped:
             while not self._wakeups.empty():  # the coming step answers them all

@@ -31,8 +31,8 @@ class Trial:
         self._answered: list[tuple[Request, float]] = []  # each with the seconds that the CPU took
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
-        self._gpu: Backend | None = None  # while the thread is at work on it
-        self._passed: tuple[Backend, Runner] | None = None
+        self._gpu: Backend | None = None  # set while the trial's thread is at work on it
+        self._passed: tuple[Backend, Runner] | None = None  # the GPU and its runner, once they have proved faster
         self._is_cancelled = False
 
     def observe(self, seconds: float, finished: Iterable[RequestState], running: Iterable[RequestState]) -> None:
@@ -87,7 +87,7 @@ class Trial:
 
     def _runner_if_faster(self, gpu: Backend, replays: list[tuple[Request, float]]) -> Runner | None:
         runner = self._new_runner(gpu)
-        for _ in range(2):
+        for _ in range(2):  # the first pass also compiles, so a slow one gets a second
             began = time.perf_counter()
             run_to_end(runner, (_with_new_owner(request) for request, _ in replays))
             ratio = (time.perf_counter() - began) / sum(seconds for _, seconds in replays)
@@ -98,14 +98,14 @@ class Trial:
 
 
 class _Owner:
-    """Stands in for a stream as a request's owner, since the incremental encoder has shaders of its own."""
+    """Stands in for a stream as the owner of a replayed request, which thus runs as a stream's request does."""
 
 
 def _as_far_as_done(state: RequestState) -> tuple[Request, float]:
     """A request that repeats the work done so far for `state`, and the seconds that the work took."""
     request = state.request
     max_tokens = min(request.max_tokens, state.steps) if request.is_streamed or state.tokens else request.max_tokens
-    prompt = request.prompt[state.reused :]
+    prompt = request.prompt[state.reused :]  # the reused tokens cost the CPU nothing
     trimmed = replace(request, prompt=prompt, max_tokens=max_tokens, most_unread=UNLIMITED, is_live=False, owner=None)
     return trimmed, state.busy_seconds
 

@@ -8,7 +8,7 @@ from wavo.models.loaders import TextLoader, halves_paired
 from wavo.nn.decoder import Decoder
 from wavo.nn.layers import Layer, SelfAttention, sequence
 
-_LAYERS_OF_27B = 46  # only this size scales attention scores by (width / heads) ** -0.5; its file does not say so
+_LAYERS_OF_27B = 46  # only the 27B model scales attention scores differently, and no key in its file says so
 
 
 def load(file: ModelFile) -> Decoder:
@@ -25,7 +25,7 @@ def load(file: ModelFile) -> Decoder:
         attention = SelfAttention(
             Linear((halves_paired(query, heads.size), halves_paired(key, heads.size), value)),
             sequence(Linear((out,)), loader.norm(f"{block}.post_attention_norm")),
-            heads if index % 2 else replace(heads, behind=loader.behind),
+            heads if index % 2 else replace(heads, behind=loader.behind),  # even layers have the sliding window
             rotary,
         )
         mlp = sequence(loader.mlp(block, gate="gelu_tanh"), loader.norm(f"{block}.post_ffw_norm"))

@@ -12,7 +12,7 @@ from wavo.models.loaders import TextLoader, halves_paired
 from wavo.nn.decoder import Decoder
 from wavo.nn.layers import Layer, MixtureOfExperts, SelfAttention, rotary, sequence
 
-_GATE_LIMIT = 7.0
+_GATE_LIMIT = 7.0  # an expert's values are clamped to this before its gate
 _MAX_EXPERTS = 1024
 
 
@@ -25,7 +25,7 @@ def load(file: ModelFile) -> Decoder:
     def layer(index: int, block: str) -> Layer:
         attention = SelfAttention(
             *_projections(loader, block),
-            heads if index % 2 else replace(heads, behind=loader.behind),
+            heads if index % 2 else replace(heads, behind=loader.behind),  # even layers have the sliding window
             rope,
             file.floats(f"{block}.attn_sinks.weight", heads.count),
         )
@@ -58,7 +58,7 @@ def _experts(loader: TextLoader, block: str) -> MixtureOfExperts:
     if width % 32 or hidden % 32:
         file.refuse(f"experts of {width} by {hidden} are not supported; both must be multiples of 32")
 
-    def stacked(parts: tuple[str, ...], rows: int, inputs: int) -> Linear:
+    def stacked(parts: tuple[str, ...], rows: int, inputs: int) -> Linear:  # all experts' matrices; two parts are gated
         weights = tuple(file.stack(f"{block}.ffn_{part}_exps.weight", count, rows, inputs) for part in parts)
         bias = np.hstack([file.floats(f"{block}.ffn_{part}_exps.bias", count, rows).ravel() for part in parts])
         return Linear(weights, bias, "gelu_sigmoid" if len(parts) > 1 else None)
@@ -86,10 +86,10 @@ def _yarn(loader: TextLoader) -> tuple[Rotary, float]:
     if base < 2 or factor < 1 or not fast > 2 * slow > 1e-3:
         scaling = f"YaRN by a factor of {factor:g} on base {base:g}, from {fast:g} to {slow:g} turns"
         file.refuse(f"{scaling}, is not supported")
-    # A pair that makes fewer than `slow` rotations over the trained context is slowed by the whole factor, and one that
-    # makes more than `fast` not at all. A ramp lies between. As in OpenAI's code, its ends are not rounded.
+    # A pair of dimensions that turns fewer than `slow` times over the trained context is slowed by the whole factor,
+    # and one that turns more than `fast` times not at all. Between is a ramp, whose ends OpenAI's code does not round.
     first, last = (size / 2 * math.log(trained / (2 * math.pi * rotations), base) for rotations in (fast, slow))
-    first, last = max(first, 0), min(last, size - 1)
+    first, last = max(first, 0), min(last, size - 1)  # the ramp's ends, as indices of pairs
     ramp = np.clip((np.arange(size // 2) - first) / max(last - first, 1e-3), 0, 1)
     frequencies = rotary(size, size, base).frequencies * (1 - ramp + ramp / factor)
-    return Rotary(size, frequencies), 1 + 0.1 * math.log(factor)
+    return Rotary(size, frequencies), 1 + 0.1 * math.log(factor)  # the gain is by the YaRN paper's formula

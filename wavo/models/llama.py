@@ -12,7 +12,7 @@ from wavo.nn.layers import Layer, SelfAttention
 def load(file: ModelFile) -> Decoder:
     loader = TextLoader(file)
     loader.refuse_extras()
-    heads = replace(loader.heads(), behind=loader.behind)
+    heads = replace(loader.heads(), behind=loader.behind)  # limits attention to any sliding window
     rotary = loader.rotary()
 
     def layer(block: str) -> Layer:

@@ -10,7 +10,7 @@ from wavo.graph.ops import MAX_POSITIONS, UNLIMITED, Activation, Function, Heads
 from wavo.graph.weights import Roundable, Weight
 from wavo.nn.layers import Conv, CrossAttention, Layer, Module, SelfAttention, rotary, sequence
 
-_MAX_HEAD_SIZE = 256  # that the kernels take
+_MAX_HEAD_SIZE = 256  # the largest that the kernels take
 _PARTS = "q", "k", "v", "out"
 
 
@@ -44,7 +44,7 @@ class SpeechLoader:
 
     file: ModelFile
     name: str  # "encoder" or "decoder"
-    has_biases: bool = False  # in norms and in attention too
+    has_biases: bool = False  # whether norms and attention have biases; MLPs and convolutions always do
 
     def integer(self, key: str, default: int | None = None, high: int = 1 << 24) -> int:
         return self.file.integer(f"stt.{self.file.architecture}.{self.name}.{key}", default, high=high)
@@ -58,6 +58,7 @@ class SpeechLoader:
         return [f"{self.name[:3]}.blocks.{index}" for index in range(self.integer("n_layers", high=MAX_LAYERS))]
 
     def heads(self, *, cross: bool = False, behind: int = UNLIMITED, ahead: int = UNLIMITED) -> Heads:
+        """`behind` and `ahead` are how many keys a row sees before and after its own."""
         count = self.integer("n_heads")
         kv_count = self.integer("n_kv_heads", count)
         size = self.integer("head_dim", self.width // count, high=_MAX_HEAD_SIZE)
@@ -82,7 +83,7 @@ class SpeechLoader:
     def conv(self, name: str, channels: int, inputs: int, taps: int, *after: Module) -> Conv:
         kernel = self.file.kernel(f"{name}.weight", channels, inputs, taps)
         if self.file.is_quantised:
-            kernel = Roundable(kernel.type, kernel.blocks)
+            kernel = Roundable(kernel.type, kernel.blocks)  # floats that a back end may round, as the rest is rounded
         return Conv(taps, sequence(Linear((kernel,), self.file.floats(f"{name}.bias", channels)), *after))
 
     def mlp(self, block: str) -> Module:
@@ -131,7 +132,7 @@ class TextLoader:
     """Builds the layers of a text model, from llama.cpp's keys and tensor names."""
 
     file: ModelFile
-    has_layer_norms: bool = False  # or else RMSNorms
+    has_layer_norms: bool = False  # if False, its norms are RMSNorms
 
     def key(self, name: str) -> str:
         return f"{self.file.architecture}.{name}"
@@ -209,7 +210,7 @@ class TextLoader:
         return embedding, sequence(self.norm("output_norm"), Linear((output,)))
 
     def refuse_extras(self, *block_tensors: str) -> None:
-        """Refuses a file with experts, biases or other unknown tensors, since ignoring them would change the result."""
+        """Refuses unknown tensors, since ignoring them would change the result. `block_tensors` are known extras."""
         self.file.require(self.key("expert_count"), 0)
         self.file.require(self.key("rope.scaling.attn_factor"), 1)
         usual = "attn_norm attn_q attn_k attn_v attn_output ffn_norm ffn_up ffn_gate ffn_down".split()  # noqa: SIM905

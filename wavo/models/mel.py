@@ -11,16 +11,17 @@ from wavo.graph.weights import Floats, Weight
 WINDOW, HOP = 400, 160  # samples
 _ROW = 80  # samples in each row of the input; a window and a hop are both whole rows
 _RANGE = 8.0  # powers of ten that are kept below a chunk's greatest power
+_SCALE, _SHIFT = 0.25, 1.0  # Whisper then takes each logarithm x to (x + 4) / 4
 
 
 class LogMel:
-    """The Fourier transform and the mel filters as matrix products. The first costs a hundredth of the encoder."""
+    """The Fourier transform and the mel filters as matrix products. The transform costs 1% of the encoder."""
 
     def __init__(self, window: Floats, filters: Floats) -> None:  # `filters` is [bands, frequencies]
         angles = 2 * np.pi / WINDOW * np.outer(np.arange(WINDOW // 2 + 1), np.arange(WINDOW))
         # The sines of the first and last frequency are zero. Without them there are as many outputs as samples.
         self.fourier = Linear((Weight.from_floats(np.concatenate([np.cos(angles), np.sin(angles[1:-1])]) * window),))
-        self.bands = Linear((Weight.from_floats(np.hstack([filters, filters[:, 1:-1]])),))
+        self.bands = Linear((Weight.from_floats(np.hstack([filters, filters[:, 1:-1]])),))  # takes cos² and sin² parts
 
 
 class LogMelTape:
@@ -30,7 +31,7 @@ class LogMelTape:
         windows = gather(self._samples, WINDOW // _ROW, Rows(dense=True), self._samples.tape)
         powers = mel.bands(Activation("square")(mel.fourier(windows)))
         logarithms = Activation("log10")(powers)
-        self.output = record(DynamicRange(powers.like(powers.width), logarithms, self._chunks, _RANGE, 0.25, 1.0))
+        self.output = record(DynamicRange(powers.like(powers.width), logarithms, self._chunks, _RANGE, _SCALE, _SHIFT))
 
     def feed(self, chunks: Sequence[Floats], frames: int) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
         """Returns a run's tables and inputs. Each chunk is zero-padded to `frames` frames, and its ends reflected."""

@@ -1,4 +1,4 @@
-"""Moonshine: a convolutional stem on raw samples, then an encoder-decoder with RoPE. Streaming shares its decoder."""
+"""Moonshine: a convolutional stem on raw samples, then an encoder and a decoder with RoPE."""
 
 import math
 import re
@@ -21,9 +21,9 @@ from wavo.nn.sampler import LogitBias
 
 _KERNELS, _STRIDES = (127, 7, 3), (64, 3, 2)  # of the stem's three convolutions
 _START_TOKEN, _END_TOKEN = 1, 2
-_MAX_SECONDS = 300  # base's widest activation then still fits WebGPU's guaranteed 128 MiB
+_MAX_SECONDS = 300  # so that Moonshine base's widest activation fits the 128 MiB that WebGPU guarantees
 _LONGEST_CHUNK = 20.0  # seconds; more context gains nothing, and attention is quadratic
-_PADDING = int(0.3 * SAMPLE_RATE)
+_PADDING = int(0.3 * SAMPLE_RATE)  # samples of silence at each end of a chunk; retries add multiples of it
 
 
 def load(file: ModelFile) -> SpeechModel:
@@ -73,7 +73,7 @@ class EncoderTape:
         self._samples = Tensor(Rows(dense=True), _STRIDES[0])
         self._chunks = Rows()
         self._conv_rows = [Rows(dense=True) for _ in encoder.convs]
-        self._cache = encoder.layers[0].self_attention.heads.new_cache()  # each layer in turn uses it
+        self._cache = encoder.layers[0].self_attention.heads.new_cache()  # one KV cache for all layers
 
         tape = self._samples.tape
         x = encoder.convs[0](self._samples, self._conv_rows[0], tape)
@@ -81,18 +81,18 @@ class EncoderTape:
         normed = record(norm)
         x = encoder.convs[1](normed, self._conv_rows[1], tape)
         x = stem = encoder.convs[2](x, self._conv_rows[2], tape)
-        self.pauses = [stem]
+        self.splits = [stem]  # the tensors at which the tape may be split into shorter runs
         for layer in encoder.layers:
             x = layer(x, self._cache)
-            self.pauses.append(x)
+            self.splits.append(x)
         self.output = encoder.final_norm(x)
-        self.stages = {"group_norm": normed, "stem": stem, "encoder": self.output}
+        self.stages = {"group_norm": normed, "stem": stem, "encoder": self.output}  # for comparison with others
 
     def feed(
         self, backend: Backend, chunks: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
     ) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
-        first, second, third = zip(*(_stem_lengths(len(chunk)) for chunk in chunks), strict=True)
-        sample_rows = [length + 1 for length in first]
+        first, second, third = zip(*(_stem_lengths(len(chunk)) for chunk in chunks), strict=True)  # output lengths
+        sample_rows = [length + 1 for length in first]  # the first kernel spans two rows
         samples = np.empty((sum(sample_rows), _STRIDES[0]), np.float32)
         for chunk, rows in zip(chunks, np.split(samples, np.cumsum(sample_rows)[:-1]), strict=True):
             rows[-1] = 0  # the chunk may not fill its last row
@@ -122,13 +122,13 @@ def _load_rope(loader: SpeechLoader) -> Rotary:
     size = loader.heads().size
     factor = file.number(f"{prefix}.partial_rotary_factor")
     base = file.number(f"{prefix}.rope_theta")
-    rotated = int(size * factor + 1e-3) & ~1  # the factor was rounded to float32, perhaps downwards
+    rotated = int(size * factor + 1e-3) & ~1  # rounded down to even; 1e-3 allows for the factor being a float32
     if not 2 <= rotated <= size or base < 1:
         file.refuse(f"a rotary factor of {factor:g} with base {base:g} is not supported")
     return rotary(size, rotated, base)
 
 
-def load_decoder(file: ModelFile) -> Decoder:
+def load_decoder(file: ModelFile) -> Decoder:  # streaming Moonshine has the same decoder
     _refuse_other_designs(file)
     loader = SpeechLoader(file, "decoder")
     embedding, output = loader.embedding_and_output()
@@ -163,28 +163,28 @@ class MoonshineModel:
     """Either Moonshine family as a `SpeechModel`: how its audio is padded, and how many tokens it may generate."""
 
     detector: LanguageDetector | None = None
-    is_unsure_of_other_languages = True
+    is_unsure_of_other_languages = True  # so low confidence is a sign that another language is spoken
     can_translate = False
-    max_prompt_tokens = 0
+    max_prompt_tokens = 0  # it takes no earlier text
     single_pass_bias: LogitBias | None = None
     end_tokens: tuple[int, ...] = (_END_TOKEN,)
     shortest_chunk = 895  # the samples that give one encoder frame in tiny and base
-    longest_pause = 2.0
-    margin = 0.5
-    retries = 3
-    attention_lead = 0.05
+    longest_pause = 2.0  # seconds of pause that end a chunk
+    margin = 0.5  # seconds of quiet to keep before and after speech
+    retries = 3  # how many times to decode a failed chunk again
+    attention_lead = 0.05  # seconds by which a token's cross-attention comes before its sound
 
     def __init__(self, file: ModelFile, encoder: Encoder, decoder: Decoder, pass_budget: Callable[[int], int]) -> None:
         self.encoder = encoder
         self.decoder = decoder
-        self._pass_budget = pass_budget
+        self._pass_budget = pass_budget  # given a number of samples, the token limit of the bare model's single pass
         self.languages = tuple(re.split("[-_]", tag)[0].lower() for tag in file.texts("general.languages", [])[:1])
         # The vocabulary is English: other languages take many short or single-byte tokens.
         self._tokens_per_second = 6.5 if self.languages == ("en",) else 13.0
 
-        decoder_seconds = max(decoder.max_positions // self._tokens_per_second, 2.0)
+        decoder_seconds = max(decoder.max_positions // self._tokens_per_second, 2.0)  # of speech whose tokens fit
         max_padding = 2 * _PADDING * (self.retries + 1)
-        encoder_seconds = max((encoder.max_samples - max_padding) / SAMPLE_RATE, 0.2)
+        encoder_seconds = max((encoder.max_samples - max_padding) / SAMPLE_RATE, 0.2)  # that fit when padded
         self.longest_chunk = min(_LONGEST_CHUNK, decoder_seconds, encoder_seconds)
 
     def prompt(self, language: str, translates: bool, prompt_tokens: Sequence[int]) -> tuple[int, ...]:
@@ -197,7 +197,7 @@ class MoonshineModel:
         return Prepared(padded[: self.encoder.max_samples], padding)
 
     def token_budget(self, samples: int) -> int:
-        """Returns the usual number of tokens, with room to spare for fast talkers and spelt-out numbers."""
+        """Returns the usual number of tokens, plus 30% and 6 more for fast talkers and spelt-out numbers."""
         return min(int(1.3 * self._tokens_per_second * samples / SAMPLE_RATE) + 6, self.decoder.max_positions)
 
     def single_pass_budget(self, samples: int) -> int:
@@ -206,7 +206,7 @@ class MoonshineModel:
     def _padding(self, retry: int, is_cut: bool) -> int:
         """Returns the samples of silence to add at each end, which keep the model from looping or dropping last words.
 
-        A cut chunk gets less, since its speech does not end. Silence can make base say nothing: the last try has none.
+        A chunk that is cut in mid-speech gets less. The last retry gets none: silence can make base output nothing.
         """
         if retry == self.retries:
             return 0

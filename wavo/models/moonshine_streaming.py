@@ -19,12 +19,13 @@ from wavo.nn.layers import sequence, with_positions
 _PREFIX = "stt.moonshine_streaming"
 _WINDOW = 80  # samples that the front end takes at a time
 _TAPS, _STRIDE = 5, 2  # of both convolutions
-_FRAME = _WINDOW * _STRIDE * _STRIDE  # samples
+_FRAME = _WINDOW * _STRIDE * _STRIDE  # samples for each encoder frame
 
 
 def load(file: ModelFile) -> SpeechModel:
     decoder = load_decoder(file)
     encoder = Encoder(file, decoder.embedding.width, decoder.max_positions)
+    # The token limit of a single pass is the reference implementation's: 6.5 for each second, and 24 more.
     return MoonshineModel(file, encoder, decoder, pass_budget=lambda samples: int(6.5 * samples / SAMPLE_RATE) + 24)
 
 
@@ -38,7 +39,7 @@ class Encoder:
         file.require(f"{_PREFIX}.encoder.frame_len", _WINDOW)
         file.require(f"{_PREFIX}.encoder_layernorm_unit_offset", True)
 
-        gain = np.exp(np.minimum(file.floats("enc.embedder.comp.log_k", 1), 80)).repeat(_WINDOW)
+        gain = np.exp(np.minimum(file.floats("enc.embedder.comp.log_k", 1), 80)).repeat(_WINDOW)  # e^80 fits float32
         self.frontend = sequence(
             Norm(gain, file.number(f"{_PREFIX}.cmvn_eps", 1e-6), centred=True),
             Activation("asinh"),
@@ -50,7 +51,7 @@ class Encoder:
             loader.conv("enc.embedder.conv2", width, 2 * width, _TAPS),
         )
         windows = file.integers(f"{_PREFIX}.encoder.sliding_windows")
-        lefts, rights = windows[::2], windows[1::2]  # each layer's context, in frames
+        lefts, rights = windows[::2], windows[1::2]  # the frames that each layer sees on each side, counting its own
         if len(windows) != 2 * len(loader.blocks) or min(lefts) < 1 or min(rights) < 0 or max(windows) >= 1e6:
             file.refuse("its sliding windows do not fit its encoder layers")
         self.layers = [
@@ -60,7 +61,7 @@ class Encoder:
         self.final_norm = loader.norm("enc.final_norm")
         self.positions = file.matrix("adapter.pos_emb.weight", positions, width)
         self.max_samples = positions * _FRAME
-        self.project = sequence()
+        self.project = sequence()  # the identity
         if width != decoder_width:
             self.project = Linear((file.matrix("adapter.proj.weight", decoder_width, width),))
 
@@ -83,7 +84,7 @@ class EncoderTape:
         self._windows = Tensor(Rows(dense=not incremental), _WINDOW)
         self._conv_rows = [Rows(dense=not incremental) for _ in encoder.convs]
         self._conv_caches: list[Cache] = []
-        self._layer_rows: list[tuple[Rows, int]] = []  # each with how far it looks ahead
+        self._layer_rows: list[tuple[Rows, int]] = []  # of each layer that looks ahead: its rows, and how many frames
         self._layer_caches: set[Cache] = set()
 
         x = encoder.frontend(self._windows)
@@ -98,10 +99,10 @@ class EncoderTape:
             return Cache(width, head_size)
 
         cache_for = new_cache if incremental else functools.cache(new_cache)  # memoised, so layers share by role
-        self.pauses: list[Tensor] = []
+        self.splits: list[Tensor] = []  # the tensors at which the tape may be split into shorter runs
         for layer in encoder.layers:
-            if not incremental:  # an incremental run is too short to need pauses
-                self.pauses.append(x)
+            if not incremental:  # an incremental run is too short to need splitting
+                self.splits.append(x)
             attention = layer.self_attention
             keys = cache_for("keys", attention.heads.cache_width, attention.heads.size)
             queries = attention.store(layer.self_norm(x), keys)
@@ -115,7 +116,7 @@ class EncoderTape:
             x = x + layer.mlp(x)
         encoded = encoder.final_norm(x)
         self.output = encoder.project(with_positions(encoded, encoder.positions))
-        self.stages = {"stem": stem, "encoder": encoded}
+        self.stages = {"stem": stem, "encoder": encoded}  # for comparison with other implementations
 
     def _delay(self, x: Tensor, cache: Cache, rows: Rows) -> Tensor:
         """Stores `x`, and gathers `rows`, which begin earlier: they include the frames that awaited right context."""
@@ -129,7 +130,7 @@ class EncoderTape:
         # These three count rows of the current stage. `settled` rows are in the cache already, and cannot change.
         lengths = [-(-len(chunk) // _WINDOW) for chunk in chunks]
         settled = unchanged // _WINDOW if self._incremental else 0
-        first = first_slot * _FRAME // _WINDOW
+        first = first_slot * _FRAME // _WINDOW  # the slot at which the chunks begin in the stage's cache
 
         fresh = [np.pad(chunk[settled * _WINDOW :], (0, -len(chunk) % _WINDOW)) for chunk in chunks]
         tables = {self._windows.rows: _shifted(packed(lengths)[settled:], first, first)}

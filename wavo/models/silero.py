@@ -17,13 +17,13 @@ from wavo.nn.layers import Conv, sequence
 VAD_FRAME = 512  # samples that get one speech probability
 CONTEXT = 64  # samples before a VAD frame that the model also takes in
 _HOP = 128  # samples; an STFT frame is two hops long
-_HOPS, _STFT_FRAMES = 5, 4  # in a window
+_HOPS, _STFT_FRAMES = 5, 4  # in a window, which is the model's input for one VAD frame
 WINDOW = _HOPS * _HOP  # samples: the context, the VAD frame, and a reflection of its end
 _BINS = 132  # 129 frequencies, and zeros up to a multiple of 4
-_HIDDEN = 128
-_HEADER_BYTES = 106
+_HIDDEN = 128  # the LSTM's width
+_HEADER_BYTES = 106  # of the weights file, before its first tensor
 _USUAL_VAD_FRAMES = 256  # the row tables for fewer VAD frames are slices of those for this many
-FIRST_STATE = np.zeros((1, 2 * _HIDDEN), np.float32)
+FIRST_STATE = np.zeros((1, 2 * _HIDDEN), np.float32)  # the LSTM's [hidden | cell] at the start of a recording
 
 
 class Silero:
@@ -33,14 +33,14 @@ class Silero:
         """Records the model on the tape of `windows`, which has a row of `WINDOW` samples for each VAD frame."""
         tensors = _tensors()
 
-        def conv(index: int, taps: slice, inputs: int) -> Conv:
+        def conv(index: int, taps: slice, inputs: int) -> Conv:  # keeps only `taps`, and pads to `inputs` channels
             name = f"encoder.{index}.reparam_conv"
             kernel = tensors[f"{name}.weight"][..., taps].swapaxes(1, 2)
             kernel = np.pad(kernel, ((0, 0), (0, 0), (0, inputs - kernel.shape[2])))
             linear = Linear((Weight.from_floats(kernel.reshape(len(kernel), -1)),), tensors[f"{name}.bias"])
             return Conv(kernel.shape[1], sequence(linear, Activation("relu")))
 
-        self.initial = Tensor(Rows(), 2 * _HIDDEN)
+        self.initial = Tensor(Rows(), 2 * _HIDDEN)  # an input: the LSTM's state before the first row
         stft_frames, conv0_rows, conv1_rows, vad_frames = (Rows(dense=True) for _ in range(4))
         self._rows = self.initial.rows, windows.rows, stft_frames, conv0_rows, conv1_rows, vad_frames
         tape = windows.tape
@@ -48,7 +48,7 @@ class Silero:
         x = record(Spectrum(Tensor(stft_frames, _BINS, tape), windows, stft_window, _HOP))
         x = conv(0, slice(None), _BINS)(x, conv0_rows, tape)
         x = conv(1, slice(None), x.width)(x, conv1_rows, tape)
-        # The third convolution gets two rows per VAD frame and the fourth one, so their other taps only meet padding.
+        # Per VAD frame, the third convolution has two input rows, and the fourth just one. Other taps meet padding.
         x = conv(2, slice(1, 3), x.width)(x, vad_frames, tape)
         x = conv(3, slice(1, 2), x.width).linear(x)
 
@@ -59,7 +59,7 @@ class Silero:
         head_weight = np.pad(tensors["decoder.decoder.2.weight"], (0, _HIDDEN))[None]  # zeros for the cell state
         head = Linear((Weight.from_floats(head_weight),), tensors["decoder.decoder.2.bias"].reshape(1))
         self.logits = head(Activation("relu")(states))
-        self.final = gather(states, 1, self.initial.rows, tape)
+        self.final = gather(states, 1, self.initial.rows, tape)  # an output: its state after the last row
 
     def tables(self, vad_frames: int) -> dict[Rows, Table]:
         return dict(zip(self._rows, _tables(vad_frames), strict=True))
@@ -74,7 +74,7 @@ def probabilities_of(logits: Floats) -> Floats:
 @functools.lru_cache(4)
 def _tables(vad_frames: int) -> list[Table]:
     """Returns the row tables of the LSTM state, the windows, the STFT frames and the first three convolutions."""
-    state = frozen(table(1, source=vad_frames - 1))
+    state = frozen(table(1, source=vad_frames - 1))  # gathers the LSTM's last row
     if vad_frames < _USUAL_VAD_FRAMES:
         usual = _tables(_USUAL_VAD_FRAMES)[1:]
         return [state, *(rows[: len(rows) * vad_frames // _USUAL_VAD_FRAMES] for rows in usual)]

@@ -39,7 +39,7 @@ class SpeechModel(Protocol):
     can_translate: bool  # into English
     max_prompt_tokens: int  # of earlier text to condition on; 0 if the model takes none
     end_tokens: tuple[int, ...]
-    single_pass_bias: LogitBias | None  # the logit bias of the family's reference implementation
+    single_pass_bias: LogitBias | None  # for a single pass, which matches the family's reference implementation
     shortest_chunk: int  # samples; on fewer, the model would only invent a word
     longest_chunk: float  # seconds that the model transcribes well at once
     longest_pause: float  # seconds; a longer pause ends a chunk
@@ -50,18 +50,18 @@ class SpeechModel(Protocol):
     def prompt(self, language: str, translates: bool, prompt_tokens: Sequence[int]) -> tuple[int, ...]: ...
 
     def prepare(self, samples: Floats, retry: int, is_live: bool, is_cut: bool) -> Prepared:
-        """Levels and pads a chunk. `retry` is 0 on the first try; `is_cut` means that the speech goes on after it."""
+        """Levels and pads a chunk. `retry` is 0 at first; `is_live`: it is from a stream; `is_cut`: speech goes on."""
 
     def token_budget(self, samples: int) -> int:
         """Returns the most tokens to expect of a chunk of this length. More mean that the model has failed to stop."""
 
     def single_pass_budget(self, samples: int) -> int:
-        """Returns the token limit of the family's reference implementation."""
+        """Returns the token limit for a single pass: that of the family's reference implementation."""
 
 
 def levelled(samples: Floats, padding: int = 0) -> Floats:
     """Returns the samples with no DC offset, at the target RMS, and with `padding` zeros at each end."""
-    padded = room_for(len(samples) + 2 * padding)
+    padded = room_for(len(samples) + 2 * padding)  # zeros
     mean = np.einsum("i->", samples) / len(samples)
     centred = np.subtract(samples, mean, out=padded[padding : padding + len(samples)])
     rms = math.sqrt(np.einsum("i,i", centred, centred) / len(samples))

@@ -30,10 +30,10 @@ _FRONT_END: dict[str, str | int] = {
     "hop_length": mel.HOP,
     "normalize": "whisper_logmel",
 }
-_SUPPRESSION = 100.0  # more than any gap between logits, but finite, so that the language tokens keep their order
-_MIN_RMS = 0.003  # quieter audio is levelled: Whisper's training audio was not, but little of it was so quiet
-_PADDING = int(0.3 * SAMPLE_RATE)
-_TOKENS_PER_SECOND = 32  # some scripts take three tokens for each letter
+_SUPPRESSION = 100.0  # taken off a logit: more than any gap, but finite, so language tokens keep their order
+_MIN_RMS = 0.003  # quieter audio is amplified, since little of Whisper's training audio was so quiet
+_PADDING = int(0.3 * SAMPLE_RATE)  # samples of leading silence that each retry adds
+_TOKENS_PER_SECOND = 32  # the most to expect: some scripts take three tokens for each letter
 
 
 def load(file: ModelFile) -> SpeechModel:
@@ -90,18 +90,18 @@ class EncoderTape:
         self._encoder = encoder
         self._mel = mel.LogMelTape(encoder.mel)
         self._conv_rows = [Rows(dense=True) for _ in encoder.convs]
-        self._cache = encoder.layers[0].self_attention.heads.new_cache()  # each layer in turn uses it
+        self._cache = encoder.layers[0].self_attention.heads.new_cache()  # one KV cache for all layers
 
         x = self._mel.output
         for conv, rows in zip(encoder.convs, self._conv_rows, strict=True):
             x = conv(x, rows, x.tape)
         x = stem = with_positions(x, encoder.positions)
-        self.pauses = [stem]
+        self.splits = [stem]  # the tensors at which the tape may be split into shorter runs
         for layer in encoder.layers:
             x = layer(x, self._cache)
-            self.pauses.append(x)
+            self.splits.append(x)
         self.output = encoder.final_norm(x)
-        self.stages = {"mel": self._mel.output, "stem": stem, "encoder": self.output}
+        self.stages = {"mel": self._mel.output, "stem": stem, "encoder": self.output}  # for comparison with others
 
     def feed(
         self, backend: Backend, chunks: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
@@ -127,34 +127,38 @@ def _output_bias(file: ModelFile) -> Floats:
 class WhisperModel:
     """Whisper as a `SpeechModel`: its prompt, its language tokens and its limits."""
 
-    shortest_chunk = SAMPLE_RATE // 10
-    longest_pause = 6.0  # a short chunk takes as long to encode as a full one
-    margin = 1.0
-    retries = 3
-    attention_lead = 0.0
+    shortest_chunk = SAMPLE_RATE // 10  # samples
+    longest_pause = 6.0  # seconds of pause that end a chunk; long, since every chunk costs a full window to encode
+    margin = 1.0  # seconds of quiet to keep before and after speech
+    retries = 3  # how many times to decode a failed chunk again
+    attention_lead = 0.0  # seconds to add to the times that cross-attention gives to words
 
     def __init__(self, file: ModelFile, encoder: Encoder, decoder: Decoder) -> None:
         self.encoder = encoder
         self.decoder = decoder
-        self.longest_chunk = encoder.max_samples / SAMPLE_RATE
+        self.longest_chunk = encoder.max_samples / SAMPLE_RATE  # seconds
         self.max_prompt_tokens = decoder.max_positions // 2 - 1
         if self.longest_chunk < 2 or decoder.max_positions < 32:
             file.refuse("it has too few positions to transcribe")
         self.end_tokens: tuple[int, ...] = (_token(file, "tokenizer.ggml.eos"),)
+        # A single pass (the bare model, as OpenAI runs it) bans some tokens from coming first. A LogitBias maps
+        # (state, token) to (bias, next state). It starts in state 1, and any token leads to state 0, which has no bias.
         not_first = {(1, token): (-math.inf, 0) for token in _tokens(file, "begin_suppress_tokens")}
         self.single_pass_bias: LogitBias | None = LogitBias(not_first, start=1)
         self._start = _token(file, "stt.whisper.decoder_start")
-        self._previous_text = _token(file, "stt.whisper.prev_sot")
+        self._previous_text = _token(file, "stt.whisper.prev_sot")  # <|startofprev|>
         self._no_timestamps = _token(file, "stt.whisper.no_timestamps")
 
         is_multilingual = file.flag("stt.capability.lang_detect", False)
         self._language_tokens = _language_tokens(file) if is_multilingual else {}
         self._tasks = [_token(file, f"stt.whisper.{task}") for task in ("transcribe", "translate") if is_multilingual]
         self.languages = tuple(self._language_tokens) or ("en",)
+        # Language tokens are suppressed in the output layer. For detection, this bias lifts them above all others.
         boost = LogitBias({(0, token): (3 * _SUPPRESSION, 0) for token in self._language_tokens.values()})
         detector = LanguageDetector((self._start,), self._language_tokens, boost)
         self.detector = detector if len(self.languages) > 1 else None
-        self.is_unsure_of_other_languages = not is_multilingual  # a multilingual model is as unsure in most of its own
+        # Low confidence hints at another language only in an English model; a multilingual one is often unsure anyway.
+        self.is_unsure_of_other_languages = not is_multilingual
         # Turbo was not trained to translate, and answers in the spoken language.
         self.can_translate = is_multilingual and "turbo" not in file.text("stt.variant", "")
 
@@ -164,7 +168,7 @@ class WhisperModel:
         return *before, self._start, *task, self._no_timestamps
 
     def prepare(self, samples: Floats, retry: int, is_live: bool, is_cut: bool) -> Prepared:
-        """Levels faint audio. A retry adds leading silence, or a chunk too short to halve would just fail again."""
+        """Amplifies faint audio. Each retry adds leading silence, since the same samples would only fail again."""
         samples = samples[: self.encoder.max_samples]
         lead_in = min(retry * _PADDING, self.encoder.max_samples - len(samples))
         if samples.std() < _MIN_RMS:
@@ -172,7 +176,7 @@ class WhisperModel:
         return Prepared(np.pad(samples, (lead_in, 0)), lead_in)
 
     def token_budget(self, samples: int) -> int:
-        return int(_TOKENS_PER_SECOND * samples / SAMPLE_RATE) + 16
+        return int(_TOKENS_PER_SECOND * samples / SAMPLE_RATE) + 16  # 16 to spare, for very short chunks
 
     def single_pass_budget(self, samples: int) -> int:
         return self.decoder.max_positions
@@ -180,7 +184,7 @@ class WhisperModel:
 
 def _language_tokens(file: ModelFile) -> dict[str, int]:
     """Returns the token of each language that the file states. A fine-tune may state fewer than it has tokens for."""
-    first = _token(file, "stt.whisper.decoder_start") + 1
+    first = _token(file, "stt.whisper.decoder_start") + 1  # the language tokens lie between these two
     stop = _token(file, "stt.whisper.translate")
     spellings = file.texts("tokenizer.ggml.tokens")
     tokens = {code_of(spellings[token].strip("<|>")): token for token in range(first, stop)}

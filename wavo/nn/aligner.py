@@ -9,10 +9,10 @@ from wavo.graph.ops import Attend, AttentionMap, Cache, Chain, Heads, Op, Store,
 from wavo.graph.rows import Rows, Table
 from wavo.graph.weights import Ints
 
-_MAP_WIDTH = 1024  # frames; maps come in multiples of this, so that ordinary chunks share one program
+_MAP_WIDTH = 1024  # frames; an attention map's width is a multiple of this, so that most chunks share one program
 _PEAK_SECONDS = 0.2  # attention is averaged over this, to find its peak
 _BEFORE_PEAK, _AFTER_PEAK = 0.3, 0.8  # seconds around that peak, within which a token's sound lies
-_SINK_SECONDS = 0.45  # the first token attends to the start of the audio, whatever is there
+_SINK_SECONDS = 0.45  # this opening counts half for the first token, which attends to it whatever it holds
 
 
 class Aligner:
@@ -21,10 +21,10 @@ class Aligner:
     def __init__(
         self, backend: Backend, heads: Sequence[Heads], audio: Sequence[Cache], chosen: Sequence[tuple[int, int]]
     ) -> None:
-        """Takes each layer's heads and audio cache. `chosen` are the (layer, head)s to add up; by default, all."""
+        """Takes each layer's heads and audio cache. `chosen` are the (layer, head) pairs to add up; by default, all."""
         self._backend = backend
         self._heads = dict(zip(audio, heads, strict=True))
-        self._summed = [(audio[layer], range(head, head + 1)) for layer, head in chosen]
+        self._summed = [(audio[layer], range(head, head + 1)) for layer, head in chosen]  # (a layer's cache, heads)
         self._summed = self._summed or [(cache, range(own.count)) for cache, own in self._heads.items()]
         # A cache of queries for each layer that is used, keyed by the layer's audio cache.
         self.queries = {cache: Cache(self._heads[cache].count * self._heads[cache].size) for cache, _ in self._summed}
@@ -33,7 +33,7 @@ class Aligner:
         self._programs: dict[int, Program] = {}
 
     def keeping_queries(self, tape: Sequence[Op]) -> list[Op]:
-        """Returns the tape with ops added that store the cross-attention queries."""
+        """Returns the tape with ops added that store the cross-attention queries, and have no output."""
         extended: list[Op] = []
         for op in tape:
             extended.append(op)
@@ -42,7 +42,7 @@ class Aligner:
         return extended
 
     def submit(self, rows: Table, sequences: Table, frame_rate: float) -> Pending[Ints]:
-        """Gives each row's [start, end) frames. Its `source` is its queries' slot; `sequences` are as for `Warp`."""
+        """Gives each token's [start, end) frames. A row's `source` is its queries' slot; `sequences` group the rows."""
         frames = int((rows["audio_end"] - rows["audio_start"]).max())
         width = -(-frames // _MAP_WIDTH) * _MAP_WIDTH
         if width not in self._programs:
@@ -57,7 +57,7 @@ class Aligner:
             queries = gather(self.queries[cache], 1, self._rows, tape)
             attention = record(AttentionMap(queries.like(width), queries, cache, self._heads[cache], summed))
             total = total + attention if total else attention
-        assert total
+        assert total  # `Warp` gives a start and an end for each row, and needs scratch twice as wide as this map
         lengths = (round(each * frame_rate) for each in (_PEAK_SECONDS / 2, _BEFORE_PEAK, _AFTER_PEAK, _SINK_SECONDS))
         spans = record(Warp(total.like(2), total, self._sequences, total.like(2 * width), *lengths))
         return self._backend.compile(tape, [spans])

@@ -24,11 +24,11 @@ from wavo.nn.sampler import Histories, Sampled, Sampler, SamplingParams, Variant
 class Decoder:
     embedding: Weight
     layers: Sequence[Layer]
-    head: Module  # final norm, output matrix and any cap
+    head: Module  # the final norm, the output matrix and any soft cap on the logits
     max_positions: int
     embedding_scale: float = 1.0
     positions: Weight | None = None  # learned position embeddings; without them the layers use RoPE
-    alignment_heads: Sequence[tuple[int, int]] = ()  # the (layer, head)s that follow the speech; by default, all
+    alignment_heads: Sequence[tuple[int, int]] = ()  # the (layer, head) pairs that give word times; by default, all
 
     @property
     def vocabulary_size(self) -> int:
@@ -50,12 +50,12 @@ class DecoderState:
         cross_heads = [layer.cross_attention.heads for layer in decoder.layers if layer.cross_attention]
         self.token_caches = [layer.self_attention.heads.new_cache() for layer in decoder.layers]
         self.audio_caches = [heads.new_cache() for heads in cross_heads]
-        self._lineage = Cache(ops.width_of(NODE))
+        self._lineage = Cache(ops.width_of(NODE))  # for beam search: the slots that hold each beam's earlier steps
         self._aligner = Aligner(backend, cross_heads, self.audio_caches, decoder.alignment_heads)
-        self._steps = Rows()
-        self._runs = Rows(dense=True)
+        self._steps = Rows()  # the rows of a decoding step: few of each sequence
+        self._bulk = Rows(dense=True)  # the rows of a prefill or a move: many of each sequence
         self._sampler = Sampler(backend, self._record(self._steps), end_tokens)
-        self._sampler.program(Variant())  # now, so that a model too large for the device fails as it loads
+        self._sampler.program(Variant())  # compiles now, so that a model too large for the device fails as it loads
 
     def reserve(self, tokens: int = 0, frames: int = 0, most: int = 0) -> None:
         """Makes room for `tokens` and `frames` slots. `most` is how many slots the caches may come to need."""
@@ -73,9 +73,9 @@ class DecoderState:
 
     def prefill(self, rows: Table) -> Pending[list[Floats]]:
         """Caches the rows' keys and values, without computing logits."""
-        return self._prefill.submit({self._runs: rows})
+        return self._prefill.submit({self._bulk: rows})
 
-    def choose(
+    def sample(
         self,
         rows: Table,
         samplings: Sequence[SamplingParams],
@@ -85,9 +85,10 @@ class DecoderState:
     ) -> Pending[Sampled]:
         """Samples each row's next tokens, and gives them with their log-probabilities, both as [rows, steps].
 
+        With `keeps_queries`, each step's cross-attention queries are cached, for `align`.
         Where a row's logits are not finite, its token is NOT_FINITE. Tokens after that, or an end token, mean nothing.
         """
-        return (self._aligned_sampler if keeps_queries else self._sampler).choose(rows, samplings, histories, steps)
+        return (self._aligned_sampler if keeps_queries else self._sampler).sample(rows, samplings, histories, steps)
 
     def search(
         self, rows: Table, searches: NDArray[np.void], samplings: Sequence[SamplingParams], steps: int
@@ -103,12 +104,12 @@ class DecoderState:
         return self._logits.submit({self._steps: rows}).then(lambda outputs: outputs[0])
 
     def align(self, rows: Table, sequences: Table, frame_rate: float) -> Pending[Ints]:
-        """The [start, end) frames of tokens whose queries were kept; see `Aligner`."""
+        """The [start, end) audio frames of tokens whose cross-attention queries were kept; see `Aligner`."""
         return self._aligner.submit(rows, sequences, frame_rate)
 
     def move(self, sources: Sequence[int], targets: Sequence[int], shift: int = 0) -> None:
         """Copies each token slot to its target, and rotates its keys by `shift` positions."""
-        self._move.submit({self._runs: table(len(sources), source=sources, slot=targets, position=shift)})
+        self._move.submit({self._bulk: table(len(sources), source=sources, slot=targets, position=shift)})
 
     def _record(self, rows: Rows, keeps_queries: bool = False) -> Tensor:
         decoder = self.decoder
@@ -134,7 +135,7 @@ class DecoderState:
 
     @cached_property
     def _prefill(self) -> Program:
-        return self.backend.compile(self._record(self._runs, keeps_queries=True).tape, [])
+        return self.backend.compile(self._record(self._bulk, keeps_queries=True).tape, [])
 
     @cached_property
     def _logits(self) -> Program:
@@ -145,7 +146,7 @@ class DecoderState:
     def _move(self) -> Program:
         tape: list[Op] = []
         for layer, cache in zip(self.decoder.layers, self.token_caches, strict=True):
-            Store(cache, layer.self_attention.rotary)(gather(cache, 1, self._runs, tape))
+            Store(cache, layer.self_attention.rotary)(gather(cache, 1, self._bulk, tape))
         for cache in self._aligner.queries.values():
-            Store(cache)(gather(cache, 1, self._runs, tape))
+            Store(cache)(gather(cache, 1, self._bulk, tape))
         return self.backend.compile(tape, [])

@@ -11,7 +11,7 @@ from wavo.graph.weights import Floats
 
 class EncoderTape(Protocol):
     output: Tensor  # a row for each frame
-    pauses: list[Tensor]  # the tensors between layers, where the tape can be split: no later op reads an earlier one
+    splits: list[Tensor]  # tensors between layers, at which the tape can be split: no later op reads an earlier one
     stages: dict[str, Tensor]  # named points on the way, to compare with other implementations
 
     def feed(
@@ -25,9 +25,9 @@ class EncoderTape(Protocol):
 
 
 class Encoder(Protocol):
-    frame_samples: int
+    frame_samples: int  # samples for each output frame
     max_samples: int  # in one chunk
-    is_incremental: bool  # whether it can extend what it has computed
+    is_incremental: bool  # whether it can encode a growing chunk without computing its earlier frames again
 
     def frames(self, samples: int) -> int: ...
 

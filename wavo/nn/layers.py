@@ -49,7 +49,7 @@ class SelfAttention:
     out: Module
     heads: Heads
     rotary: Rotary | None
-    sinks: Floats | None = None
+    sinks: Floats | None = None  # for each head, a learned score that joins its softmax but has no value
 
     def __call__(self, x: Tensor, cache: Cache) -> Tensor:
         return self.attend(self.store(x, cache), cache)
@@ -64,7 +64,7 @@ class SelfAttention:
 
 @dataclass(frozen=True)
 class CrossAttention:
-    query: Module
+    query: Module  # the norm and the query projection
     key_value: Linear
     out: Linear
     heads: Heads
@@ -80,10 +80,10 @@ class CrossAttention:
 @dataclass(frozen=True)
 class MixtureOfExperts:
     router: Linear
-    chosen: int  # experts for each row
+    chosen: int  # how many experts each row goes through
     up: Linear  # gated; `up` and `down` each hold the rows of all experts
     down: Linear
-    limit: float  # at which the gate's inputs are clamped
+    limit: float  # the gate's inputs are clamped to this
 
     def __call__(self, x: Tensor) -> Tensor:
         scores = self.router(x)
@@ -97,12 +97,12 @@ class MixtureOfExperts:
 class Layer:
     """A pre-norm transformer layer: an encoder's, a text decoder's or, given audio, a speech decoder's."""
 
-    self_norm: Module
+    self_norm: Module  # before self-attention
     self_attention: SelfAttention
     mlp: Module  # its norm included
     cross_attention: CrossAttention | None = None  # the query's norm included
 
-    def __call__(self, x: Tensor, tokens: Cache, audio: Cache | None = None) -> Tensor:
+    def __call__(self, x: Tensor, tokens: Cache, audio: Cache | None = None) -> Tensor:  # the two KV caches
         x = x + self.self_attention(self.self_norm(x), tokens)
         if self.cross_attention and audio:
             x = x + self.cross_attention(x, audio)

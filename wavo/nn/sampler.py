@@ -22,7 +22,7 @@ Histories = Sequence[Sequence[int]]  # for each row, the tokens that it has gene
 
 _ROW_EDGES = 256  # edges of a logit bias in each row of the tensor that carries them
 _LEAST_TEMPERATURE = 1e-30  # much smaller ones are zero in float32
-_ALMOST_ONE = 1 - 2**-20  # so that rounding never makes a part of a sum the whole of it
+_ALMOST_ONE = 1 - 2**-20  # keeps a probability just low enough for a running sum in float32 to pass it
 
 
 class LogitBias:
@@ -36,7 +36,7 @@ class LogitBias:
     def __init__(
         self, edges: Mapping[tuple[int, int], tuple[float, int]], start: int = 0, refunds: Mapping[int, float] = {}
     ) -> None:
-        self.start = start
+        self.start = start  # the state before the first token
         self._edges = {(0, 0): (0.0, 0), **edges}  # a state is found by its first edge, so state 0 needs one
         keys = np.fromiter(itertools.chain.from_iterable(self._edges), np.int64).reshape(-1, 2)
         values = np.fromiter(itertools.chain.from_iterable(self._edges.values()), np.float64).reshape(-1, 2)
@@ -49,7 +49,7 @@ class LogitBias:
         self.table["token"] = tokens
         self.table["bias"] = biases.clip(FORBIDDEN, -FORBIDDEN)
         self.table["next_state"] = self._places(next_states.astype(np.int64))
-        self.table["stop"] = np.searchsorted(self._states, self._states, side="right")
+        self.table["stop"] = np.searchsorted(self._states, self._states, side="right")  # the end of its state's edges
         self.table["refund"] = [refunds.get(state, 0.0) for state in self._states.tolist()] if refunds else 0
 
     def place_after(self, history: Sequence[int]) -> int:
@@ -105,10 +105,10 @@ class Sampler:
         self._backend = backend
         self._logits = logits
         self._end_tokens = end_tokens
-        self._lineage = lineage  # for beam search: the one that the tape's self-attention reads
-        self._draws = logits.like(width_of(DRAW))
-        self._searches = logits.like(width_of(SEARCH))
-        self._edges = Tensor(Rows(), width_of(EDGE, _ROW_EDGES))
+        self._lineage = lineage  # for beam search: the lineage table that the tape's self-attention reads
+        self._draws = logits.like(width_of(DRAW))  # an input: each row's sampling parameters and random numbers
+        self._searches = logits.like(width_of(SEARCH))  # an input: the settings of each beam search
+        self._edges = Tensor(Rows(), width_of(EDGE, _ROW_EDGES))  # an input: the tables of the logit biases
         self._programs: dict[Variant, Program] = {}
 
     def program(self, variant: Variant) -> Program:
@@ -117,15 +117,15 @@ class Sampler:
             self._programs[variant] = self._backend.compile([*self._logits.tape, *final_ops], [final_ops[-1].out])
         return self._programs[variant]
 
-    def choose(
+    def sample(
         self, rows: Table, samplings: Sequence[SamplingParams], histories: Histories, steps: int
     ) -> Pending[Sampled]:
         variant = Variant(is_sampled=any(sampling.is_sampled for sampling in samplings))
         inputs = {self._draws: _draws(samplings, histories)} if variant.is_sampled else {}
 
-        def sampled(pairs: Floats) -> Sampled:
+        def sampled(pairs: Floats) -> Sampled:  # a row has a token and its log-probability for each step
             tokens, logprobs = pairs[:, 0 : 2 * steps : 2], pairs[:, 1::2]
-            done = int(np.count_nonzero((tokens != NOT_SAMPLED).any(axis=0)))
+            done = int(np.count_nonzero((tokens != NOT_SAMPLED).any(axis=0)))  # the steps that ran
             return tokens[:, :done].astype(np.int32), logprobs[:, :done]
 
         pairs, _ = self._submit(variant, _with_states(rows, samplings, histories), samplings, inputs, steps)
@@ -139,7 +139,7 @@ class Sampler:
     def search(
         self, rows: Table, searches: NDArray[np.void], samplings: Sequence[SamplingParams], steps: int
     ) -> Pending[NDArray[np.void]]:
-        """Gives BEAM records, [rows, steps]. There and in `rows`, a state is an index in the row's own logit bias."""
+        """Gives [rows, steps] BEAM records. In those and in `rows`, `state` indexes the table of the row's own bias."""
         variant = Variant(candidates=int(searches["candidates"].max()), is_search=True)
         inputs = {self._searches: searches.view(np.float32).reshape(len(rows), -1)}
         records, first_states = self._submit(variant, rows, samplings, inputs, steps)
@@ -159,14 +159,14 @@ class Sampler:
         inputs: dict[Tensor, Floats],
         steps: int,
     ) -> tuple[Pending[Floats], Ints]:
-        """Submits a run, with all rows' logit biases in one table. Also returns where each row's begins there."""
+        """Submits a run, with all rows' logit biases in one table. Also returns where each row's bias begins in it."""
         tables = {self._logits.rows: rows}
         if any(sampling.bias for sampling in samplings):
             variant = variant._replace(is_biased=True)
             biases = [sampling.bias or NO_BIAS for sampling in samplings]
             inputs[self._edges], firsts = _joined(frozenset(biases), self._logits.width)
             rows = rows.copy()
-            rows["fallback_state"] = [firsts[bias] for bias in biases]
+            rows["fallback_state"] = [firsts[bias] for bias in biases]  # where each bias's state 0 lies
             rows["state"] += rows["fallback_state"]
             tables = {self._logits.rows: rows, self._edges.rows: table(len(inputs[self._edges]))}
         outputs = self.program(variant).submit(tables, inputs, steps)
@@ -202,8 +202,8 @@ def _draws(samplings: Sequence[SamplingParams], histories: Histories) -> Floats:
             random = np.random.Generator(np.random.PCG64(sampling.seed).advance(len(history)))
             draws[row] = (
                 max(sampling.temperature, _LEAST_TEMPERATURE),
-                min(sampling.top_k, 1 << 30),
-                sampling.top_p * _ALMOST_ONE if sampling.top_p < 1 else 1,  # tokens that reach it exactly are enough
+                min(sampling.top_k, 1 << 30),  # more than any vocabulary
+                sampling.top_p * _ALMOST_ONE if sampling.top_p < 1 else 1,  # a sum of exactly top_p is enough
                 np.minimum(random.random(MAX_STEPS), _ALMOST_ONE),
             )
     return draws.view(np.float32).reshape(len(samplings), -1)

@@ -30,11 +30,11 @@ async def run_job(new_job: Callable[[OnLoop], Job], work: Callable[[Job, OnLoop]
             cancel()
 
     def cancel() -> None:
-        started.add_done_callback(lambda _: started.result().cancel())
+        started.add_done_callback(lambda _: started.result().cancel())  # as soon as the job exists
 
     def run() -> None:
         try:
-            started.set_result(new_job(on_loop))  # here, since a long list of key terms takes a while to prepare
+            started.set_result(new_job(on_loop))  # on this thread, since many key terms are slow to prepare
             outcome.set_result(work(started.result(), on_loop))
         except BaseException as error:
             outcome.set_exception(error)

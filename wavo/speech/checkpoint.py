@@ -19,7 +19,7 @@ from wavo.speech.chunking.chunk import Chunk
 from wavo.speech.recognize.hypothesis import Hypothesis
 from wavo.speech.words.timed import TimedWord
 
-_SAVE_SECONDS = 60  # of audio; a shorter recording never has a file
+_SAVE_SECONDS = 60  # of audio between two writes; a shorter recording never gets a file
 
 
 class Checkpoint:
@@ -27,8 +27,8 @@ class Checkpoint:
 
     def __init__(self, folder: Path, source: str, settings: int) -> None:
         self._path = folder / hashlib.sha256(os.fsencode(Path(source).absolute())).hexdigest()[:32]
-        self._settings = settings
-        self._saved: dict[str, str] = {}
+        self._settings = settings  # a checksum of the model and the options
+        self._saved: dict[str, str] = {}  # the JSON that an earlier run left for each chunk, by the chunk's key
         self._unsaved = ""
         self._unsaved_seconds = 0.0
         self._can_save = True
@@ -77,7 +77,7 @@ class Checkpoint:
 
 def _to_json(whole: Chunk, hypothesis: Hypothesis) -> dict[str, Any]:
     part = hypothesis.chunk
-    place = (part.offset - whole.offset) // VAD_FRAME, len(part.voice), part.overlap
+    place = (part.offset - whole.offset) // VAD_FRAME, len(part.voice), part.overlap  # in VAD frames
     return vars(hypothesis) | {"chunk": place, "words": list(map(vars, hypothesis.words))}
 
 

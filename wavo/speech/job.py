@@ -30,14 +30,14 @@ from wavo.speech.words.assembly import Assembly
 
 Progress = Callable[[float, float | None], object]  # seconds done, and seconds in all if known
 
-_BATCHES_PENDING = 2  # the limit on chunks in hand, since finished ones pile up behind a slow one
+_BATCHES_PENDING = 2  # batches' worth of chunks that may be in hand; finished ones pile up behind a slow one
 
 
 class RecordingEnd(NamedTuple):
     """Follows a recording's last segment."""
 
     duration: float
-    source: str | None
+    source: str | None  # the file's path, if it has one
     notices: list[Notice]
     error: AudioError | None
     language: str  # of the text
@@ -67,9 +67,9 @@ class Job:
         """If `is_watched`, the caller shows segments early, so the first chunk runs alone to give its text soonest."""
         self._recognizer = recognizer
         self._options = options
-        self._weights_key = weights_key
+        self._weights_key = weights_key  # a hash of the model's weights
         self._progress = progress
-        self._is_first_awaited = is_watched
+        self._is_first_awaited = is_watched  # until the first chunk is done, no other is submitted
         self._recordings: collections.deque[_ActiveRecording] = collections.deque()
         self._pending: dict[Recognition, int] = {}  # the chunks of all recordings, with their encoder frames
         self._has_submitted = False
@@ -107,17 +107,17 @@ class Job:
             if not self._recordings or self._recordings[-1].is_cut:
                 self._recordings.append(self._begin(reader.chunk_reader))
             recording = self._recordings[-1]
-            if recording.language_id.is_awaited:
+            if recording.language_id.is_awaited:  # the last chunk's language must be known first
                 break
             cut = next(reader.cuts, None)
-            if cut is None:
+            if cut is None:  # the recording's end
                 recording.is_cut = True
                 readers.finish_first()
             elif cut is not NOT_YET:
                 recording.seconds_cut = cut.seconds
                 if cut.chunk:
                     self._submit(recording, cut.chunk)
-                else:  # silence, of which several stretches may be waiting
+                else:  # only silence was passed; report it now, since much more of it may follow
                     self._report_progress(self._recordings[0])
             if cut is None or not reader.is_on_thread:  # yield results before waiting for more input
                 return True
@@ -136,12 +136,12 @@ class Job:
 
     @functools.cached_property
     def _settings(self) -> int:
-        """A checksum of all that decides a chunk's hypotheses, besides its audio. There may be many key terms."""
+        """A checksum of all that decides a chunk's hypotheses, besides its audio. Cached: key terms may be many."""
         options = self._options
         return zlib.crc32(f"{wavo.__version__} {self._weights_key} {options.vad} {options.decoding}".encode())
 
     def _submit(self, recording: _ActiveRecording, chunk: Chunk) -> None:
-        # Only the first chunk may be a whole short recording, so only it gets a backlog of 0, which is served first.
+        # A backlog puts a request back in the queue. Only the first chunk has none, since it may be a whole short clip.
         encoder = self._recognizer.model.encoder
         backlog = max(self._backlog() * encoder.frame_samples, 1) if self._has_submitted else 0
         recognition = Recognition(self._recognizer, chunk, self._plan(recording, chunk), backlog)
@@ -154,6 +154,7 @@ class Job:
         if self._options.single_pass:
             attempt = Attempt(chunk, is_single_pass=True, is_aligned=self._options.word_timestamps)
             return language_id.plan(attempt, plans.decode_once, is_checked=False)
+        # The first chunk keeps its encoded audio, so that decoding it a second time needs no second encoding.
         attempt = Attempt(chunk, encoder_cache=None if self._has_submitted else EncoderCache())
         if recording.checkpoint and (saved := recording.checkpoint.recall(chunk)):
             return language_id.plan(attempt, lambda _: plans.from_checkpoint(saved), is_checked=False)
@@ -228,5 +229,5 @@ class Job:
         done = recording.seconds_cut - unfinished - self._options.start
         if done > recording.seconds_reported:
             recording.seconds_reported = done
-            stated = recording.chunk_reader.recording.seconds
+            stated = recording.chunk_reader.recording.seconds  # the length that the file claims, if any
             self._progress(done, max(stated - self._options.start, done) if stated else None)

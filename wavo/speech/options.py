@@ -21,13 +21,13 @@ from wavo.models.speech import SpeechModel
 from wavo.tokens.tokenizer import Tokenizer
 
 _DEFAULT_BEAMS = 4
-_DEFAULT_BOOST = 1.5
+_DEFAULT_BOOST = 1.5  # added to the logit of a key term's first token; its later tokens get more
 _MOST_BOOST = 10.0
 _MOST_TERMS = 50_000
 _LONGEST_TERM = 100  # characters
-_LONGEST_TOKEN = 32  # characters, with rare exceptions
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
-_INVISIBLE = str.maketrans("", "", "\xad\u200b\u200e\u200f\u2060\ufeff")  # they come with pasted text
+_LONGEST_TOKEN = 32  # characters, with rare exceptions; it bounds how much of a long prompt is worth tokenizing
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0  # seconds
+_INVISIBLE = str.maketrans("", "", "\xad\u200b\u200e\u200f\u2060\ufeff")  # invisible characters in pasted text
 
 
 class DecodingKeywords(TypedDict, total=False):
@@ -65,7 +65,7 @@ def _checked_decoding(given: DecodingKeywords, prefers_greedy: bool) -> Decoding
     prompt = given.get("prompt")
     if task not in ("transcribe", "translate"):
         raise UsageError(f'task must be "transcribe" or "translate", not {task!r:.40}')
-    if not isinstance(prompt, str | None) or re.search("[\ud800-\udfff]", prompt or ""):
+    if not isinstance(prompt, str | None) or re.search("[\ud800-\udfff]", prompt or ""):  # lone surrogates
         raise UsageError(f"the prompt must be text, not {prompt!r:.40}")
     return Decoding(
         beam_size=default_beams if beam_size is None else whole_number("beam_size", beam_size, 1, MAX_BEAMS),
@@ -89,7 +89,7 @@ def _checked_terms(terms: Iterable[str] | None) -> tuple[str, ...]:
         raise UsageError(
             f'keyterms must be a list of words or phrases, such as ["APAC", "New York"], not {terms!r:.40}'
         )
-    kept: dict[str, None] = {}
+    kept: dict[str, None] = {}  # an ordered set
     for count, term in enumerate(terms, 1):
         if count > _MOST_TERMS:
             raise UsageError(f"there can be at most {_MOST_TERMS:,} key terms")
@@ -99,7 +99,7 @@ def _checked_terms(terms: Iterable[str] | None) -> tuple[str, ...]:
         if len(term) > _LONGEST_TERM:
             raise UsageError(f"a key term can have at most {_LONGEST_TERM} characters, unlike {term[:40] + '...'!r}")
         if not term.isprintable() and any(unicodedata.category(letter) in ("Cc", "Cs") for letter in term):
-            raise UsageError(f"a key term is not plain text: {term!r:.40}")
+            raise UsageError(f"a key term is not plain text: {term!r:.40}")  # it has controls or lone surrogates
         kept[term] = None
     return tuple(term for term in kept if any(map(str.isalnum, term)))
 
@@ -109,7 +109,7 @@ class Keywords(DecodingKeywords, total=False):
     channel: int | None
     split_channels: bool
     track: int | None
-    start: float | str | None
+    start: float | str | None  # seconds, or "MM:SS"
     end: float | str | None
     vad: bool
     single_pass: bool
@@ -134,7 +134,7 @@ class Options:
     vad: bool
     single_pass: bool
     word_timestamps: bool
-    checkpoints: Path | None
+    checkpoints: Path | None  # a folder that keeps the work on a long file until it is done
     decoding: Decoding
 
 
@@ -202,7 +202,7 @@ def requested_language(name: str, model: SpeechModel, language: str | None) -> s
 
 
 def fitted(name: str, model: SpeechModel, decoding: Decoding, loaded_for: str | None) -> Decoding:
-    """Returns `decoding` with its language resolved. Refuses a task or a prompt that the model cannot take."""
+    """Resolves the language, by default to the one that the model was `loaded_for`. Refuses what it cannot do."""
     if decoding.translates and not model.can_translate:
         raise UsageError(f"{name} cannot translate; {DEFAULT_WHISPER} can, and whisper-small does it better")
     if decoding.prompt and not model.max_prompt_tokens:

@@ -62,7 +62,7 @@ class Transcriber(LoadedModel):
         """Not public: use `load`."""
         self._model = model = load_speech_model(file)
         self._name = file.short_name
-        self._weights_key = file.weights_key
+        self._weights_key = file.weights_key  # a hash, so that no checkpoint is taken for another model's
         self._tokenizer = Tokenizer(file)
         self._language = requested_language(file.name, model, language)
         self._key_terms = functools.lru_cache(_TERM_LISTS_KEPT)(functools.partial(KeyTerms, self._tokenizer))
@@ -219,7 +219,7 @@ class Transcriber(LoadedModel):
     ) -> Listener:
         """Yields a stream's events from a microphone, or from `audio` as it can be read, until stopped.
 
-        With `raw`, audio in no format is 16-bit mono PCM at `sample_rate`. `save` keeps the audio and `output` the
+        With `raw`, headerless audio is read as 16-bit mono PCM at `sample_rate`. `save` keeps the audio, `output` the
         transcript, in files that are whole at every moment. `on_audio` gets each block's samples and their rate.
         """
         from wavo.audio.live import Playback
@@ -248,7 +248,7 @@ class Transcriber(LoadedModel):
         options = checked_live_options(keywords)
         return replace(options, decoding=fitted(self._name, self._model, options.decoding, self._language))
 
-    def _stream(self, options: LiveOptions, like: Block, start: float) -> Stream:
+    def _stream(self, options: LiveOptions, like: Block, start: float) -> Stream:  # for audio in the format of `like`
         self._scheduler.require_open()
         captioner = Captioner(self._recognizer(options.decoding, is_live=True), options, like, start)
         return Stream(captioner, self._scheduler)
@@ -258,7 +258,7 @@ class Transcriber(LoadedModel):
 
     def _recognizer(self, decoding: Decoding, is_live: bool = False) -> Recognizer:
         @functools.cache
-        def key_terms(follows_space: bool) -> KeyTerms | None:
+        def key_terms(follows_space: bool) -> KeyTerms | None:  # whether the language has a space before each word
             terms = decoding.keyterms
             return self._key_terms(terms, decoding.keyterm_boost, follows_space) if terms else None
 
@@ -266,7 +266,7 @@ class Transcriber(LoadedModel):
         recognizer = Recognizer(
             self._model, self._scheduler, self._tokenizer, decoding, prompt_tokens, key_terms, is_live
         )
-        recognizer.terms(decoding.language or UNDETERMINED)  # prepares them now, not while somebody speaks
+        recognizer.terms(decoding.language or UNDETERMINED)  # prepares the key terms now, not while somebody speaks
         return recognizer
 
     def _transcripts(

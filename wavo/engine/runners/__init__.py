@@ -31,13 +31,14 @@ class Runner(Protocol):
     def step(self, is_live_turn: bool) -> list[Finished]:
         """Takes the running requests a bounded way further; in a live turn, only those that are live.
 
-        It may leave runs on the device, for the next step to collect. After `RunInterrupted` it can be called again.
+        It may leave runs on the device, for the next step to collect. When the scheduler cancels a run, the back end
+        raises `RunInterrupted`, which passes through here; `step` can then be called again.
         """
 
 
 class NewRunner(Protocol):
     def __call__(self, backend: Backend, streams: Sized) -> Runner:
-        """Makes a runner. `streams` are the open streams, which may send live requests at any moment."""
+        """Makes a runner. Only the count of open `streams` matters: with any, it keeps runs short for live requests."""
 
 
 def run_to_end(runner: Runner, requests: Iterable[Request]) -> list[Decoded]:

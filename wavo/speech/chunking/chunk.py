@@ -12,19 +12,21 @@ from numpy.typing import NDArray
 from wavo.audio.samples import SAMPLE_RATE
 from wavo.graph.weights import Floats
 from wavo.models.silero import VAD_FRAME
-from wavo.speech.chunking.vad import CERTAIN, SURE
+from wavo.speech.chunking.vad import CERTAIN, PROBABLE
 
 
 def vad_frames(seconds: float) -> int:
     return round(seconds * SAMPLE_RATE / VAD_FRAME)
 
 
-CLEAR_SPEECH = vad_frames(0.6)  # this much speech is a loss if it gives no words
-_PAUSE = vad_frames(0.3)
+CLEAR_SPEECH = vad_frames(0.6)  # VAD frames; if this much speech gives no words, the decoding has failed
+_PAUSE = vad_frames(0.3)  # VAD frames of a short pause; `quietest` averages over as many on each side
 _PAUSE_WINDOW = np.hanning(2 * _PAUSE + 1)
+_QUIET_DECIBELS = 60  # in `quietest`, all that is this far below the loudest VAD frame counts as equally quiet
+_VOICE_DECIBELS = 20  # and certain speech counts as this much louder than it is
 _SHORTEST_HALF = vad_frames(1.0)
-_TRIMMED_SECONDS = 1.0
-_DITHER = 3 / 32768
+_TRIMMED_SECONDS = 1.0  # a shorter chunk may be a single word
+_DITHER = 3 / 32768  # three steps of 16-bit audio
 _DITHER_DECIBELS = 20 * math.log10(_DITHER)
 
 
@@ -33,8 +35,8 @@ class Chunk:
     offset: int  # samples before it in the recording
     samples: Floats
     voice: Floats  # the probability of speech in each VAD frame; zeros or empty if the VAD did not run
-    decibels: Floats  # of each whole VAD frame; empty in a single pass
-    speaker: str | None = None
+    decibels: Floats  # the loudness of each whole VAD frame; empty in a single pass, which cuts nothing
+    speaker: str | None = None  # its channel's number, if the channels are split
     overlap: int = 0  # VAD frames at its end with which the next chunk begins
 
     @property
@@ -65,8 +67,8 @@ class Chunk:
 
     @property
     def is_trimmed(self) -> bool:
-        """Whether the input was cropped to one word: the chunk is very short, and lacks the usual quiet margin."""
-        return self.seconds < _TRIMMED_SECONDS and (not self.voice.any() or self.voice[-_PAUSE // 2 :].max() > SURE)
+        """Whether it seems to be one word, cropped tightly: it is very short, and ends in speech or had no VAD."""
+        return self.seconds < _TRIMMED_SECONDS and (not self.voice.any() or self.voice[-_PAUSE // 2 :].max() > PROBABLE)
 
     def part(self, first: int, stop: int | None = None) -> Chunk:
         """The chunk of VAD frames [first, stop)."""
@@ -88,7 +90,7 @@ class Chunk:
     def quietest(self, first: int, stop: int) -> int:
         """The VAD frame in [first, stop) that lies deepest in a pause."""
         decibels = self.decibels[: stop + _PAUSE]
-        cost = np.maximum(decibels, decibels.max() - 60) + 20 * self.voice[: len(decibels)]
+        cost = np.maximum(decibels, decibels.max() - _QUIET_DECIBELS) + _VOICE_DECIBELS * self.voice[: len(decibels)]
         around = np.convolve(with_edges(cost, _PAUSE), _PAUSE_WINDOW, "valid")
         return first + int(around[first:stop].argmin())
 

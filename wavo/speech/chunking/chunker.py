@@ -10,9 +10,9 @@ from wavo.graph.weights import Floats
 from wavo.models.silero import VAD_FRAME
 from wavo.models.speech import SpeechModel
 from wavo.speech.chunking.chunk import Chunk, decibels_of, stretches, vad_frames
-from wavo.speech.chunking.vad import POSSIBLE, SURE, VoiceDetector
+from wavo.speech.chunking.vad import POSSIBLE, PROBABLE, VoiceDetector
 
-_SHORT_PHRASE = vad_frames(1.0)
+_SHORT_PHRASE = vad_frames(1.0)  # VAD frames; less speech than this is taken for a word or two
 _SPARE = 3  # a new buffer is this many times as long as its samples, so that they are seldom moved
 
 
@@ -20,18 +20,18 @@ _SPARE = 3  # a new buffer is this many times as long as its samples, so that th
 class Rules:
     """Where to cut. Lengths are in VAD frames."""
 
-    block: int  # scored by the VAD at once: a fixed number, so that the way the audio arrives cannot change a result
-    least_speech: int  # VAD frames above SURE; fewer are a click or a cough
+    block: int  # how many the VAD scores at once; it is fixed, so that the way audio arrives cannot change a result
+    least_speech: int  # how many must be PROBABLE speech; fewer are a click or a cough
     gap: int  # a pause that ends a chunk
-    gap_after_short: int  # the same after a word or two, which decode badly alone
+    gap_after_short: int  # the pause that ends a chunk of only a word or two, which decode badly alone
     lead: int  # kept before speech, since the VAD is late
     tail: int  # kept after speech, since the VAD misses soft endings
     rest: int  # a cut in unbroken speech leaves at least this much after it
-    earliest_cut: float  # as a share of the latest possible cut
+    earliest_cut: float  # the best cut is looked for from this share of the longest allowed chunk onwards
     overlap: int  # the next chunk begins at the best pause between `overlap` and `overlap / 2` before a cut
 
 
-# Context helps the model, so a recording keeps short pauses inside its chunks. A listener wants each phrase soon.
+# Context helps the model, so a recording keeps short pauses inside its chunks. Live, each phrase is wanted soon.
 RECORDING = Rules(
     block=256,
     least_speech=2,
@@ -74,8 +74,8 @@ class _Speech(NamedTuple):
 
     first: int
     stop: int
-    is_pausing: bool  # its tail is whole, so it will change only if the speech goes on
-    has_ended: bool
+    is_pausing: bool  # the pause after it is as long as `Rules.tail`, so it will change only if the speech goes on
+    has_ended: bool  # the pause after it is long enough to end a chunk
 
 
 class Chunker:
@@ -92,7 +92,7 @@ class Chunker:
         self._scored = self._filled = 0  # where the first two parts of the buffer end
         self._held = Chunk(offset, NO_SAMPLES, NO_SAMPLES, NO_SAMPLES)  # scored, but not yet released or dropped
         self._speech_cache: tuple[Floats, _Speech | None] = NO_SAMPLES, None  # VAD scores, and their first speech
-        self._is_ended = False
+        self._is_ended = False  # whether all the audio has been added
 
     @property
     def settled_seconds(self) -> float:
@@ -136,7 +136,7 @@ class Chunker:
                 return None
         return chunk
 
-    def release(self, chunk: Chunk) -> None:
+    def release(self, chunk: Chunk) -> None:  # drops the held audio up to the chunk's end, but for its overlap
         first = (chunk.offset - self._held.offset) // VAD_FRAME
         self._held = self._held.part(first + len(chunk.voice) - chunk.overlap)
 
@@ -161,7 +161,7 @@ class Chunker:
         rules = self._rules
         speech = self._first_speech()
         if not speech:
-            lookback = max(rules.gap_after_short, rules.lead + rules.least_speech - 1)
+            lookback = max(rules.gap_after_short, rules.lead + rules.least_speech - 1)  # may yet begin a chunk
             if len(self._held.voice) > lookback:
                 self._held = self._held.part(len(self._held.voice) - lookback)
             return None
@@ -175,9 +175,9 @@ class Chunker:
     def _cut(self, audio: Chunk, length: int) -> Chunk:
         """The first chunk of speech that is too long for one."""
         rules = self._rules
-        latest = max(min(self._longest, length - rules.rest), self._longest // 2 + 1)
+        latest = max(min(self._longest, length - rules.rest), self._longest // 2 + 1)  # the latest allowed cut
         cut = audio.quietest(int(latest * rules.earliest_cut), latest)
-        most = min(rules.overlap, cut // 4)
+        most = min(rules.overlap, cut // 4)  # the longest overlap
         overlap = cut - audio.quietest(cut - most, cut - most // 2) if most else 0
         return replace(audio.part(0, cut), overlap=overlap)
 
@@ -192,7 +192,7 @@ class Chunker:
         voice = self._held.voice
         if not self._detector:
             return _Speech(0, len(voice), is_pausing=False, has_ended=False) if len(voice) else None
-        sounds = stretches(voice > POSSIBLE)
+        sounds = stretches(voice > POSSIBLE)  # each (start, stop)
         first, voiced = None, 0
         for index, (start, stop) in enumerate(sounds):
             first = start if first is None else first
@@ -202,7 +202,7 @@ class Chunker:
             has_ended = pause >= (rules.gap_after_short if voiced < _SHORT_PHRASE else rules.gap)
             if not (has_ended or is_latest):
                 continue
-            if (voice[first:stop] > SURE).sum() >= rules.least_speech:
+            if (voice[first:stop] > PROBABLE).sum() >= rules.least_speech:
                 is_pausing = pause >= rules.tail
                 return _Speech(max(first - rules.lead, 0), stop + min(rules.tail, pause), is_pausing, has_ended)
             first, voiced = None, 0

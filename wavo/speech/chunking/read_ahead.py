@@ -18,9 +18,9 @@ from wavo.speech.recognize.recognizer import Recognizer
 
 T = TypeVar("T")
 RUNS_AHEAD = 2  # encoder runs' worth of chunks to have ready, so that the encoder never waits
-_EXIT_SECONDS = 0.2
+_EXIT_SECONDS = 0.2  # the longest wait at exit for each thread
 
-_abandoned: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_abandoned: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # threads told to stop, but not waited for
 
 
 class _Prefetch(Generic[T]):
@@ -71,7 +71,7 @@ class _Prefetch(Generic[T]):
                     self._ready.put(item)
                     on_item()
                     self._permits.get()
-        except BaseException as ending:
+        except BaseException as ending:  # StopIteration too
             self._ready.put(ending)
             on_item()
 
@@ -157,11 +157,11 @@ class ReadAhead:
     def _start_reading(self, audio: Audio) -> Reading:
         model = self._recognizer.model
         chunk_reader = ChunkReader(audio, model, self._options)
-        if isinstance(audio, Iterator) and not chunk_reader.recording.is_file:  # the caller's code stays on its thread
-            return Reading(chunk_reader, chunk_reader.cuts(), may_overlap=False)
+        if isinstance(audio, Iterator) and not chunk_reader.recording.is_file:  # it is the caller's own code
+            return Reading(chunk_reader, chunk_reader.cuts(), may_overlap=False)  # so it stays on the caller's thread
         run_samples = self._recognizer.scheduler.budget.encoder_frames * model.encoder.frame_samples
-        ahead = math.ceil(RUNS_AHEAD * run_samples / (model.longest_chunk * SAMPLE_RATE)) + 1
-        # One open file, or one pipe, may be listed twice.
+        ahead = math.ceil(RUNS_AHEAD * run_samples / (model.longest_chunk * SAMPLE_RATE)) + 1  # chunks
+        # An open file or a pipe may be listed twice, so it is read to its end before the next recording is opened.
         is_pipe = isinstance(audio, str | os.PathLike) and not os.path.isfile(audio)  # noqa: PTH113
         may_overlap = self._are_lasting and not (hasattr(audio, "read") or is_pipe)
         return Reading(chunk_reader, _Prefetch(chunk_reader.cuts(), ahead, self._wake), may_overlap)

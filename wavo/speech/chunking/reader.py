@@ -21,17 +21,17 @@ from wavo.speech.options import Options
 
 NOT_YET: Any = object()  # yielded in place of an item that is not ready
 
-_LEAD = 10 ** (9 / 10)  # 9 dB: one voice at two microphones differs by less, or always in the same way
-_FAINTEST_POWER = 1e-7
-_CERTAIN = 0.9  # a probability of speech
-_LEAST_LEAD = vad_frames(0.1)  # for which a channel must be the louder in one block, to be worth running the VAD
-_LEAST_SPEECH = vad_frames(0.25)
-_SHARED = 0.9  # of the correlation that two equal channels have
+_LEAD = 10 ** (9 / 10)  # a channel "leads" while 9 dB above all others; one voice seldom makes two lead in turn
+_FAINTEST_POWER = 1e-7  # a mean square; anything fainter counts as silence
+_SPEECH_PROBABILITY = 0.9  # above this, a VAD frame counts as speech
+_LEAST_LEAD = vad_frames(0.1)  # VAD frames of a block in which a channel must lead, to be worth running the VAD on
+_LEAST_SPEECH = vad_frames(0.25)  # VAD frames in which a channel must lead with speech, to have a voice of its own
+_SHARED = 0.9  # two channels share a sound above this correlation, where identical channels have 1
 _PROBES = 64  # samples of a VAD frame that its power is taken from
 
 
 class Cut(NamedTuple):
-    """The next chunk, or with none, only the news that cutting has moved on."""
+    """The next chunk, and how far cutting has come. If only silence was passed, there is no chunk."""
 
     chunk: Chunk | None
     seconds: float  # all before this time has now been given as chunks, or dropped
@@ -113,9 +113,9 @@ class ChunkReader:
     def _whole(self) -> Iterator[Cut]:
         limit = self._model.encoder.max_samples
         offset = 0
-        wholes: list[Floats] = []
+        wholes: list[Floats] = []  # the samples of each speaker
         for gap, mixes in self._mixes():
-            offset = offset if wholes else gap
+            offset = offset if wholes else gap  # a gap before the first audio is skipped
             stop = self._position - offset
             if stop > limit:
                 problem = f"a single pass takes at most {limit / SAMPLE_RATE:g} s; without one, any length works"
@@ -132,7 +132,7 @@ class ChunkReader:
     def _speaker(self, index: int) -> str | None:
         return str(index + 1) if self._options.split_channels else None
 
-    def _mixes(self) -> Iterator[Mixed]:
+    def _mixes(self) -> Iterator[Mixed]:  # each has the samples missing before it (its gap), and one array per speaker
         mixes = mixed(self._blocks(), self.recording.name, self._options.channel, self._options.split_channels)
         try:
             for item in mixes:
@@ -157,7 +157,7 @@ class _VoiceCheck:
     def __init__(self) -> None:
         self._detectors: dict[int, VoiceDetector] = {}
         self._own_speech: dict[int, int] = {}  # VAD frames, by channel
-        self.is_alike = True  # no channel has ever stood out
+        self.is_alike = True  # whether no channel has ever led
 
     @property
     def voices(self) -> list[int]:
@@ -169,17 +169,17 @@ class _VoiceCheck:
         channels = block.samples.shape[1]
         if channels < 2 or not count or len(self.voices) > 1:
             return
-        frames = np.arange(count * _PROBES) * (block.rate * VAD_FRAME) // (SAMPLE_RATE * _PROBES)
-        probes = np.stack([channel[frames] for channel in block.samples.T]).reshape(channels, count, _PROBES)
+        picks = np.arange(count * _PROBES) * (block.rate * VAD_FRAME) // (SAMPLE_RATE * _PROBES)
+        probes = np.stack([channel[picks] for channel in block.samples.T]).reshape(channels, count, _PROBES)
         probes -= probes.mean(axis=2, keepdims=True)
         power = np.vecdot(probes, probes) / _PROBES
-        leads = power > np.maximum(_LEAD * np.sort(power, axis=0)[-2], _FAINTEST_POWER)
+        leads = power > np.maximum(_LEAD * np.sort(power, axis=0)[-2], _FAINTEST_POWER)  # [channels, VAD frames]
         self.is_alike &= not leads.any()
         if not leads.any() or _has_centred_sound(probes, power):
             return
         for channel in map(int, np.flatnonzero(leads.sum(axis=1) >= _LEAST_LEAD)):
             if channel + 1 not in self.voices:
-                is_speech = self._speech(block, channel)[:count] > _CERTAIN
+                is_speech = self._speech(block, channel)[:count] > _SPEECH_PROBABILITY
                 self._own_speech[channel] = self._own_speech.get(channel, 0) + int((is_speech & leads[channel]).sum())
 
     def _speech(self, block: Block, channel: int) -> Floats:

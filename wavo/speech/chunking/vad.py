@@ -12,10 +12,10 @@ from wavo.graph.rows import Rows, frozen, plain, table
 from wavo.graph.weights import Floats
 from wavo.models.silero import CONTEXT, FIRST_STATE, VAD_FRAME, WINDOW, Silero, probabilities_of
 
-SURE, POSSIBLE = 0.5, 0.25  # speech begins above the first probability, and lasts while above the second
-CERTAIN = 0.95
+# Thresholds on the probability of speech. A sound must pass PROBABLE to count, and then lasts while above POSSIBLE.
+POSSIBLE, PROBABLE, CERTAIN = 0.25, 0.5, 0.95
 
-_TARGET_RMS = 0.1
+_TARGET_RMS = 0.1  # the gain brings the recent peak of the RMS to this
 _LEAST_RMS = 3e-4  # the floor of the tracked peak, which limits the gain
 # The gain of negative samples. This distortion restores the fundamental, which Silero needs and a telephone cuts off.
 _LOPSIDED = 0.55
@@ -24,12 +24,12 @@ _ONE_ROW = frozen(table(1))
 
 
 class VoiceDetector:
-    """Silero, with its input levelled by the recent peak. Otherwise it misses quiet speech that Moonshine decodes."""
+    """Silero, with its input levelled by the recent peak. Unlevelled, it misses quiet speech that models decode."""
 
     def __init__(self) -> None:
-        self._context: Floats | None = None
-        self._peak = np.full((1, 1), math.log(_LEAST_RMS), np.float32)
-        self._state = FIRST_STATE
+        self._context: Floats | None = None  # the last samples of the previous call, which Silero takes in too
+        self._peak = np.full((1, 1), math.log(_LEAST_RMS), np.float32)  # the logarithm of the recent peak RMS
+        self._state = FIRST_STATE  # of Silero's LSTM
 
     def probabilities(self, samples: Floats) -> Floats:
         """Each VAD frame's probability of speech. Only a stream's last call may end inside a VAD frame."""
@@ -69,7 +69,7 @@ class _Network:
         self._program = backend.compile(tape, outputs)
 
     def run(self, samples: Floats, peak: Floats, state: Floats) -> tuple[Floats, Floats, Floats]:
-        """Returns the VAD frames' probabilities, and the new peak and LSTM state. `samples` begin with a context."""
+        """Returns the probabilities, and the new peak and LSTM state. The first CONTEXT `samples` are earlier ones."""
         rows = samples.reshape(-1, CONTEXT)
         tables = self._silero.tables(len(samples) // VAD_FRAME)
         tables |= {self._samples.rows: plain(len(rows)), self._peak.rows: _ONE_ROW}

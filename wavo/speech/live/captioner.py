@@ -27,7 +27,7 @@ from wavo.speech.words.segments import with_capitals
 STREAM_NAME = "the stream"
 _BLOCK_SECONDS = 0.016  # mixing and resampling go by fixed blocks, so the caller's block size cannot change a result
 _PARTIAL_SECONDS = 0.38  # the least audio between two partials
-_CONTEXT_SECONDS, _LEAST_CONTEXT_SECONDS = 4.0, 1.5
+_CONTEXT_SECONDS, _LEAST_CONTEXT_SECONDS = 4.0, 1.5  # of earlier speech that is decoded with a phrase, as its context
 _ENOUGH_SECONDS = 8.0  # of a phrase and its context together; more gains no words, and delays the final
 _FORGOTTEN_AFTER = 2.0  # seconds of quiet, after which earlier speech is no context
 _OTHER_VOICE_DECIBELS = 10  # if a phrase and its context differ by more, the model skips the quieter
@@ -49,13 +49,13 @@ class Captioner:
         longest = recognizer.model.longest_chunk
         self._chunker = Chunker(live_rules(options.pause), longest, offset=round(start * SAMPLE_RATE))
         self._history = _History(recognizer.model, is_growing=bool(recognizer.growing_to))
-        self._unmixed = np.zeros((0, 1), np.float32)
+        self._unmixed = np.zeros((0, 1), np.float32)  # audio that has been added, but not yet made mono at 16 kHz
         self._draft: Sequence[int] = ()  # the last guess at the phrase in progress
-        self._last_decoded: tuple[Chunk, list[Hypothesis]] | None = None
-        self._partial_at = start
+        self._last_decoded: tuple[Chunk, list[Hypothesis]] | None = None  # a final that was decoded early, at a pause
+        self._partial_at = start  # the stream's time at the last partial
         self._is_partial_shown = False
         self._events: list[Event] = []
-        self._partial: list[Event] = []  # the newest, until it is taken or outdated
+        self._partial: list[Event] = []  # the newest partial, if any, until it is taken or outdated
         self.phrase_start: float | None = None
         self.notices = Notices()
         self.language_id = LanguageId(recognizer)
@@ -65,7 +65,7 @@ class Captioner:
         if parts := [samples for samples in (self._unmixed, *blocks) if len(samples)]:
             self._unmixed = np.concatenate(parts)
 
-    def catch_up(self, is_last: bool) -> None:
+    def catch_up(self, is_last: bool) -> None:  # makes the events of the queued audio; `is_last` ends the stream
         size = self.block_size
         while len(self._unmixed) >= (1 if is_last else size):
             self._chunker.add(self._mono.push(self._like._replace(samples=self._unmixed[:size])))
@@ -110,7 +110,7 @@ class Captioner:
         now = self._chunker.scored_seconds
         if not self._gives_partials or now - self._partial_at < _PARTIAL_SECONDS:
             return
-        if len(hypotheses) != 1:
+        if len(hypotheses) != 1:  # there is no early final, in one piece, to serve as the partial
             # An incremental encoder has encoded the context already. For any other, it is not worth the wait.
             context = self._history.context_for(phrase) if self._recognizer.growing_to else Context()
             attempt = Attempt(phrase, is_aligned=False, context=context, draft=self._draft)
@@ -156,11 +156,11 @@ class _History:
 
     def __init__(self, model: SpeechModel, is_growing: bool) -> None:
         # An incremental encoder needs a context that stays the same as the phrase grows.
-        self._least = _CONTEXT_SECONDS if is_growing else _LEAST_CONTEXT_SECONDS
+        self._least = _CONTEXT_SECONDS if is_growing else _LEAST_CONTEXT_SECONDS  # seconds of context to ask for
         self._longest = model.longest_chunk  # seconds of a phrase and its context together
         self._most_tokens = model.decoder.max_positions // 4  # the phrase needs the rest
-        self._words: collections.deque[Context] = collections.deque(maxlen=32)
-        self._end = self._level = 0.0
+        self._words: collections.deque[Context] = collections.deque(maxlen=32)  # one for each word
+        self._end = self._level = 0.0  # of the last chunk with words: in seconds, and in decibels
         self.last_word: str | None = None
 
     def add(self, hypothesis: Hypothesis) -> None:
@@ -172,7 +172,7 @@ class _History:
         if hypothesis.truncated or not words:
             return
         joints = [(before.end + after.start) / 2 - chunk.start for before, after in itertools.pairwise(words)]
-        sounds = np.split(chunk.samples.copy(), [round(joint * SAMPLE_RATE) for joint in joints])
+        sounds = np.split(chunk.samples.copy(), [round(joint * SAMPLE_RATE) for joint in joints])  # of each word
         self._words += [Context(samples, word.tokens) for samples, word in zip(sounds, words, strict=True)]
         self._end = chunk.end
         self._level = chunk.level()

@@ -47,7 +47,7 @@ def outlets_for(
     if len(set(paths)) < len(paths):
         raise UsageError("the input, the saved audio and the transcript must be different files")
     source = os.fsdecode(audio) if isinstance(audio, str | os.PathLike) else None
-    inputs: list[str | int] = [source] if source else _descriptors(audio)
+    inputs: list[str | int] = [source] if source else _descriptors(audio)  # paths or file descriptors
 
     def may_overwrite(path: str | os.PathLike[str]) -> bool:
         return overwrite and not is_among(Path(path), inputs)
@@ -132,10 +132,10 @@ class _Session:
         self._stream: Stream | None = None
         self._earlier_notices: list[Notice] = []  # of streams that have ended
         self._last_block: Block | None = None
-        self._seconds = 0.0
+        self._seconds = 0.0  # of audio so far, with its gaps
         self._has_words = False
-        self._failures: list[WavoError] = []
-        self._is_complete = False
+        self._failures: list[WavoError] = []  # raised only after the last events
+        self._is_complete = False  # whether the source has ended without a failure
 
     @property
     def notices(self) -> list[Notice]:
@@ -175,7 +175,7 @@ class _Session:
         if self._stream:
             self._save_audio(block)
             return self._save_events(self._stream.feed(block.samples), self._stream)
-        # The first block is saved only once it is accepted, so that a wrong channel displaces no file.
+        # The first block is saved only once it is accepted, so that asking for a missing channel overwrites no file.
         stream = self._open_stream(block, self._seconds + block.gap)
         events = stream.feed(block.samples)
         self._stream = stream
@@ -201,7 +201,7 @@ class _Session:
             self._outlets.transcript_file.close(self.notices, self._is_complete)
 
     @contextlib.contextmanager
-    def _deferring(self, kind: type[WavoError]) -> Iterator[None]:
+    def _deferring(self, kind: type[WavoError]) -> Iterator[None]:  # keeps an error of this kind for later
         try:
             yield
         except kind as error:

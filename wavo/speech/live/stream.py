@@ -38,13 +38,13 @@ class Stream:
         self._queued: collections.deque[Floats] = collections.deque()
         self._reader = BlockReader(STREAM_NAME)
         self._samples_fed = 0
-        self._losses: list[Notice] = []
+        self._losses: list[Notice] = []  # notices of words that may be missing
         self._language_notices: list[Notice] = []
         self._calls: collections.deque[_Call] = collections.deque()
-        self._is_behind = False  # whether there may be events to give
-        self._is_ending = self._is_finished = False
+        self._is_behind = False  # whether audio still awaits the captioner, or events await the caller
+        self._is_ending = self._is_finished = False  # `finish` has been called; it has returned
         self._thread = StepThread("wavo-stream", self._serve_call)
-        scheduler.streams.add(self)
+        scheduler.streams.add(self)  # so that other work leaves room for live requests
 
     @property
     def notices(self) -> list[Notice]:
@@ -68,16 +68,16 @@ class Stream:
         Unless the block itself is refused, an exception loses nothing: the next call gives the events.
         """
         was_behind = self._is_behind
-        self._is_behind = True
+        self._is_behind = True  # in case an exception comes before it is worked out below
         try:
             samples = self._checked(block)
         except WavoError:
             raise
-        except BaseException:  # from a signal handler, in the middle of the copy
+        except BaseException:  # such as Ctrl-C, in the middle of the copy; the block is kept all the same
             self._queued.append(self._checked(block))
             raise
         self._queued.append(samples)
-        blocks_before = self._samples_fed // self._captioner.block_size
+        blocks_before = self._samples_fed // self._captioner.block_size  # the captioner takes only whole blocks
         self._samples_fed += len(samples)
         self._is_behind = was_behind or self._samples_fed // self._captioner.block_size > blocks_before
         return self._catch_up() if self._is_behind else []

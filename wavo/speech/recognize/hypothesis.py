@@ -7,11 +7,11 @@ import numpy as np
 from wavo.languages import UNDETERMINED
 from wavo.notices import NoticeKind, Notices
 from wavo.speech.chunking.chunk import Chunk
-from wavo.speech.chunking.vad import POSSIBLE, SURE
+from wavo.speech.chunking.vad import POSSIBLE, PROBABLE
 from wavo.speech.words.timed import Span, TimedWord
 
-_LIKELY = 0.8  # a VAD probability that is enough for a trimmed word, of which the model is never sure
-_FILLER_LOGPROB = -0.5  # for unclear audio, the model may write one unlikely token, such as "You"
+_TRIMMED_WORD_VOICE = 0.8  # the VAD probability that is enough for a lone, cropped word, which the model always doubts
+_FILLER_LOGPROB = -0.5  # a lone token below this is a filler, such as "You", which a model writes for unclear audio
 _LOGPROB_WEIGHT = 0.3  # what a mean log-probability of -1 takes off the VAD probability
 
 
@@ -22,24 +22,24 @@ class Hypothesis:
     logprobs: list[float] = field(default_factory=list)
     words: list[TimedWord] = field(default_factory=list)
     truncated: bool = False  # it looped, ran out of budget or gave no words for clear speech
-    unread: list[Span] = field(default_factory=list)  # what seems to be speech between its words, but gave none
+    unread: list[Span] = field(default_factory=list)  # stretches between its words that seem speech, but gave no words
     language: str = UNDETERMINED  # of its words
-    sounds_like: str | None = None  # the chunk's language, if surely not the one that it was decoded in
+    sounds_like: str | None = None  # the language that the chunk is surely in, if it was decoded in another
 
     def checked_against_vad(self) -> "Hypothesis":
         """Returns this hypothesis, or an empty one if the model's and the VAD's confidence together are too low.
 
-        Neither alone is right about music, or about a mumble.
+        Either alone would misjudge music, or a mumble.
         """
-        voice = self.chunk.voice
-        is_clear = self.chunk.has_clear_speech
+        voice = self.chunk.voice  # each VAD frame's probability of speech
+        is_clear = self.chunk.has_clear_speech  # so much certain speech that it must give words
         is_filler = len(self.tokens) == 1 and self.logprobs[0] < _FILLER_LOGPROB and not self.chunk.is_trimmed
         if not self.tokens or (is_filler and voice.any()):  # without VAD, a filler is kept
             return Hypothesis(self.chunk, truncated=is_clear)
         voiced = voice[voice > POSSIBLE]
-        if is_clear or not len(voiced) or (self.chunk.is_trimmed and voiced.max() > _LIKELY):
+        if is_clear or not len(voiced) or (self.chunk.is_trimmed and voiced.max() > _TRIMMED_WORD_VOICE):
             return self
-        return self if voiced.mean() + _LOGPROB_WEIGHT * np.mean(self.logprobs) > SURE else Hypothesis(self.chunk)
+        return self if voiced.mean() + _LOGPROB_WEIGHT * np.mean(self.logprobs) > PROBABLE else Hypothesis(self.chunk)
 
     def note_losses(self, notices: Notices) -> None:
         if self.truncated:

@@ -10,11 +10,11 @@ from wavo.nn.sampler import LogitBias
 from wavo.speech.words.timed import TimedWord, letters_of
 from wavo.tokens.tokenizer import Tokenizer
 
-_SHORT_LIST = 100  # terms
+_SHORT_LIST = 100  # terms; with more, the boost of each term's first token is reduced
 _LONGEST_EVERYDAY_WORD = 4  # characters
 _MOST_PARTS = 12  # words that one term may have been written as
 _EDGES = re.compile(r"(\W*)(.*?)((?:['’]s)?\W*)", re.DOTALL)  # what opens a word, the word, and what closes it
-_PARTS = re.compile(r"\s*\S+")
+_PARTS = re.compile(r"\s*\S+")  # a word, with the space before it
 
 
 class KeyTerms:
@@ -26,7 +26,7 @@ class KeyTerms:
         spellings = (tokens for form in forms for tokens in _spellings(tokenizer, form, follows_space))
         self.bias = _trie(spellings, first_boost, boost)
         self._tokenizer = tokenizer
-        self._terms = {letters_of(term): term for term in reversed(terms) if _has_own_spelling(term)}
+        self._terms = {letters_of(term): term for term in reversed(terms) if _has_own_spelling(term)}  # by letters
 
     def spelt_as_typed(self, words: Sequence[TimedWord]) -> list[TimedWord]:
         """Gives each key term among the words the capitals and punctuation that it was typed with."""
@@ -56,6 +56,7 @@ class KeyTerms:
         if _is_everyday_word(self._tokenizer, written.lower()):
             return False
         parts = written.split()
+        # Punctuation between the parts shows separate words, unless it follows an initial or is in the term too.
         if any(part[-1] in ",.;:?!" and len(part) > 2 and part.lower() not in term.lower() for part in parts[:-1]):
             return False
         return set(itertools.accumulate(len(letters_of(part)) for part in parts[:-1])) <= _break_points(term)
@@ -76,6 +77,7 @@ def _forms(tokenizer: Tokenizer, term: str) -> set[str]:
 
 
 def _spellings(tokenizer: Tokenizer, form: str, follows_space: bool) -> Iterator[list[int]]:
+    """Yields the form's tokens after a space and, in a language without spaces, also with no space before it."""
     tokens = tokenizer.encode_word(form)
     yield tokens
     if not follows_space and not tokenizer.adds_space:
@@ -86,8 +88,8 @@ def _spellings(tokenizer: Tokenizer, form: str, follows_space: bool) -> Iterator
 
 def _trie(spellings: Iterable[Sequence[int]], first_boost: float, boost: float) -> LogitBias:
     """A bias that favours each token of a term more than the last. A beam that abandons a term loses what it gained."""
-    edges: dict[tuple[int, int], tuple[float, int]] = {}
-    complete = {0}
+    edges: dict[tuple[int, int], tuple[float, int]] = {}  # from (state, token) to (bias, next state); 0 is the root
+    complete = {0}  # the states at which no term is left unfinished
     for tokens in spellings:
         state = 0
         for depth, token in enumerate(tokens, 1):
@@ -95,7 +97,7 @@ def _trie(spellings: Iterable[Sequence[int]], first_boost: float, boost: float) 
                 edges[state, token] = boost * (1 + math.log(depth)) if state else first_boost, len(edges) + 1
             state = edges[state, token][1]
         complete.add(state)
-    refunds: dict[int, float] = {}
+    refunds: dict[int, float] = {}  # for each other state, the bias gained since the last complete one
     for (parent, _), (bias, state) in edges.items():  # a parent comes before its children
         if state not in complete:
             refunds[state] = refunds.get(parent, 0.0) + bias
@@ -104,9 +106,9 @@ def _trie(spellings: Iterable[Sequence[int]], first_boost: float, boost: float) 
 
 def _rewritten(words: Sequence[TimedWord], text: str) -> list[TimedWord]:
     """Replaces words with a term's text. Each new word takes the times and tokens of the old words that spell it."""
-    old_ends = list(itertools.accumulate(len(word.letters) for word in words))
+    old_ends = list(itertools.accumulate(len(word.letters) for word in words))  # counted in letters
     written = []
-    first = letters = 0
+    first = letters = 0  # the old words that are used up, and the letters that are written
     pending = ""  # parts that end inside an old word, and so become one word with the next part
     for part in _PARTS.findall(text):
         pending += part
@@ -127,16 +129,16 @@ def _joined(words: Sequence[TimedWord], text: str) -> TimedWord:
         attended=(words[0].attended[0], words[-1].attended[1]),
         tokens=[token for word in words for token in word.tokens],
         logprobs=[logprob for word in words for logprob in word.logprobs],
-        is_fixed=True,
+        is_fixed=True,  # its case must not change later
     )
 
 
-def _has_own_spelling(term: str) -> bool:
+def _has_own_spelling(term: str) -> bool:  # whether it has capitals or punctuation
     return term != term.lower() or not term.replace(" ", "").isalnum()
 
 
 def _break_points(term: str) -> set[int]:
-    """The letter counts after which a term may be split: not between a letter and a small letter, or two digits."""
+    """The letter counts after which a term may be split: not between digits, or before a small letter in a word."""
     points = set()
     for index, (before, letter) in enumerate(itertools.pairwise(term), 1):
         if not ((before.isalpha() and letter.islower()) or (before.isdigit() and letter.isdigit())):
@@ -147,7 +149,7 @@ def _break_points(term: str) -> set[int]:
 def _between_marks(opening: str, term: str, closing: str) -> str:
     """The term inside the punctuation that stood round the model's words, less any that the term has itself."""
     own_opening, _, own_closing = _split_marks(term)
-    closing = closing.removeprefix(own_closing) if not own_closing[1:2].isalpha() else closing
+    closing = closing.removeprefix(own_closing) if not own_closing[1:2].isalpha() else closing  # but not its 's
     return opening.removesuffix(own_opening) + term + (closing.removeprefix(".") if term[-1] in ".!?" else closing)
 
 

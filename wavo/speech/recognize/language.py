@@ -10,7 +10,7 @@ from wavo.languages import AUTO, NAMES, UNDETERMINED
 from wavo.models.silero import VAD_FRAME
 from wavo.notices import Notice, NoticeKind
 from wavo.speech.chunking.chunk import Chunk, vad_frames
-from wavo.speech.chunking.vad import SURE
+from wavo.speech.chunking.vad import PROBABLE
 from wavo.speech.recognize.hypothesis import Hypothesis
 from wavo.speech.recognize.recognizer import (
     Attempt,
@@ -23,19 +23,19 @@ from wavo.speech.recognize.recognizer import (
 )
 from wavo.speech.words.timed import Span
 
-_DECISIVE_SECONDS = 2.0  # of certain speech; a greeting or a jingle must not decide for all that follows
-_CERTAIN = 0.9  # probability
-# Of a window with two languages, Whisper names either, or a third, and is sure. So a long chunk's opening decides.
-_OPENING = vad_frames(8.0)
-_LONG_SPEECH = vad_frames(11.0)
+_DECISIVE_SECONDS = 2.0  # the lead, in sure speech, that settles the language; a greeting or a jingle must not do so
+_SURE_PROBABILITY = 0.9  # of a language, above which a chunk is surely in it
+# Given a chunk with two languages, Whisper confidently names either, or a third. So only a long chunk's opening votes.
+_OPENING = vad_frames(8.0)  # VAD frames of speech
+_LONG_SPEECH = vad_frames(11.0)  # a chunk with more VAD frames of speech is long
 
-# Negative log-likelihoods (NLL), in nats. A drift is for each token, and a threshold for the sum above the drift.
-_LEAST_TOKENS = 12
-_WHOLE_DRIFT = 1 / 3  # hard speech in the right language stays under it
+# Speech is suspect if its negative log-likelihood (NLL, in nats) exceeds a drift for each token, plus a threshold.
+_LEAST_TOKENS = 12  # needed to judge a whole recording
+_WHOLE_DRIFT = 1 / 3  # for a whole recording; hard speech in the right language stays under it
 _WHOLE_THRESHOLD = 3.0  # allows for a name or two
-_PART_DRIFT = 0.45  # any long recording has hard stretches, so more is asked of a part
+_PART_DRIFT = 0.45  # for a part of one; it is higher, since any long recording has hard stretches
 _PART_THRESHOLD = 12.0
-_CONFIDENT_NLL = 0.2  # for each token of a chunk
+_CONFIDENT_NLL = 0.2  # a chunk with less than this for each token is confident
 _CONFIDENT_SHARE = 0.25  # with this share of tokens in confident chunks, not all speech is in another language
 
 
@@ -44,7 +44,7 @@ class _Vote(NamedTuple):
 
     language: str
     probability: float
-    seconds: float
+    seconds: float  # of that speech
 
 
 class LanguageId:
@@ -54,9 +54,9 @@ class LanguageId:
         self._recognizer = recognizer
         self._given = recognizer.decoding.language
         self._votes: dict[tuple[int, str | None], _Vote] = {}  # by offset and speaker, so a growing phrase counts once
-        self._others: dict[str, Span] = {}  # from each other language's first speech to its last
+        self._others: dict[str, Span] = {}  # for each other language that was heard, from its first speech to its last
         self._mismatch = LanguageMismatch(self.language)
-        self.is_awaited = False  # until the latest chunk's vote is in, the next chunk cannot be planned
+        self.is_awaited = False  # whether the latest chunk's vote is still to come; the next chunk must wait for it
 
     @property
     def language(self) -> str:
@@ -73,10 +73,10 @@ class LanguageId:
         If `is_checked`, a chunk that is surely in another language has that as its hypotheses' `sounds_like`.
         """
         sounds_like = None
-        is_open = self._is_open(attempt.chunk)
-        if self._recognizer.model.detector and (is_open or is_checked):
+        is_undecided = self._is_undecided(attempt.chunk)
+        if self._recognizer.model.detector and (is_undecided or is_checked):
             attempt = attempt._replace(encoder_cache=attempt.encoder_cache or EncoderCache())
-            vote = yield from self._identify(attempt, is_open)
+            vote = yield from self._identify(attempt, is_undecided)
             if is_checked and vote and _is_certain(vote) and vote.language != self.language:
                 sounds_like = vote.language
         written = self.written
@@ -94,20 +94,20 @@ class LanguageId:
     def notices(self) -> list[Notice]:
         return self._mismatch.notices() + [self._notice(other, *span) for other, span in self._others.items()]
 
-    def _is_open(self, chunk: Chunk) -> bool:
+    def _is_undecided(self, chunk: Chunk) -> bool:
         """Whether the language is still undecided, without this chunk's own vote."""
         _, lead = _leader(vote for key, vote in self._votes.items() if key != (chunk.offset, chunk.speaker))
         return not self._given and lead < _DECISIVE_SECONDS
 
-    def _identify(self, attempt: Attempt, is_open: bool) -> Steps[_Vote | None]:
+    def _identify(self, attempt: Attempt, is_undecided: bool) -> Steps[_Vote | None]:
         """Returns the whole chunk's vote. While the language is undecided, also counts its opening's vote."""
         chunk = attempt.chunk
         queries = [LanguageQuery(chunk, attempt.context, attempt.encoder_cache)]  # it shares the decoding's encoder run
-        if is_open:
+        if is_undecided:
             self.is_awaited = True
             queries = [*map(LanguageQuery, _opening(chunk)), *queries]
         answers = yield from detect_language(queries)
-        if is_open:
+        if is_undecided:
             if vote := _vote_of(queries[0].chunk, answers[0]):
                 self._votes[chunk.offset, chunk.speaker] = vote
             self.is_awaited = False
@@ -125,7 +125,7 @@ class LanguageMismatch:
     """Finds speech in another language than a monolingual model's, by its tokens' negative log-likelihood.
 
     The model then writes fluent text that nobody said, and only its low confidence shows it. The whole recording is
-    judged by its mean, and its parts by a CUSUM that is clipped to the threshold.
+    judged by its mean, and its parts by a CUSUM: a running sum of the NLL above the drift, from 0 to the threshold.
     """
 
     def __init__(self, language: str) -> None:
@@ -181,7 +181,7 @@ def _language_notice(message: str, start: float, end: float, remedy: str) -> Not
 
 def _opening(chunk: Chunk) -> list[Chunk]:
     """The first seconds of a long chunk's speech; nothing of a short chunk."""
-    speech = (chunk.voice > SURE).nonzero()[0]
+    speech = (chunk.voice > PROBABLE).nonzero()[0]
     return [chunk.part(0, int(speech[_OPENING]))] if len(speech) > _LONG_SPEECH else []
 
 
@@ -189,16 +189,16 @@ def _vote_of(chunk: Chunk, probabilities: dict[str, float]) -> _Vote | None:
     if not probabilities:
         return None
     language = max(probabilities, key=probabilities.__getitem__)
-    speech_seconds = int((chunk.voice > SURE).sum()) * VAD_FRAME / SAMPLE_RATE
+    speech_seconds = int((chunk.voice > PROBABLE).sum()) * VAD_FRAME / SAMPLE_RATE
     return _Vote(language, probabilities[language], speech_seconds or chunk.seconds)
 
 
 def _is_certain(vote: _Vote) -> bool:
-    return vote.seconds >= _DECISIVE_SECONDS and vote.probability > _CERTAIN
+    return vote.seconds >= _DECISIVE_SECONDS and vote.probability > _SURE_PROBABILITY
 
 
 def _leader(votes: Iterable[_Vote]) -> tuple[str, float]:
-    """The language with the most evidence, and by how many seconds of certain speech it leads."""
+    """The language with the most evidence, and its lead: in seconds of speech, weighted by their certainty."""
     evidence = collections.defaultdict[str, float](float)
     for vote in votes:
         evidence[vote.language] += vote.seconds * vote.probability**2

@@ -8,10 +8,10 @@ from wavo.speech.recognize import skipped_speech
 from wavo.speech.recognize.hypothesis import Hypothesis
 from wavo.speech.recognize.recognizer import Attempt, Plan, Recognizer, Steps, decode
 
-_LEAST_WORDS = 8  # fewer may well need no punctuation
+_LEAST_WORDS = 8  # text with fewer words may well need no punctuation
 _MARKS = ",.?"
-_MARK_BONUSES = 2.0, 4.0  # tried in turn
-_LEAST_KEPT = 0.9  # share of the words that must survive, lest an early full stop cost words
+_MARK_BONUSES = 2.0, 4.0  # added to a beam's log-probability for its first mark; tried in turn
+_LEAST_KEPT = 0.9  # the share of the words that a new decoding must keep, since an early full stop may end it
 
 
 def decode_once(attempt: Attempt) -> Plan:
@@ -21,7 +21,7 @@ def decode_once(attempt: Attempt) -> Plan:
 
 def from_checkpoint(hypotheses: list[Hypothesis]) -> Plan:
     """Returns saved hypotheses, without asking the model anything."""
-    yield from decode([])
+    yield from decode([])  # a plan must yield at least once
     return hypotheses
 
 
@@ -57,7 +57,7 @@ def _decode_and_retry(recognizer: Recognizer, attempts: Sequence[Attempt]) -> Pl
 
 
 def _retry_if_failed(recognizer: Recognizer, attempt: Attempt, first: Hypothesis) -> Plan:
-    """Returns the first hypothesis, or else what the fallback for its kind of failure gives."""
+    """Returns `first` if it is good, and otherwise what the fallback for its kind of failure gives."""
     chunk = attempt.chunk
     hypothesis = first.checked_against_vad()
     if attempt.context.tokens and (first.truncated or not first.words):  # the context may have misled it
@@ -75,7 +75,7 @@ def _retry_if_failed(recognizer: Recognizer, attempt: Attempt, first: Hypothesis
 def _with_punctuation(recognizer: Recognizer, attempt: Attempt, hypothesis: Hypothesis) -> Steps[Hypothesis]:
     """Decodes English that has no punctuation again, with a bonus for a first mark. The model then writes the rest.
 
-    Base writes one clip in 15 without any. Other languages have other marks, and are left as they are.
+    Moonshine base writes one clip in 15 with no marks. Other languages have other marks, and are left as they are.
     """
     is_english = recognizer.decoding.written(attempt.language) == "en"
     if not is_english or hypothesis.truncated or len(hypothesis.words) < _LEAST_WORDS or _has_mark(hypothesis):

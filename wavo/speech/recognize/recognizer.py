@@ -28,14 +28,14 @@ from wavo.speech.words.timed import Span, timed_words
 from wavo.tokens.tokenizer import Tokenizer
 
 _OVERRUN_SECONDS = 2.0  # by which a phrase, with its padding, may pass the longest chunk before it is cut
-_ENCODER_SHARE = 0.6  # of the time that a chunk takes
-# People say "no, no, no" and "0 0 0 0", but seldom 24 tokens of it. When they do, the chunk is split and retried,
-# and the repeats survive in its parts.
+_ENCODER_SHARE = 0.6  # of the time that a chunk takes; for reporting progress
+# When repeated tokens count as a loop: after each token, and at the token limit. People say "no, no, no", but seldom
+# for 24 tokens. When they do, the chunk is split and retried, and the repeats survive in its parts.
 STOP_RULES = StopRules(
     each_token=LoopRule(longest_block=64, least_copies=3, least_tokens=24, most_tokens=24),
     last_token=LoopRule(longest_block=96, least_copies=2, least_tokens=6, most_tokens=6),
 )
-# The same as in transcribe.cpp.
+# A single pass, which runs the bare model, has the same rules as transcribe.cpp.
 SINGLE_PASS_STOP_RULES = StopRules(
     each_token=LoopRule(longest_block=128, least_copies=4, usual_copies=8, least_tokens=64, most_tokens=192),
     last_token=LoopRule(longest_block=256, least_copies=3, usual_copies=3, least_tokens=32, most_tokens=768),
@@ -53,7 +53,7 @@ class Context(NamedTuple):
 class EncoderCache:
     """While it lives, the scheduler keeps the encoded audio, so that attempts which share it need one encoder run."""
 
-    prepared: Prepared | None = None
+    prepared: Prepared | None = None  # the very samples that were encoded
 
 
 class Attempt(NamedTuple):
@@ -63,11 +63,11 @@ class Attempt(NamedTuple):
     language: str = UNDETERMINED  # the spoken one
     retry: int = 0  # how many attempts have failed before this one
     is_single_pass: bool = False  # the bare model, on the samples as they are
-    is_aligned: bool = True  # False is for haste: no word times, and greedy decoding
+    is_aligned: bool = True  # whether to find word times; without them, decoding is greedy too, for speed
     context: Context = Context()
-    draft: Sequence[int] = ()
-    bonus: Bonus = Bonus()
-    min_tokens: int = 0
+    draft: Sequence[int] = ()  # a guess at the tokens, which only speeds decoding up
+    bonus: Bonus = Bonus()  # a score for the first use of certain tokens, such as punctuation
+    min_tokens: int = 0  # before the model may end
     encoder_cache: EncoderCache | None = None
 
 
@@ -123,11 +123,11 @@ class Recognizer:
         longest = self.model.longest_chunk + _OVERRUN_SECONDS
         return encoder.frames(int(longest * SAMPLE_RATE)) if self.is_live and encoder.is_incremental else 0
 
-    def terms(self, spoken: str) -> KeyTerms | None:
+    def terms(self, spoken: str) -> KeyTerms | None:  # the key terms, as spelt in the text of this spoken language
         return self.key_terms(marks_words(self.decoding.written(spoken)))
 
     def ask(self, question: Question, backlog: int) -> Asked:
-        """Submits the question's request, unless its chunk is too short or silent."""
+        """Submits the question's request, unless its chunk is too short or silent. A `backlog` delays its turn."""
         model = self.model
         attempt = question if isinstance(question, Attempt) else Attempt(**question._asdict())
         chunk = attempt.chunk
@@ -140,7 +140,7 @@ class Recognizer:
             audio=prepared.samples,
             is_live=self.is_live,
             backlog=backlog,
-            owner=self if self.growing_to else attempt.encoder_cache,
+            owner=self if self.growing_to else attempt.encoder_cache,  # whose encoded audio it may reuse
             growing_to=self.growing_to,
         )
         state = self.scheduler.submit(request, self.wakeups)
@@ -167,7 +167,7 @@ class Recognizer:
         model = self.model
         length = len(attempt.chunk.samples)
         context_tokens = attempt.context.tokens
-        prompt_tokens = () if attempt.retry else self.prompt_tokens  # it may be what led the model astray
+        prompt_tokens = () if attempt.retry else self.prompt_tokens  # the caller's prompt may have misled the model
         prompt = *model.prompt(attempt.language, self.decoding.translates, prompt_tokens), *context_tokens
         if attempt.is_single_pass:
             budget = model.single_pass_budget(length)
@@ -184,7 +184,7 @@ class Recognizer:
             output="tokens and frames" if attempt.is_aligned else "tokens",
             sampling=SamplingParams(bias=bias),
             draft=attempt.draft[:budget],
-            beams=beams if beams > 1 or attempt.bonus.score or attempt.min_tokens else 0,
+            beams=beams if beams > 1 or attempt.bonus.score or attempt.min_tokens else 0,  # 0: no search
             bonus=attempt.bonus,
             min_tokens=attempt.min_tokens,
             max_tokens=budget,
@@ -204,7 +204,7 @@ class Recognizer:
     def _languages(self, candidates: Decoded) -> dict[str, float]:
         assert self.model.detector
         languages = {token: language for language, token in self.model.detector.tokens.items()}
-        tokens = candidates.tokens[: len(languages)].tolist()
+        tokens = candidates.tokens[: len(languages)].tolist()  # the detector's bias ranks language tokens first
         scores = candidates.logprobs[: len(languages)]
         probabilities = np.exp(scores - np.logaddexp.reduce(scores)).tolist()
         return {languages[token]: probability for token, probability in zip(tokens, probabilities, strict=True)}

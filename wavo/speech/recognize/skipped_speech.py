@@ -10,18 +10,18 @@ from wavo.audio.samples import SAMPLE_RATE
 from wavo.models.silero import VAD_FRAME
 from wavo.output.breaks import mark_strength
 from wavo.speech.chunking.chunk import CLEAR_SPEECH, Chunk, level_of, vad_frames
-from wavo.speech.chunking.vad import CERTAIN, POSSIBLE, SURE, voice_in
+from wavo.speech.chunking.vad import CERTAIN, POSSIBLE, PROBABLE, voice_in
 from wavo.speech.recognize.hypothesis import Hypothesis
 from wavo.speech.words.timed import TimedWord, in_sequence, mean_logprob
 
-_EDGE = vad_frames(0.25)  # how far the words on either side may reach into a gap
-_MARGIN = vad_frames(0.4)
-_QUIETER_DECIBELS = 10
+_EDGE = vad_frames(0.25)  # VAD frames by which the words on either side may reach into a gap
+_MARGIN = vad_frames(0.4)  # VAD frames kept on each side of the speech that is found
+_QUIETER_DECIBELS = 10  # speech that is further below the decoded words counts as quiet
 _FAINTEST_DECIBELS = 40  # anything further below the words is an echo, or in another room
-_LEAST_QUIET_SPEECH = vad_frames(0.25)
-_LEAST_LOUD_SPEECH = vad_frames(1.0)  # less is a hesitation, or a word whose time is wrong
-_LEAST_UNTRANSLATED = vad_frames(2.5)  # the words of a translation keep only loosely to the sounds
-_LEAST_LOGPROB = -1.0
+_LEAST_QUIET_SPEECH = vad_frames(0.25)  # VAD frames of quiet speech in a gap that are worth decoding
+_LEAST_LOUD_SPEECH = vad_frames(1.0)  # the same for other speech; less is a hesitation, or a word whose time is wrong
+_LEAST_UNTRANSLATED = vad_frames(2.5)  # the same in a translation, whose words keep only loosely to the sounds
+_LEAST_LOGPROB = -1.0  # the mean for each token, above which found words are credible
 _STRAY_LEAD = 1.0  # seconds; a word that starts this long before the next may be misplaced
 _STRAY_SECONDS = 0.1  # the length that such a word is given, just before the next
 
@@ -40,7 +40,7 @@ def with_word_starts_fixed(hypothesis: Hypothesis) -> Hypothesis:
         is_early = following.start - word.start > _STRAY_LEAD and not mark_strength(word.text)
         if is_early and is_quiet(index) and not is_quiet(index + 1) and not (index and is_quiet(index - 1)):
             between = chunk.part(_vad_frame(chunk, word.start), _vad_frame(chunk, following.start))
-            if (voice_in(between.samples) > SURE).sum() >= CLEAR_SPEECH:
+            if (voice_in(between.samples) > PROBABLE).sum() >= CLEAR_SPEECH:
                 start, end = following.start - _STRAY_SECONDS, following.start
                 words[index] = replace(word, start=start, end=end, attended=(start, end))
     return replace(hypothesis, words=words)
@@ -55,7 +55,7 @@ def find_skipped_speech(hypothesis: Hypothesis, is_translated: bool) -> Iterator
     decibels = chunk.decibels
     times = np.array([(word.start, word.end, *word.attended) for word in words])
     bounds = np.maximum(np.round((times - chunk.start) * SAMPLE_RATE / VAD_FRAME), 0).astype(int).tolist()
-    is_attended, is_spoken = np.zeros((2, len(chunk.voice)), bool)
+    is_attended, is_spoken = np.zeros((2, len(chunk.voice)), bool)  # by VAD frame: in a word's attention; in a word
     for first, last, first_attended, stop_attended in bounds:
         is_attended[first_attended:stop_attended] = True
         is_spoken[first : last + 1] = True
@@ -72,11 +72,11 @@ def find_skipped_speech(hypothesis: Hypothesis, is_translated: bool) -> Iterator
             stop -= int(decibels[first:stop][::-1][:_EDGE].argmin())
         quieter = level_of(spoken) - level_of(decibels[first:stop])
         is_quiet = quieter > _QUIETER_DECIBELS
-        if quieter > _FAINTEST_DECIBELS or (is_quiet and chunk.speaker):  # the latter is another channel's voice
+        if quieter > _FAINTEST_DECIBELS or (is_quiet and chunk.speaker):  # if split, it is another channel's voice
             continue
         gap = chunk.part(first, stop)
         voice = voice_in(gap.samples)
-        threshold, least = (SURE, _LEAST_QUIET_SPEECH) if is_quiet else (CERTAIN, _LEAST_LOUD_SPEECH)
+        threshold, least = (PROBABLE, _LEAST_QUIET_SPEECH) if is_quiet else (CERTAIN, _LEAST_LOUD_SPEECH)
         if ((voice > threshold) & ~is_attended[first:stop]).sum() >= (_LEAST_UNTRANSLATED if is_translated else least):
             voiced = np.flatnonzero(voice > POSSIBLE).tolist()
             yield replace(gap, voice=voice).part(max(voiced[0] - _MARGIN, 0), voiced[-1] + _MARGIN)
@@ -87,7 +87,7 @@ def merged(hypothesis: Hypothesis, stretch: Chunk, parts: Sequence[Hypothesis]) 
     credible = [part for part in parts if part.words and mean_logprob(part.words) > _LEAST_LOGPROB]
     failed = [part.chunk for part in parts if part.truncated or not any(part is other for other in credible)]
     unread = [(chunk.start, chunk.end) for chunk in failed if chunk.has_clear_speech]
-    before = [word for word in hypothesis.words if word.start + word.end < stretch.start + stretch.end]
+    before = [word for word in hypothesis.words if word.start + word.end < stretch.start + stretch.end]  # by middles
     after = hypothesis.words[len(before) :]
     found = _without_repeats(before, [word for part in credible for word in part.words], after)
     words = in_sequence([*before, *found, *after])

@@ -18,8 +18,8 @@ class _Channel:
     """Takes one channel's words through stitching and annotation, and into sentences."""
 
     def __init__(self) -> None:
-        self._words: list[TimedWord] = []  # of sentences that the next chunk may change
-        self._decoded_until = 0.0
+        self._words: list[TimedWord] = []  # held back, since the next chunk may change their sentences
+        self._decoded_until = 0.0  # the latest end of any chunk so far, in seconds
         self._last_word: TimedWord | None = None  # of the segments that have been returned
 
     @property
@@ -37,14 +37,14 @@ class _Channel:
             before = self.finish()
             start = min(max(chunk.start, self._last_word.end if self._last_word else 0.0), chunk.own_end)
             return [*before, replace(segments.whole(hypothesis), start=start, end=chunk.own_end)]
-        is_continued = chunk.overlap or chunk.end < self._decoded_until
+        is_continued = chunk.overlap or chunk.end < self._decoded_until  # whether another chunk covers its end
         return self._take_sentences(chunk.own_end if is_continued else math.inf)
 
     def finish(self) -> list[Segment]:
         return self._take_sentences(math.inf)
 
     def _take_sentences(self, until: float) -> list[Segment]:
-        """Removes and returns the sentences before the last that begins by this time."""
+        """Removes and returns the sentences that begin before `until`, less the last of them; at infinity, all."""
         last = self._last_word
         words = in_sequence([last, *self._words])[1:] if last else self._words  # none may begin before `last` ends
         words = segments.with_capitals(words, last.text if last else None)
@@ -63,7 +63,7 @@ class Assembly:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._channels: dict[str | None, _Channel] = {}
-        self._held: list[Segment] = []  # until no other speaker can have begun before them
+        self._held: list[Segment] = []  # they wait until no other channel can still give an earlier one
         self.speakers: set[str | None] = set()  # of the segments that have been yielded
 
     def add(self, hypothesis: Hypothesis, notices: Notices) -> None:

@@ -9,9 +9,9 @@ from wavo.output.segment import Segment
 from wavo.speech.recognize.hypothesis import Hypothesis
 from wavo.speech.words.timed import TimedWord, mean_logprob, text_of
 
-_PAUSE_SECONDS = 1.0  # ends a segment, whatever the punctuation
-_LONGEST_SECONDS = 12.0
-_FIRST_LETTER = re.compile(r"(\W*)([^\W\d_])(.*)", re.DOTALL)
+_PAUSE_SECONDS = 1.0  # a pause this long ends a segment, whatever the punctuation
+_LONGEST_SECONDS = 12.0  # a longer sentence is split
+_FIRST_LETTER = re.compile(r"(\W*)([^\W\d_])(.*)", re.DOTALL)  # opening marks, the first letter, and the rest
 
 
 def whole(hypothesis: Hypothesis) -> Segment:
@@ -57,7 +57,7 @@ def sentences(words: Sequence[TimedWord]) -> Iterator[Sequence[TimedWord]]:
 
 def _is_break(word: TimedWord, following: TimedWord) -> bool:
     """Whether a segment ends here. A small letter shows that the sentence goes on, as in '"Why?" he asked.'"""
-    goes_on = following.text.strip()[0].islower() and not following.is_fixed
+    goes_on = following.text.strip()[0].islower() and not following.is_fixed  # a key term's case says nothing
     is_pause = following.start - word.end >= _PAUSE_SECONDS
     is_relabelled = (word.language, word.speaker) != (following.language, following.speaker)
     return is_pause or is_relabelled or word.precedes_loss or (ends_sentence(word.text) and not goes_on)
@@ -71,7 +71,7 @@ def _phrases(words: Sequence[TimedWord]) -> Iterator[Sequence[TimedWord]]:
         return
     public = [timed.word for timed in words]
 
-    def merit(at: int) -> float:
+    def merit(at: int) -> float:  # a break's strength (about 1 at a comma), less up to 2 for being off centre
         return break_strength(public[at - 1], public[at], words[at].language) - 4 * abs(at / count - 0.5)
 
     cut = max(range(1, count), key=merit)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from wavo.speech.words.timed import TimedWord
 
 _SAME_WORD_SECONDS = 0.35  # by which two chunks may differ on the middle of one word
-_CLOSING = re.compile(r"\W*$")
+_CLOSING = re.compile(r"\W*$")  # the punctuation at a word's end
 
 
 def stitch(old: Sequence[TimedWord], new: Sequence[TimedWord], start: float, end: float) -> list[TimedWord]:
@@ -19,7 +19,7 @@ def stitch(old: Sequence[TimedWord], new: Sequence[TimedWord], start: float, end
     if not (old and new and start < end):
         return [*old, *new]
     centre = (start + end) / 2
-    # Few words of either lie in the overlap.
+    # For speed, only the few words in or near the overlap are compared.
     old_middles, new_middles = list(map(_middle, old)), list(map(_middle, new))
     earliest = min(new_middles) - _SAME_WORD_SECONDS
     latest = max(old_middles) + _SAME_WORD_SECONDS
@@ -31,10 +31,10 @@ def stitch(old: Sequence[TimedWord], new: Sequence[TimedWord], start: float, end
         for new_index, new_time in new_near
         if abs(old_time - new_time) < _SAME_WORD_SECONDS and old[old_index].letters == new[new_index].letters
     ]
-    if matches:
+    if matches:  # the best is near the centre of the overlap, and has much the same time in both chunks
         _, old_index, new_index = min(matches)
         return [*old[:old_index], _merged(old[old_index], new[new_index]), *new[new_index + 1 :]]
-    handover = min(max(centre, new[0].start), old[-1].end)  # where only one has words, they are kept
+    handover = min(max(centre, new[0].start), old[-1].end)  # the centre, unless only one chunk has words there
     kept = [word for word in old if _middle(word) < handover]
     return [*kept, *(word for word in new if not kept or _middle(word) >= min(handover, kept[-1].end))]
 

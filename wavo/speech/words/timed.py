@@ -13,17 +13,17 @@ from wavo.languages import UNDETERMINED
 from wavo.models.silero import VAD_FRAME
 from wavo.output.segment import Word
 from wavo.speech.chunking.chunk import Chunk, stretches, with_edges
-from wavo.speech.chunking.vad import POSSIBLE, SURE
+from wavo.speech.chunking.vad import POSSIBLE, PROBABLE
 from wavo.tokens.tokenizer import Tokenizer
 from wavo.tokens.words import split_words
 
 Span = tuple[float, float]  # start and end, in seconds
 
 _TICK = 0.01  # seconds: the resolution of word times
-_PAUSE_TICKS = 15  # longer than the closure of a stop consonant
-_LEAST_TICKS = 2  # for each word
+_PAUSE_TICKS = 15  # the shortest pause, which is longer than the closure of a stop consonant
+_LEAST_TICKS = 2  # the shortest word
 _TICKS_AT_ONCE = 400  # few enough to stay in the processor's cache
-_DETECTOR_DELAY_TICKS = 25  # the VAD's, at its worst
+_DETECTOR_DELAY_TICKS = 25  # the most by which the VAD is late to notice speech
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ class TimedWord:
     logprobs: list[float]
     no_speech_probability: float
     is_fixed: bool = False  # spelt as a key term was typed
-    precedes_loss: bool = False  # the last of a hypothesis that was truncated
+    precedes_loss: bool = False  # words are missing after it, since it ends a hypothesis that was truncated
     # `annotate` sets these two.
     language: str = UNDETERMINED
     speaker: str | None = None
@@ -58,7 +58,7 @@ def timed_words(
 ) -> list[TimedWord]:
     """Groups tokens into words. `spans` are the tokens' times in the chunk; with none, each word spans the chunk."""
     spellings = split_words(tokenizer, tokens, language)
-    if spans:
+    if spans:  # a word's span leaves out its closing punctuation, whose tokens begin at `silent`
         attended = [(spans[spelling.first][0], spans[spelling.silent - 1][1]) for spelling in spellings]
         trimmed = _trim_to_sound(attended, chunk)
     else:
@@ -108,11 +108,11 @@ def _trim_to_sound(spans: Sequence[Span], chunk: Chunk) -> list[Span]:
     pauses = _pauses(chunk)
     sounds = stretches(~pauses)
     trimmed = []
-    earliest = 0
+    earliest = 0  # the tick at which the word before ended
     length = len(pauses)
     sound_starts, sound_ends = [low for low, _ in sounds], [high for _, high in sounds]
     for index, (start, end) in enumerate(spans):
-        latest = max(length - (len(spans) - index) * _LEAST_TICKS, 0)
+        latest = max(length - (len(spans) - index) * _LEAST_TICKS, 0)  # leaves room for the words to come
         first = min(max(round(start / _TICK), earliest), latest)
         stop = min(max(round(end / _TICK), first + _LEAST_TICKS), latest + _LEAST_TICKS)
         if overlapping := sounds[bisect.bisect_right(sound_ends, first) : bisect.bisect_left(sound_starts, stop)]:
@@ -139,13 +139,14 @@ def _pauses(chunk: Chunk) -> NDArray[np.bool_]:
     decibels = 10 * np.log10(power + 1e-20)
     pauses = np.zeros(len(ticks), bool)
     if len(ticks):
-        floor, loud = np.sort(decibels)[[len(ticks) // 20, len(ticks) * 9 // 10]]
-        floor = max(floor, loud - 45)
-        is_quiet = np.convolve(with_edges(decibels, 1), np.ones(3) / 3, "valid") < floor + 0.4 * (loud - floor)
+        floor, loud = np.sort(decibels)[[len(ticks) // 20, len(ticks) * 9 // 10]]  # the 5th and 90th percentiles
+        floor = max(floor, loud - 45)  # at most 45 dB down, lest digital silence set it
+        smoothed = np.convolve(with_edges(decibels, 1), np.ones(3) / 3, "valid")
+        is_quiet = smoothed < floor + 0.4 * (loud - floor)  # in the lowest 40% of the range
         if chunk.voice.any():  # the VAD tells a loud breath from a word, about one VAD frame late
             voice = np.interp(np.arange(len(ticks)) * size / VAD_FRAME + 1, np.arange(len(chunk.voice)), chunk.voice)
-            is_quiet |= (voice < SURE) & (decibels < loud - 10)
-            is_quiet[: max(int((voice > POSSIBLE).argmax()) - _DETECTOR_DELAY_TICKS, 0)] = True
+            is_quiet |= (voice < PROBABLE) & (decibels < loud - 10)  # a breath: no voice, and 10 dB below the vowels
+            is_quiet[: max(int((voice > POSSIBLE).argmax()) - _DETECTOR_DELAY_TICKS, 0)] = True  # before speech
         for first, stop in stretches(is_quiet):
             pauses[first:stop] = stop - first >= _PAUSE_TICKS or first == 0 or stop == len(ticks)
     return pauses

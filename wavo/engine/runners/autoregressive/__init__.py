@@ -16,7 +16,7 @@ from wavo.graph.backend import Backend, RunInterrupted
 from wavo.nn.decoder import Decoder, DecoderState
 from wavo.nn.encoder import Encoder
 
-MAX_SEQUENCES = 128  # that are live, and as many again that are not
+MAX_SEQUENCES = 128  # may run at once: this many live ones, and as many others
 _WORTHWHILE_SEQUENCES = 12  # with fewer, decoding waits for more to be encoded
 _STREAM_RUN_DIVISOR = 4  # while a stream is open, a decoder run is this many times shorter
 
@@ -37,15 +37,15 @@ class AutoregressiveRunner:
     def __init__(self, network: Network, backend: Backend, streams: Sized = ()) -> None:
         self._network = network
         self._backend = backend
-        self._streams = streams
+        self._streams = streams  # the open streams; only their number matters
         self._decoder = DecoderState(network.decoder, backend, network.end_tokens)
         self._encoder = network.encoder and EncoderState(network.encoder, self._decoder)
         self._pools = SlotPools(self._decoder)
-        self._encoding: Encoding | None = None  # of requests that are not live
+        self._encoding: Encoding | None = None  # the one under way for requests that are not live, over many steps
         self._next_live_encoding = 0.0  # a clock time; until then, live requests that are encoded already go first
-        self._submitted: list[tuple[Batch, Run]] = []
+        self._submitted: list[tuple[Batch, Run]] = []  # decoder runs whose results are still to be collected
         self.running = self._pools.running
-        self.in_run: Collection[RequestState] = ()
+        self.in_run: Collection[RequestState] = ()  # the requests being worked on, which are the suspects if it fails
 
     def has_room(self, state: RequestState) -> bool:
         """Whether a request fits. Audio is admitted one encoder run at a time, so a newcomer waits behind little."""
@@ -76,7 +76,7 @@ class AutoregressiveRunner:
         """Encodes and decodes for one step. Live requests are encoded only in a live turn, but decoded in any."""
         live = [state for state in self.running if state.request.is_live]
         others = [state for state in self.running if not state.request.is_live]
-        is_gathering = False
+        is_gathering = False  # whether to put off decoding until more requests are encoded
         if is_live_turn:
             self._encode_live(live)
         elif encoding := self._encoding or self._next_encoding(others):
@@ -101,14 +101,14 @@ class AutoregressiveRunner:
         ready = [state for state in undecoded if not self.running[state].uncached]
         for output, submit in (("candidates", runs.candidates), ("logits", runs.logits)):
             self._submit(submit, [state for state in ready if state.request.output == output])
-        ready = [state for state in ready if state.request.max_tokens]
-        self._submit(self._choose, [state for state in ready if not state.request.beams])
+        ready = [state for state in ready if state.request.max_tokens]  # those that ask for tokens
+        self._submit(self._sample, [state for state in ready if not state.request.beams])
         self._submit(self._search, [state for state in ready if state.request.beams])
         unaligned = self._batch(filter(self._is_unaligned, states))
         self._submit(self._align, runs.fitting_one_run(self._decoder, unaligned))
 
-    def _choose(self, decoder: DecoderState, batch: Batch) -> Run:
-        return runs.choose(decoder, batch, self._affordable_steps(len(batch)))
+    def _sample(self, decoder: DecoderState, batch: Batch) -> Run:
+        return runs.sample(decoder, batch, self._affordable_steps(len(batch)))
 
     def _search(self, decoder: DecoderState, batch: Batch) -> Run:
         try:
@@ -123,7 +123,7 @@ class AutoregressiveRunner:
         assert self._network.encoder
         return runs.align(decoder, batch, self._network.encoder.frame_samples)
 
-    def _affordable_steps(self, rows: int) -> int:
+    def _affordable_steps(self, rows: int) -> int:  # the decoder steps that one run may take, with this many rows
         step_rows = self._backend.budget.step_rows // (_STREAM_RUN_DIVISOR if self._streams else 1)
         return min(self._backend.steps_per_run, max(step_rows // rows, 1))
 
@@ -171,12 +171,13 @@ class AutoregressiveRunner:
             return
         if encoding := self._next_encoding(states):
             self._encode(encoding)
-            self._next_live_encoding = 2 * time.perf_counter() - began
+            self._next_live_encoding = 2 * time.perf_counter() - began  # now, plus the time just taken
 
     def _next_encoding(self, states: list[RequestState]) -> Encoding | None:
         waiting = [state for state in states if not self._is_encoded(state)]
         if not (waiting and self._encoder):
             return None
+        # A sequence with `encoder_slots` uses the incremental encoder, so it is encoded alone, after any others.
         batch = self._batch([state for state in waiting if not self.running[state].encoder_slots] or waiting[:1])
         # Encoding in parts costs a few percent, so it is for when a stream may have to wait, or a chunk is very long.
         is_long = sum(sequence.frames for sequence in batch.values()) > 2 * self._backend.budget.encoder_frames
@@ -191,8 +192,8 @@ class AutoregressiveRunner:
     @staticmethod
     def _may_gather(states: list[RequestState]) -> bool:
         """Whether decoding should wait for more sequences, since a step costs little more for many rows."""
-        have_backlogs = {state.request.backlog > 0 for state in states}  # no request waits for another caller's backlog
-        return len(states) < _WORTHWHILE_SEQUENCES and len(have_backlogs) == 1
+        have_backlogs = {state.request.backlog > 0 for state in states}  # True for a job's chunks after its first
+        return len(states) < _WORTHWHILE_SEQUENCES and len(have_backlogs) == 1  # a short clip never waits for those
 
     def _batch(self, states: Iterable[RequestState]) -> Batch:
         return {state: self.running[state] for state in states}
@@ -203,7 +204,7 @@ class AutoregressiveRunner:
         return encoder.frames(len(audio)) if encoder and audio is not None else 0
 
     def _is_encoded(self, state: RequestState) -> bool:
-        return self.running[state].encoded is state.request.audio
+        return self.running[state].encoded is state.request.audio  # true too if there is no audio
 
     def _is_unaligned(self, state: RequestState) -> bool:
         decoded = self.running[state].decoded

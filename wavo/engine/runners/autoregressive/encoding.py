@@ -44,8 +44,8 @@ class EncoderState:
     @cached_property
     def _in_parts(self) -> _Parts:
         tape = self._at_once.tape
-        layers = self._decoder.backend.budget.encoder_layers
-        boundaries = tape.pauses[layers - 1 :: layers]
+        layers = self._decoder.backend.budget.encoder_layers  # in each part
+        boundaries = tape.splits[layers - 1 :: layers]
         return self._compile(tape, self._at_once.placed, boundaries) if boundaries else self._at_once
 
     @cached_property
@@ -77,7 +77,7 @@ class Encoding:
         self._parts = parts
         self._parts_done = 0
         chunks = [state.request.audio for state in batch if state.request.audio is not None]
-        sequence = next(iter(batch.values()))
+        sequence = next(iter(batch.values()))  # one that builds on earlier samples is alone in its batch
         unchanged = 0 if sequence.encoded is None else shared_length(sequence.encoded, chunks[0])
         sequence.encoded = None  # a run that fails leaves nothing to build on
         self._tables, self._inputs = parts.tape.feed(backend, chunks, unchanged, sequence.encoder_slots.start)

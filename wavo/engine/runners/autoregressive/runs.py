@@ -30,15 +30,15 @@ def prefill(decoder: DecoderState, batch: Batch) -> Run:
     began = time.perf_counter()
     pending = decoder.prefill(token_rows((batch[state], batch[state].cached, part) for state, part in parts.items()))
     if any(state.request.is_streamed for state in parts):
-        pending.result()  # so that a completion counts the time as its prompt's
+        pending.result()  # waits, so that a streamed completion reports this time as prefill, not as decoding
     for state, part in parts.items():
         batch[state].cached += len(part)
         state.prefilled += len(part)
         state.prefill_seconds += time.perf_counter() - began
-    return Pending(list, is_ready=True)
+    return Pending(list, is_ready=True)  # an empty list: no request has failed
 
 
-def choose(decoder: DecoderState, batch: Batch, most_steps: int) -> Run:
+def sample(decoder: DecoderState, batch: Batch, most_steps: int) -> Run:
     """Samples tokens. Each sequence has a row for its last token, and in its first run one for each draft token."""
     began = time.perf_counter()
     rows, samplings, histories, drafts = [], [], [], []
@@ -56,14 +56,14 @@ def choose(decoder: DecoderState, batch: Batch, most_steps: int) -> Run:
         row = 0
         failed = []
         for (state, sequence), draft in zip(batch.items(), drafts, strict=True):
-            own = slice(row, row + 1 + _confirmed(draft, tokens[row:, 0]))
+            own = slice(row, row + 1 + _confirmed(draft, tokens[row:, 0]))  # up to the first wrong guess
             if not _accept(state, sequence, tokens[own].ravel(), logprobs[own].ravel(), decoder.end_tokens):
                 failed.append(state)
             state.decode_seconds += time.perf_counter() - began
             row += 1 + len(draft)
         return failed
 
-    return decoder.choose(token_rows(rows), samplings, histories, steps, keeps_queries).then(accept)
+    return decoder.sample(token_rows(rows), samplings, histories, steps, keeps_queries).then(accept)
 
 
 def _useful_steps(batch: Batch) -> int:
@@ -86,7 +86,7 @@ def _accept(
 ) -> bool:
     """Takes tokens until the request ends, and returns whether their logits were finite.
 
-    Without beams, a loop cannot change the tokens before it, so the stop rules can wait for the end of a run.
+    The stop rules are applied here, after the run, since without beams later tokens cannot change earlier ones.
     """
     request = state.request
     for token, logprob in zip(tokens.tolist(), logprobs.tolist(), strict=True):
@@ -144,8 +144,8 @@ def align(decoder: DecoderState, batch: Batch, frame_samples: int) -> Run:
     for state, sequence in batch.items():
         assert sequence.decoded
         request = state.request
-        fork = sequence.slots.start + len(request.prompt) - 1
-        # The step after the last token takes the audio that follows it. At `max_tokens` there was none.
+        fork = sequence.slots.start + len(request.prompt) - 1  # the slot of the prompt's last token
+        # One more step absorbs the audio after the last token. At `max_tokens` there is none, so the last is repeated.
         steps = [*sequence.step_slots, sequence.step_slots[-1]][: len(sequence.decoded.tokens) + 1]
         slots += [*range(fork - request.spoken_prompt, fork), *steps]
         lengths.append(request.spoken_prompt + len(steps))
@@ -157,7 +157,7 @@ def align(decoder: DecoderState, batch: Batch, frame_samples: int) -> Run:
     def accept(token_frames: Ints) -> list[RequestState]:
         for sequence, end in zip(batch.values(), sequences["end"].tolist(), strict=True):
             assert sequence.decoded
-            starts, ends = token_frames[end - 1 - len(sequence.decoded.tokens) : end - 1].T
+            starts, ends = token_frames[end - 1 - len(sequence.decoded.tokens) : end - 1].T  # not the extra step
             sequence.decoded = sequence.decoded._replace(start_frames=starts, end_frames=ends)
         return []
 

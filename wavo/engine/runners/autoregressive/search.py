@@ -14,13 +14,13 @@ from wavo.graph.rows import joined, table
 from wavo.nn.decoder import DecoderState
 from wavo.nn.sampler import NO_BIAS
 
-_LEAST_CANDIDATES = 5  # for a bonus to choose among
+_LEAST_CANDIDATES = 5  # for each beam, so that a token which would earn a bonus may be among them
 
 
 def submit(decoder: DecoderState, batch: Batch, steps: int) -> Run:
     """Submits a run of beam search. Each beam is a row, and the rows of one search share its audio."""
     beams = [state.request.beams for state in batch]
-    firsts = np.cumsum(beams) - beams
+    firsts = np.cumsum(beams) - beams  # each search's first row
     places = [(each.slots.start, each.audio_slots.start, each.frames) for each in batch.values()]
     start, audio_start, frames = np.repeat(places, beams, axis=0).T
     lengths = [(len(state.request.prompt) - 1, state.steps, state.request.max_tokens) for state in batch]
@@ -34,12 +34,12 @@ def submit(decoder: DecoderState, batch: Batch, steps: int) -> Run:
         position=shared + step,
         slot=start + shared + beam * max_tokens + step,
         start=start,
-        fork=start + shared,
+        fork=start + shared,  # the first slot that the beams do not share
         end=start + shared + step + 1,
         audio_start=audio_start,
         audio_end=audio_start + frames,
     )
-    searches = np.zeros(len(rows), search.SEARCH)
+    searches = np.zeros(len(rows), search.SEARCH)  # each search's settings, in its first row
     searches[firsts] = [_search_record(state.request, decoder.decoder.vocabulary_size) for state in batch]
     samplings = [state.request.sampling for state in batch for _ in range(state.request.beams)]
 
@@ -47,7 +47,7 @@ def submit(decoder: DecoderState, batch: Batch, steps: int) -> Run:
         failed = []
         for (state, sequence), first in zip(batch.items(), firsts.tolist(), strict=True):
             statuses = records["status"][first].tolist()
-            done = statuses.count(search.GROWING) + (search.OVER in statuses)
+            done = statuses.count(search.GROWING) + (search.OVER in statuses)  # the steps that ran
             sequence.beam_steps.append(records[first : first + state.request.beams, :done])
             state.steps += done
             if search.FAULTY in statuses:
@@ -69,7 +69,7 @@ def _latest(request: Request, sequence: Sequence) -> NDArray[np.void]:
     return beams
 
 
-def _search_record(request: Request, vocabulary_size: int) -> tuple[object, ...]:
+def _search_record(request: Request, vocabulary_size: int) -> tuple[object, ...]:  # the fields of a SEARCH
     candidates = min(max(request.beams + 1, _LEAST_CANDIDATES), vocabulary_size)
     padding = [-1] * (search.MAX_BONUS_TOKENS - len(request.bonus.tokens))
     bonus = request.bonus.score, (*request.bonus.tokens, *padding)
@@ -80,7 +80,7 @@ def _search_record(request: Request, vocabulary_size: int) -> tuple[object, ...]
 def _trace_back(request: Request, sequence: Sequence) -> None:
     """Sets the answer by following parents back from the best finished hypothesis, which is the last one reported."""
     records = joined(sequence.beam_steps, axis=1)
-    last = int(records["ending"][0].nonzero()[0][-1])
+    last = int(records["ending"][0].nonzero()[0][-1])  # the last step in which a better hypothesis finished
     final = records[0, last]
     parents = records["parent"].tolist()
     beams = [int(final["final_parent"])]
@@ -92,5 +92,5 @@ def _trace_back(request: Request, sequence: Sequence) -> None:
     tokens = np.append(chosen["token"], final["final_token"])[: final["kept"]]
     logprobs = np.append(chosen["logprob"], final["final_logprob"])[: final["kept"]]
     sequence.decoded = Decoded(tokens, logprobs, ending=int(final["ending"]))
-    fork = sequence.slots.start + len(request.prompt) - 1
+    fork = sequence.slots.start + len(request.prompt) - 1  # the first slot that the beams do not share
     sequence.step_slots = (fork + path * request.max_tokens + steps).tolist()

@@ -16,8 +16,8 @@ from wavo.graph.weights import Floats
 from wavo.nn.decoder import DecoderState
 
 _TOKENS_AHEAD = 256  # slots taken at a time for tokens to come
-_BACKLOGS_SHARE = 7 / 8  # of the audio slots; the rest are kept for live requests and short recordings
-_SINK_TOKENS = 16  # attention sinks: attention leans on the first positions whatever they hold, so they always stay
+_BACKLOGS_SHARE = 7 / 8  # of the audio slots that long jobs may fill; the rest are for live requests and short clips
+_SINK_TOKENS = 16  # a full context keeps its first tokens, since attention leans on them whatever they hold
 
 
 @dataclass(eq=False)
@@ -41,7 +41,7 @@ class Sequence:
         return self.tokens[self.cached : -1]
 
     def end_with(self, state: RequestState, ending: int, kept: int) -> None:
-        """Ends a sequence that was not searched. Its answer is the first `kept` of its tokens."""
+        """Ends a sequence that has no beams. `ending` says why, and the answer is the first `kept` of its tokens."""
         tokens, logprobs = np.array(state.tokens[:kept], np.int32), np.array(state.logprobs[:kept], np.float32)
         self.decoded = Decoded(tokens, logprobs, ending=ending)
         self.step_slots = list(self.slots[len(state.request.prompt) - 1 :][: state.steps])
@@ -87,7 +87,7 @@ class SlotPools:
         backend = decoder.backend
         layers = decoder.decoder.layers
         layer_bytes = min(backend.budget.cache_bytes // len(layers), backend.largest_buffer)
-        self._most_slots = layer_bytes // (4 * layers[0].self_attention.heads.cache_width)  # in each cache
+        self._most_slots = layer_bytes // (4 * layers[0].self_attention.heads.cache_width)  # per cache, in float32
         self.running: dict[RequestState, Sequence] = {}
         self._kept: weakref.WeakKeyDictionary[object, Sequence] = weakref.WeakKeyDictionary()  # by owner
 
@@ -95,7 +95,7 @@ class SlotPools:
         limit = self._most_slots
         if has_backlog:
             limit = min(int(_BACKLOGS_SHARE * limit), self._decoder.backend.budget.batch_frames)
-        limit += sum(len(sequence.audio_slots) for sequence in self._kept.values())
+        limit += sum(len(sequence.audio_slots) for sequence in self._kept.values())  # kept slots do not count
         return _first_gap((sequence.audio_slots for sequence in self._sequences()), frames).stop <= limit
 
     def has_token_room(self, count: int) -> bool:
@@ -139,7 +139,7 @@ class SlotPools:
             return
         while len(sequence.tokens) > request.context:
             self._drop_old_tokens(sequence, request.context)
-        # Spare slots let a sequence run past its end, so that it never shortens the others' runs.
+        # All rows of a run take the same number of steps, so even a sequence near its end needs slots for a whole run.
         if len(sequence.slots) < min(len(sequence.tokens) + MAX_STEPS, request.context):
             ahead = min(request.max_tokens - len(state.tokens), _TOKENS_AHEAD) + MAX_STEPS
             self._take_token_slots(sequence, min(len(sequence.tokens) + ahead, request.context))
@@ -159,7 +159,7 @@ class SlotPools:
     def _take_token_slots(self, sequence: Sequence, count: int) -> None:
         before = sequence.slots
         cached = sequence.cached
-        sequence.cached = 0  # should the move fail
+        sequence.cached = 0  # so that nothing counts as cached if the move fails
         sequence.slots = _first_gap((other.slots for other in self._sequences(but=sequence)), count)
         self._decoder.reserve(tokens=sequence.slots.stop, most=self._most_slots)
         if cached and sequence.slots.start != before.start:
@@ -178,7 +178,7 @@ class SlotPools:
             sequence.cached += len(moved)
 
 
-def _first_gap(taken: Iterable[range], count: int) -> range:
+def _first_gap(taken: Iterable[range], count: int) -> range:  # the first `count` free slots in a row
     start = 0
     for slots in sorted(filter(None, taken), key=lambda slots: slots.start):
         if slots.start - start >= count:
@@ -188,4 +188,4 @@ def _first_gap(taken: Iterable[range], count: int) -> range:
 
 
 def slots_for_search(request: Request) -> int:
-    return len(request.prompt) - 1 + request.beams * request.max_tokens
+    return len(request.prompt) - 1 + request.beams * request.max_tokens  # the shared prompt, then each beam's own
