@@ -83,6 +83,7 @@ def test_an_interrupted_run_is_marked_and_keeps_the_complete_transcript(speech_m
     done = after(SIGNAL_AFTER_A_SEGMENT, *command)
     left = contents(folder)
     assert done.returncode == 130 and "sample.txt, which is unfinished" in done.stderr
+    assert done.stderr.endswith(f"wavo: stopped before the end of {SAMPLE}\n")
     assert all(left[f"{name}.~1~"] == complete[name] and f"{name}.partial" in left for name in complete)
     content = json.loads(left["sample.json"])
     assert (words_of(content["text"]), content["partial"], content["source"]) == (WORDS[:12], True, str(SAMPLE))

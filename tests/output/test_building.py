@@ -4,6 +4,7 @@ import io
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import srt
 from transcripts import said, transcript_of
@@ -28,6 +29,29 @@ def test_a_changed_text_wins_as_it_does_from_json(output_format):
 def test_a_moved_segment_takes_its_cue_along():
     moved = replace(TALK, segments=[replace(TALK.segments[0], start=11, end=13.5)])
     assert next(srt.parse(wavo.format_transcript(moved, "srt"))).start.total_seconds() == 11
+
+
+def test_segments_may_be_in_any_order():
+    segments = [wavo.Segment(20, 23, "Last."), wavo.Segment(5, 8, "Second."), wavo.Segment(0, 2, "[music]")]
+    transcript = wavo.Transcript(segments=segments, duration=30, language="en")
+    cues = srt.parse(wavo.format_transcript(transcript, "srt"))
+    assert [(cue.start.seconds, cue.end.seconds) for cue in cues] == [(0, 2), (5, 8), (20, 23)]
+    assert wavo.format_transcript(transcript) == "[music]\nSecond.\nLast.\n"
+
+
+@pytest.mark.parametrize("output_format", wavo.OUTPUT_FORMATS)
+@pytest.mark.parametrize("change", [{"start": -0.5}, {"end": 0.5}, {"start": np.nan}, {"end": np.inf}, {"speaker": 1}])
+def test_nothing_is_written_that_could_not_be_read_back(change, output_format, tmp_path):
+    changed = replace(TALK, segments=[replace(TALK.segments[0], **change)])
+    with pytest.raises(wavo.UsageError, match="the segment 'The mourning train"):
+        wavo.write_transcript(changed, tmp_path / f"talk.{output_format}")
+    assert not list(tmp_path.glob("talk*"))
+
+
+def test_times_may_be_numpy_numbers():
+    moved = replace(TALK, segments=[replace(TALK.segments[0], start=np.float32(11), end=np.float32(13.5))])
+    (segment,) = json.loads(wavo.format_transcript(moved, "json"))["segments"]
+    assert (segment["start"], segment["end"], segment["words"][0]["start"]) == (11, 13.5, 11)
 
 
 def test_a_segment_needs_only_its_times_and_text():

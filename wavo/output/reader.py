@@ -15,7 +15,7 @@ import msgspec
 from wavo.errors import UsageError, WavoError, reason, warn
 from wavo.languages import UNDETERMINED, code_of, marks_words
 from wavo.notices import Notice, NoticeKind
-from wavo.output.segment import Segment, Word, is_reworded, reconciled
+from wavo.output.segment import LATEST_SECONDS, Segment, Word, is_reworded, reconciled
 from wavo.output.transcript import Transcript, compression_ratio, valid_unicode
 
 File = str | os.PathLike[str] | IO[bytes] | IO[str]
@@ -24,7 +24,7 @@ _MOST_MEGABYTES = 100  # days of speech, with word times
 _HARMLESS_OVERLAP_SECONDS = 0.5  # one speaker's segments may overlap this much without a warning
 
 # The JSON's shape. An optional key that is null counts as absent, and unknown keys are passed over.
-_Seconds = Annotated[float, msgspec.Meta(ge=0, le=10**9)]
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=LATEST_SECONDS)]
 
 
 class _Span(msgspec.Struct):

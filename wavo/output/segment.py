@@ -6,8 +6,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 
+from wavo.errors import UsageError
 from wavo.languages import UNDETERMINED, belong_together, marks_words, space_of
 
+LATEST_SECONDS = 10**9  # far beyond any recording
 _SLACK_SECONDS = 0.05  # how far a word may extend outside a segment that nobody has retimed
 _LETTERS_PER_LINE = 40  # new text up to a subtitle line's length is always fitted into the time that it replaces
 _MOST_LETTERS_PER_SECOND = 50  # if longer new text would be faster than this, the whole segment is timed anew
@@ -43,6 +45,16 @@ class Event(Segment):
     """A live phrase: as transcribed so far, or, if `final`, as it will stay."""
 
     final: bool
+
+
+def checked(segment: Segment) -> Segment:
+    """The segment, unless a caller has given it times or a speaker that no format can hold."""
+    name = f"the segment {segment.text!r:.40}"
+    if not 0 <= segment.start <= segment.end <= LATEST_SECONDS:
+        raise UsageError(f"{name} must have 0 <= start <= end, not {segment.start} and {segment.end}")
+    if not isinstance(segment.speaker, str | None):
+        raise UsageError(f"{name} must have a string as its speaker, not {segment.speaker!r:.40}")
+    return segment
 
 
 def is_reworded(segment: Segment) -> bool:

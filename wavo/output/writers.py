@@ -14,7 +14,7 @@ from wavo.errors import UsageError
 from wavo.fs import write_atomically
 from wavo.output import markers
 from wavo.output.captions import Layout
-from wavo.output.segment import Segment
+from wavo.output.segment import Segment, checked
 from wavo.output.subtitles import Cue, Subtitles
 from wavo.output.transcript import Transcript, closing_fields, segment_fields
 
@@ -33,6 +33,7 @@ def format_transcript(
     max_line_count: int = _LINE_COUNT,
 ) -> str:
     """The transcript as "txt", "json", "srt", "vtt" or "tsv". Subtitles are best with word times."""
+    transcript = replace(transcript, segments=sorted(map(checked, transcript.segments), key=lambda each: each.start))
     has_speakers = any(segment.speaker for segment in transcript.segments)
     formatter = Formatter(output_format, transcript.language, max_line_width, max_line_count, has_speakers)
     return formatter.opening() + formatter.add(transcript.segments) + formatter.closing(transcript)
@@ -168,7 +169,8 @@ def _label(speaker: str | None) -> str:
 
 def _json(value: object) -> str:
     """Returns the value as JSON. DEL and the C1 controls are escaped too, since they are not safe to print."""
-    return re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", json.dumps(value, ensure_ascii=False))
+    text = json.dumps(value, ensure_ascii=False, default=float)  # a caller's times may be NumPy's numbers
+    return re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def _tsv_cell(text: str) -> str:

@@ -80,7 +80,12 @@ def _run_files(arguments: argparse.Namespace) -> int:
         began = time.perf_counter()
         results = _Results(arguments.files, destination, bar)
         keywords["progress"] = results.on_progress
-        are_done = list(transcribe_and_save(model, audios, keywords, results.save, results.on_stop, results.on_segment))
+        saving = transcribe_and_save(model, audios, keywords, results.save, results.on_stop, results.on_segment)
+        try:
+            are_done = list(saving)
+        except KeyboardInterrupt:
+            results.say_unfinished()
+            raise
         if arguments.verbose:
             elapsed = time.perf_counter() - began
             speed = console.times_real_time(results.seconds / elapsed)
@@ -132,6 +137,11 @@ class _Results:
         """Saves a partial transcript of the recording that Ctrl-C or a fault has stopped."""
         name = self._files[index]
         self._destination.finish(index, unfinished(segments, None if name == "-" else name))
+
+    def say_unfinished(self) -> None:
+        if left := self._files[self._last_saved + 1 :]:
+            others = f", and {len(left) - 1} more after it" if left[1:] else ""
+            console.say(f"wavo: stopped before the end of {'stdin' if left[0] == '-' else left[0]}{others}")
 
 
 def _progress_bar() -> "contextlib.AbstractContextManager[ProgressBar | None]":

@@ -146,7 +146,7 @@ class _Search:
         for parent in self.each_beam():
             row = self._first + parent
             score = Variable(select(parent.equals(0), 0.0, DEAD))  # only the first beam is live in the first step
-            bonus = Variable(self._setting("bonus"))  # earned once, by the beam's first bonus token
+            bonus = Variable(self._setting("bonus"))  # favours punctuation: a beam earns it once, for its first mark
             with when(self._step > 0):
                 for variable, field in ((score, "score"), (bonus, "bonus"), (self._best_mean, "best_mean")):
                     variable.set(self._lineage.get(self._node(parent, self._step - 1), field))
@@ -187,7 +187,10 @@ class _Search:
             extensions.set(rank, order, index)
 
     def _take_alternately(self, count: Value) -> None:
-        """Takes extensions from the two rankings alternately, until every beam slot is filled."""
+        """Takes extensions from the two rankings alternately, until every beam slot is filled.
+
+        By score alone, beams that have merely begun a key term, and hold its bias, would crowd out all the others.
+        """
         extensions = self._extensions
         attempt = Variable(0)
         with repeat_while(lambda: (attempt < 2 * count) & (self._grown < self._setting("beams"))):
@@ -238,7 +241,8 @@ class _Search:
                 with repeat_while(repeats):
                     repeated += 1
                 copies = 1 + repeated // size
-                is_loop = (copies >= least_copies) & (copies * size >= minimum(maximum(usual * size, least), most))
+                enough = minimum(maximum(usual * size, least), most)  # tokens: `usual` copies' worth, within bounds
+                is_loop = (copies >= least_copies) & (copies * size >= enough)
                 with when(is_loop & kept.equals(count)):
                     ending.set(search.LOOP)
                     kept.set(count - (copies - 1) * size)  # one copy of the block stays

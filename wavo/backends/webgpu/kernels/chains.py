@@ -1,6 +1,7 @@
 """The launches for chains and for experts: row-wise work, and products with matrices.
 
 A quad is four values. Lanes are the threads that share one sum. A shard is a part of a matrix that fits one buffer.
+A team is the threads of a workgroup that work on the same input rows.
 """
 
 from dataclasses import dataclass, replace
@@ -38,7 +39,7 @@ class Chains:
         return [self._product(self.with_matrix(op, shard), shard) for shard in self.shards_of(op.linear)]
 
     def summarised(self, op: ops.Chain, shard: Shard, summaries: ops.Tensor) -> Alternatives:
-        """Returns the launches of an LM head that writes only the best of every SUMMARY_TOKENS logits."""
+        """Returns the launches of an LM head that writes one quad, about the best, for every SUMMARY_TOKENS logits."""
         head = self.with_matrix(op, shard)
         constants = {**head.constants, "SUMMARIES": summaries.width // 4, "TOKENS": shard.rows}
         head = replace(head, constants=constants, buffers={**head.buffers, "out": summaries})

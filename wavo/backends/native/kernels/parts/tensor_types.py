@@ -40,7 +40,7 @@ def q8_0(block: Block, group: Value) -> list[Span]:
 
 
 def i16(block: Block, group: Value) -> list[Span]:  # not GGML's: wavo rounds some float weights to it as they load
-    def span(start: int) -> Span:  # a float scale, then 16-bit codes, of which each load takes two
+    def span(start: int) -> Span:  # a float scale, then 16-bit codes; `at` is even, and a pair is multiplied whole
         return Span([lambda at: block.unit(start + 4 + 2 * at, "i32")], I16_SPAN, block.unit(start, "float"))
 
     return [span(0), span(I16.block_bytes // 2)]
