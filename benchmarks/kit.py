@@ -1,6 +1,8 @@
 """Packs the benchmarks for a machine with no network, as parts that are each under 64 MiB and can travel alone.
 
-`sh part-1/first-look.sh` needs no other part. `sh part-1/compare.sh` needs all of them, side by side.
+`sh part-1/first-look.sh` needs no other part. It checks and times the 11 s clip, and then each kernel.
+`sh part-1/compare.sh` needs all parts, side by side, and starts nothing new after 390 s. On a hardware GPU it also
+times transcribe.cpp there, the tuner's candidates, a folder and text; `--software` rehearses those on any adapter.
 The wheels are for this platform.
 """
 
@@ -28,6 +30,7 @@ _FIRST_WHEELS = {
     "typing_extensions",
     "gguf",
     "pyyaml",
+    "platformdirs",
 }
 _SCORING = ("jiwer", "whisper-normalizer")
 _PEER = ("transcribe-cpp==0.4.1", "transcribe-cpp-native==0.4.1")

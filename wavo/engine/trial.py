@@ -98,7 +98,7 @@ class Trial:
 
 
 class _Owner:
-    """Stands in for a stream as the owner of a replayed request, which thus runs as a stream's request does."""
+    """Owns a replayed request. An owner's encoded audio is kept, and a trial must not reuse or replace a stream's."""
 
 
 def _as_far_as_done(state: RequestState) -> tuple[Request, float]:
@@ -111,4 +111,4 @@ def _as_far_as_done(state: RequestState) -> tuple[Request, float]:
 
 
 def _with_new_owner(request: Request) -> Request:
-    return replace(request, owner=_Owner()) if request.growing_to else request
+    return replace(request, owner=_Owner()) if request.growing_to else request  # only a stream's audio grows

@@ -64,7 +64,7 @@ def check_shapes(op: ops.Op) -> None:
             widths = ops.width_of(SEARCH), ops.width_of(NODE), ops.width_of(BEAM, ops.MAX_STEPS)
             _require((op.searches.width, op.lineage.width, op.out.width) == widths, "the beams' records")
         case ops.Level():
-            context = op.source.width
+            context = op.source.width  # samples; a window is context, a hop of new samples, and as much padding
             _require(op.hop % context == 0 and op.hop > 0 and op.out.width == op.hop + 2 * context, "a window")
             _require(op.peak.width == 1 and not op.peak.is_compact, "a peak")
         case ops.Spectrum():
@@ -149,6 +149,7 @@ class RunBounds:
                 last["token"] = self._vocab_sizes.get(op.source, ops.UNLIMITED) - 1
                 steps_left = _steps_left(op, last, inputs[op.searches], slots_of(op.lineage))
                 advance(last, np.minimum(steps_left, steps) - 1)
+                # "step" counts on after a search has ended. The clip keeps a wild value from overflowing.
                 last["step"] = tables[rows]["step"].astype(np.int64).clip(max=ops.MAX_STEPS) + steps - 1
             checked[rows] = joined([tables[rows], last]) if steps > 1 else tables[rows]
 
@@ -193,6 +194,7 @@ def _steps_left(op: ops.BeamStep, table: Table, searches: Floats, slots: int) ->
         return max_tokens
     _require_within(beams, 1, MAX_BEAMS + 1, "a search's beams")
     _require_within(settings["candidates"][firsts], 1, op.candidates + 1, "a search's candidates")
+    # A loop rule (`search.LoopRule`) that is on must ask for two copies of a block, or any tokens would be a loop.
     _require((settings["least_copies"][settings["longest_block"] > 0] >= 2).all(), "a search's stop rules")
     forks = table["fork"][firsts].astype(np.int64)  # each search's first slot after its prompt
     done = table["end"][firsts] - 1 - forks  # steps so far
@@ -244,6 +246,7 @@ def _check_sequences(table: Table, rows: int) -> None:
 
 def _check_lineage(table: Table, slots: int) -> None:
     _check_column(table, "slot", 0, slots)
+    # A beam's past is the `end` entries of the lineage that stop at its slot, so they must not begin before entry 0.
     _require((table["slot"].astype(np.int64) + 1 >= table["end"]).all(), "a beam's slot")
 
 

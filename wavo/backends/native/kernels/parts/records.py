@@ -63,7 +63,8 @@ class Table(Records):
 class Edges(Records):
     """A logit bias as an automaton. A state is the index of its first edge; its edges, sorted by token, end at "stop".
 
-    A token with no edge in the current state follows those of the `fallback` state, and a beam loses the "refund".
+    A token with no edge in the current state follows those of the `fallback` state, and a beam loses the "refund":
+    the bias that it had earned on the key term that it now abandons.
     """
 
     layout = EDGE
