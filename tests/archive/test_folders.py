@@ -109,7 +109,7 @@ def test_a_rerun_knows_whose_each_output_is(transcribe, speech, first_sentence):
     put(Path("out/b.wav.json"), b'{"speaker": "Ada"}')
     os.utime("p/a.wav", (2**32, 2**32))
     assert "1 of those skipped have JSON that is no transcript" in rerun("p")
-    assert "segments is missing" in report_of(Path("out"))["b.wav"]["error"]
+    assert "missing required field `segments`" in report_of(Path("out"))["b.wav"]["error"]
     assert "q/a.wav: its outputs would be those of p/a.wav, in an earlier run" in rerun("q")
     Path("p").rename("moved")
     assert "2 done before" in rerun("moved") and said("out/a.wav.json") == WORDS

@@ -85,7 +85,7 @@ def test_a_wrong_gpu_is_caught_remembered_and_cleared_by_doctor(hardware, fresh_
         with pytest.warns(WavoWarning, match="failed wavo's known-answer checks.*using the CPU"):
             assert Moonshine.load(tiny_path).device == "cpu"
         status, report = command("doctor")
-        assert status == 1 and "FAILED: pick" in report
+        assert status == 1 and "FAILED: sample" in report
     with pytest.raises(DeviceError, match="known-answer"):
         Moonshine.load(tiny_path, "gpu")
     checked.Records(hardware).set(checked.VARIANT + "any", False)

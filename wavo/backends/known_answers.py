@@ -146,7 +146,7 @@ def attention(
         frequencies = 1e4 ** -np.linspace(0, 1, heads.size // 2 - 2, endpoint=False)  # two pairs do not rotate
         queries = ops.Store(cache, ops.Rotary(heads.size, frequencies))(x)
     sinks = 3 * case.floats(heads.count) if has_sinks else None
-    case.add_output(ops.Attend(queries.like(queries.width), queries, cache, heads, sinks))
+    case.add_output(ops.Attend(queries.like(queries.width), queries, cache, heads, sinks, is_roundable=True))
     if heads.cross:
         for summed in (range(heads.count), range(heads.count)[-1:]):
             out = queries.like(max(lengths) // 4 * 4 + 4)  # a multiple of 4, with columns to spare

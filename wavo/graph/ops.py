@@ -289,6 +289,7 @@ class Attend(_Op):
     heads: Heads
     sinks: Floats | None = None  # attention sinks: for each head, an extra score that only joins the softmax's sum
     lineage: Cache | None = None  # for beams: says which slots hold a row's earlier keys; see `search.py`
+    is_roundable: bool = False  # a back end may round its inputs to 16 bits, as the model's weights are rounded
 
     @property
     def reads(self) -> Operands:

@@ -59,7 +59,9 @@ class SelfAttention:
         return Store(cache, self.rotary)(self.qkv(x))
 
     def attend(self, queries: Tensor, cache: Cache) -> Tensor:
-        return self.out(record(Attend(queries.like(queries.width), queries, cache, self.heads, self.sinks)))
+        is_quantised = any(weight.type.block_values > 1 for weight in self.qkv.weights)
+        op = Attend(queries.like(queries.width), queries, cache, self.heads, self.sinks, is_roundable=is_quantised)
+        return self.out(record(op))
 
 
 @dataclass(frozen=True)

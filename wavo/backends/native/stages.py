@@ -147,7 +147,8 @@ def is_rounded(op: ops.Attend, target: Target) -> bool:
     """Whether the op runs in 16-bit integers: only an encoder's attention may, with no window, soft cap or sinks."""
     heads = op.heads
     is_plain = op.sinks is None and heads == ops.Heads(heads.count, heads.kv_count, heads.size, heads.scale)
-    return target.has_integer_products and op.out.rows.dense and is_plain and not op.cache.is_compact
+    is_allowed = op.is_roundable and target.has_integer_products
+    return is_allowed and op.out.rows.dense and is_plain and not op.cache.is_compact
 
 
 def _attention(op: ops.Attend | ops.AttentionMap, target: Target) -> Stage:
