@@ -15,7 +15,6 @@ from gpus import miscompile
 
 from wavo import DeviceError, LanguageModel, Moonshine, UsageError, WavoWarning, backends
 from wavo.backends import known_answers
-from wavo.backends.records import Records
 from wavo.backends.webgpu import adapters, checked
 from wavo.backends.webgpu.device import LEAST_WORK, Device, Pace
 from wavo.backends.webgpu.kernels.tuning import SIZES, Tuning
@@ -88,12 +87,12 @@ def test_a_wrong_gpu_is_caught_remembered_and_cleared_by_doctor(hardware, fresh_
         assert status == 1 and "FAILED: sample" in report
     with pytest.raises(DeviceError, match="known-answer"):
         Moonshine.load(tiny_path, "gpu")
-    checked.Records(hardware).set(checked.VARIANT + "any", False)
+    checked.records_of(hardware).set(checked.VARIANT + "any", False)
     status, report = command("doctor")
     assert (
         status == 0
         and hardware.driver in report
-        and checked.Records(hardware).get(checked.VARIANT + "any", bool) is None
+        and checked.records_of(hardware).get(checked.VARIANT + "any", bool) is None
     )
     monkeypatch.setattr(
         "wavo.backends.webgpu.checked.check", lambda *given, **more: pytest.fail("it should be remembered")

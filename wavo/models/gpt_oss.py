@@ -89,7 +89,7 @@ def _yarn(loader: TextLoader) -> tuple[Rotary, float]:
     # A pair of dimensions that turns fewer than `slow` times over the trained context is slowed by the whole factor,
     # and one that turns more than `fast` times not at all. Between is a ramp, whose ends OpenAI's code does not round.
     first, last = (size / 2 * math.log(trained / (2 * math.pi * rotations), base) for rotations in (fast, slow))
-    first, last = max(first, 0), min(last, size - 1)  # the ramp's ends, as indices of pairs
+    first, last = max(first, 0), min(last, size - 1)  # in pairs; the loose upper bound is transformers' too
     ramp = np.clip((np.arange(size // 2) - first) / max(last - first, 1e-3), 0, 1)
     frequencies = rotary(size, size, base).frequencies * (1 - ramp + ramp / factor)
     return Rotary(size, frequencies), 1 + 0.1 * math.log(factor)  # the gain is by the YaRN paper's formula

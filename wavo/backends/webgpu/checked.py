@@ -36,7 +36,7 @@ class CheckedGpu(WebGpuBackend):
     def __init__(self, adapter: Adapter, portable: bool, model: str) -> None:
         """Opens the adapter with any tuning recorded under `model`, a key for the shapes of the model that will run."""
         super().__init__(adapter, portable)
-        self.records = _records_of(adapter)
+        self.records = records_of(adapter)
         self._model = model
         self._untuned = self.tuning
         self.device.pace = Pace(self.records.get(_PACE, float) or 0.0, functools.partial(self.records.set, _PACE))
@@ -92,7 +92,7 @@ class CheckedGpu(WebGpuBackend):
 
 
 def is_slower_than_cpu(adapter: Adapter, model: str) -> bool:
-    return bool(_records_of(adapter).get(f"slower {model}", bool))
+    return bool(records_of(adapter).get(f"slower {model}", bool))
 
 
 def open_checked(adapter: Adapter, model: str) -> CheckedGpu:
@@ -102,7 +102,7 @@ def open_checked(adapter: Adapter, model: str) -> CheckedGpu:
     for portable in modes:
         quick_check = functools.partial(check, adapter, portable, thorough=False)
         try:
-            has_passed = _records_of(adapter).passes(_KNOWN_ANSWERS[portable], quick_check)
+            has_passed = records_of(adapter).passes(_KNOWN_ANSWERS[portable], quick_check)
         except DeviceError as error:  # not remembered: another program may have held the memory, or reset the GPU
             if portable:
                 raise
@@ -122,13 +122,13 @@ def check(adapter: Adapter, portable: bool, thorough: bool) -> list[str]:
 
     with contextlib.closing(WebGpuBackend(adapter, portable)) as backend:
         found = known_answers.failures(backend, known_answers.gpu_checks(thorough))
-    _records_of(adapter).set(_KNOWN_ANSWERS[portable], not found)
+    records_of(adapter).set(_KNOWN_ANSWERS[portable], not found)
     if thorough:
-        _records_of(adapter).forget(VARIANT)  # so that each variant is checked again before it next runs
+        records_of(adapter).forget(VARIANT)  # so that each variant is checked again before it next runs
     return found
 
 
-def _records_of(adapter: Adapter) -> Records:
+def records_of(adapter: Adapter) -> Records:
     """Returns the adapter's records. A new driver, wgpu, wavo or shader starts a new file."""
     identity = f"{adapter} {adapter.driver} {adapter.wgpu_version} {wavo.__version__} {shader.version()}"
     return Records(cache_folder() / "gpus" / f"{zlib.crc32(identity.encode()):08x}.json")

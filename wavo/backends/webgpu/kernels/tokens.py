@@ -58,7 +58,7 @@ def _ranking(kernel: str, op: ops.Sample | ops.Candidates, is_edited: bool) -> L
         "EDITED": is_edited,
         "SCORES": "scores" if is_edited else "logits",
         "BIASED": op.edges is not None,
-        "STATES": ("fallback_state", "state"),  # the row's states whose edges bias it; the later overrides
+        "STATES": ("fallback_state", "state"),  # edges that begin a key term, then those that go on with one
     }
     scores = op.source.like(op.source.width) if is_edited else None
     buffers = {"logits": op.source, "edges": op.edges, "scores": scores, "out": op.out}
@@ -75,7 +75,7 @@ def _advancing(op: ops.Sample | ops.BeamStep) -> Constants:
 
 
 def from_summaries(launch: Launch, summaries: ops.Tensor) -> Launch:
-    """Makes greedy sampling read the LM head's summaries, four values for each group of logits, in their place."""
+    """Makes greedy sampling read a `Best` (shaders/parts/best.wgsl) for every 64 logits, in place of them all."""
     constants = {**launch.constants, "SUMMARIES": summaries.width // 4}
     buffers = {**launch.buffers, "logits": None, "summaries": summaries}
     return replace(launch, constants=constants, buffers=buffers, work=_SCORE_WORK * summaries.width)
