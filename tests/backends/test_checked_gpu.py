@@ -15,6 +15,7 @@ from gpus import miscompile
 
 from wavo import DeviceError, LanguageModel, Moonshine, UsageError, WavoWarning, backends
 from wavo.backends import known_answers
+from wavo.backends.records import Records
 from wavo.backends.webgpu import adapters, checked
 from wavo.backends.webgpu.device import LEAST_WORK, Device, Pace
 from wavo.backends.webgpu.kernels.tuning import SIZES, Tuning
