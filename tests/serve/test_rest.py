@@ -178,8 +178,11 @@ def test_a_model_is_only_ever_one_of_those_loaded(tiny_path, tmp_path):
 
 def test_the_manuals_examples(server, tmp_path):
     shutil.copy(SAMPLE, tmp_path / "talk.wav")
-    manual = (ROOT / "docs/server.md").read_text("utf-8").replace("localhost:8000", f"localhost:{server.port}")
-    (line,) = re.findall(r"^curl .*", manual, re.MULTILINE)
+    recipes, manual = (
+        (ROOT / "docs" / name).read_text("utf-8").replace("localhost:8000", f"localhost:{server.port}")
+        for name in ("recipes.md", "server.md")
+    )
+    (line,) = re.findall(r"^curl .*", recipes, re.MULTILINE)
     (script,) = re.findall(r"```py\n(.*?)```", manual, re.DOTALL)
     assert words_of(json.loads(subprocess.check_output(line, shell=True, cwd=tmp_path))["text"]) == WORDS
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
