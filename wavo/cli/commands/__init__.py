@@ -34,7 +34,7 @@ COMMANDS = {
     ),
     "generate": Command(
         "continue a prompt with a text model",
-        ['wavo generate -p "The three primary colours are" -n 12', 'wavo generate --chat -p "Summarise:" < talk.txt'],
+        ['wavo generate -p "The three primary colours are" -n 12'],
         has_quiet=True,
         module="text",
     ),
