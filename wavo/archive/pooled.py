@@ -70,7 +70,7 @@ class _Process(logging.Handler):
             self._send(Stopped())
         finally:
             self._is_working = False
-            self._send(None)
+            self._send(None)  # the end of the batch
 
     def on_signal(self, number: int, frame: object) -> None:
         """Interrupts the work, but only once: a second interrupt would spoil the saving that the first began."""

@@ -62,7 +62,7 @@ def native_targets() -> list[Target]:
 
 def check_thoroughly(target: Target) -> list[str]:
     """Runs every known-answer check, saves whether they passed, and returns what went wrong."""
-    found = _check(target, None, thorough=True)
+    found = _check(target, kind=None, thorough=True)
     if not found:
         for kind in TENSOR_TYPES:
             _records_of(target).set(_key(kind), True)

@@ -176,7 +176,7 @@ class ModelFile:
     def _array(self, key: str, kinds: str, description: str, default: list[Any] | None) -> list[Any]:
         if key not in self.metadata and default is not None:
             return default
-        values = self._value(key, (np.ndarray,), description, None)
+        values = self._value(key, (np.ndarray,), description, default=None)
         if values.dtype.kind not in kinds:
             self.refuse(f"{key} must be {description}")
         return list(values.tolist())

@@ -449,7 +449,7 @@ class Level(_Unary):
 
     peak: Cache  # one value: the peak's logarithm, kept for the next run
     hop: int
-    lopsided: float  # the factor of negative samples
+    lopsided: float  # the factor of negative samples; the distortion restores a telephone's lost fundamental
     release: float  # how far the peak's logarithm decays from one row to the next
     least: float  # the floor of the peak
     target: float  # the root mean square of the output for a window at the peak

@@ -38,7 +38,7 @@ _PLAIN_ROW = np.zeros(1, ROW)
 class Rows:
     """A set of rows whose number and table are given when a tape runs."""
 
-    dense: bool = False  # true for many rows of each sequence (audio frames, a prompt); false for decoder steps
+    dense: bool = False  # many rows of each sequence (audio frames, a prompt), for tiled kernels; not decoder steps
     beams: bool = False  # whether the rows are beams, so that neighbours mostly attend to the same audio
 
 

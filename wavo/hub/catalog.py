@@ -78,8 +78,8 @@ _ENTRIES = [
         Entry(f"whisper-{size}", "whisper", *facts, export=f"openai/whisper-{size}")
         for size, facts in _WHISPERS.items()
     ),
-    Entry(DEFAULT_TEXT, "text", _ENGLISH, 271, None, checkpoint="HuggingFaceTB/SmolLM2-135M-Instruct"),
-    Entry("gpt2", "text", _ENGLISH, 548, None, checkpoint="openai-community/gpt2"),
+    Entry(DEFAULT_TEXT, "text", _ENGLISH, 271, error_rate=None, checkpoint="HuggingFaceTB/SmolLM2-135M-Instruct"),
+    Entry("gpt2", "text", _ENGLISH, 548, error_rate=None, checkpoint="openai-community/gpt2"),
 ]
 CATALOG = {entry.name: entry for entry in _ENTRIES}
 

@@ -67,7 +67,7 @@ def _download_files(repository: str) -> Path:
     if not client.download_if_present(repository, TOKENIZER):
         is_whisper = read_config(folder, repository).text("model_type") == "whisper"
         for filename in OLD_TOKENIZER if is_whisper else [TOKENIZER]:
-            client.download(repository, filename)
+            client.download(repository, filename)  # for TOKENIZER, this raises the usual error
     for filename in _optional_files(repository, folder):
         try:
             client.download_if_present(repository, filename)

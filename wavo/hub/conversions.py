@@ -75,7 +75,7 @@ def from_folder(folder: Path) -> Path:
         raise ModelError(f"{folder}: {reason(error)}") from error
     label = label_of(folder)
     variant = f"{zlib.crc32(ascii(files).encode()):08x}"
-    path = _converted(path_for(label, variant), lambda: folder, str(folder), None)
+    path = _converted(path_for(label, variant), lambda: folder, str(folder), tensor_type=None)
     for older in paths_of(label):
         if older != path:
             remove(older)

@@ -25,7 +25,7 @@ def pull(entry: Entry, tensor_type: str | None) -> Path:
         return path
     if entry.checkpoint:
         return conversions.from_repository(entry.checkpoint, tensor_type)
-    is_first = not find(entry, None)  # the model is not on this machine in any tensor type
+    is_first = not find(entry, tensor_type=None)  # the model is not on this machine in any tensor type
     try:
         if _has_cached_export(entry):  # then a hub that cannot be reached is not worth waiting for
             client.probe(entry.repository, entry.filename(tensor_type))

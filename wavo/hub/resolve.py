@@ -163,10 +163,10 @@ def _default_speech_model() -> tuple[Path, str]:
 
     entries = [catalog.CATALOG[name] for name in catalog.DEFAULT_SPEECH]  # Moonshine base, then tiny
     for entry in entries:
-        if path := installed.find(entry, None):
+        if path := installed.find(entry, tensor_type=None):
             return path, entry.name
     try:
-        return installed.pull(entries[0], None), entries[0].name
+        return installed.pull(entries[0], tensor_type=None), entries[0].name
     except ModelError as error:
         package = importlib.util.find_spec("moonshine_voice")
         folder = Path(package.origin).parent / "assets" / "tiny-en" if package and package.origin else None

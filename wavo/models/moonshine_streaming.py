@@ -55,7 +55,7 @@ class Encoder:
         if len(windows) != 2 * len(loader.blocks) or min(lefts) < 1 or min(rights) < 0 or max(windows) >= 1e6:
             file.refuse("its sliding windows do not fit its encoder layers")
         self.layers = [
-            loader.encoder_layer(block, loader.heads(behind=left - 1, ahead=max(right - 1, 0)), None)
+            loader.encoder_layer(block, loader.heads(behind=left - 1, ahead=max(right - 1, 0)), rope=None)
             for block, left, right in zip(loader.blocks, lefts, rights, strict=True)
         ]
         self.final_norm = loader.norm("enc.final_norm")
@@ -127,7 +127,7 @@ class EncoderTape:
     def feed(
         self, backend: Backend, chunks: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
     ) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
-        # These three count rows of the current stage. `settled` rows are in the cache already, and cannot change.
+        # These count the current stage's rows. Only an incremental run, of one chunk, has `settled` ones in its cache.
         lengths = [-(-len(chunk) // _WINDOW) for chunk in chunks]
         settled = unchanged // _WINDOW if self._incremental else 0
         first = first_slot * _FRAME // _WINDOW  # the slot at which the chunks begin in the stage's cache

@@ -44,7 +44,7 @@ def load(file: ModelFile) -> SpeechModel:
     positions = file.matrix("dec.pos_emb.weight", loader.integer("max_target_positions"), loader.width)
     decoder = Decoder(
         embedding,
-        [loader.decoder_layer(block, loader.mlp(block), None) for block in loader.blocks],
+        [loader.decoder_layer(block, loader.mlp(block), rope=None) for block in loader.blocks],
         sequence(loader.norm("dec.final_norm"), Linear((output,), _output_bias(file))),
         positions.rows,
         positions=positions,
@@ -74,7 +74,7 @@ class WhisperEncoder:
         self.convs = [conv0, conv1]
         self.positions = file.matrix("enc.pos_emb.weight", loader.integer("max_source_positions"), width)
         self.max_samples = self.positions.rows * self.frame_samples
-        self.layers = [loader.encoder_layer(block, loader.heads(), None) for block in loader.blocks]
+        self.layers = [loader.encoder_layer(block, loader.heads(), rope=None) for block in loader.blocks]
         self.final_norm = loader.norm("enc.final_norm")
 
     def frames(self, samples: int) -> int:

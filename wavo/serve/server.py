@@ -35,7 +35,7 @@ class _WatchedConnection(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._check(None)
+        self._check(previous_state=None)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._next_check.cancel()

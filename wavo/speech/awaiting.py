@@ -38,7 +38,7 @@ async def run_job(new_job: Callable[[OnLoop], Job], work: Callable[[Job, OnLoop]
             outcome.set_result(work(started.result(), on_loop))
         except BaseException as error:
             outcome.set_exception(error)
-        on_loop(None)
+        on_loop(None)  # ends the loop below
 
     threading.Thread(target=run, name="wavo-job", daemon=True).start()
     try:

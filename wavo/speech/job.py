@@ -141,7 +141,7 @@ class Job:
         return zlib.crc32(f"{wavo.__version__} {self._weights_key} {options.vad} {options.decoding}".encode())
 
     def _submit(self, recording: _ActiveRecording, chunk: Chunk) -> None:
-        # A backlog puts a request back in the queue. Only the first chunk has none, since it may be a whole short clip.
+        # A request queues behind its job's waiting samples. 0 marks the first, which may be a whole short clip.
         encoder = self._recognizer.model.encoder
         backlog = max(self._backlog() * encoder.frame_samples, 1) if self._has_submitted else 0
         recognition = Recognition(self._recognizer, chunk, self._plan(recording, chunk), backlog)
@@ -154,7 +154,7 @@ class Job:
         if self._options.single_pass:
             attempt = Attempt(chunk, is_single_pass=True, is_aligned=self._options.word_timestamps)
             return language_id.plan(attempt, plans.decode_once, is_checked=False)
-        # The first chunk keeps its encoded audio, so that decoding it a second time needs no second encoding.
+        # The first chunk may be a short clip that somebody waits for, so it alone keeps its encoded audio for retries.
         attempt = Attempt(chunk, encoder_cache=None if self._has_submitted else EncoderCache())
         if recording.checkpoint and (saved := recording.checkpoint.recall(chunk)):
             return language_id.plan(attempt, lambda _: plans.from_checkpoint(saved), is_checked=False)

@@ -231,7 +231,7 @@ def _experts(op: ops.Experts, machine: Machine) -> Stage:
     gate = op.linear.gate
     inputs = _inputs(op.in_width, weights)
     kernel = Experts(inputs, experts, op.chosen, op.source.width == op.in_width, op.width, gate, op.limit)
-    prepare = Prepare(inputs, op.in_width, op.in_width, None, None, centred=False, has_norm_bias=False)
+    prepare = Prepare(inputs, op.in_width, op.in_width, taps=None, epsilon=None, centred=False, has_norm_bias=False)
     parts = min(-(-_TASKS_PER_THREAD * machine.threads // op.chosen), op.width // machine.target.panel)
     arguments: dict[str, Argument] = {
         "parts": parts,  # tasks for each expert, which share out its panels

@@ -143,7 +143,7 @@ def _machine_rows(backend: Backend) -> list[Row]:
 
 
 def _clip(path: str) -> Floats:
-    mono = Mono16k(path, None)
+    mono = Mono16k(path, channel=None)
     blocks = [NO_SAMPLES]
     for block in Recording(path, SAMPLE_RATE).blocks():
         blocks.append(mono.push(block))

@@ -25,7 +25,7 @@ _PAUSE_WINDOW = np.hanning(2 * _PAUSE + 1)
 _QUIET_DECIBELS = 60  # in `quietest`, all that is this far below the loudest VAD frame counts as equally quiet
 _VOICE_DECIBELS = 20  # and certain speech counts as this much louder than it is
 _SHORTEST_HALF = vad_frames(1.0)
-_TRIMMED_SECONDS = 1.0  # a shorter chunk may be a single word
+_WORD_SECONDS = 1.0  # a shorter chunk may be a single word
 _DITHER = 3 / 32768  # three steps of 16-bit audio
 _DITHER_DECIBELS = 20 * math.log10(_DITHER)
 
@@ -66,9 +66,9 @@ class Chunk:
         return bool((self.voice > CERTAIN).sum() >= CLEAR_SPEECH)
 
     @property
-    def is_trimmed(self) -> bool:
+    def is_cropped_word(self) -> bool:
         """Whether it seems to be one word, cropped tightly: it is very short, and ends in speech or had no VAD."""
-        return self.seconds < _TRIMMED_SECONDS and (not self.voice.any() or self.voice[-_PAUSE // 2 :].max() > PROBABLE)
+        return self.seconds < _WORD_SECONDS and (not self.voice.any() or self.voice[-_PAUSE // 2 :].max() > PROBABLE)
 
     def part(self, first: int, stop: int | None = None) -> Chunk:
         """The chunk of VAD frames [first, stop)."""

@@ -10,7 +10,7 @@ from wavo.speech.chunking.chunk import Chunk
 from wavo.speech.chunking.vad import POSSIBLE, PROBABLE
 from wavo.speech.words.timed import Span, TimedWord
 
-_TRIMMED_WORD_VOICE = 0.8  # the VAD probability that is enough for a lone, cropped word, which the model always doubts
+_CROPPED_WORD_VOICE = 0.8  # the VAD probability that is enough for a lone, cropped word, which the model always doubts
 _FILLER_LOGPROB = -0.5  # a lone token below this is a filler, such as "You", which a model writes for unclear audio
 _LOGPROB_WEIGHT = 0.3  # what a mean log-probability of -1 takes off the VAD probability
 
@@ -33,12 +33,12 @@ class Hypothesis:
         """
         voice = self.chunk.voice  # each VAD frame's probability of speech
         is_clear = self.chunk.has_clear_speech  # so much certain speech that it must give words
-        is_filler = len(self.tokens) == 1 and self.logprobs[0] < _FILLER_LOGPROB and not self.chunk.is_trimmed
+        is_filler = len(self.tokens) == 1 and self.logprobs[0] < _FILLER_LOGPROB and not self.chunk.is_cropped_word
         if not self.tokens or (is_filler and voice.any()):  # without VAD, a filler is kept
             return Hypothesis(self.chunk, truncated=is_clear)
         voiced = voice[voice > POSSIBLE]
-        if is_clear or not len(voiced) or (self.chunk.is_trimmed and voiced.max() > _TRIMMED_WORD_VOICE):
-            return self
+        if is_clear or not len(voiced) or (self.chunk.is_cropped_word and voiced.max() > _CROPPED_WORD_VOICE):
+            return self  # with nothing voiced, the VAD did not run
         return self if voiced.mean() + _LOGPROB_WEIGHT * np.mean(self.logprobs) > PROBABLE else Hypothesis(self.chunk)
 
     def note_losses(self, notices: Notices) -> None:

@@ -62,7 +62,7 @@ def _retry_if_failed(recognizer: Recognizer, attempt: Attempt, first: Hypothesis
     hypothesis = first.checked_against_vad()
     if attempt.context.tokens and (first.truncated or not first.words):  # the context may have misled it
         return (yield from _decode_and_retry(recognizer, [Attempt(chunk, attempt.language)]))
-    if not first.tokens and chunk.is_trimmed:  # a lone word: forbid the empty answer
+    if not first.tokens and chunk.is_cropped_word:  # a lone word: forbid the empty answer
         (guess,) = yield from decode_once(attempt._replace(min_tokens=1))
         return [guess if guess.words and not guess.truncated else hypothesis]
     if hypothesis.truncated and attempt.retry < recognizer.model.retries:
@@ -83,7 +83,7 @@ def _with_punctuation(recognizer: Recognizer, attempt: Attempt, hypothesis: Hypo
     for score in _MARK_BONUSES:
         (again,) = yield from decode([attempt._replace(bonus=Bonus(recognizer.tokenizer.tokens_of(_MARKS), score))])
         if _has_mark(again) and not again.truncated and len(again.words) >= _LEAST_KEPT * len(hypothesis.words):
-            return again
+            return again  # the VAD has accepted this speech already
     return hypothesis
 
 

@@ -133,7 +133,7 @@ class Recognizer:
         chunk = attempt.chunk
         is_empty = not attempt.is_single_pass and (len(chunk.samples) < model.shortest_chunk or chunk.is_silent)
         if is_empty or not model.encoder.frames(len(chunk.samples)):
-            return Asked(question, None)
+            return Asked(question, state=None)
         prepared = Prepared(chunk.samples, 0) if attempt.is_single_pass else self._prepared(attempt)
         request = replace(
             self._words_request(attempt) if isinstance(question, Attempt) else self._language_request(),

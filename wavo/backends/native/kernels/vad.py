@@ -16,7 +16,7 @@ from wavo.backends.native.targets import Target
 class Level(Kernel):
     context: int  # samples before a frame that its window includes; as many are mirrored after it
     hop: int  # samples in a frame
-    lopsided: float  # the gain of samples below zero; at most 1
+    lopsided: float  # the gain of negative samples, at most 1; the distortion restores a telephone's lost fundamental
     release: float  # how far the logarithm of the recent peak RMS, kept in `peak`, falls in each frame
     least: float  # the floor of that peak
     target: float  # the RMS that the peak is brought to

@@ -145,7 +145,7 @@ def _epilogue(op: ops.Chain) -> Constants:  # for the stages after the matrix
 def experts(op: ops.Experts, shard: Shard, chains: Chains) -> Launch:
     """Returns the experts' launch. It takes rows one by one, even in prefill, since few rows share an expert."""
     columns = op.linear.columns // op.scores.width
-    vectors, places = chains.vectors.pack(None, op.linear, None)
+    vectors, places = chains.vectors.pack(norm=None, linear=op.linear, rotary=None)
     constants = {
         **places,
         **chains.decoding(shard),
