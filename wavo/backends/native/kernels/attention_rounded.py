@@ -62,11 +62,11 @@ class AttentionRounded(Kernel):
 
         blocks = (count + TILES * panel - 1) // (TILES * panel)
         head = task.number // blocks
-        keys, values = (each.start.view(Floats) for each in keys_and_values(cache, slots, heads, False, head))
+        keys, values = (x.start.view(Floats) for x in keys_and_values(cache, slots, heads, is_compact=False, head=head))
         first = Variable(task.number % blocks * TILES * panel)
         stop = minimum(first + TILES * panel, count)
         with repeat_while(lambda: first < stop):
-            rows = table.last_with_same_keys(first, heads, 1, stop) + 1 - first  # those of one sequence
+            rows = table.last_with_same_keys(first, heads, step=1, count=stop) + 1 - first  # those of one sequence
             place = first * width + head * size
             for row in loop(0, rows, panel):
                 tile_at(row).load(source + (place + row * width), minimum(rows - row, panel), width, heads.scale)
@@ -134,7 +134,7 @@ class _Tile:
     def load(self, queries: Floats, count: Value, stride: int, scale: float) -> None:
         floats = self._sums  # borrowed, until the queries are rounded
         rows_to_lines(lambda row: queries + row * stride, count, self._size, floats.after)
-        summed, largest = filled_line(0), filled_line(1e-30)
+        summed, largest = filled_line(0), filled_line(1e-30)  # so that a query of zeros has a `step` above 0
         for dimension in loop(0, self._size):
             summed += abs(floats.line(dimension))
             largest.set(maximum(largest, abs(floats.line(dimension))))

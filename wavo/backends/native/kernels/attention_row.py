@@ -79,7 +79,7 @@ class _IntegerQueries:
 
 
 def _rounded(query: Floats, size: int) -> tuple[list[Value], Value]:
-    """Returns the query's parts as 16-bit integers, and their scale."""
+    """Returns the query's parts as 16-bit integers, the last padded with zeros, and their scale."""
     parts = [query.vector(at, min(size - at, _PART)).shuffled(range(_PART)) for at in range(0, size, _PART)]
     magnitudes = sum(map(abs, parts[1:]), abs(parts[0]))
     largest = maximum(magnitudes.max(), 1e-30) + (magnitudes - magnitudes).sum()  # NaN if a value is not finite
@@ -116,7 +116,7 @@ class AttentionRow(Kernel):
         table: Table,
         source: Floats,
         cache: Bytes,
-        slots: Value,  # allocated to each head of the cache
+        slots: Value,  # allocated to each head of the cache, SPARE_SLOTS included
         sinks: Floats,
         lineage: Lineage,
         out: Floats,
@@ -158,7 +158,7 @@ class AttentionRow(Kernel):
             return
         first, last = (table.last_with_same_keys(row, heads, step, count) for step in (-1, 1))
         with when(((row - first) % _SHARED_ROWS).equals(0)):  # the tasks of the rows in between do nothing
-            with when(last > row):
+            with when(last > row):  # if the rows are too few, the last is repeated
                 attend([minimum(row + index, last) for index in range(_SHARED_ROWS)])
             with when(last.equals(row)):
                 attend([row])
@@ -204,7 +204,7 @@ def _list_ancestors(
 ) -> None:
     """Writes the slots of `length` of a beam's keys. The host cannot check the lineage, so slots are clamped here."""
     fork, slot, end = (table.get(row, column) for column in ("fork", "slot", "end"))  # the prompt ends at `fork`
-    for key in loop(first, first + length):
+    for key in loop(first, first + length):  # a beam's lineage is consecutive, with key `end - 1` at `slot`
         inherited = minimum(maximum(lineage.get(slot - (end - 1 - key), "slot"), 0), slots - 1)
         out[key - first] = select(key < fork, key, select(key < end - 1, inherited, slot))
 

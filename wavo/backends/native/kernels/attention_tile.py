@@ -216,7 +216,7 @@ class AttentionMap(Kernel):
         top = task.number * target().panel
         sums = task.scratch.view(Lines)
         scores = sums.after(self.width)
-        queries = _Queries(heads, scores.after(self.width + CHUNK))
+        queries = _Queries(heads, scores.after(self.width + CHUNK))  # spare lines, as `score` pads its output
         for first, rows in _sequences(table, heads, top, minimum(top + target().panel, count)):
             for key in loop(0, self.width):
                 sums.set_line(key, filled_line(0))

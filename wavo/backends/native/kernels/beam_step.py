@@ -153,7 +153,7 @@ class _Search:
             for rank in loop(0, select(score > DEAD, self._setting("candidates"), 0)):  # none for a dead beam
                 token, logprob = (source.get(row * self._kernel.candidates + rank, f) for f in ("token", "logprob"))
                 gain = constant(0.0)
-                state = self._table.get(row, "fallback_state")
+                state = self._table.get(row, "fallback_state")  # the next state, if there is no logit bias
                 refund = constant(0.0)
                 if edges:
                     gain, state = edges.follow(self._table.get(row, "state"), state, token)
@@ -175,10 +175,10 @@ class _Search:
         order = f"by_{field}"
         for index in loop(0, count):
             rank = Variable(index)
-            extensions.set(rank, order, index)
+            extensions.set(rank, order, index)  # else, at index 0, `beats_previous` would use stale scratch as an index
 
             def beats_previous(rank: Value = rank, index: Value = index) -> Value:
-                before = extensions.get(maximum(rank - 1, 0), order)
+                before = extensions.get(maximum(rank - 1, 0), order)  # runs even at rank 0: `&` has no short circuit
                 return (rank > 0) & (extensions.get(index, field) > extensions.get(before, field))
 
             with repeat_while(beats_previous):
@@ -211,7 +211,7 @@ class _Search:
             self._grown += 1
         with when(ending.differs(search.NO_ENDING) & (self._mean_score(index) > self._best_mean)):
             self._best_mean.set(self._mean_score(index))
-            self.report(0, "ending", ending)
+            self.report(0, "ending", ending)  # the first beam's record holds these for the whole search
             self.report(0, "kept", kept)
             for field in ("parent", "token", "logprob"):
                 self.report(0, f"final_{field}", extensions.get(index, field))

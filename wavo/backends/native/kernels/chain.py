@@ -63,18 +63,18 @@ class Epilogue:
         if not self.rotary_head:
             return
         for row in loop(0, rows):
-            position = outputs.table.get(outputs.first + row, "position")
+            position = outputs.table.get(outputs.first + row, "position")  # negative when a full context shifts keys
             cosines = outputs.rope_factors + row * self.rope_floats
             sines = cosines + self.rope_floats // 2
             fine = rope_table + abs(position) % ROPE_STEPS * self.rotated  # the table has two levels of angles
             coarse = rope_table + (ROPE_STEPS + abs(position) // ROPE_STEPS) * self.rotated
-            for at, lanes in strips(self.rotated):
+            for at, lanes in strips(self.rotated):  # a negative position turns the other way, so flips the sines
                 cos_a, sin_a = _cosines_and_sines(fine.vector(at, lanes))  # the position's angle is a + b
                 cos_b, sin_b = _cosines_and_sines(coarse.vector(at, lanes))
                 signs = constants([-1, 1] * (lanes // 2), "float") * select(position < 0, -1.0, 1.0)
                 cosines[at] = cos_a * cos_b - sin_a * sin_b
                 sines[at] = (sin_a * cos_b + cos_a * sin_b) * signs
-            for at, lanes in strips(self.rope_floats // 2 - self.rotated):
+            for at, lanes in strips(self.rope_floats // 2 - self.rotated):  # unrotated values get an angle of 0
                 cosines[self.rotated + at] = constant(1, Type("float", lanes))
                 sines[self.rotated + at] = constant(0, Type("float", lanes))
 
@@ -141,7 +141,7 @@ class Chain(Kernel):
     has_bias: bool
     gate: Function | None  # if given, the result is a first weight's output × gate(a second weight's output)
 
-    def scratch_bytes(self, target: Target) -> int:
+    def scratch_bytes(self, target: Target) -> int:  # the last term holds a row of floats until `Prepare` rounds it
         return self._rows_at(target) + self.inputs.block_rows(target) * self.inputs.row_bytes + 4 * self.inputs.width
 
     def write(
@@ -221,7 +221,7 @@ class Chain(Kernel):
     def _rows_at(self, target: Target) -> int:
         """The prepared rows' offset in scratch. They follow a tile's totals and the block's RoPE factors."""
         floats = self._total_floats(target) + self.inputs.block_rows(target) * self.epilogue.rope_floats
-        return -(-4 * floats // 64) * 64
+        return -(-4 * floats // 64) * 64  # in bytes, rounded up to whole cache lines
 
 
 def read_panels(panels: Words, index: Value, sides: int) -> list[Panel]:  # `sides` is 2 with a gate, and else 1

@@ -23,7 +23,7 @@ class Experts(Kernel):
     gate: Function | None  # if given, each panel of values has a panel of gates; they are the two `sides`
     limit: float  # with a gate, values are clamped to ± this, and the gate's inputs are capped at it
 
-    def scratch_bytes(self, target: Target) -> int:
+    def scratch_bytes(self, target: Target) -> int:  # the last term is the spare row of floats that `Prepare` asks for
         return self._rows_at(target) + self.inputs.block_rows(target) * self.inputs.row_bytes + 4 * self.inputs.width
 
     def write(
@@ -52,13 +52,13 @@ class Experts(Kernel):
             found = Variable(0)
             with repeat_while(lambda: (row < count) & (found < max_rows)):
                 rank = _rank_of(scores + row * self.experts, self.experts, expert)
-                with when(rank < self.chosen):  # the zeros below stand for a table, slots and a norm, all unused
+                with when(rank < self.chosen):  # prepares 1 row; the zeros are a table, slots and a norm, all unused
                     places[found] = place = row * self.chosen + rank
                     call(prepare, 0, source, 0, 0, row if self.shares_input else place, 1, prepared + found * row_bytes)
                     found += 1
                 row += 1
             for index in loop(panel_count * part // parts, panel_count * (part + 1) // parts):
-                sides = read_panels(panels, expert * panel_count + index, 2 if self.gate else 1)
+                sides = read_panels(panels, expert * panel_count + index, sides=2 if self.gate else 1)
                 for top in loop(0, found, target().tile_rows):
                     height = minimum(found - top, target().tile_rows)
                     for side, panel in enumerate(sides):
@@ -69,7 +69,7 @@ class Experts(Kernel):
         self, panels: list[Panel], totals: Floats, bias: Floats, places: Words, height: Value, out: Floats
     ) -> None:
         for row in loop(0, height):
-            for column in (0, target().lanes):
+            for column in (0, target().lanes):  # a panel is two vectors wide
                 value, *gates = (
                     self._tile(totals, side).vector(row * target().panel + column)
                     + bias.vector(panel.first_column + column)
@@ -77,7 +77,7 @@ class Experts(Kernel):
                 )
                 if self.gate:
                     clamped = maximum(minimum(value, self.limit), -self.limit)
-                    value = (clamped + 1) * FUNCTIONS[self.gate](minimum(gates[0], self.limit))
+                    value = (clamped + 1) * FUNCTIONS[self.gate](minimum(gates[0], self.limit))  # gpt-oss's formula
                 out[places[row] * self.width + column] = value
 
     def _tile(self, totals: Floats, side: int) -> Floats:
@@ -85,7 +85,7 @@ class Experts(Kernel):
 
     def _rows_at(self, target: Target) -> int:
         """The prepared rows' offset in scratch, after `places` (8 bytes a row) and two tiles of float totals."""
-        return -(-(8 * self.inputs.block_rows(target) + 8 * target.tile_rows * target.panel) // 64) * 64
+        return -(-(8 * self.inputs.block_rows(target) + 8 * target.tile_rows * target.panel) // 64) * 64  # aligned
 
 
 @dataclass(frozen=True)

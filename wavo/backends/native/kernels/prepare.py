@@ -69,7 +69,7 @@ class Prepare(Routine):
                 floats = x  # the source is rounded where it lies, without a copy
             elif not self.taps:
                 copy(x, floats, width)
-            clear(floats + width, inputs.width - width)
+            clear(floats + width, inputs.width - width)  # never the source: integer rows need no padding
             if inputs.is_integer or inputs.has_sums:
                 for group in loop(0, inputs.width // GROUP):
                     self._finish_group(floats + group * GROUP, row, group)

@@ -125,7 +125,7 @@ class Sample(Kernel):
     def changes_scores(self) -> bool:
         return self.is_biased or self.is_sampled
 
-    def scratch_bytes(self, target: Target) -> int:
+    def scratch_bytes(self, target: Target) -> int:  # the scores, then the zeros that `_Draws.token` pads them with
         return 4 * (self.tokens + _SUMS * target.lanes) if self.changes_scores else 0
 
     def write(self, task: Task, table: Table, source: Floats, edges: Edges, draws: _Draws, out: Floats) -> Value:
@@ -158,7 +158,7 @@ class Sample(Kernel):
 
 
 def _first_token_with(score: Value, scores: Floats, tokens: int) -> Value:
-    first = Variable(constant(tokens - 1, Type("i32", target().lanes)))
+    first = Variable(constant(tokens - 1, Type("i32", target().lanes)))  # a valid id, even if NaN matches none
     for at, count in strips(tokens):
         ids = edge_padded(lane_numbers(count)) + (at.to("i32") if isinstance(at, Value) else at)
         first.set(select(edge_padded(scores.vector(at, count)).equals(score), minimum(first, ids), first))
@@ -168,7 +168,7 @@ def _first_token_with(score: Value, scores: Floats, tokens: int) -> Value:
 @dataclass(frozen=True)
 class Candidates(Kernel):
     tokens: int  # the size of the vocabulary
-    kept: int
+    kept: int  # candidates listed for each row
     is_biased: bool  # whether there is a logit bias, which `edges` holds
 
     def scratch_bytes(self, target: Target) -> int:
@@ -186,7 +186,7 @@ class Candidates(Kernel):
             edges.add_bias(table.get(row, "state"), table.get(row, "fallback_state"), logits, scores)
 
         for rank in loop(0, self.kept):
-            best_tokens[rank] = 0
+            best_tokens[rank] = 0  # a valid id, in case NaN scores leave a rank unfilled
             best_scores[rank] = DEAD
         for at, lanes in strips(self.tokens):
             with when((scores.vector(at, lanes) > best_scores[self.kept - 1]).any()):

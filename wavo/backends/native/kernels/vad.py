@@ -86,7 +86,7 @@ class Spectrum(Kernel):
             mirror_real, mirror_imaginary = _complex(points, mirror)
             points[frequency * panel] = _modulus(real + mirror_real, imaginary - mirror_imaginary) * 0.5
             points[frequency * panel + lanes] = _modulus(imaginary + mirror_imaginary, real - mirror_real) * 0.5
-        for at in loop((self.size // 2 + 1) * panel, self.width * panel, lanes):
+        for at in loop((self.size // 2 + 1) * panel, self.width * panel, lanes):  # pads past the last frequency
             points[at] = zeros()
         lines_to_rows(points, frames, self.width, out + first * self.width, self.width)
 
@@ -107,7 +107,7 @@ class Spectrum(Kernel):
             span.set(2 * span)
 
 
-def _complex(points: Floats, index: Value) -> tuple[Value, Value]:
+def _complex(points: Floats, index: Value) -> tuple[Value, Value]:  # a point is two vectors: real, then imaginary
     return points.vector(index * target().panel), points.vector(index * target().panel + target().lanes)
 
 
@@ -129,7 +129,7 @@ class Lstm(Kernel):
 
     def write(
         self, task: Task, count: Value, source: Floats, initial: Floats, product: Value, panels: Bytes, out: Floats
-    ) -> None:
+    ) -> None:  # `product` is the address of the `Product` routine, which multiplies rows by one of the `panels`
         """Runs an LSTM step for each row. One task does all the rows, in order."""
         size = self.size
         panel = target().panel
@@ -137,12 +137,12 @@ class Lstm(Kernel):
         for row in loop(0, count):
             state = out + row * (2 * size)  # [hidden | cell]
             before = Floats(select(row > 0, (state + -2 * size).pointer, initial.pointer))
-            for step in loop(0, 4 * size, panel):
+            for step in loop(0, 4 * size, panel):  # multiplies 1 row, the hidden state in `before`, by each panel
                 # Alternate rows go through the panels backwards, since those read last are still in the L1 cache.
                 column = select((row % 2).equals(0), step, 4 * size - panel - step)
                 call(product, panels + column * (2 * size), before, 1, recurrent + column)  # a row of the weight is F16
             for at in loop(0, size, target().lanes):
-                i, f, g, o = (
+                i, f, g, o = (  # the input, forget, cell and output gates
                     source.vector(row * (4 * size) + gate * size + at) + recurrent.vector(gate * size + at)
                     for gate in range(4)
                 )

@@ -33,7 +33,7 @@ class Warp(Kernel):
                 totals[self.width + frame] = entry.to("i32")
 
         stop = Variable(frames)  # each token ends where the next begins
-        for back in loop(0, end - start):
+        for back in loop(0, end - start):  # the path leaves a row at frame `stop`, or else at the last frame
             row = end - 1 - back
             first = paths[(2 * row + 1) * self.width + minimum(stop, frames - 1)].bits_as("i32").to("i64")
             self._write_span(source + row * self.width, first, stop, row.equals(start), out + 2 * row)
