@@ -63,7 +63,7 @@ _NAMES_BY_MODULE = {  # each is imported on first use, so that `wavo --help` doe
     "text.language_model": ("Generation", "LanguageModel"),
 }
 
-if not TYPE_CHECKING:
+if not TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any misspelt name
 
     def __getattr__(name: str) -> object:
         import importlib

@@ -167,7 +167,7 @@ def _link(scratch: Path, target: Path) -> None:
 def with_suffix_added(name: str, suffix: str) -> str:
     """Returns `name + suffix`. A name too long for that is cut, and gets a checksum to keep it distinct."""
     if len(os.fsencode(name + suffix)) > _LONGEST_NAME_BYTES:
-        return f"{name[:50]}-{zlib.crc32(os.fsencode(name)):08x}{suffix}"
+        return f"{name[:50]}-{zlib.crc32(os.fsencode(name)):08x}{suffix}"  # 50 characters are at most 200 bytes
     return name + suffix
 
 
@@ -211,7 +211,7 @@ def _last_number(target: Path) -> int:
     """The highest backup number in use, or 0. Gaps are not filled, so a higher number is always a later backup."""
     try:
         names = os.listdir(target.parent)  # noqa: PTH208
-    except PermissionError:
+    except PermissionError:  # a folder may allow writing but not listing
         return 0
     numbers = [
         int(suffix[1])

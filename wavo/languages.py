@@ -28,7 +28,7 @@ NAMES = {  # Whisper's languages, as OpenAI's API names them
     "tk": "turkmen", "tl": "tagalog", "tr": "turkish", "tt": "tatar", "uk": "ukrainian", "ur": "urdu", "uz": "uzbek",
     "vi": "vietnamese", "yi": "yiddish", "yo": "yoruba", "yue": "cantonese", "zh": "chinese",
 }  # fmt: skip
-_CODES = {name: code for code, name in NAMES.items()} | {
+_CODES = {name: code for code, name in NAMES.items()} | {  # with other names and codes for the same languages
     "burmese": "my", "castilian": "es", "deutsch": "de", "español": "es", "farsi": "fa", "fil": "tl", "filipino": "tl",
     "flemish": "nl", "français": "fr", "haitian": "ht", "italiano": "it", "iw": "he", "jw": "jv", "mandarin": "zh",
     "moldovan": "ro", "nb": "no", "português": "pt", "valencian": "ca",

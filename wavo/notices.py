@@ -72,7 +72,7 @@ class Notices:
         if not latest or (latest.end is not None and (start or 0) > latest.end + _MERGE_SECONDS):
             self._latest[key] = _Entry(kind, message, start, end, remedy or {})
             self._entries.append(self._latest[key])
-        elif latest.end is not None:
+        elif latest.end is not None:  # None means that it already lasts to the recording's end
             latest.end = None if end is None else max(latest.end, end)
             latest.message = message
 

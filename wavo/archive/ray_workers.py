@@ -65,7 +65,7 @@ def _model(load: Load, orders: RayOrders) -> Transcriber:
         try:
             _loaded[gpu_ids] = load(_adapter(gpu_ids[0], orders.device) if gpu_ids else "cpu", orders.threads)
         except DeviceError as error:
-            raise WavoError(f"{_node()}: {error}") from None
+            raise WavoError(f"{_node()}: {error}") from None  # a DeviceError would only have the worker replaced
     return _loaded[gpu_ids]
 
 

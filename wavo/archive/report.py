@@ -40,7 +40,7 @@ class Report:
                 file.seek(max(file.tell() - 1, 0))
                 if file.read(1) not in (b"", b"\n"):  # a crash tore the last line
                     file.write(b"\n")
-            self.path.touch()
+            self.path.touch()  # `is_current` checks this time on other machines
             self.begun_ns = self.path.stat().st_mtime_ns  # when this run began, by the file system's own clock
 
     def add(self, outcome: Outcome) -> None:

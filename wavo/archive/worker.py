@@ -113,7 +113,7 @@ class Worker:
                 started.popleft()
                 yield outcome
         except Exception as error:
-            if not isinstance(error, _FATAL_ERRORS):
+            if not isinstance(error, _FATAL_ERRORS):  # only then does `run` go on, and retry the started tasks
                 with lock:  # so that no task is taken and then forgotten
                     is_over = True
             raise

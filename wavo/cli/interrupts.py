@@ -21,7 +21,7 @@ def caught() -> Iterator[None]:
     def on_unraisable(failure: "sys.UnraisableHookArgs") -> None:
         """Sends the signal again a moment later if it landed in a finalizer or a C callback, which cannot raise."""
         if isinstance(failure.exc_value, KeyboardInterrupt):
-            again = threading.Timer(0.01, _thread.interrupt_main, [signal.SIGTERM])
+            again = threading.Timer(0.01, _thread.interrupt_main, [signal.SIGTERM])  # SIGINT may be ignored
             again.daemon = True
             again.start()
         else:

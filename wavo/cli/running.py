@@ -30,7 +30,7 @@ def _exit_status(words: list[str]) -> int:
 
 
 def _run_command(arguments: argparse.Namespace) -> int:
-    options = vars(arguments)
+    options = vars(arguments)  # each command has only some: `input` is listen's, and `file` is bench's
     files = options.get("files", [])
     if "-" in (*files, options.get("input"), options.get("file"), *options.get("files_from", [])):
         streams.require_stdin()
@@ -39,7 +39,7 @@ def _run_command(arguments: argparse.Namespace) -> int:
     try:
         return int(arguments.run(arguments) or 0)
     except console.StdoutLostError:
-        if len(files) > 1 and isinstance(streams.stdout_failure(), BrokenPipeError):
+        if len(files) > 1 and isinstance(streams.stdout_failure(), BrokenPipeError):  # `run` reports other failures
             raise wavo.OutputError("the reader of stdout left before all the files were done") from None
         return 0
 

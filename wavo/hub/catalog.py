@@ -31,7 +31,7 @@ class Entry:
 
     @property
     def repository(self) -> str:
-        return self.checkpoint or f"handy-computer/{self.name}-gguf"
+        return self.checkpoint or f"handy-computer/{self.name}-gguf"  # the publisher of the speech models' GGUFs
 
     @property
     def types(self) -> tuple[str, ...]:

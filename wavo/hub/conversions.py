@@ -68,7 +68,7 @@ def from_folder(folder: Path) -> Path:
     """Returns a folder's conversion. If a file in the folder has changed, converts again and drops the older result."""
     try:
         paths = [path for path in folder.iterdir() if path.is_file()]
-        if not any(path.suffix in (".safetensors", ".ort") for path in paths):
+        if not any(path.suffix in (".safetensors", ".ort") for path in paths):  # .ort: Moonshine Voice's weights
             paths += folder.glob("onnx/*.onnx")  # they are read only when there are no other weights
         files = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths)
     except OSError as error:

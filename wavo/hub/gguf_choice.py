@@ -88,7 +88,7 @@ def _is_runnable(filename: str) -> bool:
     quantisation = quantisation_of(filename)
     if not quantisation:
         return True
-    main_type = re.sub(r"_x*[sml]$", "", quantisation).upper()
+    main_type = re.sub(r"_x*[sml]$", "", quantisation).upper()  # a bare Q4 stands for any Q4_ type
     return any(main_type in (known.name, known.name.partition("_")[0]) for known in TENSOR_TYPES)
 
 

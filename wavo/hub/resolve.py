@@ -16,7 +16,7 @@ from wavo.hub.catalog import Kind
 from wavo.languages import AUTO, language_refusal
 
 Source = str | os.PathLike[str]
-_log = logging.getLogger("wavo.choice")
+_log = logging.getLogger("wavo.choice")  # a logger of its own, so that the command line can always show it
 
 
 def open_model(source: Source, tokenizer: Source | None = None) -> ModelFile:
@@ -123,7 +123,7 @@ def _open_named(source: Source, language: str | None, kind: Kind | None) -> Mode
         if language not in (None, *entry.languages) and not (language == AUTO and len(entry.languages) > 1):
             raise language_refusal(str(source), entry.languages, str(language))
     file = replace(read_located(locate(source), os.fspath(source)), short_name=_short_name(os.fspath(source)))
-    _require_kind(file.name, file.architecture.partition("_")[0], kind)
+    _require_kind(file.name, file.architecture.partition("_")[0], kind)  # moonshine_streaming is a Moonshine too
     # A file that lists no languages (under KEY) is taken to know the one that was asked for.
     return labelled(file, language) if is_code(language) and not file.texts(KEY, []) else file
 
@@ -146,7 +146,7 @@ def _default_for(language: str | None, kind: Kind | None) -> str:
 
 def _is_multilingual(source: str) -> bool:
     entry = catalog_entry(source)
-    return len(entry.languages if entry else _open_named(source, None, None).texts(KEY, [])) > 1
+    return len(entry.languages if entry else _open_named(source, language=None, kind=None).texts(KEY, [])) > 1
 
 
 def _short_name(source: str) -> str:

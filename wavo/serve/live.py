@@ -138,10 +138,10 @@ async def serve_websocket(
     service: Service, websocket: WebSocket, protocol: str, handle: Callable[[Socket], Awaitable[None]]
 ) -> None:
     """Admits a WebSocket and runs `handle` on it. `handle` must send a refusal to the client before raising it."""
-    is_accepted = False
+    is_accepted = False  # until it is, a refusal can still be an HTTP response
     with contextlib.suppress(WebSocketDisconnect):
         try:
-            with service.streams.admitted(protocol), contextlib.suppress(WebSocketDisconnect):
+            with service.streams.admitted(protocol), contextlib.suppress(WebSocketDisconnect):  # leaving counts as "ok"
                 await websocket.accept("realtime" if "realtime" in websocket.scope["subprotocols"] else None)
                 is_accepted = True
                 await handle(Socket(websocket, LiveClient(service)))

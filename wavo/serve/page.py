@@ -86,7 +86,7 @@ async def _caption(socket: Socket) -> None:
         await _finish(socket, live)
     except RefusalError as refusal:
         await socket.send({"error": refusal.details})
-        if live and refusal.code != "device_failed":
+        if live and refusal.code != "device_failed":  # the last phrase is still sent, if the model can run
             await _finish(socket, live)
         raise
 

@@ -65,11 +65,11 @@ class _Conversation:
         """Handles one message. A client's mistake gets an error event, and the connection stays open."""
         event_id = None
         try:
-            values = json_object(message if isinstance(message, str) else "")
+            values = json_object(message if isinstance(message, str) else "")  # so a binary message is refused
             event_id = values["event_id"] if isinstance(values.get("event_id"), str) else None
             await self._dispatch(checked(values, _Event))
         except RefusalError as refusal:
-            if refusal.status not in (400, 404):
+            if refusal.status not in (400, 404):  # any other, such as a limit or a fault, ends the connection
                 raise
             await self._send("error", error=refusal.details | {"event_id": event_id})
 

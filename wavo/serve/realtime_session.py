@@ -48,7 +48,7 @@ class _Audio(Struct):
 
 
 class SessionChanges(Struct):
-    """A client's `session.update`. A field that is left out keeps its value, and null gives the default."""
+    """A client's `session.update`. A field that is left out keeps its value. Null clears only those with UNSET."""
 
     type: Literal["transcription"] | None = None
     audio: _Audio | None = None

@@ -92,7 +92,7 @@ def _make_app(service: Service, access: Access) -> ASGIApp:
     guarded = Guard(Starlette(routes=routes, exception_handlers=handlers), access)
     if not access.origins:
         return guarded
-    exposed = ["Retry-After", "Wavo-Notices"]
+    exposed = ["Retry-After", "Wavo-Notices"]  # the headers that another site's script may read
     return CORSMiddleware(guarded, access.origins, ["GET", "POST"], allow_headers=["*"], expose_headers=exposed)
 
 
@@ -148,7 +148,7 @@ class Server(uvicorn.Server):
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(limits.live + limits.requests + 1))
         await super().startup(sockets)
         if self._wyoming_socket:
-            answer = functools.partial(wyoming.answer, self._service)
+            answer = functools.partial(wyoming.answer, self._service)  # `limit`, below, is the longest line in bytes
             self.servers.append(await asyncio.start_server(answer, sock=self._wyoming_socket, limit=1 << 20))
         self._on_ready()
 

@@ -165,4 +165,4 @@ def _ending(finished: asyncio.Task[None]) -> bytes:
 
 
 def _encoded(event: dict[str, Any]) -> bytes:
-    return f"data: {json.dumps(event)}\n\n".encode() if event else b":\n\n"
+    return f"data: {json.dumps(event)}\n\n".encode() if event else b":\n\n"  # a comment, which clients ignore

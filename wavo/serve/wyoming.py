@@ -61,7 +61,7 @@ class _BoundedReader:
 async def answer(service: Service, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     connection = _Connection(service, reader, writer)
     try:
-        with contextlib.suppress(OSError, EOFError):
+        with contextlib.suppress(OSError, EOFError):  # the client has left, or a wait timed out (an OSError too)
             try:
                 await connection.run()
             except RefusalError as refusal:
@@ -112,7 +112,7 @@ class _Connection:
             try:
                 event = await self._client.wait_for(async_read_event(self._reader))
             except (AttributeError, KeyError, TypeError, RecursionError, asyncio.LimitOverrunError):
-                event = None
+                event = None  # these come from reading a line that is malformed or too long
             if not event or not isinstance(event.data, dict):
                 raise RefusalError(400, "this is not a Wyoming event", code="invalid_event")
             if event.type == "describe":

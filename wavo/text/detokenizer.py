@@ -62,7 +62,7 @@ class ChannelDetokenizer(Detokenizer):
         elif piece == "<|message|>":
             _, named, channel = self._header.rpartition(b"<|channel|>")
             self._header = None
-            self._is_final = not named or channel.lstrip().startswith(b"final")
+            self._is_final = not named or channel.lstrip().startswith(b"final")  # no channel counts as final
             self.reasoning += "\n" if self.reasoning and not self._is_final else ""
         else:
             self._header += piece.encode() if piece == "<|channel|>" else self._tokenizer.bytes_of(token)

@@ -57,7 +57,7 @@ def run_listen(arguments: argparse.Namespace) -> None:
 
     def on_audio(samples: NDArray[np.float32], rate: int) -> None:
         nonlocal seconds
-        if not seconds:
+        if not seconds:  # this is the first audio
             console.say_progress(f"wavo: listening to {listener.name}; Ctrl-C stops")
         seconds += len(samples) / rate
         if display:

@@ -109,7 +109,7 @@ def run_info(arguments: argparse.Namespace) -> None:
         ("tensors", f"{len(tensors)}: " + ", ".join(f"{count} {name}" for name, count in types.most_common())),
         ("vocabulary", f"{len(file.texts('tokenizer.ggml.tokens', []))} tokens"),
     ]
-    if (parts := file.integer("split.count", 1, low=0)) > 1:
+    if (parts := file.integer("split.count", 1, low=0)) > 1:  # a file that was merged from parts states 0
         rows.append(("parts", f"{parts} files"))
     for key, value in file.metadata.items():
         prefix, found, name = key.partition(f"{file.architecture}.")

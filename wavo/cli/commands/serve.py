@@ -84,7 +84,7 @@ def run_serve(arguments: argparse.Namespace) -> None:
         logging.getLogger("python_multipart").addHandler(logging.NullHandler())
         device = "auto-gpu" if arguments.device == "auto" else arguments.device  # auto-gpu waits for the GPU to open
         loaded = []
-        for name in arguments.model or [None]:
+        for name in arguments.model or [None]:  # None loads the default model
             served = models.Served(functools.partial(wavo.load, name, device, threads=arguments.threads))
             loaded.append(stack.enter_context(contextlib.closing(served)))
             if [each.id for each in loaded].count(served.id) > 1:

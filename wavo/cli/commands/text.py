@@ -84,7 +84,7 @@ def _fit_context(
 
 
 def _typed_lines() -> Iterator[str]:
-    is_shown = sys.stdout.isatty()
+    is_shown = sys.stdout.isatty()  # otherwise the prompt would end up among the replies
     if is_shown:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (gives input() editing and history)

@@ -65,7 +65,7 @@ def _keywords(arguments: argparse.Namespace, formats: Sequence[str], folder: Pat
     names = ("channel", "split_channels", "track", "start", "end", "vad", "single_pass")
     return options.decoding_keywords(arguments) | {
         **{name: getattr(arguments, name) for name in names},
-        "word_timestamps": arguments.word_timestamps or not {"srt", "vtt"}.isdisjoint(formats),
+        "word_timestamps": arguments.word_timestamps or not {"srt", "vtt"}.isdisjoint(formats),  # subtitles use them
         "checkpoints": folder and folder / _CHECKPOINTS,
     }
 

@@ -42,7 +42,7 @@ class LiveDisplay:
         print("\r" + _ERASE_BELOW, end="", flush=True)
 
     def show_level(self, samples: NDArray[np.float32]) -> None:
-        self._peak = max(self._peak, float(abs(samples - samples.mean(axis=0)).max()))
+        self._peak = max(self._peak, float(abs(samples - samples.mean(axis=0)).max()))  # without any constant offset
         if time.monotonic() - self._metered_at > _METER_SECONDS:
             decibels = 20 * math.log10(max(self._peak, 1e-6))  # 0 at full scale, and negative below it
             fill = 1 + decibels / _METER_DECIBELS

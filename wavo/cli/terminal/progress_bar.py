@@ -42,5 +42,5 @@ class ProgressBar:
         self._bar.refresh()
 
     def reset(self) -> None:
-        self._bar.bar_format = "{desc}"
+        self._bar.bar_format = "{desc}"  # there is no description, so the line is blank
         self._bar.reset()
