@@ -89,7 +89,7 @@ def _frames_first(array: NDArray[Any], name: str) -> NDArray[Any]:
         return array.reshape(-1, 1)
     rows, columns = array.shape
     frames = array.T if columns > min(max(rows, _MAX_USUAL_CHANNELS), MAX_CHANNELS) else array
-    require_sane_format(name, SAMPLE_RATE, frames.shape[1])
+    require_sane_format(name, SAMPLE_RATE, frames.shape[1])  # only the channels are in question here
     return frames
 
 

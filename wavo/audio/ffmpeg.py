@@ -61,7 +61,7 @@ class Container:
         part.seek(0)
         try:
             self._container: Any = av.open(
-                part, "r", headerless and headerless[0], container_options=options, metadata_errors="replace"
+                part, "r", format=headerless and headerless[0], container_options=options, metadata_errors="replace"
             )
         except (av.FFmpegError, ValueError) as error:
             if part.head[4:8] == b"ftyp":  # MP4
@@ -75,8 +75,8 @@ class Container:
         if not self._stream.codec_context:
             raise AudioError(f"{name}: its audio is in a codec that FFmpeg cannot decode")
         self._frames = _FrameBuffer(is_lossy=not self._stream.codec_context.codec.lossless)
-        self._remarks = list(tracks.remarks_on(audio, number, bool(track), language))
-        self._format = self._container.format.name.partition(",")[0]
+        self._remarks = list(tracks.remarks_on(audio, number, was_asked_for=bool(track), language=language))
+        self._format = self._container.format.name.partition(",")[0]  # the first of its names, as in "mov,mp4,m4a"
         is_from_zero = is_first and self._format in _CLOCK_FROM_ZERO
         self._origin = 0.0 if is_from_zero else (self._container.start_time or 0) / av.time_base
         self._clock = self._origin  # where the decoded audio ends, in seconds by the file's timestamps
@@ -124,16 +124,16 @@ class Container:
     def _decoded(self, packet: Any) -> Iterator[Item]:
         if self._first_packet_time is None and packet.pts is not None:
             self._first_packet_time = float(packet.pts * packet.time_base)
-        has_clock = self._format not in BARE_FRAMES
+        has_clock = self._format not in BARE_FRAMES  # frames with no container, as in MP3, have no timestamps
         try:
             frames = packet.decode()
         except av.FFmpegError:
             frames = None
-        is_corrupt = packet.is_corrupt and not self._losses.is_open_ended
+        is_corrupt = packet.is_corrupt and not self._losses.is_open_ended  # a CAF of unstated size only seems so
         if (frames is None or is_corrupt) and not bytes(packet).startswith(TAGS):  # tags look like bad frames
             yield from self._after_buffered_audio([Remark(NoticeKind.DAMAGED, UNDECODABLE, seconds_of(packet))])
             if not has_clock and not frames:
-                yield Gap(seconds_of(packet))
+                yield Gap(seconds_of(packet))  # with a clock, the next frame's time shows the gap
         for frame in frames or ():
             if not self._frames.has_room_for(frame):
                 yield from self._frames.flush()

@@ -45,7 +45,7 @@ class Losses:
     def __init__(self, container: Any, stream: Any, part: Part) -> None:
         self._part = part
         self._stream = stream
-        self._format = container.format.name.partition(",")[0]
+        self._format = container.format.name.partition(",")[0]  # the first of its names, as in "mov,mp4,m4a"
         self._is_only_stream = len(container.streams) == 1
         # A CAF file may leave its size unstated. FFmpeg then calls its last packet corrupt, for being short.
         self.is_open_ended = self._format == "caf" and b"data" + b"\xff" * 8 in part.head
@@ -98,7 +98,7 @@ class Losses:
 
     def at_end(self, seconds_read: float, origin: float, failure: str | None) -> Iterator[Remark]:
         """Reports a lost end. `origin` is the packets' time at the start; `failure` is any error that ended reading."""
-        packet_seconds = self._last_time - (0 if self._format == "flac" else origin)
+        packet_seconds = self._last_time - (0 if self._format == "flac" else origin)  # FLAC's length counts from time 0
         missing = self._stated_seconds - max(packet_seconds, seconds_read)
         if self._format == "mp3" and self._audio_bytes:
             missing_bytes = _mp3_size(self._part) - self._last_frame_end - SLACK_BYTES

@@ -51,7 +51,7 @@ class Mono16k:
 
     def _mix_surround(self, block: Block) -> Floats:
         centre = block.samples[:, block.layout.index("FC")]
-        around: Floats = np.einsum("ij->i", block.samples) - centre
+        around: Floats = np.einsum("ij->i", block.samples) - centre  # the sum of the other channels
         self._centre_power = max(float(centre.var()), self._centre_power * _CENTRE_DECAY**block.seconds)
         is_faint = self._centre_power < _FAINT_RATIO * block.samples.var(axis=0).max()
         return centre + around * (_SURROUND_GAIN_IF_FAINT if is_faint else _SURROUND_GAIN)

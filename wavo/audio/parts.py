@@ -55,7 +55,7 @@ class Part:
         self._start = self._position = self._after_tags(start)  # these and `_stop` are offsets in the whole file
         self.head = self.bytes_at(0, 4096)
         self.has_tag_or_signature = self._start > start or has_signature(self.head)
-        self.header_size = self._flac_header_size() if self.head.startswith(b"fLaC") else 0
+        self.header_size = self._flac_header_size() if self.head.startswith(b"fLaC") else 0  # known only for FLAC
         if self.header_size and self.bytes_at(self.size - _ID3V1_BYTES, 3) == b"TAG":
             self._stop -= _ID3V1_BYTES  # FFmpeg 7 takes an ID3v1 tag for part of the last frame, and loses both
         self._next_signature = next((known for known in _SIGNATURES if known.match(self.head)), None)
@@ -145,7 +145,7 @@ class Part:
         while not is_last and len(block := self.bytes_at(size, 4)) == 4 and any(block):
             size = size + 4 + int.from_bytes(block[1:], "big")
             is_last = block[0] >= 0x80
-        return size if is_last and size <= self.size else 4
+        return size if is_last and size <= self.size else 4  # if the metadata is damaged, only "fLaC" counts
 
     def _after_tags(self, position: int) -> int:
         while _TAG.match(header := self._file_bytes(position, 32).ljust(32, b"\0")):

@@ -68,7 +68,7 @@ def as_floats(frames: NDArray[Any], full_scale: float | None = None) -> Floats:
     if frames.dtype.kind != "f":
         full_scale = full_scale or 2.0 ** (8 * frames.itemsize - 1)
         if frames.dtype.kind == "u":
-            samples -= full_scale
+            samples -= full_scale  # unsigned samples have their zero in the middle of their range
     if full_scale:
         samples *= 1 / full_scale
     return samples

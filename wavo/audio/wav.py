@@ -133,7 +133,7 @@ def _format(chunks: dict[bytes, bytes], size: int, name: str) -> Pcm | None:
     is_near_32_bit_limit = 0x7FFF0000 <= size <= 0x80000000 or 0xFFFF0000 <= size <= 0xFFFFFFFF
     is_unknown = size == 0 or is_near_32_bit_limit or size >= _ENDLESS_BYTES
     named = [loudspeaker for bit, loudspeaker in enumerate(_LOUDSPEAKERS) if mask >> bit & 1]
-    layout = tuple((named + [""] * channels)[:channels]) if named else ()
+    layout = tuple((named + [""] * channels)[:channels]) if named else ()  # "" for a channel that has no name
     return Pcm(rate, channels, _ENCODINGS[tag, sample_bytes], frame_bytes, None if is_unknown else size, layout)
 
 

@@ -152,7 +152,7 @@ class _GrowingFile:
         is_replacement = self._target.exists()
 
         def start() -> None:
-            self._file = fs.create(self._target, [content], is_private=is_replacement)
+            self._file = fs.create(self._target, [content], is_private=is_replacement)  # until it gets the old mode
 
         self._target.parent.mkdir(parents=True, exist_ok=True)
         if backup := fs.take_name(self._target, start):

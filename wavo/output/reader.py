@@ -108,7 +108,7 @@ def _name_of(source: File | Mapping[str, Any]) -> str:
     if not (isinstance(source, Mapping) or hasattr(source, "read")):
         raise UsageError(f"a transcript is read from a path, an open file or a dict, not {source!r:.40}")
     name = getattr(source, "name", "transcript")
-    return "stdin" if name == 0 else str(name)
+    return "stdin" if name == 0 else str(name)  # a file opened by descriptor is named by it
 
 
 def _parsed(file: File, name: str) -> object:
@@ -116,7 +116,7 @@ def _parsed(file: File, name: str) -> object:
         data = _contents(file)
         if len(data) > _MOST_MEGABYTES * 10**6:
             raise WavoError(f"{name}: a JSON transcript may have at most {_MOST_MEGABYTES} MB")
-        return json.loads(data, strict=False, object_pairs_hook=_with_unique_keys)
+        return json.loads(data, strict=False, object_pairs_hook=_with_unique_keys)  # a string may hold a raw line break
     except json.JSONDecodeError as error:
         raise WavoError(f"{name}: line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}") from error
     except UnicodeDecodeError as error:

@@ -92,7 +92,7 @@ def _new_words(segment: Segment) -> list[Word]:
         if change == "equal":
             words += [replace(word, word=text) for word, text in zip(was, now, strict=True)]
         elif len(was) == len(now):
-            words += [Word(text, word.start, word.end, 1.0) for word, text in zip(was, now, strict=True)]
+            words += [Word(text, word.start, word.end, probability=1.0) for word, text in zip(was, now, strict=True)]
         else:
             pause_start = old[old_first - 1].end if old_first else segment.start
             pause_end = old[old_stop].start if old_stop < len(old) else segment.end

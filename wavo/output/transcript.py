@@ -46,7 +46,7 @@ def segment_fields(segment: Segment, index: int, language: str) -> dict[str, Any
         "speaker": segment.speaker,
         "text": segment.text and space_of(language) + segment.text,
         "tokens": list(segment.tokens),
-        "temperature": 0.0,
+        "temperature": 0.0,  # only for programs that expect Whisper's fields
         "avg_logprob": round(segment.avg_logprob, 4),
         "compression_ratio": compression_ratio(segment.text),
         "no_speech_prob": round(segment.no_speech_prob, 4),

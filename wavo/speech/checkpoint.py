@@ -45,7 +45,7 @@ class Checkpoint:
     def add(self, chunk: Chunk, hypotheses: list[Hypothesis]) -> None:
         line = json.dumps([_to_json(chunk, hypothesis) for hypothesis in hypotheses])
         if self._can_save and self._saved.get(key := self._key(chunk)) != line:
-            self._unsaved += f"\n{key} {line}"
+            self._unsaved += f"\n{key} {line}"  # the line break comes first, to end any line that a kill has torn
             self._unsaved_seconds += chunk.seconds
             if self._unsaved_seconds > _SAVE_SECONDS:
                 self._save()

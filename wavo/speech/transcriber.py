@@ -201,7 +201,7 @@ class Transcriber(LoadedModel):
         pause: the seconds of quiet that end a phrase.
         beam_size: for finals; 1, or 4 if there are key terms.
         """
-        return self._stream(self._live_options(keywords), Block(NO_SAMPLES, checked_rate(sample_rate)), 0.0)
+        return self._stream(self._live_options(keywords), Block(NO_SAMPLES, checked_rate(sample_rate)), start=0.0)
 
     def listen(
         self,

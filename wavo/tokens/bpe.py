@@ -38,7 +38,7 @@ def sentencepiece_merger(
         model = models.BPE(vocabulary | {piece: unknown}, merges, byte_fallback=True, unk_token=piece)
 
     merger = Merger(model)
-    prefix = [normalizers.Prepend("▁")] if adds_space else []
+    prefix = [normalizers.Prepend("▁")] if adds_space else []  # SentencePiece writes a space as "▁"
     merger.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
     return merger
 

@@ -75,7 +75,7 @@ class _Worker:
     def __init__(self) -> None:
         # In a process group of its own, a Ctrl-C at the terminal does not reach it.
         self._process = subprocess.Popen(
-            [sys.executable, "-P", str(_SCRIPT)],
+            [sys.executable, "-P", str(_SCRIPT)],  # -P keeps the script's folder off the import path
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,  # a second pipe could fill while the first is being read

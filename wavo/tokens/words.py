@@ -48,7 +48,7 @@ def _fragments(tokenizer: Tokenizer, tokens: Sequence[int]) -> Iterator[_Fragmen
     first = 0
     for stop, token in enumerate(tokens, start=1):
         data = unfinished_character + tokenizer.bytes_of(token)
-        characters, used = codecs.utf_8_decode(data, "ignore")
+        characters, used = codecs.utf_8_decode(data, "ignore")  # drops invalid bytes, but leaves an unfinished end
         unfinished_character = data[used:]
         text += characters if characters.isprintable() else _CONTROL_CHARACTERS.sub(" ", characters)
         visible = text.lstrip()

@@ -82,7 +82,7 @@ class Chunk:
         """For each span, in seconds of the chunk, the probability that it has no speech; 0 if the VAD did not run."""
         voice = self.voice.tolist()  # NumPy is slower for the few VAD frames of a word
         highest = [max(voice[max(vad_frames(start) - 1, 0) : vad_frames(end) + 1], default=0.0) for start, end in spans]
-        return [round(1 - each, 4) if each else 0.0 for each in highest]
+        return [round(1 - each, 4) if each else 0.0 for each in highest]  # exactly 0 means that the VAD did not run
 
     def level(self) -> float:
         return level_of(self.decibels)

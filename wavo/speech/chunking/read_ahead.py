@@ -117,7 +117,7 @@ class ReadAhead:
         self._options = options
         self._are_lasting = isinstance(audios, Lasting | Sequence)
         self._wake: Callable[[], None] = lambda: recognizer.wakeups.put(None)
-        self._audios = _Prefetch(audios, 1, self._wake) if may_be_slow else iter(audios)
+        self._audios = _Prefetch(audios, ahead=1, on_item=self._wake) if may_be_slow else iter(audios)
         self._open: collections.deque[Reading] = collections.deque()
         self._is_exhausted = False
         self.failure: Exception | None = None  # raised by `audios` itself

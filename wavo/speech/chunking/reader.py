@@ -127,7 +127,7 @@ class ChunkReader:
             yield NOT_YET
         for index, whole in enumerate([] if self.error else wholes):
             samples = whole[: self._position - offset].copy()
-            yield Cut(Chunk(offset, samples, NO_SAMPLES, NO_SAMPLES, self._speaker(index)), 0.0)
+            yield Cut(Chunk(offset, samples, NO_SAMPLES, NO_SAMPLES, self._speaker(index)), seconds=0.0)
 
     def _speaker(self, index: int) -> str | None:
         return str(index + 1) if self._options.split_channels else None
@@ -183,7 +183,7 @@ class _VoiceCheck:
                 self._own_speech[channel] = self._own_speech.get(channel, 0) + int((is_speech & leads[channel]).sum())
 
     def _speech(self, block: Block, channel: int) -> Floats:
-        mono = Mono16k("", channel + 1)
+        mono = Mono16k(name="", channel=channel + 1)
         if channel not in self._detectors:
             self._detectors[channel] = VoiceDetector()
         return self._detectors[channel].probabilities(np.concatenate([mono.push(block), mono.flush()]))

@@ -57,15 +57,15 @@ class _Network:
     def __init__(self) -> None:
         self._samples = Tensor(Rows(dense=True), CONTEXT)
         tape = self._samples.tape
-        self._peak_cache = Cache(1)
-        self._peak = Tensor(Rows(), 1, tape)
-        Store(self._peak_cache)(self._peak)
+        self._peak_cache = Cache(width=1)
+        self._peak = Tensor(Rows(), width=1, tape=tape)
+        Store(self._peak_cache)(self._peak)  # `Level` updates the peak in the cache, and `gather` reads it back
         windows = Tensor(Rows(dense=True), WINDOW, tape)
         record(Level(windows, self._samples, self._peak_cache, VAD_FRAME, _LOPSIDED, _RELEASE, _LEAST_RMS, _TARGET_RMS))
         self._silero = Silero(windows)
         outputs = [self._silero.logits, self._silero.final, gather(self._peak_cache, 1, self._peak.rows, tape)]
         backend = open_cpu(threads=1)
-        backend.reserve(self._peak_cache, 1)
+        backend.reserve(self._peak_cache, slots=1)
         self._program = backend.compile(tape, outputs)
 
     def run(self, samples: Floats, peak: Floats, state: Floats) -> tuple[Floats, Floats, Floats]:

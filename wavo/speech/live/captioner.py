@@ -48,7 +48,7 @@ class Captioner:
         self._mono = Mono16k(STREAM_NAME, options.channel)
         longest = recognizer.model.longest_chunk
         self._chunker = Chunker(live_rules(options.pause), longest, offset=round(start * SAMPLE_RATE))
-        self._history = _History(recognizer.model, is_growing=bool(recognizer.growing_to))
+        self._history = _History(recognizer.model, is_growing=bool(recognizer.growing_to))  # for an incremental encoder
         self._unmixed = np.zeros((0, 1), np.float32)  # audio that has been added, but not yet made mono at 16 kHz
         self._draft: Sequence[int] = ()  # the last guess at the phrase in progress
         self._last_decoded: tuple[Chunk, list[Hypothesis]] | None = None  # a final that was decoded early, at a pause

@@ -134,7 +134,7 @@ class Recognizer:
         is_empty = not attempt.is_single_pass and (len(chunk.samples) < model.shortest_chunk or chunk.is_silent)
         if is_empty or not model.encoder.frames(len(chunk.samples)):
             return Asked(question, state=None)
-        prepared = Prepared(chunk.samples, 0) if attempt.is_single_pass else self._prepared(attempt)
+        prepared = Prepared(chunk.samples, lead_in=0) if attempt.is_single_pass else self._prepared(attempt)
         request = replace(
             self._words_request(attempt) if isinstance(question, Attempt) else self._language_request(),
             audio=prepared.samples,
@@ -176,7 +176,7 @@ class Recognizer:
             budget = min(model.token_budget(length), model.decoder.max_positions - len(context_tokens))
             terms = self.terms(attempt.language)
             bias = terms.bias if terms else None
-        budget = min(budget, model.decoder.context - len(prompt))
+        budget = min(budget, model.decoder.context - len(prompt))  # here, the most tokens that attention sees
         beams = self.decoding.beam_size if attempt.is_aligned else 1
         return Request(
             prompt=prompt,
@@ -193,12 +193,12 @@ class Recognizer:
         )
 
     def _prepared(self, attempt: Attempt) -> Prepared:
-        chunk = attempt.chunk
+        is_cut = attempt.chunk.overlap > 0  # the speech goes on in the next chunk
         encoder_cache = attempt.encoder_cache or EncoderCache()
         if not encoder_cache.prepared:
             before = attempt.context.samples
-            samples = np.concatenate([before, chunk.samples]) if len(before) else chunk.samples
-            encoder_cache.prepared = self.model.prepare(samples, attempt.retry, self.is_live, chunk.overlap > 0)
+            samples = np.concatenate([before, attempt.chunk.samples]) if len(before) else attempt.chunk.samples
+            encoder_cache.prepared = self.model.prepare(samples, attempt.retry, self.is_live, is_cut)
         return encoder_cache.prepared
 
     def _languages(self, candidates: Decoded) -> dict[str, float]:
@@ -224,7 +224,7 @@ class Recognizer:
         return Hypothesis(chunk, tokens, logprobs, words, truncated)
 
     def _spans(self, decoded: Decoded, lead_in: int) -> list[Span]:
-        """Each token's start and end, in seconds from the start of the chunk."""
+        """Each token's start and end, in seconds of the chunk. Its attention is `attention_lead` before its sound."""
         frames = np.stack([decoded.start_frames, decoded.end_frames], axis=1)
         seconds = (frames * self.model.encoder.frame_samples - lead_in) / SAMPLE_RATE + self.model.attention_lead
         spans: list[Span] = seconds.tolist()
