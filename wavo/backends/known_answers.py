@@ -109,7 +109,7 @@ def embed(case: Case, kind: TensorType, tokens: int, width: int) -> None:
     rows = case.rows(table(3, token=[tokens - 1, 0, tokens // 2], position=[1, tokens - 1, 0]), dense=False)
     weight = case.weight(kind, tokens, width)
     for column in ("token", "position"):
-        case.add_output(ops.Embed(ops.Tensor(rows, width, case.tape), weight, 1.5, column))
+        case.add_output(ops.Embed(ops.Tensor(rows, width, case.tape), weight, scale=1.5, column=column))
 
 
 def activation(case: Case, function: ops.Function) -> None:
@@ -122,7 +122,7 @@ def stem(case: Case, lengths: list[int], width: int) -> None:  # an encoder's st
     x = case.input(case.rows(packed(lengths), dense=True), width)
     sequences = case.rows(spans(lengths), dense=False)
     x = ops.record(ops.GroupNorm(x.like(width), x, sequences, case.floats(width), case.floats(width), 1e-5))
-    frames = case.rows(strided([-(-length // 2) for length in lengths], lengths, 2, padding=1), dense=True)
+    frames = case.rows(strided([-(-length // 2) for length in lengths], lengths, stride=2, padding=1), dense=True)
     case.outputs += [x, ops.Linear((case.weight(F32, 20, 3 * width),))(ops.gather(x, 3, frames, case.tape))]
 
 
@@ -180,7 +180,7 @@ def sample(case: Case, tokens: int) -> None:
     rows = case.rows(table(len(draws), step=ops.MAX_STEPS - case.steps, state=_edges_per_state(tokens)), dense=False)
     logits = case.input(rows, tokens, scale=3)
     edges = _edges(case, tokens)
-    case.add_output(ops.Sample(logits.like(2 * ops.MAX_STEPS), logits, (), edges, case.records(rows, draws)))
+    case.add_output(ops.Sample(logits.like(2 * ops.MAX_STEPS), logits, edges=edges, draws=case.records(rows, draws)))
 
 
 def candidates(case: Case, tokens: int, count: int) -> None:
@@ -200,7 +200,7 @@ def beam_search(case: Case, count: int, each: int, is_biased: bool) -> None:
     width = heads.count * heads.size + heads.cache_width  # [queries | keys | values]
     lineage = case.cache(ops.width_of(NODE), slots)
     cache = case.cache(heads.cache_width, slots, heads.size)
-    prompts = case.rows(packed([slots]), dense=True)
+    prompts = case.rows(packed([slots]), dense=True)  # a row for every slot, to fill the whole cache
     ops.Store(cache)(case.input(prompts, cache.width))
     x = ops.record(ops.Embed(ops.Tensor(rows, width, case.tape), case.weight(F32, tokens, width), scale=15.0))
     queries = ops.Store(cache)(x)
@@ -210,7 +210,7 @@ def beam_search(case: Case, count: int, each: int, is_biased: bool) -> None:
     best = ops.record(ops.Candidates(logits.like(ops.width_of(CANDIDATE, each)), logits, edges))
     searches = case.records(rows, made_up.searches(count, each))
     out = best.like(ops.width_of(BEAM, ops.MAX_STEPS))
-    case.add_output(ops.BeamStep(out, best, searches, lineage, (), edges))
+    case.add_output(ops.BeamStep(out, best, searches, lineage, end_tokens=(), edges=edges))
 
 
 def _edges_per_state(tokens: int) -> int:
@@ -219,7 +219,7 @@ def _edges_per_state(tokens: int) -> int:
 
 def _edges(case: Case, tokens: int) -> ops.Tensor:
     """Returns an input that holds a logit bias of three states, each with edges for a third of the tokens."""
-    edges = made_up.edges(case.random, 3, _edges_per_state(tokens), tokens)
+    edges = made_up.edges(case.random, states=3, each=_edges_per_state(tokens), tokens=tokens)
     return case.records(case.rows(table(3), dense=False), edges)
 
 
@@ -227,8 +227,8 @@ def warp(case: Case, lengths: list[int], frames: list[int]) -> None:
     attention = case.input(case.rows(packed(lengths), dense=True), max(frames) // 4 * 4 + 4)
     case.inputs[attention] = np.square(8 * case.inputs[attention]).round()  # whole numbers, whose sums are exact
     sequences = case.rows(spans(lengths, audio_end=frames), dense=False)
-    paths = attention.like(2 * attention.width)
-    out = attention.like(2)
+    paths = attention.like(2 * attention.width)  # the op's scratch
+    out = attention.like(2)  # each token's [start, end) frames
     case.add_output(ops.Warp(out, attention, sequences, paths, smoothing=2, before_peak=3, after_peak=8, sink=5))
 
 
@@ -242,7 +242,7 @@ def level(case: Case, windows: int) -> None:
     """Adds levelling of a fading sound, so that the peak falls; twice, so that the second starts from the kept peak."""
     samples = case.input(case.rows(packed([1 + 4 * windows]), dense=True), 20)  # a row of context, then 4 to a hop
     case.inputs[samples] *= np.geomspace(1, 1e-5, 1 + 4 * windows, dtype=np.float32)[:, None]
-    peak = case.cache(1, 1)
+    peak = case.cache(width=1, slots=1)
     rows = case.rows(packed([windows]), dense=True)
     ops.Store(peak)(case.input(case.rows(table(1), dense=False), 1))  # sets the starting peak
     for _ in range(2):

@@ -25,7 +25,7 @@ def edges(random: Random, states: int, each: int, tokens: int) -> NDArray[np.voi
     records = np.empty((states, each), ops.EDGE)
     records["token"] = [np.sort(random.permutation(tokens)[:each]) for _ in records]
     records["bias"] = 3 * random.standard_normal(records.shape)
-    records["next_state"] = each * random.integers(0, states, records.shape)
+    records["next_state"] = each * random.integers(0, states, records.shape)  # a state is its first edge's index
     records["stop"] = each * np.arange(1, states + 1)[:, None]
     records["refund"] = 3 * random.random((states, 1))
     return records
@@ -51,7 +51,7 @@ def searches(count: int, candidates: int) -> NDArray[np.void]:
     firsts["candidates"] = candidates
     firsts["max_tokens"] = _MAX_TOKENS
     firsts["min_tokens"][2::3] = _MAX_TOKENS  # every third search may not take an end token
-    firsts["bonus_tokens"] = 1
+    firsts["bonus_tokens"] = 1  # a token's id, not a count
     for field, value in _LOOP_RULE._asdict().items():
         firsts[field] = value
     return records
@@ -79,7 +79,7 @@ def error_of(op: ops.Op, rows: Table, steps: int, actual: Floats, right: Floats)
     """Returns the largest error, as a fraction of the largest right value; for tokens and frames, as it is."""
     written = slice(rows["step"][0], rows["step"][0] + steps) if len(rows) else slice(0)  # the steps that the run wrote
     match op:
-        case ops.Sample():
+        case ops.Sample():  # each step has a pair: (token, log-probability)
             return float(np.abs(actual - right).reshape(len(rows), -1, 2)[:, written].max())
         case ops.Candidates():
             return records_error(actual.view(CANDIDATE), right.view(CANDIDATE))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wavo.backends.native.kernels.parts.blocks import GROUP
+from wavo.backends.native.kernels.parts.blocks import GROUP  # values that a product multiplies under one scale
 from wavo.errors import DeviceError
 from wavo.graph import ops
 from wavo.graph.rows import ROW, Rows, Table, advance, joined
@@ -75,8 +75,8 @@ def check_shapes(op: ops.Op) -> None:
         case ops.Lstm():
             size = op.weight.width
             _require(op.weight.type == F16 and size % GROUP == 0 and op.weight.rows == 4 * size, "an LSTM's weight")
-            _require(op.source.rows is op.out.rows and op.source.width == 4 * size, "an LSTM's gates")
-            _require(op.out.width == op.initial.width == 2 * size, "an LSTM's state")
+            _require(op.source.rows is op.out.rows and op.source.width == 4 * size, "an LSTM's gates")  # i, f, g, o
+            _require(op.out.width == op.initial.width == 2 * size, "an LSTM's state")  # [hidden | cell]
 
 
 def _check_chain(op: ops.Chain) -> None:
@@ -220,7 +220,7 @@ def _limits(op: ops.Op) -> Iterator[tuple[Any, ...]]:
             yield _check_sequences, op.sequences, rows
         case ops.Warp():
             yield _check_sequences, op.sequences, rows
-            yield _check_column, op.sequences, "audio_end", 1, op.source.width + 1
+            yield _check_column, op.sequences, "audio_end", 1, op.source.width + 1  # each sequence's frames
         case ops.Attend():
             yield _check_keys, rows, op.heads, op.cache, ops.UNLIMITED
             if op.lineage:

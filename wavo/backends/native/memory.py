@@ -64,7 +64,7 @@ class Buffers:
         self._used[cache] = max(used, slots)
 
     def _grow(self, cache: Cache, slots: int, most: int, used: int) -> None:
-        slots = max(slots, most, self.slots(cache) * 5 // 4) + SPARE_SLOTS
+        slots = max(slots, most, self.slots(cache) * 5 // 4) + SPARE_SLOTS  # kernels read past the last slot
         size = cache.head_size or cache.width
         heads = cache.width // size
         grown = allocate(heads * slots * slot_bytes(size, cache.is_compact), most > 0).reshape(heads, slots, -1)

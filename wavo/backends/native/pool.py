@@ -58,7 +58,7 @@ class Pool:
         self._drive = _DRIVER(compiler.address_of(Driver(), target))
         self._scratch = [memory.allocate(0)] * threads
         self._helpers = [_Helper(thread) for thread in range(1, threads)]
-        self.close = weakref.finalize(self, _stop_threads, self._helpers)
+        self.close = weakref.finalize(self, _stop_threads, self._helpers)  # also runs if the pool is collected
 
     def reserve_scratch(self, size: int) -> None:
         if size > len(self._scratch[0]):
@@ -76,7 +76,7 @@ class Pool:
             if progress[0] == INTERRUPTED:
                 raise RunInterrupted
         except BaseException:  # this includes a Ctrl-C, if the caller is the main thread
-            progress[0] = INTERRUPTED
+            progress[0] = INTERRUPTED  # the helpers read this, and take no more tasks
             self._wait_for_helpers()
             raise
         return progress[LINE:].reshape(steps, len(stages), self.threads + 1, LINE)[..., 0, TICKS]

@@ -171,6 +171,6 @@ class NativeProgram(Program):
                 return buffers.arena[self._plan.places[argument]].ctypes.data
             case Rows():
                 return self._tables[argument].ctypes.data
-            case Slots(cache):
+            case Slots(cache):  # a count and not an address, but it too changes when a cache moves
                 return int(buffers.caches[cache].shape[1])
         return buffers.caches[argument].ctypes.data

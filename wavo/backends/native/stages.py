@@ -247,9 +247,9 @@ def _experts(op: ops.Experts, machine: Machine) -> Stage:
 
 def _inputs(width: int, weights: list[tuple[Weight, Layout]]) -> Inputs:
     return Inputs(
-        -(-width // GROUP) * GROUP,
+        -(-width // GROUP) * GROUP,  # padded with zeros to whole groups: values that are multiplied under one scale
         is_integer=any(layout.in_pairs for _, layout in weights),
-        has_sums=any(layout.type.name in WITH_MINIMUM for _, layout in weights),
+        has_sums=any(layout.type.name in WITH_MINIMUM for _, layout in weights),  # a minimum needs the inputs' sums
     )
 
 

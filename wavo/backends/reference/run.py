@@ -124,12 +124,12 @@ def _level(op: ops.Level, samples: Floats, peak: Floats) -> Floats:
     unpadded = sliding_window_view(samples, context + op.hop)[:: op.hop]
     windows = np.hstack([unpadded, unpadded[:, -2 : -2 - context : -1]])  # reflected padding
     windows -= windows[:, :-context].mean(axis=1, keepdims=True)
-    windows = np.maximum(windows, op.lopsided * windows)
+    windows = np.maximum(windows, op.lopsided * windows)  # the distortion restores a telephone's lost fundamental
     windows -= windows[:, :-context].mean(axis=1, keepdims=True)
     log_rms = 0.5 * np.log(np.maximum(np.square(windows[:, :-context]).mean(axis=1), op.least**2))
     fall = op.release * np.arange(1, len(windows) + 1)  # the decay from the start to each window
     log_peaks = np.maximum(np.maximum.accumulate(log_rms + fall), peak[0]) - fall  # a decaying running maximum
-    peak[0] = log_peaks[-1]
+    peak[0] = log_peaks[-1]  # a cache, so the next run starts from it
     levelled: Floats = windows * (op.target / np.exp(log_peaks)).astype(np.float32)[:, None]
     return levelled
 
@@ -239,7 +239,7 @@ def _experts(op: ops.Experts, x: Floats, scores: Floats) -> Floats:
             inputs[routes == expert] @ weight[own].floats().T + bias[own]
             for weight, bias in zip(linear.weights, biases.reshape(len(linear.weights), -1), strict=True)
         )
-        if linear.gate:
+        if linear.gate:  # the clamps and the + 1 are gpt-oss's; see `ops.Experts`
             value = (value.clip(-op.limit, op.limit) + 1) * _FUNCTIONS[linear.gate](np.minimum(gates[0], op.limit))
         out[routes == expert] = value
     return out.reshape(len(x), op.out.width)
@@ -284,6 +284,6 @@ def _around_peak(op: ops.Warp, weights: Floats, first: int, stop: int, is_first:
     if stop - first <= op.before_peak:
         return first, stop
     smooth = np.convolve(weights[first:stop], np.ones(2 * op.smoothing + 1))[op.smoothing :][: stop - first]
-    smooth[: op.sink if is_first else 0] /= 2  # the first token's attention to the opening frames counts half
+    smooth[: op.sink if is_first else 0] /= 2  # opening frames draw the first token's attention even if silent
     peak = first + int(smooth.argmax())
     return max(first, peak - op.before_peak), min(stop, peak + op.after_peak)

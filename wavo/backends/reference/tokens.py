@@ -26,7 +26,7 @@ def sample(table: Table, logits: Floats, edges: Floats | None, draws: Floats | N
                 token = _drawn(scores, draw, row["step"])
         pairs = out[index].reshape(-1, 2)  # (token, log-probability) for each step
         pairs[row["step"]] = (token if is_finite else ops.NOT_FINITE), _log_softmax(row_logits)[token]
-        row["token"] = token
+        row["token"] = token  # `row` is a view, so the table's next step starts from this
         _, row["state"] = _follow(row, edges, token)
     advance(table, 1)
 
@@ -51,7 +51,7 @@ def _follow(row: np.void, edges: Floats | None, token: int) -> tuple[float, int]
     return -refund, row["fallback_state"]  # with no edge in either state, the beam only gives back its bias
 
 
-def _refund_of(edges: Floats | None, state: int) -> float:
+def _refund_of(edges: Floats | None, state: int) -> float:  # the bias earned so far in an unfinished phrase
     return 0.0 if edges is None else float(edges.reshape(-1).view(ops.EDGE)[state]["refund"])
 
 
@@ -154,7 +154,7 @@ def _step(
             growing.append(each)
         elif each.score / (step + 1) > best_mean:
             best_mean = each.score / (step + 1)
-            final = results[["ending", "final_parent", "final_token", "final_logprob", "kept"]]
+            final = results[["ending", "final_parent", "final_token", "final_logprob", "kept"]]  # a view of them
             final[0] = ending, each.parent, each.token, each.logprob, kept
         if len(growing) == len(rows):
             break
@@ -188,7 +188,7 @@ def _extensions(
 
 
 def _interleaved(extensions: list[_Extension], edges: Floats | None) -> list[_Extension]:
-    """Returns the extensions, taken alternately by their scores and by their scores less any refund."""
+    """Ranks alternately by score and by score less any refund, so that half-begun phrases cannot crowd out the rest."""
     by_score = sorted(extensions, key=lambda each: -each.score)
     after_refunds = sorted(extensions, key=lambda each: _refund_of(edges, each.state) - each.score)
     return list(dict.fromkeys(itertools.chain.from_iterable(zip(by_score, after_refunds, strict=True))))

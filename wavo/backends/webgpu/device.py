@@ -143,7 +143,7 @@ class Device:
 
     def submit(self, commands: Commands) -> Submission:
         if len(self._in_flight) == _IN_FLIGHT:
-            self.record_ahead(commands)
+            self.record_ahead(commands)  # so that they are ready as soon as the wait ends
             self._wait_for_oldest()
         self.process.tell("submit", commands.number)
         self.process.flush()

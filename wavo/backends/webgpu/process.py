@@ -121,7 +121,7 @@ class DriverProcess:
             return (panic[1] or panic[2]).replace("Parent device", "the device")
         if status < 0:
             return f"the driver's process was ended by a signal ({signal.strsignal(-status)})"
-        if status == 1 and printed:
+        if status == 1 and printed:  # `_die` in `driver/session.py` prints the cause last, and exits with 1
             return printed.splitlines()[-1]
         return f"the driver's process ended with status {status}"
 

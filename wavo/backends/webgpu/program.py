@@ -67,7 +67,7 @@ class StagedProgram(Program):
         self._device = backend.device
         self._buffers = buffers
         self._outputs = outputs
-        launches = [launch for stage in stages for launch in stage.launches(0)]
+        launches = [launch for stage in stages for launch in stage.launches(0)]  # alternatives have the same buffers
         carried = [stage.ops[-1].out for stage in stages if stage.is_first_step_only]  # passed on to the next step
         self._buffer_plan = BufferPlan([launch.use for launch in launches], [*outputs, *carried])
         self._attends = {(launch.rows, launch.heads.cross) for launch in launches if launch.heads}
@@ -96,7 +96,7 @@ class StagedProgram(Program):
             device.write(self._buffer(tensor), values)
         for part, commands in plan.submissions:
             last = self._submit(part, commands, counts)
-        assert last
+        assert last  # even when profiling, the last part is submitted: see `_submissions`
         if self._samples:  # a decoder's next run is nearly always the same commands on a new table
             device.record_ahead(plan.submissions[0][1])
 
@@ -152,7 +152,7 @@ class StagedProgram(Program):
         counts = dict(shape.counts)
         results = []
         for out in self._outputs:
-            buffer = self._buffer(out)
+            buffer = self._buffer(out)  # with dense rows, it may be too small for the rounded count
             results.append((buffer, min(4 * counts[out.rows] * out.width, buffer.size)))
         submissions = []
         for part in parts:

@@ -51,7 +51,7 @@ class Rehearsal:
                 self.tables[op.out.rows] = made_up.beam_rows(count, is_under_way=True)
                 self.slots[op.lineage] = in_whole_blocks(made_up.beam_slots(count))
             if isinstance(op, ops.Embed):
-                self.tables[op.out.rows][op.column] %= op.weight.rows
+                self.tables[op.out.rows][op.column] %= op.weight.rows  # keeps each id within the embedding
         for cache, slots in self.slots.items():
             self._buffers.reserve_cache(cache, slots)
 
@@ -135,7 +135,7 @@ def _error(rehearsal: Rehearsal, stage: Stage, random: np.random.Generator) -> f
     if not all(np.isfinite(expected[operand]).all() for op in with_weights for operand in op.writes):
         return 0.0  # the weights are at fault, not the GPU; a request that meets them gets an error
     errors = [
-        made_up.error_of(op, rehearsal.tables[out.rows], 1, actual, expected[out])
+        made_up.error_of(op, rehearsal.tables[out.rows], steps=1, actual=actual, right=expected[out])
         for (out, op), actual in zip(makers.items(), outputs, strict=True)
     ]
     for cache in stored:
@@ -170,13 +170,13 @@ def _in_blocks(op: ops.Op) -> ops.Op:
 
 def _special_inputs(op: ops.Op, count: int, random: np.random.Generator) -> dict[ops.Tensor, Floats]:
     """Returns the inputs that cannot be arbitrary numbers: a logit bias, DRAWs, searches, and an attention map."""
-    if isinstance(op, ops.Warp):
+    if isinstance(op, ops.Warp):  # whole numbers, whose sums are exact
         return {op.source: random.integers(0, 100, (count, op.source.width)).astype(np.float32)}
     records = {}
     if isinstance(op, ops.TokenOp) and op.edges:
         records[op.edges] = np.zeros(count * op.edges.width // ops.width_of(ops.EDGE), ops.EDGE)
         used = min(len(records[op.edges]), op.source.width) // 2 + 1  # edges in its one state; the rest stay zero
-        records[op.edges][:used] = made_up.edges(random, 1, used, op.source.width)
+        records[op.edges][:used] = made_up.edges(random, states=1, each=used, tokens=op.source.width)
     if isinstance(op, ops.Sample) and op.draws:
         temperature, top_k, top_p = 0.7, 40, 0.9
         records[op.draws] = np.array([(temperature, top_k, top_p, random.random(ops.MAX_STEPS))] * count, ops.DRAW)

@@ -113,7 +113,7 @@ class Value:
         return _comparison("eq", "oeq", self, other)
 
     def differs(self, other: Operand) -> Value:
-        return _comparison("ne", "une", self, other)
+        return _comparison("ne", "une", self, other)  # u is true for NaN
 
     def to(self, element: str, *, signed: bool = True) -> Value:
         """Converts to another element type. It cannot turn floats into integers, which is undefined for NaN."""
@@ -149,7 +149,7 @@ class Value:
         """This vector, padded with zeros to the target's width."""
         return self.shuffled(min(lane, self.type.lanes) for lane in range(target().lanes))
 
-    def sum(self) -> Value:
+    def sum(self) -> Value:  # "reassoc" adds floats in any order; the start, -0.0, changes no sum
         scalar = Type(self.type.element)
         if not scalar.is_float:
             return intrinsic(f"vector.reduce.add.{self.type.suffix}", scalar, self)

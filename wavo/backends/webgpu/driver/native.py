@@ -91,7 +91,7 @@ def run_pass(compute_pass: Any, dispatches: Iterable[Dispatch]) -> None:
         dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
         for pipeline, bind_group, across, down in dispatches:
             set_pipeline(handle, pipeline._internal)
-            set_bind_group(handle, 0, bind_group._internal, 0, null)
+            set_bind_group(handle, 0, bind_group._internal, 0, null)  # group 0, with no dynamic offsets
             dispatch(handle, across, down, 1)
     else:
         for pipeline, bind_group, across, down in dispatches:
@@ -113,7 +113,7 @@ def begin_reading(buffer: Any, size: int) -> Callable[[], bytes | None]:
     lib.wgpuBufferMapAsync(buffer._internal, lib.WGPUMapMode_Read, 0, size, callback_info[0])
 
     def poll() -> bytes | None:
-        lib.wgpuDevicePoll(buffer._device._internal, False, ffi.NULL)
+        lib.wgpuDevicePoll(buffer._device._internal, False, ffi.NULL)  # False: do not wait
         if not outcomes:
             return None
         if outcomes.pop() != lib.WGPUMapAsyncStatus_Success:

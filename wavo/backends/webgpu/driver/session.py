@@ -133,5 +133,5 @@ class Session:
         return self._queue.time(self._objects[commands]), b""
 
     def processor_time(self) -> Reply:
-        """Replies with this thread's processor time, which leaves out a software driver's own threads."""
+        """For `benchmarks/host.py`: this thread's processor time, which leaves out a software driver's own threads."""
         return time.thread_time(), b""

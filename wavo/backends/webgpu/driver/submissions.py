@@ -81,7 +81,7 @@ class Queue:
         if "timestamp-query" not in self._device.features:
             self.submit(commands)
             return self.wait()[0][1]  # the upper bound on its seconds
-        queries = self._device.create_query_set(type="timestamp", count=2)
+        queries = self._device.create_query_set(type="timestamp", count=2)  # the pass's start and end, 8 bytes each
         ticks = self._device.create_buffer(size=16, usage=wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC)
         encoder = self._device.create_command_encoder()
         writes = {"query_set": queries, "beginning_of_pass_write_index": 0, "end_of_pass_write_index": 1}

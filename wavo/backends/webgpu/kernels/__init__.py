@@ -60,7 +60,7 @@ def _dispatches(op: ops.Op, chains: Chains) -> list[Alternatives]:
 def _joined(chain: ops.Chain, op: ops.Op, chains: Chains) -> Stage | None:
     """Returns one stage for a query projection and its attention, or for an LM head and greedy sampling; or None."""
     shard = _only_shard(chain, chains)
-    if shard and isinstance(op, ops.Attend) and not (chain.activation or op.out.rows.beams):
+    if shard and isinstance(op, ops.Attend) and not (chain.activation or op.out.rows.beams):  # no kernel joins those
         return Stage([chain, op], [(attention.attend_with_query(chain, shard, op, chains),)])
     if shard and isinstance(op, ops.Sample) and not (op.edges or op.draws):
         summaries = chain.out.like(4 * -(-shard.rows // SUMMARY_TOKENS))  # a quad for each group's best logit
@@ -86,7 +86,7 @@ def _with_next_input(stages: list[Stage], outputs: Sequence[ops.Tensor], chains:
         return stages
     shard, *others = chains.shards.split((embed.weight,))
     if others or embed.out in outputs or embed.out in last.ops[0].reads:
-        return stages
+        return stages  # sampling can bind only one shard, and must not overwrite an embedding that is still needed
     (launch,) = last.dispatches[-1]
     looping = Stage([*last.ops, embed], [*last.dispatches[:-1], (tokens.then_embedding(launch, embed, shard, chains),)])
     return [replace(first, is_first_step_only=True), *stages[1:-1], looping]

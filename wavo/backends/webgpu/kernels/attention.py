@@ -60,13 +60,13 @@ def attend_with_query(query: ops.Chain, shard: Shard, op: ops.Attend, chains: Ch
     return replace(
         launch,
         constants={**product.constants, **sizes, **launch.constants},
-        buffers={**product.buffers, **launch.buffers, "queries": None},
+        buffers={**product.buffers, **launch.buffers, "queries": None},  # the queries are never stored
         work=product.work * MEMORY_BOUND,
     )
 
 
 def attention_map(op: ops.AttentionMap) -> list[Launch]:
-    launch = replace(_over_keys("attention_map", op), group_rows=4)
+    launch = replace(_over_keys("attention_map", op), group_rows=4)  # four rows share each read of a key
     totals = op.out.like(len(op.summed))  # the first launch finds each head's softmax total; the second, the map
     constants = {**launch.constants, "THREADS": _MAP_THREADS, "FIRST_HEAD": op.summed.start, "SUMMED": totals.width}
     return [
