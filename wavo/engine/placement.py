@@ -45,7 +45,7 @@ class Placement:
 
     def move_to(self, gpu: Backend) -> None:
         cpu = self.backend
-        self._cpu = None
+        self._cpu = None  # it is closed below, so a later fault must open a new one
         self.backend = gpu
         cpu.close()
         _log.info("running on %s from here on", gpu.name)

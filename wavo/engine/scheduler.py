@@ -107,7 +107,7 @@ class Scheduler:
             raise UsageError("the model is closed")
 
     def close(self) -> None:
-        if self._process != os.getpid():
+        if self._process != os.getpid():  # after a fork, the thread and the device are the parent's
             return
         self._is_closed = True
         self._interrupt()

@@ -81,7 +81,7 @@ class Trial:
                 self._gpu = None
                 if gpu and runner and not self._is_cancelled:
                     self._passed = (gpu, runner)
-                    gpu = None
+                    gpu = None  # handed over, so not closed below
             if gpu:
                 gpu.close()
 

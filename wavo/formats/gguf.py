@@ -142,7 +142,7 @@ class _Header:
             if offset > limit:
                 break
             strings.append(data[start:offset].decode("utf-8", "replace"))
-        self.advance(offset - self.offset)
+        self.advance(offset - self.offset)  # this refuses the file if the loop passed the limit
         return strings
 
     def value(self) -> Any:

@@ -12,7 +12,7 @@ from wavo.formats.model_file import MAX_LAYERS, MAX_TOKENS, Buffer, ModelFile, S
 from wavo.formats.token_types import BYTE, CONTROL, NORMAL, UNKNOWN
 from wavo.graph.weights import F32
 
-_MAGIC = b"24ka"
+_MAGIC = b"24ka"  # "ak42" as a little-endian integer; versions 1 and 2 begin with it
 _ATTENTION, _MLP = ("attn_q", "attn_k", "attn_v", "attn_output"), ("ffn_gate", "ffn_down", "ffn_up")
 
 
@@ -103,7 +103,7 @@ def _layout(config: _Config, version: int, is_shared: bool) -> list[tuple[str, t
     head = [] if is_shared else [("output", (config.vocabulary, width))]
     if version:
         return [*layers("attn_norm", "ffn_norm"), final_norm, embedding, *layers(*_ATTENTION, *_MLP), *head]
-    rotary_table = ("", (config.positions * head_size,))
+    rotary_table = ("", (config.positions * head_size,))  # RoPE's cosines and sines, which wavo computes itself
     return [embedding, *layers("attn_norm", *_ATTENTION, "ffn_norm", *_MLP), final_norm, rotary_table, *head]
 
 

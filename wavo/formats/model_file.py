@@ -27,7 +27,7 @@ def map_file(path: Path) -> Buffer:
             raise ModelError(f"{path}: is not a regular file")
         with path.open("rb") as file:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except ValueError:
+    except ValueError:  # mmap's answer to a length of 0
         raise ModelError(f"{path}: the file is empty") from None
     except OSError as error:
         raise ModelError(f"{path}: {reason(error)}") from error
@@ -124,7 +124,7 @@ class ModelFile:
         return values
 
     def integers(self, key: str, default: list[int] | None = None) -> list[int]:
-        return self._array(key, "iu", "a list of integers", default)
+        return self._array(key, "iu", "a list of integers", default)  # NumPy's kinds: signed and unsigned
 
     def numbers(self, key: str, default: list[float] | None = None) -> list[float]:
         return self._array(key, "iuf", "a list of numbers", default)
@@ -169,7 +169,7 @@ class ModelFile:
         value = self.metadata.get(key, default)
         if value is None:
             self.refuse(f"metadata key {key} is missing")
-        if type(value) not in kinds:
+        if type(value) not in kinds:  # not `isinstance`, for which a bool is an int
             self.refuse(f"{key} must be {description}")
         return value
 

@@ -58,7 +58,7 @@ class Tensor:
     tape: list[Op] = field(default_factory=list, repr=False)  # the tape to which ops on this tensor are added
 
     def __add__(self, branch: Tensor) -> Tensor:
-        return branch.through(residual=self)
+        return branch.through(residual=self)  # on the branch, so that fusion can join it to the branch's last chain
 
     def like(self, width: int) -> Tensor:  # a new tensor with the same rows and tape
         return Tensor(self.rows, width, self.tape)
@@ -74,7 +74,7 @@ class Tensor:
     ) -> Tensor:
         width = linear.width if linear else self.width
         out = self.like(width - store.cache.width if store else width)
-        return record(Chain(out, self, None, norm, linear, activation, residual, store))
+        return record(Chain(out, self, None, norm, linear, activation, residual, store))  # None: no `taps`
 
 
 @dataclass(frozen=True, eq=False)

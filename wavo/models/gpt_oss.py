@@ -27,7 +27,7 @@ def load(file: ModelFile) -> Decoder:
             *_projections(loader, block),
             heads if index % 2 else replace(heads, behind=loader.behind),  # even layers have the sliding window
             rope,
-            file.floats(f"{block}.attn_sinks.weight", heads.count),
+            sinks=file.floats(f"{block}.attn_sinks.weight", heads.count),
         )
         mlp = sequence(loader.norm(f"{block}.post_attention_norm"), _experts(loader, block))
         return Layer(loader.norm(f"{block}.attn_norm"), attention, mlp)
@@ -55,13 +55,13 @@ def _experts(loader: TextLoader, block: str) -> MixtureOfExperts:
     width = loader.width
     count = file.integer("gpt-oss.expert_count", high=_MAX_EXPERTS)
     hidden = file.integer("gpt-oss.expert_feed_forward_length")
-    if width % 32 or hidden % 32:
+    if width % 32 or hidden % 32:  # the kernels take an expert's inputs and outputs in whole groups of 32
         file.refuse(f"experts of {width} by {hidden} are not supported; both must be multiples of 32")
 
     def stacked(parts: tuple[str, ...], rows: int, inputs: int) -> Linear:  # all experts' matrices; two parts are gated
         weights = tuple(file.stack(f"{block}.ffn_{part}_exps.weight", count, rows, inputs) for part in parts)
         bias = np.hstack([file.floats(f"{block}.ffn_{part}_exps.bias", count, rows).ravel() for part in parts])
-        return Linear(weights, bias, "gelu_sigmoid" if len(parts) > 1 else None)
+        return Linear(weights, bias, gate="gelu_sigmoid" if len(parts) > 1 else None)
 
     return MixtureOfExperts(
         loader.linear(f"{block}.ffn_gate_inp", count, width),

@@ -15,7 +15,7 @@ _PARTS = "q", "k", "v", "out"
 
 
 def _checked_heads(file: ModelFile, heads: Heads) -> Heads:
-    if heads.size % 4 or heads.count % heads.kv_count:
+    if heads.size % 4 or heads.count % heads.kv_count:  # kernels read four values at a time
         file.refuse(f"{heads.count} heads of size {heads.size} on {heads.kv_count} key heads are not supported")
     return heads
 
@@ -43,7 +43,7 @@ class SpeechLoader:
     """Builds the layers of a speech model's encoder or decoder, from transcribe.cpp's keys and tensor names."""
 
     file: ModelFile
-    name: str  # "encoder" or "decoder"
+    name: str  # "encoder" or "decoder", as in keys; tensor names have "enc" or "dec"
     has_biases: bool = False  # whether norms and attention have biases; MLPs and convolutions always do
 
     def integer(self, key: str, default: int | None = None, high: int = 1 << 24) -> int:
@@ -75,7 +75,7 @@ class SpeechLoader:
 
     def norm(self, name: str) -> Norm:
         bias = self.file.floats(f"{name}.bias", self.width) if self.has_biases else None
-        return Norm(self.file.floats(f"{name}.weight", self.width), 1e-5, centred=True, bias=bias)
+        return Norm(self.file.floats(f"{name}.weight", self.width), epsilon=1e-5, centred=True, bias=bias)
 
     def linear(self, name: str, rows: int, width: int) -> Linear:
         return Linear((self.file.matrix(f"{name}.weight", rows, width),), self.file.floats(f"{name}.bias", rows))
@@ -173,8 +173,8 @@ class TextLoader:
         frequencies = rotary(size, rotated, base).frequencies
         if scaling == "linear":
             old_factor = file.number(self.key("rope.scale_linear"), 1.0)
-            frequencies /= file.number(self.key("rope.scaling.factor"), old_factor) or 1.0
-        if "rope_freqs.weight" in file.tensors:
+            frequencies /= file.number(self.key("rope.scaling.factor"), old_factor) or 1.0  # 0 means unscaled
+        if "rope_freqs.weight" in file.tensors:  # Llama 3's scaling: a divisor for each frequency
             factors = file.floats("rope_freqs.weight", rotated // 2)
             if not (factors > 0).all():
                 file.refuse("tensor rope_freqs.weight must be positive")

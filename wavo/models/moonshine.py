@@ -50,7 +50,7 @@ class MoonshineEncoder:
 
         # The samples lie in rows of one stride (64). Padded from 127 taps to 128, the first kernel spans two rows.
         kernel = np.pad(file.floats("enc.conv.0.weight", width, 1, _KERNELS[0])[:, 0], ((0, 0), (0, 1)))
-        first = Conv(2, sequence(Linear((Weight.from_floats(kernel),)), Activation("tanh")))
+        first = Conv(taps=2, linear=sequence(Linear((Weight.from_floats(kernel),)), Activation("tanh")))
         self.convs = first, conv(1, 2 * width, width), conv(2, width, 2 * width)
         self.norm_weight = file.floats("enc.conv.norm.weight", width)
         self.norm_bias = file.floats("enc.conv.norm.bias", width)
@@ -101,7 +101,7 @@ class EncoderTape:
         tables = {
             self._samples.rows: plain(sum(sample_rows)),
             self._chunks: spans(first),
-            self._conv_rows[0]: strided(first, sample_rows, 1),
+            self._conv_rows[0]: strided(first, sample_rows, stride=1),  # one row, which is 64 samples
             self._conv_rows[1]: strided(second, first, _STRIDES[1]),
             self._conv_rows[2]: strided(third, second, _STRIDES[2]),
         }

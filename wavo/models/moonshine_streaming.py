@@ -122,7 +122,7 @@ class EncoderTape:
         """Stores `x`, and gathers `rows`, which begin earlier: they include the frames that awaited right context."""
         self._layer_caches.add(cache)
         Store(cache)(x)
-        return gather(cache, 1, rows, x.tape)
+        return gather(cache, taps=1, rows=rows, tape=x.tape)
 
     def feed(
         self, backend: Backend, chunks: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
@@ -139,14 +139,14 @@ class EncoderTape:
             source_lengths = lengths
             lengths = [-(-length // _STRIDE) for length in lengths]
             settled = -(-settled // _STRIDE)
-            outputs = strided(lengths, source_lengths, _STRIDE, padding=_TAPS - 1)[settled:]
+            outputs = strided(lengths, source_lengths, _STRIDE, padding=_TAPS - 1)[settled:]  # causal padding
             tables[rows] = _shifted(outputs, first // _STRIDE, first)
             first //= _STRIDE
         for cache in self._layer_caches:
             backend.reserve(cache, first + sum(lengths))
         frames = _shifted(packed(lengths), first, first)
         for rows, ahead in self._layer_rows:
-            settled = max(settled - ahead, 0)
+            settled = max(settled - ahead, 0)  # the last `ahead` frames see keys that have changed
             tables[rows] = frames[settled:]
         return tables, {self._windows: np.concatenate(fresh).reshape(-1, _WINDOW)}
 

@@ -59,7 +59,7 @@ class Silero:
         head_weight = np.pad(tensors["decoder.decoder.2.weight"], (0, _HIDDEN))[None]  # zeros for the cell state
         head = Linear((Weight.from_floats(head_weight),), tensors["decoder.decoder.2.bias"].reshape(1))
         self.logits = head(Activation("relu")(states))
-        self.final = gather(states, 1, self.initial.rows, tape)  # an output: its state after the last row
+        self.final = gather(states, taps=1, rows=self.initial.rows, tape=tape)  # an output: the last row's state
 
     def tables(self, vad_frames: int) -> dict[Rows, Table]:
         return dict(zip(self._rows, _tables(vad_frames), strict=True))
@@ -79,10 +79,10 @@ def _tables(vad_frames: int) -> list[Table]:
         usual = _tables(_USUAL_VAD_FRAMES)[1:]
         return [state, *(rows[: len(rows) * vad_frames // _USUAL_VAD_FRAMES] for rows in usual)]
     hops, stft_frames, halved, single = ([length] * vad_frames for length in (_HOPS, _STFT_FRAMES, 2, 1))
-    stft = strided(stft_frames, hops, 1)
-    conv0 = strided(stft_frames, stft_frames, 1, padding=1)
-    conv1 = strided(halved, stft_frames, 2, padding=1)
-    conv2 = strided(single, halved, 2)
+    stft = strided(stft_frames, hops, stride=1)
+    conv0 = strided(stft_frames, stft_frames, stride=1, padding=1)
+    conv1 = strided(halved, stft_frames, stride=2, padding=1)
+    conv2 = strided(single, halved, stride=2)
     return [state, *map(frozen, (table(vad_frames), stft, conv0, conv1, conv2))]
 
 

@@ -62,8 +62,8 @@ class SpeechModel(Protocol):
 def levelled(samples: Floats, padding: int = 0) -> Floats:
     """Returns the samples with no DC offset, at the target RMS, and with `padding` zeros at each end."""
     padded = room_for(len(samples) + 2 * padding)  # zeros
-    mean = np.einsum("i->", samples) / len(samples)
+    mean = np.einsum("i->", samples) / len(samples)  # einsum sums several times faster than `sum`
     centred = np.subtract(samples, mean, out=padded[padding : padding + len(samples)])
     rms = math.sqrt(np.einsum("i,i", centred, centred) / len(samples))
-    centred *= _TARGET_RMS / max(rms, 1e-6)
+    centred *= _TARGET_RMS / max(rms, 1e-6)  # the floor keeps silence from dividing by zero
     return padded

@@ -65,7 +65,7 @@ class WhisperEncoder:
         file.require("stt.whisper.encoder.activation", "gelu")
         for key, value in _FRONT_END.items():
             file.require(f"stt.frontend.{key}", value)
-        if bands % 4:
+        if bands % 4:  # kernels read four values at a time
             file.refuse(f"it has {bands} mel bands; only multiples of 4 are supported")
         window = file.floats("frontend.window", mel.WINDOW)
         self.mel = mel.LogMel(window, file.floats("frontend.mel_filterbank", bands, mel.WINDOW // 2 + 1))
@@ -111,7 +111,7 @@ class EncoderTape:
         mel_frames = [_STRIDE * encoder.positions.rows] * len(chunks)
         tables, inputs = self._mel.feed(chunks, mel_frames[0])
         backend.reserve(self._cache, sum(frames))
-        tables[self._conv_rows[0]] = strided(mel_frames, mel_frames, 1, padding=_TAPS // 2)
+        tables[self._conv_rows[0]] = strided(mel_frames, mel_frames, stride=1, padding=_TAPS // 2)
         tables[self._conv_rows[1]] = strided(frames, mel_frames, _STRIDE, padding=_TAPS // 2)
         return tables, inputs
 
@@ -137,7 +137,7 @@ class WhisperModel:
         self.encoder = encoder
         self.decoder = decoder
         self.longest_chunk = encoder.max_samples / SAMPLE_RATE  # seconds
-        self.max_prompt_tokens = decoder.max_positions // 2 - 1
+        self.max_prompt_tokens = decoder.max_positions // 2 - 1  # with <|startofprev|>, half of the positions
         if self.longest_chunk < 2 or decoder.max_positions < 32:
             file.refuse("it has too few positions to transcribe")
         self.end_tokens: tuple[int, ...] = (_token(file, "tokenizer.ggml.eos"),)

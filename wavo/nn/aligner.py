@@ -54,7 +54,7 @@ class Aligner:
         tape: list[Op] = []
         total: Tensor | None = None
         for cache, summed in self._summed:
-            queries = gather(self.queries[cache], 1, self._rows, tape)
+            queries = gather(self.queries[cache], taps=1, rows=self._rows, tape=tape)
             attention = record(AttentionMap(queries.like(width), queries, cache, self._heads[cache], summed))
             total = total + attention if total else attention
         assert total  # `Warp` gives a start and an end for each row, and needs scratch twice as wide as this map

@@ -135,7 +135,7 @@ class DecoderState:
 
     @cached_property
     def _prefill(self) -> Program:
-        return self.backend.compile(self._record(self._bulk, keeps_queries=True).tape, [])
+        return self.backend.compile(self._record(self._bulk, keeps_queries=True).tape, outputs=[])
 
     @cached_property
     def _logits(self) -> Program:
@@ -146,7 +146,7 @@ class DecoderState:
     def _move(self) -> Program:
         tape: list[Op] = []
         for layer, cache in zip(self.decoder.layers, self.token_caches, strict=True):
-            Store(cache, layer.self_attention.rotary)(gather(cache, 1, self._bulk, tape))
+            Store(cache, layer.self_attention.rotary)(gather(cache, taps=1, rows=self._bulk, tape=tape))
         for cache in self._aligner.queries.values():
-            Store(cache)(gather(cache, 1, self._bulk, tape))
-        return self.backend.compile(tape, [])
+            Store(cache)(gather(cache, taps=1, rows=self._bulk, tape=tape))
+        return self.backend.compile(tape, outputs=[])

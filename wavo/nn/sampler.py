@@ -146,7 +146,7 @@ class Sampler:
 
         def beams(floats: Floats) -> NDArray[np.void]:
             own = floats.view(np.int32)[:, : width_of(BEAM, steps)].copy().view(BEAM)
-            own["state"] -= first_states[:, None]
+            own["state"] -= first_states[:, None]  # from the joined table's indices to those of the row's own bias
             return own
 
         return records.then(beams)

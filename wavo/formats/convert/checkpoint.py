@@ -39,7 +39,7 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
 
 
 def parse_json(data: bytes, name: str) -> dict[str, Any]:
-    if len(data) > MAX_JSON_BYTES:
+    if len(data) > MAX_JSON_BYTES:  # callers copy at most one byte more than the limit, which is enough to tell
         raise ModelError(f"{name}: over the limit of {MAX_JSON_BYTES >> 20} MiB")
     try:
         content = json.loads(data)
@@ -70,7 +70,7 @@ def parse_safetensors(data: Buffer, name: str) -> dict[str, StoredTensor]:
                 tensors[key] = StoredTensor(_TYPES[kind], tuple(shape) or (1,), values)
             case _ if key != "__metadata__":
                 raise ModelError(f"{name}: tensor {key:.80} has no valid entry")
-    if sum(tensor.data.size for tensor in tensors.values()) > len(data):
+    if sum(tensor.data.size for tensor in tensors.values()) > len(data):  # overlaps could use unbounded memory
         raise ModelError(f"{name}: its tensors overlap")
     return tensors
 

@@ -8,7 +8,7 @@ from wavo.formats.model_file import ModelFile, StoredTensor
 
 _NAMES = {  # patterns and replacements, applied in order to transformers' tensor names; "" drops the tensor
     r"^transformer\.": "",
-    r".*\.attn\.(masked_)?bias$": "",
+    r".*\.attn\.(masked_)?bias$": "",  # attention masks, despite their names
     r"^wte": "token_embd",
     r"^wpe": "position_embd",
     r"^ln_f": "output_norm",

@@ -19,7 +19,7 @@ _NAMES = {  # patterns and replacements, applied in order to transformers' tenso
     r"self_attn\.o_proj": "attn_output",
     r"self_attn\.([qkv])_proj": r"attn_\1",
     r"mlp\.(gate|up|down)_proj": r"ffn_\1",
-    r".*inv_freq$": "",
+    r".*inv_freq$": "",  # RoPE's frequencies, which wavo computes itself
 }
 
 

@@ -32,7 +32,7 @@ _NAMES = {  # patterns and replacements, applied in order to transformers' tenso
     r"^dec\.embed_tokens": "dec.token_embd",
     r"^dec\.(pos_emb|proj)\.": r"adapter.\1.",
     r"^proj_out": "dec.lm_head",
-    r".*inv_freq$": "",
+    r".*inv_freq$": "",  # RoPE's frequencies, which wavo computes itself
 }
 
 
@@ -107,8 +107,8 @@ def _stack_keys(config: ModelFile, side: str, own: str, shared: str, activation:
 def _keys(config: ModelFile) -> dict[str, Any]:
     width = config.integer("hidden_size")
     return {
-        **_stack_keys(config, "encoder", "encoder_", "", "gelu"),
-        **_stack_keys(config, "decoder", "decoder_", "", "silu"),
+        **_stack_keys(config, "encoder", own="encoder_", shared="", activation="gelu"),
+        **_stack_keys(config, "decoder", own="decoder_", shared="", activation="silu"),
         "pad_head_dim_to_multiple_of": config.integer("pad_head_dim_to_multiple_of", 0, low=0),
         "conv_stem.groupnorm_num_groups": 1,
         "conv_stem.groupnorm_eps": 1e-5,
@@ -119,8 +119,8 @@ def _keys(config: ModelFile) -> dict[str, Any]:
 
 
 def _streaming_keys(config: ModelFile) -> dict[str, Any]:
-    keys = _stack_keys(config, "encoder", "encoder_config.", "encoder_config.", "gelu")
-    keys |= _stack_keys(config, "decoder", "", "", "silu")
+    keys = _stack_keys(config, "encoder", own="encoder_config.", shared="encoder_config.", activation="gelu")
+    keys |= _stack_keys(config, "decoder", own="", shared="", activation="silu")
     for side, key in (("encoder", "encoder_config.head_dim"), ("decoder", "head_dim")):
         keys[f"{side}.head_dim"] = config.integer(key, keys[f"{side}.d_model"] // keys[f"{side}.n_heads"])
     windows = integer_array(config, "encoder_config.sliding_windows", "be pairs of integers")

@@ -136,4 +136,4 @@ class _Reader(GraphReader):
         if len(spans) > 1 or len(shape) > MAX_DIMENSIONS or 4 * math.prod(shape) != len(span):
             self.refuse(f"tensor {key:.80} has a shape that does not fit its bytes")
         values = np.frombuffer(self.data, "<f4", len(span) // 4, span.start)
-        graph.initializers[key] = values.reshape(shape if span else 0)
+        graph.initializers[key] = values.reshape(shape if span else 0)  # an empty tensor's shape may be huge

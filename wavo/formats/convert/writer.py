@@ -24,12 +24,12 @@ def write_gguf(model: ModelFile, path: Path, type_name: str | None, overwrite: b
     with replacing(path, overwrite=overwrite) as scratch:
         writer = gguf.GGUFWriter(scratch, model.architecture)
         for key, value in {**model.metadata, "general.file_type": _FILE_TYPES[wanted]}.items():
-            if key != "general.architecture":
+            if key != "general.architecture":  # the writer has added that one itself
                 _add(writer, key, value)
         for name, tensor in model.tensors.items():
             size = math.prod(tensor.shape) // types[name].block_values * types[name].block_bytes
             kind = gguf.GGMLQuantizationType(types[name].ggml_id)
-            writer.add_tensor_info(encodable(name), tensor.shape, np.dtype(np.float32), size, kind)
+            writer.add_tensor_info(encodable(name), tensor.shape, np.dtype(np.float32), size, raw_dtype=kind)
         try:
             writer.write_header_to_file()
             writer.write_kv_data_to_file()

@@ -62,7 +62,7 @@ class AutoregressiveRunner:
         return self._pools.has_audio_room(frames, has_backlog=request.backlog > 0)
 
     def admit(self, state: RequestState) -> None:
-        self.in_run = [state]
+        self.in_run = [state]  # the suspect, if taking its slots fails
         self._pools.open(state, self._frames(state))
 
     def drop(self, state: RequestState) -> None:
@@ -80,7 +80,7 @@ class AutoregressiveRunner:
         if is_live_turn:
             self._encode_live(live)
         elif encoding := self._encoding or self._next_encoding(others):
-            self._encoding = encoding
+            self._encoding = encoding  # kept first, so that the next step resumes it if this run is interrupted
             self._encode(encoding)
             self._encoding = None if encoding.is_done else encoding
             is_gathering = not encoding.is_done or self._may_gather(others)
@@ -95,7 +95,7 @@ class AutoregressiveRunner:
         """Submits one run of each kind that any of the requests is ready for."""
         undecoded = [state for state in states if state.has_work and not self.running[state].decoded]
         for state in undecoded:
-            self.in_run = [state]
+            self.in_run = [state]  # the suspect, if making room fails
             self._pools.make_room(state)
         self._submit(runs.prefill, [state for state in undecoded if self.running[state].uncached])
         ready = [state for state in undecoded if not self.running[state].uncached]
@@ -142,7 +142,7 @@ class AutoregressiveRunner:
         with self._serving(batch):
             failed = [state for state in run.result() if state in self.running]
         if failed:
-            self.in_run = failed
+            self.in_run = failed  # the scheduler retries each of these alone
             raise NonFiniteError
 
     @contextlib.contextmanager

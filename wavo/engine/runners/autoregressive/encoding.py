@@ -54,8 +54,8 @@ class EncoderState:
 
     def _record(self, incremental: bool) -> tuple[EncoderTape, Rows]:
         tape = self._encoder.record(incremental)
-        placed = Rows(tape.output.rows.dense)
-        self._decoder.store_audio(gather(tape.output, 1, placed, tape.output.tape))
+        placed = Rows(dense=tape.output.rows.dense)
+        self._decoder.store_audio(gather(tape.output, taps=1, rows=placed, tape=tape.output.tape))
         return tape, placed
 
     def _compile(self, tape: EncoderTape, placed: Rows, boundaries: list[Tensor]) -> _Parts:
@@ -63,7 +63,7 @@ class EncoderState:
         outputs = [op.out for op in ops]
         edges = [0, *(outputs.index(tensor) + 1 for tensor in boundaries), len(ops)]
         programs = [
-            self._decoder.backend.compile(ops[first:stop], boundaries[index : index + 1])
+            self._decoder.backend.compile(ops[first:stop], outputs=boundaries[index : index + 1])
             for index, (first, stop) in enumerate(itertools.pairwise(edges))
         ]
         return _Parts(tape, placed, boundaries, programs)

@@ -71,7 +71,7 @@ def _latest(request: Request, sequence: Sequence) -> NDArray[np.void]:
 
 def _search_record(request: Request, vocabulary_size: int) -> tuple[object, ...]:  # the fields of a SEARCH
     candidates = min(max(request.beams + 1, _LEAST_CANDIDATES), vocabulary_size)
-    padding = [-1] * (search.MAX_BONUS_TOKENS - len(request.bonus.tokens))
+    padding = [-1] * (search.MAX_BONUS_TOKENS - len(request.bonus.tokens))  # -1 matches no token
     bonus = request.bonus.score, (*request.bonus.tokens, *padding)
     loop_rules = zip(*request.stop_rules, strict=True)  # for each field of `LoopRule`, its value in each rule
     return request.beams, candidates, request.min_tokens, request.max_tokens, *bonus, *loop_rules

@@ -108,7 +108,7 @@ class SlotPools:
         sequence = self.running[state] = kept or Sequence(range(0))
         tokens = [*request.prompt, *state.tokens]
         # The keys and values of a token depend on the audio too.
-        reusable = 0 if frames else min(sequence.cached, len(tokens) - 1)
+        reusable = 0 if frames else min(sequence.cached, len(tokens) - 1)  # the last token must run, to give logits
         sequence.cached = shared_length(sequence.tokens[:reusable], tokens)
         sequence.tokens = tokens
         sequence.frames = frames
@@ -119,7 +119,7 @@ class SlotPools:
         state.steps = len(state.tokens)
         if request.output in ("tokens", "tokens and frames"):
             ending, length = request.stop_rules.ending(state.tokens, request.max_tokens)
-            if ending:
+            if ending:  # the tokens that it has already, from before a fault, may be a whole answer
                 sequence.end_with(state, ending, length)
 
     def close(self, state: RequestState) -> None:
