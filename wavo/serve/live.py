@@ -23,7 +23,7 @@ T = TypeVar("T")
 Samples = NDArray[np.float32]  # [frames, channels]
 
 LARGEST_MESSAGE = 21 << 20  # bytes: enough for OpenAI's limit of 15 MiB of audio, once it is in base64
-UTTERANCE_PAUSE = 1.0  # seconds of silence that end a phrase when the client itself marks the end of speech
+UTTERANCE_PAUSE = 1.0  # seconds; if the client marks the end of speech, phrases are cut less often, for fewer errors
 _RENEWAL_PER_SECOND = 10  # seconds of idle timeout that each second of audio renews
 _SAMPLE_BYTES = {"PCM_U8": 1, "PCM_16": 2, "PCM_24": 3, "PCM_32": 4, "ULAW": 1, "ALAW": 1}  # by libsndfile's names
 _POLICY_VIOLATION, _SERVICE_RESTART = 1008, 1012  # WebSocket close codes

@@ -43,7 +43,7 @@ class Warp(Kernel):
         """Writes a token's frames [first, stop), trimmed to those around the peak of its smoothed attention."""
         out[0] = first.to("float")
         out[1] = stop.to("float")
-        with when(stop - first > self.before_peak):
+        with when(stop - first > self.before_peak):  # else nothing would be trimmed, as `after_peak` is larger
             peak, highest = Variable(first), Variable(-1.0)
             for frame in loop(first, stop):
                 total = Variable(0.0)
