@@ -91,7 +91,7 @@ class ModelFile:
 
     @property
     def is_quantised(self) -> bool:
-        return any(tensor.type.block_values > 1 for tensor in self.tensors.values())
+        return any(tensor.type.is_quantised for tensor in self.tensors.values())
 
     @property
     def main_type(self) -> str:

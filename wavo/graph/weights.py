@@ -22,6 +22,10 @@ class TensorType:
     block_values: int  # values in one block, which share their scales; 1 for a float type
     block_bytes: int
 
+    @property
+    def is_quantised(self) -> bool:
+        return self.block_values > 1
+
 
 F32 = TensorType("F32", ggml_id=0, block_values=1, block_bytes=4)
 F16 = TensorType("F16", 1, 1, 2)

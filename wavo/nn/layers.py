@@ -59,7 +59,7 @@ class SelfAttention:
         return Store(cache, self.rotary)(self.qkv(x))
 
     def attend(self, queries: Tensor, cache: Cache) -> Tensor:
-        is_quantised = any(weight.type.block_values > 1 for weight in self.qkv.weights)
+        is_quantised = any(weight.type.is_quantised for weight in self.qkv.weights)
         op = Attend(queries.like(queries.width), queries, cache, self.heads, self.sinks, is_roundable=is_quantised)
         return self.out(record(op))
 

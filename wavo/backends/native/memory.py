@@ -101,7 +101,7 @@ def weights_of(op: ops.Op, target: Target) -> list[tuple[Weight, Layout]]:
         weights = [op.weight]
     if target.has_integer_products and all(isinstance(each, Roundable) and not each.width % GROUP for each in weights):
         return [(weight, Layout(I16, weight.width, in_pairs=True)) for weight in weights]  # floats, rounded to 16 bits
-    in_pairs = target.has_integer_products and all(weight.type.block_values > 1 for weight in weights)
+    in_pairs = target.has_integer_products and all(weight.type.is_quantised for weight in weights)
     return [(weight, Layout(weight.type, -(-weight.width // GROUP) * GROUP, in_pairs)) for weight in weights]
 
 

@@ -116,7 +116,7 @@ def _split(weights: tuple[Weight, ...], is_gated: bool, largest_buffer: int) -> 
 
 
 def _padding(tensor_type: TensorType) -> int:  # the bytes that bring a block to whole 32-bit words
-    return -tensor_type.block_bytes % 4 if tensor_type.block_values > 1 and tensor_type not in _PLANAR else 0
+    return -tensor_type.block_bytes % 4 if tensor_type.is_quantised and tensor_type not in _PLANAR else 0
 
 
 def _row_bytes(weight: Weight) -> int:
