@@ -25,6 +25,7 @@ from wavo.formats.gguf import parse_gguf
 from wavo.formats.language import labelled
 from wavo.formats.model_file import ModelFile, StoredTensor
 from wavo.formats.snapshot import parse_snapshot
+from wavo.languages import LanguageChoice
 from wavo.models import SPEECH, load_text_model
 from wavo.speech.transcriber import transcriber_of
 from wavo.tokens.tokenizer import Tokenizer
@@ -53,7 +54,9 @@ def gguf_file(data):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if file.architecture in SPEECH:
-            transcriber_of(file, None, "cpu", None).transcribe(NOISE, single_pass=True, word_timestamps=True)
+            transcriber_of(file, LanguageChoice(), None, "cpu", None).transcribe(
+                NOISE, single_pass=True, word_timestamps=True
+            )
         else:
             LanguageModel(file, "cpu", None).generate("a a<s>é", 2)
 

@@ -1,5 +1,7 @@
 """What a speech model computes on its way, to compare with other implementations."""
 
+import numpy as np
+
 from wavo.engine.runners.autoregressive.slots import Sequence, token_rows
 from wavo.formats.gguf import read_gguf
 from wavo.graph.ops import Cache, Heads
@@ -17,6 +19,7 @@ def keep_audio_in_floats(monkeypatch):
 def stages_and_logits(path, backend, clip, tokens):
     """The encoder's named stages, and the logits after each of the tokens."""
     model = load_speech_model(read_gguf(path))
+    clip = np.pad(clip, (0, max(model.window - len(clip), 0)))
     encoder, state = model.encoder.record(incremental=False), DecoderState(model.decoder, backend)
     sequence = Sequence(range(len(tokens)), frames=model.encoder.frames(len(clip)))
     state.store_audio(encoder.output)

@@ -7,6 +7,7 @@ TYPE_CHECKING = False  # not from `typing`: any import here would run before the
 
 if TYPE_CHECKING:
     from wavo.errors import AudioError, DeviceError, ModelError, OutputError, UsageError, WavoError, WavoWarning
+    from wavo.languages import language_code
     from wavo.notices import Notice, NoticeKind
     from wavo.output.reader import read_transcript
     from wavo.output.segment import Event, Segment, Word
@@ -44,6 +45,7 @@ __all__ = [
     "Whisper",
     "Word",
     "format_transcript",
+    "language_code",
     "load",
     "read_transcript",
     "write_transcript",
@@ -51,6 +53,7 @@ __all__ = [
 
 _NAMES_BY_MODULE = {  # each is imported on first use, so that `wavo --help` does not wait for NumPy
     "errors": ("AudioError", "DeviceError", "ModelError", "OutputError", "UsageError", "WavoError", "WavoWarning"),
+    "languages": ("language_code",),
     "notices": ("Notice", "NoticeKind"),
     "output.reader": ("read_transcript",),
     "output.segment": ("Event", "Segment", "Word"),

@@ -1,13 +1,16 @@
-"""The codes of languages, and what a language changes in how its text is put together."""
+"""The codes of languages, a caller's choice among them, and what a language changes in how its text is put together."""
 
 import difflib
+import functools
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 from wavo.errors import UsageError
 
 UNDETERMINED = "und"  # ISO 639's own code for a language that is not known
+ENGLISH = "en"
 AUTO = "auto"  # asks for the language to be detected
 
 NAMES = {  # Whisper's languages, as OpenAI's API names them
@@ -28,42 +31,74 @@ NAMES = {  # Whisper's languages, as OpenAI's API names them
     "tk": "turkmen", "tl": "tagalog", "tr": "turkish", "tt": "tatar", "uk": "ukrainian", "ur": "urdu", "uz": "uzbek",
     "vi": "vietnamese", "yi": "yiddish", "yo": "yoruba", "yue": "cantonese", "zh": "chinese",
 }  # fmt: skip
-_CODES = {name: code for code, name in NAMES.items()} | {  # with other names and codes for the same languages
-    "burmese": "my", "castilian": "es", "deutsch": "de", "español": "es", "farsi": "fa", "fil": "tl", "filipino": "tl",
-    "flemish": "nl", "français": "fr", "haitian": "ht", "italiano": "it", "iw": "he", "jw": "jv", "mandarin": "zh",
-    "moldovan": "ro", "nb": "no", "português": "pt", "valencian": "ca",
+_CODES = {name: code for code, name in NAMES.items()} | {  # with other names, and the codes of standard varieties
+    "arb": "ar", "burmese": "my", "castilian": "es", "cmn": "zh", "deutsch": "de", "español": "es", "farsi": "fa",
+    "fil": "tl", "filipino": "tl", "flemish": "nl", "français": "fr", "haitian": "ht", "italiano": "it", "jp": "ja",
+    "jw": "jv", "letzeburgesch": "lb", "mandarin": "zh", "moldavian": "ro", "moldovan": "ro", "nb": "no",
+    "panjabi": "pa", "pes": "fa", "português": "pt", "pushto": "ps", "sinhalese": "si", "swh": "sw", "valencian": "ca",
+    "zsm": "ms",
 }  # fmt: skip
+_CHINESE_SCRIPTS = {  # OpenCC's conversion for each subtag; a script's comes before a region's
+    "hans": "t2s", "hant": "s2t", "cn": "t2s", "sg": "t2s", "tw": "s2tw", "hk": "s2hk", "mo": "s2hk",
+}  # fmt: skip
+_LONGEST_TAG = 64  # characters; a longer one is not worth parsing
 
+RIGHT_TO_LEFT = ("ar", "fa", "he", "ps", "sd", "ur", "yi")
 _UNSPACED = ("ja", "yue", "zh")  # written with no spaces
 _SPACED_BY_PHRASE = ("bo", "km", "lo", "my", "th")  # written with spaces between phrases, but not between words
 _OPENING = ("Ps", "Pi")  # Unicode's categories of opening brackets and quotation marks
 _TRAILING = "ーゃゅょっャュョッ々ะาำๆະາຳໆ"  # characters that lengthen, change or repeat the one before
 _LEADING = "เแโใไເແໂໃໄ\u17d2\u1039"  # vowels that are written before their consonant, and signs that stack consonants
-_LONG_CODES = {  # ISO 639-2, in both its forms, as containers tag their tracks
-    "ar": "ara", "cs": "ces cze", "da": "dan", "de": "deu ger", "el": "ell gre", "en": "eng", "es": "spa",
-    "fi": "fin", "fr": "fra fre", "he": "heb", "hi": "hin", "hu": "hun", "id": "ind", "it": "ita", "ja": "jpn",
-    "ko": "kor", "nl": "nld dut", "no": "nor nob", "pl": "pol", "pt": "por", "ro": "ron rum", "ru": "rus",
-    "sv": "swe", "th": "tha", "tr": "tur", "uk": "ukr", "vi": "vie", "zh": "zho chi cmn",
-}  # fmt: skip
 
 
-def code_of(language: str) -> str:
-    """Returns the code for a language given as "de", "de-CH", "ger" or "German". An unknown one is lower-cased."""
-    named = re.split("[-_]", language.strip().lower())[0]
-    return _CODES.get(named) or language_of_tag(named) or named
+def language_code(language: str, /) -> str:
+    """wavo's code for a language given as "de", "de-CH", "ger" or "German". An unknown one is only lower-cased."""
+    tag = language.strip().lower()
+    return _code_of_tag(tag) if len(tag) < _LONGEST_TAG else tag
 
 
-def checked_language(language: object) -> str | None:
-    """Returns a language code, AUTO, or None to leave the choice to the model."""
-    if not isinstance(language, str | None):
+@functools.lru_cache(maxsize=256)
+def _code_of_tag(tag: str) -> str:
+    primary = re.split("[-_]", tag)[0]
+    if primary not in (*NAMES, *_CODES, AUTO, UNDETERMINED) and re.fullmatch("[a-z]{2,3}", primary):
+        import langcodes  # slow to import
+
+        primary = langcodes.Language.get(primary).language or primary  # for ISO 639-2, and codes that were withdrawn
+    return _CODES.get(primary, primary)
+
+
+def is_language(code: str) -> bool:
+    """Whether the code is one of wavo's, or any other of ISO 639's two-letter codes."""
+    import langcodes
+
+    return code in NAMES or (len(code) == 2 and langcodes.tag_is_valid(code))
+
+
+class LanguageChoice(NamedTuple):
+    """The languages that may be spoken. With none, the model decides; AUTO among them allows any."""
+
+    codes: tuple[str, ...] = ()
+    chinese_script: str | None = None  # OpenCC's conversion to the script that was asked for
+
+    @property
+    def only(self) -> str | None:
+        """The language, if there is no choice."""
+        return self.codes[0] if len(self.codes) == 1 and self.codes[0] != AUTO else None
+
+    def allows(self, code: str) -> bool:
+        return code in self.codes or AUTO in self.codes
+
+
+def checked_languages(language: object) -> LanguageChoice:
+    """The choice that a caller means by None, a tag, a name, "auto", or several of them with commas or in a list."""
+    items: Sequence[Any] = language if isinstance(language, list | tuple) else [] if language is None else [language]
+    if not all(isinstance(item, str) for item in items):
         raise UsageError(f'language must be a code such as "de", a name in English or "auto", not {language!r:.40}')
-    return None if language is None or code_of(language) == UNDETERMINED else code_of(language)
-
-
-def language_of_tag(tag: str) -> str | None:
-    """The ISO 639-1 code for a track's tag, such as "ger" or "en-us", if it is one that wavo knows."""
-    code = tag.replace("_", "-").partition("-")[0]
-    return next((short for short, long in _LONG_CODES.items() if code in (short, *long.split())), None)
+    tags = [tag.strip().lower() for item in items for tag in item.strip(", ").split(",")]
+    codes = dict.fromkeys(code for code in map(language_code, tags) if code != UNDETERMINED)
+    subtags = [subtag for tag in tags if language_code(tag) in ("zh", "yue") for subtag in re.split("[-_]", tag)]
+    script = next((_CHINESE_SCRIPTS[subtag] for subtag in subtags if subtag in _CHINESE_SCRIPTS), None)
+    return LanguageChoice(tuple(codes), script)
 
 
 def space_of(language: str) -> str:

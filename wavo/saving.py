@@ -55,8 +55,7 @@ def transcribe_and_save(
 def unfinished(segments: list[wavo.Segment], source: str | None) -> wavo.Transcript:
     """The partial transcript of a recording that was stopped after these segments."""
     duration = max(segment.end for segment in segments)
-    language = segments[-1].language
-    return wavo.Transcript(segments=segments, duration=duration, language=language, source=source, partial=True)
+    return wavo.Transcript(segments=segments, duration=duration, source=source, partial=True)
 
 
 @dataclass(frozen=True, kw_only=True)

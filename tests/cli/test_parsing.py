@@ -9,7 +9,7 @@ from conftest import SAMPLE, WORDS, wavo, words_of
 from wavo import UsageError
 from wavo.cli.commands import COMMANDS
 from wavo.cli.parsing import parse
-from wavo.languages import code_of
+from wavo.languages import language_code
 
 
 def parsed(line):
@@ -72,8 +72,14 @@ def test_what_is_not_a_switchs_value_is_left_alone():
 
 def test_languages_by_name():
     names = "English arabic JAPANESE Korean Ukrainian Vietnamese Chinese"
-    assert list(map(code_of, names.split())) == ["en", "ar", "ja", "ko", "uk", "vi", "zh"]
-    assert list(map(code_of, ["Mandarin", "pt-BR", "ger", "jw", "Haitian Creole"])) == ["zh", "pt", "de", "jv", "ht"]
+    assert list(map(language_code, names.split())) == ["en", "ar", "ja", "ko", "uk", "vi", "zh"]
+    assert list(map(language_code, ["Mandarin", "pt-BR", "ger", "jw", "Haitian Creole"])) == [
+        "zh",
+        "pt",
+        "de",
+        "jv",
+        "ht",
+    ]
     assert parsed("convert a -o b --language German").language == "de"
 
 

@@ -245,7 +245,7 @@ def test_a_refused_default_is_converted_from_its_export_once(hub):
     script = """if True:
         import sys
         from wavo.hub import resolve
-        print(resolve.open_speech_model(None, None).name, resolve.locate(sys.argv[1]), sep="\\n")
+        print(resolve.open_speech_model(None, resolve.LanguageChoice()).name, resolve.locate(sys.argv[1]), sep="\\n")
         print({"gguf", "huggingface_hub.file_download", "wavo.formats.convert"} & sys.modules.keys())
     """
     assert python(script, BASE_EXPORT, env=hub.env).splitlines() == [str(kept), str(kept), "set()"]

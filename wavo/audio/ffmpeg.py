@@ -1,7 +1,7 @@
 """Compressed audio and the sound of videos, through FFmpeg."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import av
@@ -51,7 +51,7 @@ class Container:
         part: Part,
         name: str,
         track: int | None,
-        language: str | None,
+        languages: Sequence[str],
         headerless: tuple[str, int] | None,  # FFmpeg's name for the format, and the rate, if the file has no header
         is_first: bool,  # no other part comes before this one
     ) -> None:
@@ -70,12 +70,12 @@ class Container:
             raise AudioError(f"{name}: not audio or video in a known format, or damaged at its start") from error
         audio = self._container.streams.audio
         tracks.require_track(name, track, len(audio))
-        number = track or tracks.best_track(audio, language)
+        number = track or tracks.best_track(audio, languages)
         self._stream = audio[number - 1]
         if not self._stream.codec_context:
             raise AudioError(f"{name}: its audio is in a codec that FFmpeg cannot decode")
         self._frames = _FrameBuffer(is_lossy=not self._stream.codec_context.codec.lossless)
-        self._remarks = list(tracks.remarks_on(audio, number, was_asked_for=bool(track), language=language))
+        self._remarks = list(tracks.remarks_on(audio, number, was_asked_for=bool(track), languages=languages))
         self._format = self._container.format.name.partition(",")[0]  # the first of its names, as in "mov,mp4,m4a"
         is_from_zero = is_first and self._format in _CLOCK_FROM_ZERO
         self._origin = 0.0 if is_from_zero else (self._container.start_time or 0) / av.time_base

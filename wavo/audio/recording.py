@@ -9,7 +9,7 @@ import io
 import math
 import os
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, BinaryIO, cast
 
@@ -45,7 +45,7 @@ class Recording:
     """A file, an array or an iterator of arrays, as blocks. Nothing is opened until the first block is asked for.
 
     With `raw`, a file is read as it arrives, and is taken for 16-bit PCM at `sample_rate` if it has no known format.
-    Of several tracks, one in `language` is read, unless `track` names another. `start` and `end` are in seconds.
+    Of several tracks, one in `languages` is read, unless `track` names another. `start` and `end` are in seconds.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class Recording:
         *,
         raw: bool = False,
         track: int | None = None,
-        language: str | None = None,
+        languages: Sequence[str] = (),
         start: float = 0.0,
         end: float = math.inf,
     ) -> None:
@@ -70,7 +70,7 @@ class Recording:
         is_stdin = self.is_file and getattr(audio, "name", None) == 0  # a file opened by descriptor is named by it
         self.name = self.source or ("stdin" if is_stdin else "audio")
         self.notices = Notices()
-        self._decoder = _FileDecoder(self.name, track, language)
+        self._decoder = _FileDecoder(self.name, track, languages)
         self._array_seconds: float | None = None
 
     @property
@@ -135,10 +135,10 @@ def _source_of(file: object) -> str | None:
 class _FileDecoder:
     """Gives each part of a file, which may be several files joined, to wavo's WAV reader, libsndfile or FFmpeg."""
 
-    def __init__(self, name: str, track: int | None, language: str | None) -> None:
+    def __init__(self, name: str, track: int | None, languages: Sequence[str]) -> None:
         self._name = name
         self._track = track
-        self._language = language
+        self._languages = languages
         self.seconds: float | None = None  # the total length that the headers so far state
 
     def items(self, file: BinaryIO, raw_rate: int | None) -> Iterator[Item]:
@@ -191,7 +191,7 @@ class _FileDecoder:
         from wavo.audio.ffmpeg import Container  # FFmpeg is slow to import
 
         headerless = None if part.has_tag_or_signature else _HEADERLESS.get(PurePath(self._name).suffix.lower())
-        return Container(part, self._name, self._track, self._language, headerless, is_first)
+        return Container(part, self._name, self._track, self._languages, headerless, is_first)
 
 
 def _is_encoded(pipe: wav.Pipe) -> bool:

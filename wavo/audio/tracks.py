@@ -6,7 +6,7 @@ from typing import Any
 from wavo.arguments import whole_number
 from wavo.audio.timeline import Remark
 from wavo.errors import AudioError
-from wavo.languages import language_of_tag
+from wavo.languages import AUTO, NAMES, language_code
 from wavo.notices import NoticeKind
 
 _NO_LANGUAGE = ("", "und", "unk", "mul", "mis", "zxx")  # tags that name no single language
@@ -25,27 +25,28 @@ def require_track(name: str, wanted: int | None, count: int) -> None:
         raise AudioError(f"{name}: track {wanted} was asked for, but it has only {count}")
 
 
-def best_track(tracks: Sequence[Any], language: str | None) -> int:
-    """Returns a track's number, from 1. It prefers, in order: decodable, in `language`, no commentary, the default."""
+def best_track(tracks: Sequence[Any], languages: Sequence[str]) -> int:
+    """Returns a track's number, from 1. It prefers, in order: decodable, in `languages`, no commentary, the default."""
 
     def merit(number: int) -> tuple[bool, ...]:
         track = tracks[number - 1]
         disposition = int(getattr(track, "disposition", 0))  # PyAV 14 lacks it
-        is_in_language = bool(language) and language_of_tag(_tag(track)) == language
+        is_in_language = language_code(_tag(track)) in languages
         return bool(track.codec_context), is_in_language, not disposition & _COMMENTARY, bool(disposition & _DEFAULT)
 
     return max(range(1, len(tracks) + 1), key=merit)
 
 
-def remarks_on(tracks: Sequence[Any], number: int, was_asked_for: bool, language: str | None) -> Iterator[Remark]:
+def remarks_on(tracks: Sequence[Any], number: int, was_asked_for: bool, languages: Sequence[str]) -> Iterator[Remark]:
     if len(tracks) > 1 and not was_asked_for:
         names = [f"{index} ({_tag(track)})" if _tag(track) else str(index) for index, track in enumerate(tracks, 1)]
         chosen = names.pop(number - 1)
         message = f"audio track {chosen} was read, and not {' or '.join(names)}"
         yield Remark(NoticeKind.TRACK, message, remedy={"track": 2 if number == 1 else 1})
     tag = _tag(tracks[number - 1])
-    if language_of_tag(language or "") and language_of_tag(tag) not in (language, None):
-        yield Remark(NoticeKind.LANGUAGE, f"the track is tagged {tag!r}, but the model's language is {language!r}")
+    if languages and AUTO not in languages and (code := language_code(tag)) in NAMES and code not in languages:
+        message = f"the track is tagged {tag!r}, but the model's language is {' or '.join(map(repr, languages))}"
+        yield Remark(NoticeKind.LANGUAGE, message, remedy={"language": code})
 
 
 def _tag(track: Any) -> str:  # the track's language tag, or ""

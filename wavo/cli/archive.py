@@ -29,10 +29,10 @@ from wavo.engine.loaded_model import checked_threads
 from wavo.formats.gguf import read_gguf
 from wavo.formats.model_file import ModelFile
 from wavo.hub.catalog import Kind
-from wavo.hub.resolve import open_speech_model
-from wavo.languages import checked_language
+from wavo.hub.resolve import is_default, open_multilingual, open_speech_model
+from wavo.languages import LanguageChoice, checked_languages
 from wavo.speech.options import checked_options
-from wavo.speech.transcriber import transcriber_of
+from wavo.speech.transcriber import OpenFile, transcriber_of
 
 _LISTING_SECONDS = 1.0  # the longest wait for the listing, whose size decides the number of workers
 _BAR_SECONDS = 0.25  # between redraws of the progress bar
@@ -84,7 +84,9 @@ def _run_on_workers(job: ArchiveJob, arguments: argparse.Namespace) -> None:
     allotments = sizing.allotments_for(
         arguments.workers, arguments.device, threads, file.tensor_bytes, job.backlog.counts
     )
-    load = functools.partial(_load_in_worker, replace(file, tensors={}), checked_language(arguments.language))
+    multilingual = open_multilingual if _is_default(arguments) else None
+    languages = checked_languages(arguments.language)
+    load = functools.partial(_load_in_worker, replace(file, tensors={}), languages, multilingual)
     with console.showing_log(options.log_level(arguments)), _showing_progress(job):
         if len(allotments) > 1:
             console.say_progress(f"wavo: running on {len(allotments)} workers")
@@ -93,11 +95,14 @@ def _run_on_workers(job: ArchiveJob, arguments: argparse.Namespace) -> None:
         console.say(f"wavo: peak memory of the largest process {console.peak_memory(with_workers=True)}")
 
 
-def _load_in_worker(file: ModelFile, language: str | None, device: Device, threads: int | None) -> wavo.Transcriber:
+def _load_in_worker(
+    file: ModelFile, languages: LanguageChoice, multilingual: OpenFile | None, device: Device, threads: int | None
+) -> wavo.Transcriber:
     """Loads the model in a worker process. `file` comes without its tensors, which the worker maps from the disk."""
     assert file.path
     began = time.perf_counter()
-    model = transcriber_of(replace(file, tensors=read_gguf(file.path, file.name).tensors), language, device, threads)
+    file = replace(file, tensors=read_gguf(file.path, file.name).tensors)
+    model = transcriber_of(file, languages, multilingual, device, threads)
     logging.getLogger("wavo").debug("loaded in %.2f s", time.perf_counter() - began)
     return model
 
@@ -105,20 +110,37 @@ def _load_in_worker(file: ModelFile, language: str | None, device: Device, threa
 def _model_file(arguments: argparse.Namespace) -> ModelFile:
     kind: Kind | None = "whisper" if options.wants_whisper(arguments) else None
     with console.showing_log(logging.INFO):
-        return open_speech_model(arguments.model, checked_language(arguments.language), kind)
+        return open_speech_model(arguments.model, checked_languages(arguments.language), kind)
+
+
+def _is_default(arguments: argparse.Namespace) -> bool:
+    return not options.wants_whisper(arguments) and is_default(arguments.model, checked_languages(arguments.language))
+
+
+def _fetched_multilingual(arguments: argparse.Namespace) -> ModelFile | None:
+    """The model for other languages, if one may be needed. It travels to the nodes, so that none of them downloads."""
+    try:
+        with console.showing_log(logging.INFO):
+            return open_multilingual() if _is_default(arguments) else None
+    except wavo.ModelError as error:
+        console.say(f"wavo: only English can be read: {error}")
+        return None
 
 
 def _run_on_ray(job: ArchiveJob, arguments: argparse.Namespace) -> None:
     threads = checked_threads(arguments.threads)
     file = _model_file(arguments)
-    load = functools.partial(transcriber_of, file, checked_language(arguments.language))
+    other = _fetched_multilingual(arguments)
+    multilingual = (lambda: other) if other else None
+    load = functools.partial(transcriber_of, file, checked_languages(arguments.language), multilingual)
+    model_bytes = file.tensor_bytes + (other.tensor_bytes if other else 0)
     with (
         console.showing_log(logging.INFO),
         contextlib.redirect_stdout(sys.stderr),  # Ray reports a worker's death on stdout
-        cluster.connected(arguments.ray, arguments.device, file.tensor_bytes),
+        cluster.connected(arguments.ray, arguments.device, model_bytes),
         _showing_progress(job),
     ):
-        job.run_on_ray(load, arguments.device, threads, file.tensor_bytes)
+        job.run_on_ray(load, arguments.device, threads, model_bytes)
 
 
 def _list_recordings(arguments: argparse.Namespace, named_files: set[str]) -> Iterator[Found]:

@@ -33,10 +33,13 @@ class Request:
     backlog: int = 0  # the total `size` of the caller's earlier requests that still wait; it queues so much later
 
     audio: Floats | None = None  # at least one encoder frame
+    padding: int = 0  # zeros after the audio, which the encoder sees, but on which no token's frames can lie
     prompt: Sequence[int] = ()
     spoken_prompt: int = 0  # how many of the prompt's last tokens are spoken in the audio too
     # "candidates" are the likeliest few next tokens under the logit bias, and "logits" are those of the next token.
     output: Literal["tokens", "tokens and frames", "candidates", "logits"] = "tokens"
+    # For "candidates", after a prompt of one token: a row of them is given for each range of frames, seeing only those.
+    frame_ranges: Sequence[range] = ()
 
     sampling: SamplingParams = GREEDY
     draft: Sequence[int] = ()  # a guess at the answer, which is checked in one pass and changes no token

@@ -5,20 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from wavo.formats.model_file import ModelFile
+from wavo.languages import is_language, language_code
 
 CARD = "README.md"
 KEY = "general.languages"
 _IS_STATED = "wavo.language_is_stated"  # a key that marks the language as known, and not merely assumed
 _MAX_CARD_BYTES = 1 << 20
 
-_ISO_639_1 = """
-    aa ab ae af ak am an ar as av ay az ba be bg bi bm bn bo br bs ca ce ch co cr cs cu cv cy da de dv dz ee el en eo es
-    et eu fa ff fi fj fo fr fy ga gd gl gn gu gv ha he hi ho hr ht hu hy hz ia id ie ig ii ik io is it iu ja jv ka kg ki
-    kj kk kl km kn ko kr ks ku kv kw ky la lb lg li ln lo lt lu lv mg mh mi mk ml mn mr ms mt my na nb nd ne ng nl nn no
-    nr nv ny oc oj om or os pa pi pl ps pt qu rm rn ro ru rw sa sc sd se sg si sk sl sm sn so sq sr ss st su sv sw ta te
-    tg th ti tk tl tn to tr ts tt tw ty ug uk ur uz ve vi vo wa wo xh yi yo za zh zu
-""".split()  # noqa: SIM905
-_ALIASES = {"eng": "en", "jpn": "ja", "jp": "ja", "zho": "zh", "chi": "zh", "cmn": "zh"}  # to wavo's codes
+_LONG_CODES = ("eng", "jpn", "zho", "chi", "cmn")  # that count in a name; others may be words, such as "fin" or "run"
 _MAKERS = ("usefulsensors", "moonshine-ai", "onnx-community")  # the hub's owners of the official Moonshine models
 _ENGLISH_NAME = re.compile("moonshine-(tiny|base|streaming-(tiny|small|medium))(-onnx)?")
 _FAMILY_WORD = "(?:moonshine|streaming|tiny|base|small|medium)"
@@ -64,9 +58,8 @@ def _in_name(name: str) -> str | None:
     owner, _, base = name.lower().replace("\\", "/").rpartition("/")
     for pattern in (rf"{_FAMILY_WORD}[-_.]([a-z]+)(?![a-z0-9])", rf"{_FAMILY_WORD}.*[-_.]([a-z]+)$"):
         for word in re.findall(f"(?={pattern})", base):  # a lookahead lets the matches overlap
-            code = _ALIASES.get(word, word)
-            if code in _ISO_639_1:
-                return str(code)
+            if (len(word) == 2 or word in _LONG_CODES) and is_language(language_code(word)):
+                return language_code(word)
     # The makers' English models have no language in their names.
     return "en" if _ENGLISH_NAME.fullmatch(base) and owner in ("", *_MAKERS) else None
 
@@ -86,5 +79,5 @@ def _codes(stated: object) -> list[str]:
     """Returns the stated language codes, without regions or scripts, and without such entries as `multilingual`."""
     entries = stated if isinstance(stated, list) else [stated]
     tags = ["no" if entry is False else entry for entry in entries]  # YAML reads Norwegian's code as false
-    codes = [re.split("[-_]", tag.strip().lower())[0] for tag in tags if isinstance(tag, str)]
-    return list(dict.fromkeys(_ALIASES.get(code, code) for code in codes if is_code(code)))
+    codes = [language_code(tag) for tag in tags if isinstance(tag, str)]
+    return list(dict.fromkeys(filter(is_code, codes)))

@@ -13,7 +13,7 @@ from wavo.formats.language import KEY, is_code, is_unmigrated, labelled
 from wavo.formats.model_file import ModelFile, map_file
 from wavo.hub import catalog
 from wavo.hub.catalog import Kind
-from wavo.languages import AUTO, language_refusal
+from wavo.languages import AUTO, ENGLISH, LanguageChoice, language_refusal
 
 Source = str | os.PathLike[str]
 _log = logging.getLogger("wavo.choice")  # a logger of its own, so that the command line can always show it
@@ -101,9 +101,27 @@ def catalog_entry(source: Source) -> catalog.Entry | None:
     return catalog.CATALOG.get(source.partition(":")[0].lower()) if isinstance(source, str) else None
 
 
-def open_speech_model(source: Source | None, language: str | None, kind: Kind | None = None) -> ModelFile:
-    """Opens the named speech model, or else the language's default. With a `kind`, other families are refused."""
-    if source is None and (kind == "whisper" or language not in (None, "en")):
+def is_default(source: Source | None, languages: LanguageChoice) -> bool:
+    """Whether the choice is left to wavo, which then reads English with Moonshine and all else with Whisper."""
+    is_open = not languages.codes or (ENGLISH in languages.codes and not languages.only)
+    return source is None and not os.environ.get("WAVO_MODEL") and is_open
+
+
+def open_multilingual() -> ModelFile:
+    """Opens the model that takes other languages over from the default one, and says so if it must be fetched."""
+    from wavo.hub import installed
+
+    entry = catalog.CATALOG[catalog.DEFAULT_WHISPER]
+    if not installed.find(entry, tensor_type=None):
+        _log.info("fetching %s (%d MB) once, for speech that may not be English", entry.name, entry.megabytes)
+    return _open_named(entry.name, language=None, kind=None)
+
+
+def open_speech_model(source: Source | None, languages: LanguageChoice, kind: Kind | None = None) -> ModelFile:
+    """Opens the named speech model, or else the languages' default. With a `kind`, other families are refused."""
+    needs_detection = bool(languages.codes) and not is_default(source, languages)
+    language = languages.only or (AUTO if needs_detection else None)
+    if source is None and (kind == "whisper" or language not in (None, ENGLISH)):
         file = _open_named(_default_for(language, kind), language, kind)
         _log.info("using %s", file.short_name)
         return file

@@ -33,19 +33,14 @@ class LogMelTape:
         logarithms = Activation("log10")(powers)
         self.output = record(DynamicRange(powers.like(powers.width), logarithms, self._chunks, _RANGE, _SCALE, _SHIFT))
 
-    def feed(self, chunks: Sequence[Floats], frames: int) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
-        """Returns a run's tables and inputs. Each chunk is zero-padded to `frames` frames, and its ends reflected."""
-        edge = WINDOW // 2
-        samples = np.zeros((len(chunks), frames * HOP + WINDOW), np.float32)
-        for row, chunk in zip(samples, chunks, strict=True):
-            row[edge : edge + len(chunk)] = chunk
-        samples[:, :edge] = samples[:, 2 * edge : edge : -1]
-        samples[:, -edge:] = samples[:, -edge - 2 : -2 * edge - 2 : -1]
-        lengths = [frames] * len(chunks)
-        source_lengths = [samples.shape[1] // _ROW] * len(chunks)
+    def feed(self, chunks: Sequence[Floats], frames: Sequence[int]) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
+        """Returns a run's tables and inputs. Each chunk is zero-padded to its `frames`, and its ends are reflected."""
+        filled = (np.pad(chunk, (0, count * HOP - len(chunk))) for chunk, count in zip(chunks, frames, strict=True))
+        sources = [np.pad(chunk, WINDOW // 2, "reflect").reshape(-1, _ROW) for chunk in filled]
+        source_lengths = list(map(len, sources))
         tables = {
             self._samples.rows: plain(sum(source_lengths)),
-            self.output.rows: strided(lengths, source_lengths, HOP // _ROW),
-            self._chunks: spans(lengths),
+            self.output.rows: strided(frames, source_lengths, HOP // _ROW),
+            self._chunks: spans(frames),
         }
-        return tables, {self._samples: samples.reshape(-1, _ROW)}
+        return tables, {self._samples: np.concatenate(sources, dtype=np.float32)}

@@ -1,7 +1,6 @@
 """Moonshine: a convolutional stem on raw samples, then an encoder and a decoder with RoPE."""
 
 import math
-import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,6 +11,7 @@ from wavo.graph.backend import Backend
 from wavo.graph.ops import MAX_POSITIONS, Activation, GroupNorm, Linear, Rotary, Tensor, record
 from wavo.graph.rows import Rows, Table, plain, spans, strided
 from wavo.graph.weights import Floats, Weight
+from wavo.languages import language_code
 from wavo.models.loaders import SpeechLoader
 from wavo.models.speech import LanguageDetector, Prepared, SpeechModel, levelled
 from wavo.nn.decoder import Decoder
@@ -169,6 +169,7 @@ class MoonshineModel:
     single_pass_bias: LogitBias | None = None
     end_tokens: tuple[int, ...] = (_END_TOKEN,)
     shortest_chunk = 895  # the samples that give one encoder frame in tiny and base
+    window = 0  # it takes audio of any length
     longest_pause = 2.0  # seconds of pause that end a chunk
     margin = 0.5  # seconds of quiet to keep before and after speech
     retries = 3  # how many times to decode a failed chunk again
@@ -178,7 +179,7 @@ class MoonshineModel:
         self.encoder = encoder
         self.decoder = decoder
         self._pass_budget = pass_budget  # given a number of samples, the token limit of the bare model's single pass
-        self.languages = tuple(re.split("[-_]", tag)[0].lower() for tag in file.texts("general.languages", [])[:1])
+        self.languages = tuple(map(language_code, file.texts("general.languages", [])[:1]))
         # The vocabulary is English: other languages take many short or single-byte tokens.
         self._tokens_per_second = 6.5 if self.languages == ("en",) else 13.0
 

@@ -41,6 +41,7 @@ class SpeechModel(Protocol):
     end_tokens: tuple[int, ...]
     single_pass_bias: LogitBias | None  # for a single pass, which matches the family's reference implementation
     shortest_chunk: int  # samples; on fewer, the model would only invent a word
+    window: int  # samples to which a chunk is zero-padded for decoding; 0 if the model takes any length
     longest_chunk: float  # seconds that the model transcribes well at once
     longest_pause: float  # seconds; a longer pause ends a chunk
     margin: float  # seconds of quiet to keep before and after speech

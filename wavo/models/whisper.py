@@ -12,7 +12,7 @@ from wavo.graph.backend import Backend
 from wavo.graph.ops import Activation, Linear, Tensor
 from wavo.graph.rows import Rows, Table, strided
 from wavo.graph.weights import Floats
-from wavo.languages import code_of
+from wavo.languages import language_code
 from wavo.models import mel
 from wavo.models.loaders import SpeechLoader
 from wavo.models.speech import LanguageDetector, Prepared, SpeechModel, levelled
@@ -78,8 +78,7 @@ class WhisperEncoder:
         self.final_norm = loader.norm("enc.final_norm")
 
     def frames(self, samples: int) -> int:
-        """Returns a full window's frames for any audio: Whisper was trained so, and loops or stops early on fewer."""
-        return self.positions.rows if samples else 0
+        return -(-samples // self.frame_samples)
 
     def record(self, incremental: bool) -> "EncoderTape":
         return EncoderTape(self)
@@ -106,10 +105,9 @@ class EncoderTape:
     def feed(
         self, backend: Backend, chunks: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
     ) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
-        encoder = self._encoder
-        frames = [encoder.positions.rows] * len(chunks)
-        mel_frames = [_STRIDE * encoder.positions.rows] * len(chunks)
-        tables, inputs = self._mel.feed(chunks, mel_frames[0])
+        frames = [self._encoder.frames(len(chunk)) for chunk in chunks]
+        mel_frames = [_STRIDE * count for count in frames]
+        tables, inputs = self._mel.feed(chunks, mel_frames)
         backend.reserve(self._cache, sum(frames))
         tables[self._conv_rows[0]] = strided(mel_frames, mel_frames, stride=1, padding=_TAPS // 2)
         tables[self._conv_rows[1]] = strided(frames, mel_frames, _STRIDE, padding=_TAPS // 2)
@@ -136,6 +134,7 @@ class WhisperModel:
     def __init__(self, file: ModelFile, encoder: Encoder, decoder: Decoder) -> None:
         self.encoder = encoder
         self.decoder = decoder
+        self.window = encoder.max_samples  # Whisper was trained on full windows, and loops or stops early on less
         self.longest_chunk = encoder.max_samples / SAMPLE_RATE  # seconds
         self.max_prompt_tokens = decoder.max_positions // 2 - 1  # with <|startofprev|>, half of the positions
         if self.longest_chunk < 2 or decoder.max_positions < 32:
@@ -187,8 +186,8 @@ def _language_tokens(file: ModelFile) -> dict[str, int]:
     first = _token(file, "stt.whisper.decoder_start") + 1  # the language tokens lie between these two
     stop = _token(file, "stt.whisper.translate")
     spellings = file.texts("tokenizer.ggml.tokens")
-    tokens = {code_of(spellings[token].strip("<|>")): token for token in range(first, stop)}
-    stated = set(map(code_of, file.texts("general.languages", []))) or tokens.keys()
+    tokens = {language_code(spellings[token].strip("<|>")): token for token in range(first, stop)}
+    stated = set(map(language_code, file.texts("general.languages", []))) or tokens.keys()
     tokens = {code: token for code, token in tokens.items() if code in stated and is_code(code)}
     if not tokens:
         file.refuse("it has no token for any of its languages")

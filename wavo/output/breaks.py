@@ -3,7 +3,7 @@
 import functools
 import re
 
-from wavo.languages import UNDETERMINED, code_of
+from wavo.languages import UNDETERMINED, language_code
 from wavo.output.segment import Word
 
 _SENTENCE_ENDS = tuple(".?!…。？！؟۔।॥։።။។")
@@ -80,7 +80,7 @@ def _word_lists(language: str) -> tuple[frozenset[str], ...]:
     lists = _DANGLING, _LEANING, _TRAILING, _LINKING, _OPENING
     if language == UNDETERMINED:
         return tuple(words - _ALSO_FOREIGN for words in lists)
-    return lists if code_of(language) == "en" else (frozenset(),) * len(lists)
+    return lists if language_code(language) == "en" else (frozenset(),) * len(lists)
 
 
 def _grammar_strength(before: str, after: str, language: str) -> float:

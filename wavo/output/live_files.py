@@ -13,6 +13,7 @@ import numpy as np
 from wavo import fs
 from wavo.audio.samples import Block
 from wavo.errors import OutputError, UsageError
+from wavo.languages import UNDETERMINED
 from wavo.notices import Notice
 from wavo.output import markers
 from wavo.output.segment import Segment
@@ -66,10 +67,10 @@ class TranscriptFile:
     def add(self, finals: Sequence[Segment], seconds_heard: float, spoken_language: str) -> None:
         original = spoken_language if self._is_translation else None
         self._transcript = replace(self._transcript, duration=seconds_heard, translated_from=original)
-        if finals and finals[-1].language != self._transcript.language:  # it was detected after the start
-            self._transcript = replace(self._transcript, language=finals[-1].language)
-            self._formatter.language = finals[-1].language
         self._transcript.segments.extend(finals)
+        if finals:
+            self._transcript = replace(self._transcript, language=UNDETERMINED)  # so it takes the one most spoken
+            self._formatter.language = self._transcript.language
         if self._has_failed:
             return
         if not self._file.is_open:

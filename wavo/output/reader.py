@@ -13,7 +13,7 @@ from typing import IO, Annotated, Any
 import msgspec
 
 from wavo.errors import UsageError, WavoError, reason, warn
-from wavo.languages import UNDETERMINED, code_of, marks_words
+from wavo.languages import UNDETERMINED, language_code, marks_words
 from wavo.notices import Notice, NoticeKind
 from wavo.output.segment import LATEST_SECONDS, Segment, Word, is_reworded, reconciled
 from wavo.output.transcript import Transcript, compression_ratio, valid_unicode
@@ -49,6 +49,7 @@ class _Segment(_Span):
     truncated: bool | None = None
     words: list[_Word] | None = None
     speaker: str | int | None = None
+    language: str | None = None
     id: Any = None
     compression_ratio: Any = None
 
@@ -82,9 +83,7 @@ def read_transcript(source: File | Mapping[str, Any], /) -> Transcript:
         document = msgspec.convert(source if isinstance(source, Mapping) else _parsed(source, name), _Document)
     except (msgspec.ValidationError, OverflowError, UnicodeError) as error:
         raise WavoError(f"{name}: {error}") from error
-    language = UNDETERMINED if document.language is None else _printable(document.language)
-    if not marks_words(code_of(language)):
-        language = code_of(language)  # Whisper may write "Chinese", and the rules for spacing go by the code
+    language = _language(document.language, UNDETERMINED)
     segments = [_segment(entry, language) for entry in document.segments]
     last_end = max((segment.end for segment in segments), default=0.0)
     transcript = Transcript(
@@ -160,8 +159,14 @@ def _segment(entry: _Segment, language: str) -> Segment:
         words=words,
         speaker=_printable(entry.speaker).strip() or None,
         no_speech_prob=_finite(entry.no_speech_prob, 0.0),
-        language=language,
+        language=_language(entry.language, language),
     )
+
+
+def _language(stated: str | None, default: str) -> str:
+    """The language as stated, or its code if it has no spaces: Whisper may write "Chinese", and rules go by code."""
+    language = default if stated is None else _printable(stated)
+    return language if marks_words(language_code(language)) else language_code(language)
 
 
 def _notice(entry: _Notice) -> Notice:

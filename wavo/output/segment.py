@@ -37,7 +37,7 @@ class Segment:
     words: list[Word] = field(default_factory=list)  # empty unless word times were asked for
     speaker: str | None = None  # "1", "2" and so on, where channels were transcribed separately
     no_speech_prob: float = 0.0  # as the voice detector judges it; 0 if that was not used
-    language: str = field(default=UNDETERMINED, compare=False)  # of its text, for callers with no transcript yet
+    language: str = field(default=UNDETERMINED, compare=False)  # of its text; if undetermined, its transcript's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,10 +61,13 @@ def is_reworded(segment: Segment) -> bool:
     return bool(segment.words) and "".join(word.word for word in segment.words).split() != segment.text.split()
 
 
+def language_of(segment: Segment, transcript_language: str) -> str:
+    return transcript_language if segment.language == UNDETERMINED else segment.language
+
+
 def reconciled(segment: Segment, language: str) -> Segment:
     """The segment, with words that spell its text and lie within its times. `language` is its transcript's."""
-    if segment.language == UNDETERMINED:
-        segment = replace(segment, language=language)
+    segment = replace(segment, language=language_of(segment, language))
     if is_reworded(segment):  # its tokens spell the old text, so they are dropped
         return replace(segment, tokens=[], words=_clamped(_new_words(segment), segment))
     if _any_outside(segment.words, segment):

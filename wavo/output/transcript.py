@@ -1,28 +1,38 @@
 """The results of transcription. Times are seconds from the start of the recording."""
 
+import collections
 import re
 import zlib
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from wavo.languages import space_of
+from wavo.languages import UNDETERMINED, space_of
 from wavo.notices import Notice
-from wavo.output.segment import Segment, Word, reconciled
+from wavo.output.segment import Segment, Word, language_of, reconciled
 
 
 @dataclass(frozen=True, kw_only=True)
 class Transcript:
     segments: list[Segment]
     duration: float
-    language: str  # of its text
+    language: str = UNDETERMINED  # of its text; if undetermined, the one in which the segments last longest
     notices: list[Notice] = field(default_factory=list)
     source: str | None = field(default=None, compare=False)  # the recording's path; `==` ignores it
     partial: bool = False  # the work ended before the recording did
     translated_from: str | None = None  # the language that was spoken, if the text is a translation
 
+    def __post_init__(self) -> None:
+        if self.language == UNDETERMINED and self.segments:
+            seconds = collections.defaultdict[str, float](float)
+            for segment in self.segments:
+                seconds[segment.language] += segment.end - segment.start
+            object.__setattr__(self, "language", max(seconds, key=seconds.__getitem__))
+
     @property
     def text(self) -> str:
-        return space_of(self.language).join(segment.text for segment in self.segments if segment.text)
+        spoken = [segment for segment in self.segments if segment.text]
+        spaces = [space_of(language_of(segment, self.language)) for segment in spoken[1:]]  # before each
+        return "".join(space + segment.text for space, segment in zip(["", *spaces], spoken, strict=False))
 
     @property
     def words(self) -> list[Word]:
@@ -44,7 +54,8 @@ def segment_fields(segment: Segment, index: int, language: str) -> dict[str, Any
         "start": start,
         "end": round(segment.end, 3),
         "speaker": segment.speaker,
-        "text": segment.text and space_of(language) + segment.text,
+        "language": segment.language,
+        "text": segment.text and space_of(segment.language) + segment.text,
         "tokens": list(segment.tokens),
         "temperature": 0.0,  # only for programs that expect Whisper's fields
         "avg_logprob": round(segment.avg_logprob, 4),

@@ -97,7 +97,7 @@ class _Connection:
                 with self._service.streams.admitted("wyoming"):
                     await self._transcribe(request, event)
                 request = _Transcribe()
-                self._client = LiveClient(self._service)
+                self._client = LiveClient(self._service)  # the limit on audio is for each utterance
 
     async def send(self, message: Eventable) -> None:
         try:

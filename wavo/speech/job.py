@@ -40,7 +40,7 @@ class RecordingEnd(NamedTuple):
     source: str | None  # the file's path, if it has one
     notices: list[Notice]
     error: AudioError | None
-    language: str  # of the text
+    language: str  # of the text, in case no segment tells
     translated_from: str | None
 
 
@@ -61,13 +61,10 @@ class _ActiveRecording:
 class Job:
     """One call's transcription of recordings. It advances on the caller's thread, only as results are asked for."""
 
-    def __init__(
-        self, recognizer: Recognizer, options: Options, weights_key: str, progress: Progress | None, is_watched: bool
-    ) -> None:
+    def __init__(self, recognizer: Recognizer, options: Options, progress: Progress | None, is_watched: bool) -> None:
         """If `is_watched`, the caller shows segments early, so the first chunk runs alone to give its text soonest."""
         self._recognizer = recognizer
         self._options = options
-        self._weights_key = weights_key  # a hash of the model's weights
         self._progress = progress
         self._is_first_awaited = is_watched  # until the first chunk is done, no other is submitted
         self._recordings: collections.deque[_ActiveRecording] = collections.deque()
@@ -107,8 +104,6 @@ class Job:
             if not self._recordings or self._recordings[-1].is_cut:
                 self._recordings.append(self._begin(reader.chunk_reader))
             recording = self._recordings[-1]
-            if recording.language_id.is_awaited:  # the last chunk's language must be known first
-                break
             cut = next(reader.cuts, None)
             if cut is None:  # the recording's end
                 recording.is_cut = True
@@ -138,14 +133,16 @@ class Job:
     def _settings(self) -> int:
         """A checksum of all that decides a chunk's hypotheses, besides its audio. Cached: key terms may be many."""
         options = self._options
-        return zlib.crc32(f"{wavo.__version__} {self._weights_key} {options.vad} {options.decoding}".encode())
+        return zlib.crc32(
+            f"{wavo.__version__} {self._recognizer.weights_key} {options.vad} {options.decoding}".encode()
+        )
 
     def _submit(self, recording: _ActiveRecording, chunk: Chunk) -> None:
         # A request queues behind its job's waiting samples. 0 marks the first, which may be a whole short clip.
         encoder = self._recognizer.model.encoder
         backlog = max(self._backlog() * encoder.frame_samples, 1) if self._has_submitted else 0
         recognition = Recognition(self._recognizer, chunk, self._plan(recording, chunk), backlog)
-        self._pending[recognition] = encoder.frames(len(chunk.samples))
+        self._pending[recognition] = self._recognizer.frames(len(chunk.samples))
         recording.pending.append(recognition)
         self._has_submitted = True
 
@@ -153,13 +150,14 @@ class Job:
         language_id = recording.language_id
         if self._options.single_pass:
             attempt = Attempt(chunk, is_single_pass=True, is_aligned=self._options.word_timestamps)
-            return language_id.plan(attempt, plans.decode_once, is_checked=False)
-        # The first chunk may be a short clip that somebody waits for, so it alone keeps its encoded audio for retries.
-        attempt = Attempt(chunk, encoder_cache=None if self._has_submitted else EncoderCache())
+            return language_id.plan_in_one_language(attempt, plans.decode_once)
         if recording.checkpoint and (saved := recording.checkpoint.recall(chunk)):
-            return language_id.plan(attempt, lambda _: plans.from_checkpoint(saved), is_checked=False)
-        decode = functools.partial(plans.decode_with_fallback, self._recognizer)
-        return language_id.plan(attempt, decode, is_checked=True)
+            language_id.resume(chunk, saved[-1].spoken)
+            return plans.from_checkpoint(saved)
+        # The first chunk may be a short clip that somebody waits for, so it alone keeps its encoded audio for retries.
+        encoder_cache = None if self._has_submitted else EncoderCache()
+        attempt = Attempt(chunk, language_id.first_choice, encoder_cache=encoder_cache)
+        return language_id.plan(attempt, functools.partial(plans.decode_with_fallback, self._recognizer))
 
     def _has_room(self) -> bool:
         if self._is_first_awaited:
@@ -201,8 +199,7 @@ class Job:
         self._report_progress(recording)
         for hypothesis in hypotheses:
             recording.assembly.add(hypothesis, recording.chunk_reader.recording.notices)
-            if not self._options.single_pass:
-                recording.language_id.add(hypothesis)
+            recording.language_id.add(hypothesis)
 
     def _ready_segments(self, recording: _ActiveRecording) -> Iterator[Segment]:
         starts = (recognition.chunk.start for recognition in recording.pending)
@@ -215,11 +212,16 @@ class Job:
         if self._progress and not chunk_reader.error:
             seconds = max(recording.seconds_cut - self._options.start, 0.0)
             self._progress(seconds, seconds)
-        notices = chunk_reader.notices(recording.assembly.speakers) + language_id.notices()
+        notices = chunk_reader.notices(recording.assembly.speakers)
+        notices += [] if self._options.single_pass else language_id.notices()
         warn_of(notices, chunk_reader.recording.name)
-        original = language_id.language if self._options.decoding.translates else None
+        spoken = language_id.most_spoken
+        decoding = self._options.decoding
+        original = spoken if decoding.translates else None
         source = chunk_reader.recording.source
-        return RecordingEnd(recording.seconds_cut, source, notices, chunk_reader.error, language_id.written, original)
+        return RecordingEnd(
+            recording.seconds_cut, source, notices, chunk_reader.error, decoding.written(spoken), original
+        )
 
     def _report_progress(self, recording: _ActiveRecording) -> None:
         """Calls the progress callback. Chunks under way count in part, so that progress moves while a batch fills."""

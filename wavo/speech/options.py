@@ -4,8 +4,8 @@ import math
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypedDict
 
@@ -15,8 +15,8 @@ from wavo.audio.tracks import checked_track
 from wavo.errors import UsageError, warn
 from wavo.formats.language import is_code
 from wavo.graph.search import MAX_BEAMS
-from wavo.hub.catalog import DEFAULT_WHISPER
-from wavo.languages import AUTO, checked_language, language_refusal
+from wavo.hub.catalog import CATALOG, DEFAULT_WHISPER
+from wavo.languages import AUTO, ENGLISH, LanguageChoice, checked_languages, language_refusal
 from wavo.models.speech import SpeechModel
 from wavo.tokens.tokenizer import Tokenizer
 
@@ -34,7 +34,7 @@ class DecodingKeywords(TypedDict, total=False):
     beam_size: int | None
     keyterms: Iterable[str] | None
     keyterm_boost: float | None
-    language: str | None
+    language: str | Sequence[str] | None
     task: Literal["transcribe", "translate"]
     prompt: str | None
 
@@ -46,13 +46,13 @@ class Decoding:
     beam_size: int  # 1 is greedy
     keyterms: tuple[str, ...]
     keyterm_boost: float
-    language: str | None  # the spoken one
+    languages: LanguageChoice  # that may be spoken
     translates: bool
     prompt: str
 
     def written(self, spoken: str) -> str:
         """The language of the text."""
-        return "en" if self.translates else spoken
+        return ENGLISH if self.translates else spoken
 
 
 def _checked_decoding(given: DecodingKeywords, prefers_greedy: bool) -> Decoding:
@@ -71,7 +71,7 @@ def _checked_decoding(given: DecodingKeywords, prefers_greedy: bool) -> Decoding
         beam_size=default_beams if beam_size is None else whole_number("beam_size", beam_size, 1, MAX_BEAMS),
         keyterms=terms,
         keyterm_boost=_DEFAULT_BOOST if boost is None else real_number("keyterm_boost", boost, 0, _MOST_BOOST),
-        language=checked_language(given.get("language")),
+        languages=checked_languages(given.get("language")),
         translates=task == "translate",
         prompt=_plain(prompt or ""),
     )
@@ -190,24 +190,27 @@ def _refuse_unknown(names: set[str]) -> None:
         raise TypeError(f"unexpected keyword argument {min(names)!r}")
 
 
-def requested_language(name: str, model: SpeechModel, language: str | None) -> str | None:
-    """The language to decode in, or None if it is to be detected or is not known. Refuses one that the model lacks."""
-    if model.detector and language in (None, AUTO):
-        return None
-    if language is None:
-        return next(iter(model.languages), None)
-    if language not in model.languages and (model.languages or not is_code(language)):
-        raise language_refusal(name, model.languages, language)
-    return language
+def fitted_languages(name: str, model: SpeechModel, choice: LanguageChoice, hands_over: bool) -> LanguageChoice:
+    """The choice, or else the model's default. Refuses a language that the model lacks.
+
+    If it `hands_over` what is not English to the multilingual model, it has that model's languages too.
+    """
+    if not choice.codes:
+        default = (ENGLISH, AUTO) if hands_over else (AUTO,) if model.detector else model.languages[:1]
+        return LanguageChoice(default)
+    known = CATALOG[DEFAULT_WHISPER].languages if hands_over else model.languages
+    for code in choice.codes:
+        is_known = (code in known or (code == AUTO and len(known) > 1)) if known else is_code(choice.only)
+        if not is_known:
+            raise language_refusal(DEFAULT_WHISPER if hands_over else name, known, code)
+    return choice
 
 
-def fitted(name: str, model: SpeechModel, decoding: Decoding, loaded_for: str | None) -> Decoding:
-    """Resolves the language, by default to the one that the model was `loaded_for`. Refuses what it cannot do."""
+def require_abilities(name: str, model: SpeechModel, decoding: Decoding) -> None:
     if decoding.translates and not model.can_translate:
         raise UsageError(f"{name} cannot translate; {DEFAULT_WHISPER} can, and whisper-small does it better")
     if decoding.prompt and not model.max_prompt_tokens:
         raise UsageError(f"{name} takes no prompt; give it key terms, or use a Whisper model")
-    return replace(decoding, language=requested_language(name, model, decoding.language or loaded_for))
 
 
 def prompt_tokens_of(model: SpeechModel, tokenizer: Tokenizer, prompt: str) -> list[int]:

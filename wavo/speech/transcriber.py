@@ -17,16 +17,18 @@ from wavo.audio.samples import NO_SAMPLES, Block, checked_rate
 from wavo.audio.tracks import checked_track
 from wavo.backends import Device
 from wavo.engine.loaded_model import LoadedModel, checked_threads
+from wavo.engine.request import Wakeups
 from wavo.engine.runners.autoregressive import AutoregressiveRunner, Network
-from wavo.errors import AudioError, UsageError
+from wavo.errors import AudioError, ModelError, UsageError
 from wavo.formats.model_file import ModelFile
-from wavo.hub.catalog import Kind
-from wavo.hub.resolve import open_speech_model
-from wavo.languages import NAMES, UNDETERMINED, checked_language
+from wavo.hub.catalog import CATALOG, DEFAULT_WHISPER, Kind
+from wavo.hub.resolve import is_default, open_multilingual, open_speech_model
+from wavo.languages import ENGLISH, NAMES, UNDETERMINED, LanguageChoice, checked_languages
 from wavo.models import load_speech_model
 from wavo.notices import Notice
 from wavo.output.segment import Segment
 from wavo.output.transcript import Transcript
+from wavo.speech.deferred import Deferred
 from wavo.speech.job import Job, Progress, RecordingEnd
 from wavo.speech.live.captioner import Captioner
 from wavo.speech.live.stream import Stream
@@ -38,9 +40,9 @@ from wavo.speech.options import (
     Options,
     checked_live_options,
     checked_options,
-    fitted,
+    fitted_languages,
     prompt_tokens_of,
-    requested_language,
+    require_abilities,
 )
 from wavo.speech.recognize.keyterms import KeyTerms
 from wavo.speech.recognize.recognizer import Recognizer
@@ -51,6 +53,7 @@ if TYPE_CHECKING:
 
 OnError = Callable[[int, AudioError], object]
 OnSegment = Callable[[int, Segment], object]
+OpenFile = Callable[[], ModelFile]
 
 _TERM_LISTS_KEPT = 4  # a long list of key terms takes most of a second to prepare
 
@@ -58,13 +61,23 @@ _TERM_LISTS_KEPT = 4  # a long list of key terms takes most of a second to prepa
 class Transcriber(LoadedModel):
     """A speech model of any family, on a device. Any number of threads may share it."""
 
-    def __init__(self, file: ModelFile, device: Device, language: str | None, threads: int | None = None) -> None:
-        """Not public: use `load`."""
+    def __init__(
+        self,
+        file: ModelFile,
+        device: Device,
+        languages: LanguageChoice,
+        threads: int | None = None,
+        multilingual: OpenFile | None = None,
+    ) -> None:
+        """Not public: use `load`. An English model hands other speech over to the `multilingual` one, if given."""
         self._model = model = load_speech_model(file)
         self._name = file.short_name
         self._weights_key = file.weights_key  # a hash, so that no checkpoint is taken for another model's
         self._tokenizer = Tokenizer(file)
-        self._language = requested_language(file.name, model, language)
+        self._loaded_for = fitted_languages(file.name, model, languages, hands_over=bool(multilingual))
+        self._multilingual = multilingual and Deferred(
+            lambda: Whisper(multilingual(), device, LanguageChoice(), threads)
+        )
         self._key_terms = functools.lru_cache(_TERM_LISTS_KEPT)(functools.partial(KeyTerms, self._tokenizer))
         network = Network(model.decoder, model.end_tokens, model.encoder)
         super().__init__(file, functools.partial(AutoregressiveRunner, network), device, threads)
@@ -77,17 +90,27 @@ class Transcriber(LoadedModel):
     @property
     def language(self) -> str:
         """The ISO 639 code of the language that the model was loaded for, or of its only language; else "und"."""
-        return self._language or UNDETERMINED
+        return ENGLISH if self._multilingual else self._loaded_for.only or UNDETERMINED
 
     @property
     def languages(self) -> dict[str, str]:
         """The English name of each language that the model knows, by its code. Empty if its file states none."""
-        return {code: NAMES.get(code, code) for code in self._model.languages}
+        codes = CATALOG[DEFAULT_WHISPER].languages if self._may_hand_over else self._model.languages
+        return {code: NAMES.get(code, code) for code in codes}
 
     @property
     def tasks(self) -> tuple[str, ...]:
         """The values that `task` may have."""
-        return ("transcribe", "translate") if self._model.can_translate else ("transcribe",)
+        return ("transcribe", "translate") if self._model.can_translate or self._may_hand_over else ("transcribe",)
+
+    @property
+    def _may_hand_over(self) -> bool:
+        return bool(self._multilingual and not self._multilingual.has_failed)
+
+    def close(self) -> None:
+        super().close()
+        if self._multilingual:
+            self._multilingual.close()
 
     def transcribe(
         self, audio: Audio, /, *, progress: Progress | None = None, **keywords: Unpack[Keywords]
@@ -103,7 +126,7 @@ class Transcriber(LoadedModel):
         word_timestamps: fills in each segment's `words`.
         beam_size: the number of beams in the search; 4 by default, and 1 is greedy.
         keyterms, keyterm_boost: names and phrases to listen for, and how strongly they are favoured.
-        language: the one spoken, by its code or its name in English; "auto" detects it, if the model can.
+        language: the one spoken, by its code or its name in English; or several to choose from; or "auto" for any.
         task, prompt: for Whisper, "translate" gives English; a prompt is text whose style and spellings it follows.
         checkpoints: a folder that keeps the work on a long file until it is done, for a later call to go on from.
         """
@@ -232,8 +255,8 @@ class Transcriber(LoadedModel):
         self._scheduler.require_open()
         if mic is not None and audio is not None:
             raise UsageError("listen takes a microphone or audio, not both")
-        spoken = options.decoding.language
-        recording = functools.partial(Recording, raw=raw, track=checked_track(track), language=spoken)
+        spoken = options.decoding.languages.codes
+        recording = functools.partial(Recording, raw=raw, track=checked_track(track), languages=spoken)
         return Listener(
             lambda: Microphone(mic, options.channel) if audio is None else Playback(recording(audio, rate)),
             functools.partial(self._stream, options),
@@ -242,31 +265,58 @@ class Transcriber(LoadedModel):
 
     def _options(self, keywords: Keywords) -> Options:
         options = checked_options(keywords)
-        return replace(options, decoding=fitted(self._name, self._model, options.decoding, self._language))
+        return replace(options, decoding=self._fitted(options.decoding))
 
     def _live_options(self, keywords: LiveKeywords) -> LiveOptions:
         options = checked_live_options(keywords)
-        return replace(options, decoding=fitted(self._name, self._model, options.decoding, self._language))
+        return replace(options, decoding=self._fitted(options.decoding))
+
+    def _fitted(self, decoding: Decoding) -> Decoding:
+        """Resolves the languages, by default to those that the model was loaded for. Refuses what it cannot do."""
+        choice = decoding.languages if decoding.languages.codes else self._loaded_for
+        if not self._multilingual:
+            require_abilities(self._name, self._model, decoding)
+        return replace(decoding, languages=fitted_languages(self._name, self._model, choice, bool(self._multilingual)))
 
     def _stream(self, options: LiveOptions, like: Block, start: float) -> Stream:  # for audio in the format of `like`
         self._scheduler.require_open()
-        captioner = Captioner(self._recognizer(options.decoding, is_live=True), options, like, start)
-        return Stream(captioner, self._scheduler)
+        recognizer = self._recognizer(options.decoding, Wakeups(), is_live=True)
+        return Stream(Captioner(recognizer, options, like, start), recognizer.scheduler)
 
     def _job(self, options: Options, progress: Progress | None, is_watched: bool = False) -> Job:
-        return Job(self._recognizer(options.decoding), options, self._weights_key, progress, is_watched)
+        return Job(self._recognizer(options.decoding, Wakeups()), options, progress, is_watched)
 
-    def _recognizer(self, decoding: Decoding, is_live: bool = False) -> Recognizer:
+    def _recognizer(self, decoding: Decoding, wakeups: Wakeups, is_live: bool = False) -> Recognizer:
+        """This model's recognizer, or the multilingual model's if the options leave nothing to this one."""
+        multilingual = self._multilingual
+        if multilingual and (decoding.translates or decoding.prompt or ENGLISH not in decoding.languages.codes):
+            return multilingual.get()._recognizer(decoding, wakeups, is_live)
+
         @functools.cache
         def key_terms(follows_space: bool) -> KeyTerms | None:  # whether the language has a space before each word
             terms = decoding.keyterms
             return self._key_terms(terms, decoding.keyterm_boost, follows_space) if terms else None
 
-        prompt_tokens = prompt_tokens_of(self._model, self._tokenizer, decoding.prompt)
+        @functools.cache
+        def for_other_languages() -> Recognizer | None:
+            try:
+                return multilingual.get()._recognizer(decoding, wakeups, is_live) if multilingual else None
+            except ModelError:  # a notice will say where the text may be invented
+                return None
+
         recognizer = Recognizer(
-            self._model, self._scheduler, self._tokenizer, decoding, prompt_tokens, key_terms, is_live
+            model=self._model,
+            weights_key=self._weights_key,
+            scheduler=self._scheduler,
+            tokenizer=self._tokenizer,
+            decoding=decoding,
+            prompt_tokens=prompt_tokens_of(self._model, self._tokenizer, decoding.prompt),
+            key_terms=key_terms,
+            multilingual=for_other_languages if multilingual and not decoding.languages.only else None,
+            is_live=is_live,
+            wakeups=wakeups,
         )
-        recognizer.terms(decoding.language or UNDETERMINED)  # prepares the key terms now, not while somebody speaks
+        recognizer.terms(decoding.languages.only or UNDETERMINED)  # prepares them now, not while somebody speaks
         return recognizer
 
     def _transcripts(
@@ -293,7 +343,7 @@ class Transcriber(LoadedModel):
                 transcript = Transcript(
                     segments=segments,
                     duration=result.duration,
-                    language=result.language,
+                    language=UNDETERMINED if segments else result.language,
                     notices=result.notices,
                     source=result.source,
                     partial=bool(result.error),
@@ -344,13 +394,13 @@ class _Family(Transcriber):
         path_or_name: str | os.PathLike[str] | None = None,
         device: Device = "auto",
         *,
-        language: str | None = None,
+        language: str | Sequence[str] | None = None,
         threads: int | None = None,
     ) -> Self:
         """As `wavo.load`, for this family."""
         threads = checked_threads(threads)
-        language = checked_language(language)
-        return cls(open_speech_model(path_or_name, language, cls._kind), device, language, threads)
+        languages = checked_languages(language)
+        return cls(open_speech_model(path_or_name, languages, cls._kind), device, languages, threads)
 
 
 class Moonshine(_Family):
@@ -369,18 +419,22 @@ def load(
     model: str | os.PathLike[str] | None = None,
     device: Device = "auto",
     *,
-    language: str | None = None,
+    language: str | Sequence[str] | None = None,
     threads: int | None = None,
 ) -> Transcriber:
     """Loads a speech model: a GGUF file, a name, or a checkpoint folder. With none: the default for `language`.
 
+    With neither, Moonshine reads English, and a Whisper is loaded when other speech first comes.
     `threads` is for the CPU; by default it is what the process may use.
     """
     threads = checked_threads(threads)
-    language = checked_language(language)
-    return transcriber_of(open_speech_model(model, language), language, device, threads)
+    languages = checked_languages(language)
+    multilingual = open_multilingual if is_default(model, languages) else None
+    return transcriber_of(open_speech_model(model, languages), languages, multilingual, device, threads)
 
 
-def transcriber_of(file: ModelFile, language: str | None, device: Device, threads: int | None) -> Transcriber:
+def transcriber_of(
+    file: ModelFile, languages: LanguageChoice, multilingual: OpenFile | None, device: Device, threads: int | None
+) -> Transcriber:
     """Loads a model from a file that is open already, perhaps on another machine."""
-    return (Whisper if file.architecture == "whisper" else Moonshine)(file, device, language, threads)
+    return (Whisper if file.architecture == "whisper" else Moonshine)(file, device, languages, threads, multilingual)

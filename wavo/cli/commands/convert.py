@@ -13,7 +13,7 @@ from wavo.fs import is_among
 from wavo.hub import catalog
 from wavo.hub.checkpoints import download_source
 from wavo.hub.resolve import is_repository
-from wavo.languages import code_of
+from wavo.languages import language_code
 
 
 def add_convert_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def add_convert_arguments(parser: argparse.ArgumentParser) -> None:
     add_overwrite_argument(parser)
     parser.add_argument("--type", type=str.lower, choices=catalog.TYPES, help="default: q8_0 for speech, f16 for text")
     languages = "a speech model's (default: what its config, model card or name states); auto keeps all of a Whisper's"
-    parser.add_argument("--language", type=code_of, help=languages)
+    parser.add_argument("--language", type=language_code, help=languages)
 
 
 def run_convert(arguments: argparse.Namespace) -> None:

@@ -10,7 +10,7 @@ from wavo.formats import token_types
 from wavo.formats.convert.checkpoint import integer_array, read_json, renamed, tokens_in
 from wavo.formats.model_file import ModelFile, StoredTensor
 from wavo.graph.weights import Floats
-from wavo.languages import code_of
+from wavo.languages import language_code
 
 _NAMES = {  # patterns and replacements that, applied in order, turn transformers' tensor names into GGUF's
     r"^model\.": "",
@@ -99,7 +99,7 @@ def only_language(model: ModelFile, folder: Path) -> str | None:
     """Returns the model's only language, if it has one."""
     # Fine-tuning on one language spoils language identification, so the generation config then names the language.
     stated = _generation_settings(folder).get("language") if model.flag("stt.capability.lang_detect", False) else "en"
-    return code_of(stated.strip("<|>")) if isinstance(stated, str) else None
+    return language_code(stated.strip("<|>")) if isinstance(stated, str) else None
 
 
 def _generation_settings(folder: Path) -> dict[str, Any]:

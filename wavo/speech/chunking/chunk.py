@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ _PAUSE = vad_frames(0.3)  # VAD frames of a short pause; `quietest` averages ove
 _PAUSE_WINDOW = np.hanning(2 * _PAUSE + 1)
 _QUIET_DECIBELS = 60  # in `quietest`, all that is this far below the loudest VAD frame counts as equally quiet
 _VOICE_DECIBELS = 20  # and certain speech counts as this much louder than it is
+_SPEECH_DECIBELS = 20  # the range of speech, from its vowels down
 _SHORTEST_HALF = vad_frames(1.0)
 _WORD_SECONDS = 1.0  # a shorter chunk may be a single word
 _DITHER = 3 / 32768  # three steps of 16-bit audio
@@ -60,6 +62,18 @@ class Chunk:
     def is_silent(self) -> bool:
         """Whether the chunk is digital silence, with at most dither."""
         return self.decibels.max(initial=-math.inf) < _DITHER_DECIBELS and float(np.ptp(self.samples)) < _DITHER
+
+    @property
+    def is_speech(self) -> NDArray[np.bool_]:
+        """For each VAD frame, whether it is probably speech. Without the VAD, all that is loud enough counts."""
+        if self.voice.any():
+            return self.voice > PROBABLE
+        is_loud = self.decibels > max(self.level() - _SPEECH_DECIBELS, _DITHER_DECIBELS)
+        return np.pad(is_loud, (0, len(self.voice) - len(is_loud)))  # the last VAD frame may be too short for a level
+
+    @functools.cached_property
+    def speech_seconds(self) -> float:
+        return int(self.is_speech.sum()) * VAD_FRAME / SAMPLE_RATE
 
     @property
     def has_clear_speech(self) -> bool:

@@ -45,7 +45,7 @@ class ChunkReader:
             audio,
             options.sample_rate,
             track=options.track,
-            language=options.decoding.language,
+            languages=options.decoding.languages.codes,
             start=options.start,
             end=options.end,
         )

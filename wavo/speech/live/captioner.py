@@ -11,6 +11,7 @@ import numpy as np
 from wavo.audio.mixing import Mono16k
 from wavo.audio.samples import SAMPLE_RATE, Block
 from wavo.graph.weights import Floats
+from wavo.languages import UNDETERMINED
 from wavo.models.speech import SpeechModel
 from wavo.notices import Notices
 from wavo.output.segment import Event
@@ -27,6 +28,7 @@ from wavo.speech.words.segments import with_capitals
 STREAM_NAME = "the stream"
 _BLOCK_SECONDS = 0.016  # mixing and resampling go by fixed blocks, so the caller's block size cannot change a result
 _PARTIAL_SECONDS = 0.38  # the least audio between two partials
+_TELLING_SECONDS = 3.0  # of speech in a phrase, at which its language is identified for its partials
 _CONTEXT_SECONDS, _LEAST_CONTEXT_SECONDS = 4.0, 1.5  # of earlier speech that is decoded with a phrase, as its context
 _ENOUGH_SECONDS = 8.0  # of a phrase and its context together; more gains no words, and delays the final
 _FORGOTTEN_AFTER = 2.0  # seconds of quiet, after which earlier speech is no context
@@ -50,7 +52,8 @@ class Captioner:
         self._chunker = Chunker(live_rules(options.pause), longest, offset=round(start * SAMPLE_RATE))
         self._history = _History(recognizer.model, is_growing=bool(recognizer.growing_to))  # for an incremental encoder
         self._unmixed = np.zeros((0, 1), np.float32)  # audio that has been added, but not yet made mono at 16 kHz
-        self._draft: Sequence[int] = ()  # the last guess at the phrase in progress
+        self._draft: Hypothesis | None = None  # the last guess at the phrase in progress
+        self._is_identified = False  # whether that phrase's language has been identified, for its partials
         self._last_decoded: tuple[Chunk, list[Hypothesis]] | None = None  # a final that was decoded early, at a pause
         self._partial_at = start  # the stream's time at the last partial
         self._is_partial_shown = False
@@ -92,7 +95,8 @@ class Captioner:
             self._events += self._finals(hypotheses)
             self._chunker.release(chunk)
             self._last_decoded = None
-            self._draft = ()
+            self._draft = None
+            self._is_identified = False
             self._is_partial_shown = False
             self._partial = []
             for hypothesis in hypotheses:
@@ -110,32 +114,46 @@ class Captioner:
         now = self._chunker.scored_seconds
         if not self._gives_partials or now - self._partial_at < _PARTIAL_SECONDS:
             return
-        if len(hypotheses) != 1:  # there is no early final, in one piece, to serve as the partial
-            # An incremental encoder has encoded the context already. For any other, it is not worth the wait.
-            context = self._history.context_for(phrase) if self._recognizer.growing_to else Context()
-            attempt = Attempt(phrase, is_aligned=False, context=context, draft=self._draft)
-            plan = self.language_id.plan(attempt, plans.decode_once, is_checked=False)
-            hypotheses = Recognition(self._recognizer, phrase, plan).wait()
-        (hypothesis,) = hypotheses
-        self._draft = hypothesis.tokens
+        hypothesis = hypotheses[0] if len(hypotheses) == 1 else self._decode_partial(phrase)
+        self._draft = hypothesis
         self._partial_at = now
         segment = replace(segments.whole(hypothesis), truncated=False, words=[])
         if segment.text or self._is_partial_shown:
             self._partial = [Event(**vars(segment), final=False)]
         self._is_partial_shown = bool(segment.text)
 
+    def _decode_partial(self, phrase: Chunk) -> Hypothesis:
+        """Decodes the phrase so far in the language of the last one, until it is long enough to tell its own."""
+        if not self._is_identified and phrase.speech_seconds >= _TELLING_SECONDS and self.language_id.can_switch:
+            self._is_identified = True
+            self._decode_final(phrase)
+        language = self._draft.spoken if self._draft and self._is_identified else self.language_id.language
+        # An incremental encoder has encoded the context already. For any other, it is not worth the wait.
+        has_context = bool(self._recognizer.for_language(language).growing_to)
+        attempt = self._attempt(phrase, language, has_context)._replace(is_aligned=False)
+        plan = self.language_id.plan_in_one_language(attempt, plans.decode_once)
+        (hypothesis,) = Recognition(self._recognizer, phrase, plan).wait()
+        return hypothesis
+
     def _decode_final(self, chunk: Chunk) -> list[Hypothesis]:
         known = self._last_decoded
         if not known or (known[0].start, known[0].end) != (chunk.start, chunk.end):
             # A translation's words do not match the audio at their times, so they cannot serve as context.
-            context = Context() if self._recognizer.decoding.translates else self._history.context_for(chunk)
-            attempt = Attempt(chunk, context=context, draft=self._draft, encoder_cache=EncoderCache())
+            attempt = self._attempt(chunk, self.language_id.language, not self._recognizer.decoding.translates)
             decode = functools.partial(plans.decode_with_fallback, self._recognizer)
-            plan = self.language_id.plan(attempt, decode, is_checked=True)
+            plan = self.language_id.plan(attempt._replace(encoder_cache=EncoderCache()), decode)
             hypotheses = Recognition(self._recognizer, chunk, plan).wait()
             known = self._last_decoded = chunk, hypotheses
-            self._draft = hypotheses[0].tokens
+            self._draft = hypotheses[-1]
         return known[1]
+
+    def _attempt(self, chunk: Chunk, language: str, has_context: bool) -> Attempt:
+        """Tokens of another language may be another model's, so they serve neither as a draft nor as context."""
+        draft = self._draft.tokens if self._draft and self._draft.spoken == language else ()
+        has_context = has_context and language == self.language_id.language
+        return Attempt(
+            chunk, language, context=self._history.context_for(chunk) if has_context else Context(), draft=draft
+        )
 
     def _finals(self, hypotheses: Sequence[Hypothesis]) -> list[Event]:
         events = []
@@ -161,13 +179,15 @@ class _History:
         self._most_tokens = model.decoder.max_positions // 4  # the phrase needs the rest
         self._words: collections.deque[Context] = collections.deque(maxlen=32)  # one for each word
         self._end = self._level = 0.0  # of the last chunk with words: in seconds, and in decibels
+        self._spoken = UNDETERMINED  # the language of the words
         self.last_word: str | None = None
 
     def add(self, hypothesis: Hypothesis) -> None:
         chunk = hypothesis.chunk
         words = hypothesis.words
-        if not self._is_continued_by(chunk) or hypothesis.truncated:
+        if not self._is_continued_by(chunk) or hypothesis.truncated or hypothesis.spoken != self._spoken:
             self._words.clear()
+        self._spoken = hypothesis.spoken
         self.last_word = words[-1].text if words else self.last_word
         if hypothesis.truncated or not words:
             return

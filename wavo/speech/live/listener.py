@@ -53,7 +53,7 @@ def outlets_for(
         return overwrite and not is_among(Path(path), inputs)
 
     audio_file = None if save is None else AudioFile(Path(save), may_overwrite(save))
-    written = decoding.written(decoding.language or UNDETERMINED)
+    written = decoding.written(decoding.languages.only or UNDETERMINED)
     transcript_file = None
     if output is not None:
         transcript_file = TranscriptFile(Path(output), may_overwrite(output), written, source, decoding.translates)

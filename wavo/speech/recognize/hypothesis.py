@@ -24,6 +24,8 @@ class Hypothesis:
     truncated: bool = False  # it looped, ran out of budget or gave no words for clear speech
     unread: list[Span] = field(default_factory=list)  # stretches between its words that seem speech, but gave no words
     language: str = UNDETERMINED  # of its words
+    spoken: str = UNDETERMINED  # the language of its speech, which differs in a translation
+    is_unconfirmed: bool = False  # its language is in doubt, and the model that would check it cannot be had
     sounds_like: str | None = None  # the language that the chunk is surely in, if it was decoded in another
 
     def checked_against_vad(self) -> "Hypothesis":

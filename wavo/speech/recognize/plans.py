@@ -6,7 +6,7 @@ from wavo.engine.request import Bonus
 from wavo.output.breaks import mark_strength
 from wavo.speech.recognize import skipped_speech
 from wavo.speech.recognize.hypothesis import Hypothesis
-from wavo.speech.recognize.recognizer import Attempt, Plan, Recognizer, Steps, decode
+from wavo.speech.recognize.recognizer import Attempt, Plan, Recognizer, Steps, decode, pause
 
 _LEAST_WORDS = 8  # text with fewer words may well need no punctuation
 _MARKS = ",.?"
@@ -21,7 +21,7 @@ def decode_once(attempt: Attempt) -> Plan:
 
 def from_checkpoint(hypotheses: list[Hypothesis]) -> Plan:
     """Returns saved hypotheses, without asking the model anything."""
-    yield from decode([])  # a plan must yield at least once
+    yield from pause()  # a plan must yield at least once
     return hypotheses
 
 
@@ -30,6 +30,7 @@ def decode_with_fallback(recognizer: Recognizer, attempt: Attempt, max_depth: in
 
     Recovered speech is decoded in the same way, up to `max_depth` levels in all.
     """
+    recognizer = recognizer.for_language(attempt.language)
     completed = []
     for hypothesis in (yield from _decode_and_retry(recognizer, [attempt])):
         completed.append((yield from _recover_skipped_speech(recognizer, hypothesis, attempt.language, max_depth - 1)))

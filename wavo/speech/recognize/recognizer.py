@@ -6,6 +6,7 @@ So a plan reads as plain code, and yet many run at once on one thread. A `Recogn
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
@@ -17,7 +18,7 @@ from wavo.engine.request import Bonus, Decoded, Request, RequestState, Wakeups
 from wavo.engine.scheduler import Scheduler
 from wavo.graph.search import END_TOKEN, LoopRule, StopRules
 from wavo.graph.weights import Floats
-from wavo.languages import UNDETERMINED, marks_words
+from wavo.languages import ENGLISH, UNDETERMINED, marks_words
 from wavo.models.speech import Prepared, SpeechModel
 from wavo.nn.sampler import SamplingParams
 from wavo.speech.chunking.chunk import Chunk
@@ -28,6 +29,7 @@ from wavo.speech.words.timed import Span, timed_words
 from wavo.tokens.tokenizer import Tokenizer
 
 _OVERRUN_SECONDS = 2.0  # by which a phrase, with its padding, may pass the longest chunk before it is cut
+_BRIEF_PADDING = SAMPLE_RATE // 2  # zeros after a brief query's audio; with none, Whisper mistakes twice as many
 _ENCODER_SHARE = 0.6  # of the time that a chunk takes; for reporting progress
 # When repeated tokens count as a loop: after each token, and at the token limit. People say "no, no, no", but seldom
 # for 24 tokens. When they do, the chunk is split and retried, and the repeats survive in its parts.
@@ -72,13 +74,16 @@ class Attempt(NamedTuple):
 
 
 class LanguageQuery(NamedTuple):
-    """Asks which language a chunk is in."""
+    """Asks which language a chunk is in, and which each of some parts of it is in, going by their frames alone."""
 
     chunk: Chunk
+    parts: Sequence[Chunk] = ()
+    is_brief: bool = False  # it is not padded to the model's window, which is far cheaper and a little less sure
     context: Context = Context()
     encoder_cache: EncoderCache | None = None
 
 
+Odds = dict[str, float]  # the probabilities of the likeliest few languages; empty for silence
 T = TypeVar("T")
 Question = Attempt | LanguageQuery
 Steps = Generator[Sequence[Question], list[Any], T]  # a part of a plan, which returns a T
@@ -90,31 +95,58 @@ def decode(attempts: Sequence[Attempt]) -> Steps[list[Hypothesis]]:
     return (yield attempts)
 
 
-def detect_language(queries: Sequence[LanguageQuery]) -> Steps[list[dict[str, float]]]:
-    """In a plan, returns for each chunk the probabilities of its likeliest few languages; none if it is silent."""
+def detect_language(queries: Sequence[LanguageQuery]) -> Steps[list[list[Odds]]]:
+    """In a plan, returns for each query the odds of its chunk, and then those of its parts."""
     return (yield queries)
+
+
+def pause() -> Steps[None]:
+    """In a plan, asks nothing, and lets other plans go on first."""
+    yield []
+
+
+def together(plans: Sequence[Steps[T]]) -> Steps[list[T]]:
+    """In a plan, runs several plans side by side, so that their questions share batches. Returns their results."""
+    results: dict[int, T] = {}
+    answers: dict[int, Any] = dict.fromkeys(range(len(plans)))  # for each plan that is still running
+    while True:
+        rounds = {}
+        for index, own in answers.items():
+            try:
+                rounds[index] = plans[index].send(own)
+            except StopIteration as finished:
+                results[index] = finished.value
+        if not rounds:
+            return [results[index] for index in range(len(plans))]
+        mixed = iter((yield [question for questions in rounds.values() for question in questions]))
+        answers = {index: [next(mixed) for _ in questions] for index, questions in rounds.items()}
 
 
 class Asked(NamedTuple):
     """A question, and the request that was submitted for it."""
 
+    recognizer: Recognizer
     question: Question
     state: RequestState | None  # None if the chunk is too short or silent
     lead_in: int = 0  # samples of padding and context before the chunk, in the encoder's input
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Recognizer:
     """Turns one job's or one stream's questions into requests to the scheduler, and their results into answers."""
 
     model: SpeechModel
+    weights_key: str  # a hash of the model's weights
     scheduler: Scheduler
     tokenizer: Tokenizer
     decoding: Decoding
     prompt_tokens: Sequence[int]  # the tokens of the caller's prompt
     key_terms: Callable[[bool], KeyTerms | None]  # given whether the language has spaces between words
-    is_live: bool = False
-    wakeups: Wakeups = field(default_factory=Wakeups)
+    # If set, this one reads only English. It gives the recognizer for all else, or None if that cannot be loaded.
+    multilingual: Callable[[], Recognizer | None] | None
+    is_live: bool
+    wakeups: Wakeups
+    _encoder_caches: weakref.WeakSet[EncoderCache] = field(default_factory=weakref.WeakSet)
 
     @property
     def growing_to(self) -> int:
@@ -126,42 +158,75 @@ class Recognizer:
     def terms(self, spoken: str) -> KeyTerms | None:  # the key terms, as spelt in the text of this spoken language
         return self.key_terms(marks_words(self.decoding.written(spoken)))
 
+    def for_language(self, spoken: str) -> Recognizer:
+        """The recognizer that reads this language. With UNDETERMINED, the one that detects languages."""
+        other = self.multilingual and spoken != ENGLISH and self.multilingual()
+        return other or self
+
+    def new_encoder_cache(self) -> EncoderCache | None:
+        """Returns None if a batch's worth of full windows is kept already, since the scheduler sets them no limit."""
+        if len(self._encoder_caches) * self.frames(self.model.window) > self.scheduler.budget.batch_frames:
+            return None
+        self._encoder_caches.add(encoder_cache := EncoderCache())
+        return encoder_cache
+
+    def frames(self, samples: int) -> int:
+        """The encoder frames that it takes to decode so many samples."""
+        return self.model.encoder.frames(max(samples, self.model.window)) if samples else 0
+
     def ask(self, question: Question, backlog: int) -> Asked:
         """Submits the question's request, unless its chunk is too short or silent. A `backlog` delays its turn."""
         model = self.model
-        attempt = question if isinstance(question, Attempt) else Attempt(**question._asdict())
-        chunk = attempt.chunk
+        chunk = question.chunk
+        is_brief = isinstance(question, LanguageQuery) and question.is_brief
+        attempt = question if isinstance(question, Attempt) else _attempt_like(question)
         is_empty = not attempt.is_single_pass and (len(chunk.samples) < model.shortest_chunk or chunk.is_silent)
-        if is_empty or not model.encoder.frames(len(chunk.samples)):
-            return Asked(question, state=None)
-        prepared = Prepared(chunk.samples, lead_in=0) if attempt.is_single_pass else self._prepared(attempt)
+        if is_empty or not self.frames(len(chunk.samples)):
+            return Asked(self, question, state=None)
+        prepared = Prepared(chunk.samples, 0) if attempt.is_single_pass else self._prepared(attempt)
+        lead_in = prepared.lead_in + len(attempt.context.samples)
+        padding = max(model.window - len(prepared.samples), 0)
+        padding = min(padding, _BRIEF_PADDING) if is_brief else padding
+        if isinstance(question, LanguageQuery):
+            request = self._language_request(question, lead_in, len(prepared.samples) + padding)
+        else:
+            request = self._words_request(question)
         request = replace(
-            self._words_request(attempt) if isinstance(question, Attempt) else self._language_request(),
+            request,
             audio=prepared.samples,
+            padding=padding,
             is_live=self.is_live,
             backlog=backlog,
             owner=self if self.growing_to else attempt.encoder_cache,  # whose encoded audio it may reuse
             growing_to=self.growing_to,
         )
-        state = self.scheduler.submit(request, self.wakeups)
-        return Asked(question, state, prepared.lead_in + len(attempt.context.samples))
+        return Asked(self, question, self.scheduler.submit(request, self.wakeups), lead_in)
 
-    def answer(self, asked: Asked) -> Hypothesis | dict[str, float]:
+    def answer(self, asked: Asked) -> Hypothesis | list[Odds]:
         """The answer to a question whose request is done."""
         self.scheduler.issue_warnings()
+        question = asked.question
         decoded = asked.state.decoded if asked.state else None
-        if isinstance(asked.question, LanguageQuery):
-            return self._languages(decoded) if decoded else {}
-        return self._hypothesis(asked.question, decoded, asked.lead_in) if decoded else Hypothesis(asked.question.chunk)
+        if isinstance(question, LanguageQuery):
+            return self._odds(decoded) if decoded else [{} for _ in range(1 + len(question.parts))]
+        return self._hypothesis(question, decoded, asked.lead_in) if decoded else Hypothesis(question.chunk)
 
     def wait(self) -> bool:
         """Sleeps for a moment, and returns whether any request has news."""
         return self.scheduler.wait(self.wakeups)
 
-    def _language_request(self) -> Request:
+    def _language_request(self, query: LanguageQuery, lead_in: int, length: int) -> Request:
+        """The encoder's input has `length` samples, and the query's chunk begins `lead_in` samples into it."""
         detector = self.model.detector
         assert detector
-        return Request(prompt=detector.prompt, sampling=SamplingParams(bias=detector.bias), output="candidates")
+        encoder = self.model.encoder
+        everything = range(encoder.frames(length))
+        ranges = [everything]
+        for part in query.parts:
+            first = min((lead_in + part.offset - query.chunk.offset) // encoder.frame_samples, everything[-1])
+            ranges.append(everything[first : first + encoder.frames(len(part.samples))])
+        sampling = SamplingParams(bias=detector.bias)
+        return Request(prompt=detector.prompt, sampling=sampling, output="candidates", frame_ranges=ranges)
 
     def _words_request(self, attempt: Attempt) -> Request:
         model = self.model
@@ -201,13 +266,14 @@ class Recognizer:
             encoder_cache.prepared = self.model.prepare(samples, attempt.retry, self.is_live, is_cut)
         return encoder_cache.prepared
 
-    def _languages(self, candidates: Decoded) -> dict[str, float]:
+    def _odds(self, candidates: Decoded) -> list[Odds]:
         assert self.model.detector
         languages = {token: language for language, token in self.model.detector.tokens.items()}
-        tokens = candidates.tokens[: len(languages)].tolist()  # the detector's bias ranks language tokens first
-        scores = candidates.logprobs[: len(languages)]
-        probabilities = np.exp(scores - np.logaddexp.reduce(scores)).tolist()
-        return {languages[token]: probability for token, probability in zip(tokens, probabilities, strict=True)}
+        tokens = candidates.tokens[:, : len(languages)].tolist()  # the detector's bias ranks language tokens first
+        scores = candidates.logprobs[:, : len(languages)]
+        probabilities = np.exp(scores - np.logaddexp.reduce(scores, axis=1, keepdims=True)).tolist()
+        rows = zip(tokens, probabilities, strict=True)
+        return [{languages[token]: share for token, share in zip(*row, strict=True)} for row in rows]
 
     def _hypothesis(self, attempt: Attempt, decoded: Decoded, lead_in: int) -> Hypothesis:
         chunk = attempt.chunk
@@ -229,6 +295,10 @@ class Recognizer:
         seconds = (frames * self.model.encoder.frame_samples - lead_in) / SAMPLE_RATE + self.model.attention_lead
         spans: list[Span] = seconds.tolist()
         return spans
+
+
+def _attempt_like(query: LanguageQuery) -> Attempt:  # one whose audio is prepared as the query's is
+    return Attempt(query.chunk, context=query.context, encoder_cache=query.encoder_cache)
 
 
 class Recognition:
@@ -263,7 +333,7 @@ class Recognition:
         if self._states and not self._states[-1].is_done:  # a quick exit for most chunks of a batch
             return
         while self._result is None and all(state.decoded for state in self._states):
-            answers = [self._recognizer.answer(asked) for asked in self._asked]
+            answers = [asked.recognizer.answer(asked) for asked in self._asked]
             self._asked = []
             self._states = []
             self._is_first_round = False
@@ -271,6 +341,8 @@ class Recognition:
                 self._ask(self._plan.send(answers), backlog=0)
             except StopIteration as finished:
                 self._result = finished.value
+            if not self._asked:  # it has paused
+                return
 
     def poll(self) -> list[Hypothesis] | None:
         """Returns the hypotheses, or None until the plan has ended."""
@@ -289,12 +361,14 @@ class Recognition:
             self.cancel()
 
     def cancel(self) -> None:
-        for state in self._states:
-            self._recognizer.scheduler.cancel(state)
+        for asked in self._asked:
+            if asked.state:
+                asked.recognizer.scheduler.cancel(asked.state)
 
     def _ask(self, questions: Sequence[Question], backlog: int) -> None:
         for question in questions:
-            asked = self._recognizer.ask(question, backlog)
+            language = question.language if isinstance(question, Attempt) else UNDETERMINED
+            asked = self._recognizer.for_language(language).ask(question, backlog)
             self._asked.append(asked)
             if asked.state:
                 self._states.append(asked.state)

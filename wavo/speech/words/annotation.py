@@ -1,4 +1,4 @@
-"""Gives stitched words their language and their speaker. No segment then mixes two of either."""
+"""Gives stitched words their speaker. No segment then mixes two speakers, or two languages."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,5 +8,5 @@ from wavo.speech.words.timed import TimedWord
 
 
 def annotate(words: Sequence[TimedWord], latest: Hypothesis) -> list[TimedWord]:
-    """Labels the words that are in no segment yet with the latest chunk's language, and its channel as the speaker."""
-    return [replace(word, language=latest.language, speaker=latest.chunk.speaker) for word in words]
+    """Labels the words that are in no segment yet with the latest chunk's channel as their speaker."""
+    return [replace(word, speaker=latest.chunk.speaker) for word in words]

@@ -18,6 +18,8 @@ def stitch(old: Sequence[TimedWord], new: Sequence[TimedWord], start: float, end
     """The old words and then the new, without repeats. Their chunks overlap from `start` to `end`."""
     if not (old and new and start < end):
         return [*old, *new]
+    if old[-1].language != new[0].language:  # the old chunk heard too little of the new language to know it
+        return [*(word for word in old if _middle(word) < start), *new]
     centre = (start + end) / 2
     # For speed, only the few words in or near the overlap are compared.
     old_middles, new_middles = list(map(_middle, old)), list(map(_middle, new))

@@ -39,9 +39,8 @@ class TimedWord:
     no_speech_probability: float
     is_fixed: bool = False  # spelt as a key term was typed
     precedes_loss: bool = False  # words are missing after it, since it ends a hypothesis that was truncated
-    # `annotate` sets these two.
     language: str = UNDETERMINED
-    speaker: str | None = None
+    speaker: str | None = None  # set by `annotate`
 
     @property
     def letters(self) -> str:
@@ -75,6 +74,7 @@ def timed_words(
             tokens=tokens[spelling.first : spelling.stop],
             logprobs=logprobs[spelling.first : spelling.stop],
             no_speech_probability=probability,
+            language=language,
         )
         for spelling, (start, end), (first, last), probability in words
     ]

@@ -201,7 +201,7 @@ class AutoregressiveRunner:
     def _frames(self, state: RequestState) -> int:
         encoder = self._network.encoder
         audio = state.request.audio
-        return encoder.frames(len(audio)) if encoder and audio is not None else 0
+        return encoder.frames(len(audio) + state.request.padding) if encoder and audio is not None else 0
 
     def _is_encoded(self, state: RequestState) -> bool:
         return self.running[state].encoded is state.request.audio  # true too if there is no audio

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wavo.engine.request import RequestState
+from wavo.engine.request import Request, RequestState
 from wavo.engine.runners.autoregressive.slots import Sequence, shared_length
 from wavo.graph.backend import Backend, Program
 from wavo.graph.ops import Tensor, gather
 from wavo.graph.rows import Rows, Table, table
+from wavo.graph.weights import Floats
 from wavo.nn.decoder import DecoderState
 from wavo.nn.encoder import Encoder, EncoderTape
 
@@ -76,7 +77,7 @@ class Encoding:
         self.batch = batch
         self._parts = parts
         self._parts_done = 0
-        chunks = [state.request.audio for state in batch if state.request.audio is not None]
+        chunks = [_padded(state.request) for state in batch]
         sequence = next(iter(batch.values()))  # one that builds on earlier samples is alone in its batch
         unchanged = 0 if sequence.encoded is None else shared_length(sequence.encoded, chunks[0])
         sequence.encoded = None  # a run that fails leaves nothing to build on
@@ -109,3 +110,8 @@ class Encoding:
         starts = np.repeat([sequence.audio_slots.start for sequence in self.batch.values()], frames)[computed]
         wanted = np.flatnonzero(np.repeat([state in running for state in self.batch], frames)[computed])
         return table(len(wanted), source=wanted, slot=(starts + positions)[wanted])
+
+
+def _padded(request: Request) -> Floats:
+    assert request.audio is not None
+    return np.pad(request.audio, (0, request.padding)) if request.padding else request.audio

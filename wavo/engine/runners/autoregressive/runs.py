@@ -1,6 +1,7 @@
 """The decoder's runs, except beam search. Each is submitted for some requests, and updates them when collected."""
 
 import time
+from dataclasses import replace
 
 import numpy as np
 
@@ -110,12 +111,29 @@ def _accept(
 
 
 def candidates(decoder: DecoderState, batch: Batch) -> Run:
-    def accept(sampled: Sampled) -> list[RequestState]:
-        for sequence, tokens, logprobs in zip(batch.values(), *sampled, strict=True):
-            sequence.decoded = Decoded(tokens, logprobs)
-        return [state for state, tokens in zip(batch, sampled[0], strict=True) if NOT_FINITE in tokens]
+    """Finds the likeliest next tokens for each range of frames. Each range is a sequence of one slot, for this run."""
+    views, samplings = [], []
+    for state, sequence in batch.items():
+        for index, frames in enumerate(state.request.frame_ranges):
+            slots = sequence.slots[index : index + 1]
+            views.append(
+                replace(sequence, slots=slots, audio_slots=sequence.audio_slots[frames.start :], frames=len(frames))
+            )
+            samplings.append(state.request.sampling)
 
-    return decoder.candidates(last_rows(batch.values()), [state.request.sampling for state in batch]).then(accept)
+    def accept(sampled: Sampled) -> list[RequestState]:
+        tokens, logprobs = sampled
+        first = 0
+        failed = []
+        for state, sequence in batch.items():
+            own = slice(first, first + len(state.request.frame_ranges))
+            sequence.decoded = Decoded(tokens[own], logprobs[own])
+            if NOT_FINITE in tokens[own]:
+                failed.append(state)
+            first = own.stop
+        return failed
+
+    return decoder.candidates(last_rows(views), samplings).then(accept)
 
 
 def logits(decoder: DecoderState, batch: Batch) -> Run:

@@ -133,9 +133,10 @@ class SlotPools:
         """Sees that the sequence's tokens fit its context, and that its slots last for a run."""
         sequence = self.running[state]
         request = state.request
-        if request.beams:
-            if len(sequence.slots) < slots_for_search(request):
-                self._take_token_slots(sequence, slots_for_search(request))
+        if request.beams or request.frame_ranges:  # these take all their slots at once
+            count = len(request.frame_ranges) or slots_for_search(request)
+            if len(sequence.slots) < count:
+                self._take_token_slots(sequence, count)
             return
         while len(sequence.tokens) > request.context:
             self._drop_old_tokens(sequence, request.context)
