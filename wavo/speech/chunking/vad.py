@@ -20,6 +20,9 @@ _LEAST_RMS = 3e-4  # the floor of the tracked peak, which limits the gain
 # The gain of negative samples. This distortion restores the fundamental, which Silero needs and a telephone cuts off.
 _LOPSIDED = 0.55
 _RELEASE = 0.07  # the fall of the peak's logarithm in a VAD frame: 19 dB a second, so that a quiet reply is found
+# Silero grows deaf in long quiet, and then misses a word or two. So it starts afresh after this many quiet VAD frames.
+_RESTART = 64
+_FIRST_PEAK = np.full((1, 1), math.log(_LEAST_RMS), np.float32)
 _ONE_ROW = frozen(table(1))
 
 
@@ -28,22 +31,46 @@ class VoiceDetector:
 
     def __init__(self) -> None:
         self._context: Floats | None = None  # the last samples of the previous call, which Silero takes in too
-        self._peak = np.full((1, 1), math.log(_LEAST_RMS), np.float32)  # the logarithm of the recent peak RMS
+        self._peak = _FIRST_PEAK  # the logarithm of the recent peak RMS
         self._state = FIRST_STATE  # of Silero's LSTM
+        self._quiet = 0  # VAD frames since the last that may have been speech, or since the last restart
 
     def probabilities(self, samples: Floats) -> Floats:
         """Each VAD frame's probability of speech. Only a stream's last call may end inside a VAD frame."""
         context = np.full(CONTEXT, samples[0]) if self._context is None else self._context
         padded = np.concatenate([context, samples, np.full(-len(samples) % VAD_FRAME, samples[-1])])
         self._context = padded[-CONTEXT:].copy()
+        parts: list[Floats] = []
+        while len(padded) > CONTEXT:
+            # What lies beyond a restart is scored again, so after one, score only as far as the next may come.
+            parts.append(
+                self._until_restart(padded[: CONTEXT + _RESTART * VAD_FRAME] if self._is_new and parts else padded)
+            )
+            padded = padded[len(parts[-1]) * VAD_FRAME :]
+        return np.concatenate(parts)
+
+    @property
+    def _is_new(self) -> bool:
+        return self._state is FIRST_STATE
+
+    def _until_restart(self, samples: Floats) -> Floats:
+        """The probabilities of the samples, which begin with their context, up to any point where a restart is due."""
         idle = _idle_networks(os.getpid())
         try:
             network = idle.pop()
         except IndexError:
             network = _Network()
-        probabilities, self._peak, self._state = network.run(padded, self._peak, self._state)
+        probabilities, self._peak, self._state = network.run(samples, self._peak, self._state)
         idle.append(network)
-        return probabilities
+        sounds = np.concatenate([[-1 - self._quiet], np.flatnonzero(probabilities > POSSIBLE), [len(probabilities)]])
+        quiet_after = sounds[1:] - sounds[:-1] - 1
+        self._quiet = int(quiet_after[-1])
+        if quiet_after.max() < _RESTART:
+            return probabilities
+        self._peak = _FIRST_PEAK
+        self._state = FIRST_STATE
+        self._quiet = 0
+        return probabilities[: int(sounds[(quiet_after >= _RESTART).argmax()]) + 1 + _RESTART]
 
 
 def voice_in(stretch: Floats) -> Floats:

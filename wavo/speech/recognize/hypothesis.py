@@ -7,11 +7,13 @@ import numpy as np
 from wavo.languages import UNDETERMINED
 from wavo.notices import NoticeKind, Notices
 from wavo.speech.chunking.chunk import Chunk
-from wavo.speech.chunking.vad import POSSIBLE, PROBABLE
+from wavo.speech.chunking.vad import CERTAIN, POSSIBLE, PROBABLE
 from wavo.speech.words.timed import Span, TimedWord
 
 _CROPPED_WORD_VOICE = 0.8  # the VAD probability that is enough for a lone, cropped word, which the model always doubts
 _FILLER_LOGPROB = -0.5  # a lone token below this is a filler, such as "You", which a model writes for unclear audio
+_MOST_WORDS_PER_SECOND = 5  # of speech; more are a stock phrase, such as "Thank you for watching!"
+LEAST_GUESSED_LOGPROB = -3.0  # the mean for each token, above which a guess at a word or two is worth keeping
 _LOGPROB_WEIGHT = 0.3  # what a mean log-probability of -1 takes off the VAD probability
 
 
@@ -42,6 +44,18 @@ class Hypothesis:
         if is_clear or not len(voiced) or (self.chunk.is_cropped_word and voiced.max() > _CROPPED_WORD_VOICE):
             return self  # with nothing voiced, the VAD did not run
         return self if voiced.mean() + _LOGPROB_WEIGHT * np.mean(self.logprobs) > PROBABLE else Hypothesis(self.chunk)
+
+    @property
+    def is_credible_guess(self) -> bool:
+        """Whether words that the model was forced to give are worth keeping. It doubts them, so the VAD decides."""
+        if not self.words or self.truncated:
+            return False
+        if not self.chunk.voice.any():
+            return True
+        voice = self.chunk.voice.max()
+        fits = len(self.words) <= 1 + _MOST_WORDS_PER_SECOND * self.chunk.speech_seconds
+        is_speech = voice > CERTAIN or (voice > _CROPPED_WORD_VOICE and fits)
+        return bool(is_speech and np.mean(self.logprobs) > LEAST_GUESSED_LOGPROB)
 
     def note_losses(self, notices: Notices) -> None:
         if self.truncated:

@@ -1,13 +1,19 @@
 """Plans for decoding a chunk: once, or with fallbacks for loops, missing punctuation and skipped speech."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from wavo.engine.request import Bonus
 from wavo.output.breaks import mark_strength
+from wavo.speech.chunking.chunk import vad_frames
+from wavo.speech.chunking.vad import POSSIBLE
 from wavo.speech.recognize import skipped_speech
 from wavo.speech.recognize.hypothesis import Hypothesis
 from wavo.speech.recognize.recognizer import Attempt, Plan, Recognizer, Steps, decode, pause
 
+_TIGHT_MARGIN = vad_frames(0.1)  # VAD frames kept on each side of speech that gave no words
 _LEAST_WORDS = 8  # text with fewer words may well need no punctuation
 _MARKS = ",.?"
 _MARK_BONUSES = 2.0, 4.0  # added to a beam's log-probability for its first mark; tried in turn
@@ -41,11 +47,13 @@ def _recover_skipped_speech(
     recognizer: Recognizer, hypothesis: Hypothesis, language: str, max_depth: int
 ) -> Steps[Hypothesis]:
     """Adds the words of a voice that is quieter or thinner than the rest. The model decodes it only in isolation."""
-    hypothesis = skipped_speech.with_word_starts_fixed(hypothesis)
+    hypothesis = skipped_speech.with_word_times_fixed(hypothesis)
     for stretch in skipped_speech.find_skipped_speech(hypothesis, recognizer.decoding.translates):
         parts = [Hypothesis(stretch)]  # it has no words, and so is reported as unread
         if max_depth:
-            parts = yield from decode_with_fallback(recognizer, Attempt(stretch, language), max_depth)
+            parts = yield from decode_with_fallback(
+                recognizer, Attempt(stretch, language, is_prompted=False), max_depth
+            )
         hypothesis = skipped_speech.merged(hypothesis, stretch, parts)
     return hypothesis
 
@@ -63,14 +71,33 @@ def _retry_if_failed(recognizer: Recognizer, attempt: Attempt, first: Hypothesis
     hypothesis = first.checked_against_vad()
     if attempt.context.tokens and (first.truncated or not first.words):  # the context may have misled it
         return (yield from _decode_and_retry(recognizer, [Attempt(chunk, attempt.language)]))
-    if not first.tokens and chunk.is_cropped_word:  # a lone word: forbid the empty answer
-        (guess,) = yield from decode_once(attempt._replace(min_tokens=1))
-        return [guess if guess.words and not guess.truncated else hypothesis]
     if hypothesis.truncated and attempt.retry < recognizer.model.retries:
-        halves = [Attempt(half, attempt.language, attempt.retry + 1) for half in chunk.halves()]
+        halves = [Attempt(half, attempt.language, attempt.retry + 1, is_prompted=False) for half in chunk.halves()]
         parts = yield from _decode_and_retry(recognizer, halves)
         return parts if any(part.tokens for part in parts) else [hypothesis]
+    if not hypothesis.tokens:
+        return [(yield from _forced(recognizer, attempt)) or hypothesis]
     return [(yield from _with_punctuation(recognizer, attempt, hypothesis))]
+
+
+def _forced(recognizer: Recognizer, attempt: Attempt) -> Steps[Hypothesis | None]:
+    """Decodes speech that gave no words again: cropped, unpadded, and with the empty answer forbidden.
+
+    The more quiet there is around a word or two, or around thin speech, the likelier Moonshine is to say nothing.
+    """
+    chunk = cropped = attempt.chunk
+    if voiced := np.flatnonzero(chunk.voice > POSSIBLE).tolist():
+        stop = None if chunk.overlap else voiced[-1] + _TIGHT_MARGIN
+        cropped = chunk.part(max(voiced[0] - _TIGHT_MARGIN, 0), stop)
+    elif not chunk.is_cropped_word:
+        return None
+    attempt = Attempt(
+        cropped, attempt.language, retry=recognizer.model.retries, is_prompted=False, min_tokens=1
+    )  # the last has no padding
+    (guess,) = yield from decode([attempt])
+    if not guess.is_credible_guess:
+        return None
+    return replace((yield from _with_punctuation(recognizer, attempt, guess)), chunk=chunk)
 
 
 def _with_punctuation(recognizer: Recognizer, attempt: Attempt, hypothesis: Hypothesis) -> Steps[Hypothesis]:

@@ -64,6 +64,7 @@ class Attempt(NamedTuple):
     chunk: Chunk
     language: str = UNDETERMINED  # the spoken one
     retry: int = 0  # how many attempts have failed before this one
+    is_prompted: bool = True  # by the caller's prompt, which may be what misled an earlier attempt
     is_single_pass: bool = False  # the bare model, on the samples as they are
     is_aligned: bool = True  # whether to find word times; without them, decoding is greedy too, for speed
     context: Context = Context()
@@ -232,7 +233,7 @@ class Recognizer:
         model = self.model
         length = len(attempt.chunk.samples)
         context_tokens = attempt.context.tokens
-        prompt_tokens = () if attempt.retry else self.prompt_tokens  # the caller's prompt may have misled the model
+        prompt_tokens = self.prompt_tokens if attempt.is_prompted else ()
         prompt = *model.prompt(attempt.language, self.decoding.translates, prompt_tokens), *context_tokens
         if attempt.is_single_pass:
             budget = model.single_pass_budget(length)

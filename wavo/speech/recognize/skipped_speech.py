@@ -7,11 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from wavo.audio.samples import SAMPLE_RATE
+from wavo.graph.weights import Floats
 from wavo.models.silero import VAD_FRAME
-from wavo.output.breaks import mark_strength
-from wavo.speech.chunking.chunk import CLEAR_SPEECH, Chunk, level_of, vad_frames
+from wavo.output.breaks import ends_sentence, mark_strength
+from wavo.speech.chunking.chunk import CLEAR_SPEECH, Chunk, level_of, stretches, vad_frames
 from wavo.speech.chunking.vad import CERTAIN, POSSIBLE, PROBABLE, voice_in
-from wavo.speech.recognize.hypothesis import Hypothesis
+from wavo.speech.recognize.hypothesis import LEAST_GUESSED_LOGPROB, Hypothesis
 from wavo.speech.words.timed import TimedWord, in_sequence, mean_logprob
 
 _EDGE = vad_frames(0.25)  # VAD frames by which the words on either side may reach into a gap
@@ -20,30 +21,57 @@ _QUIETER_DECIBELS = 10  # speech that is further below the decoded words counts 
 _FAINTEST_DECIBELS = 40  # anything further below the words is an echo, or in another room
 _LEAST_QUIET_SPEECH = vad_frames(0.25)  # VAD frames of quiet speech in a gap that are worth decoding
 _LEAST_LOUD_SPEECH = vad_frames(1.0)  # the same for other speech; less is a hesitation, or a word whose time is wrong
+_LEAST_PHRASE = vad_frames(0.15)  # the same for a phrase that stands apart, such as "Hello?"
+_APART = vad_frames(0.4)  # VAD frames of pause between such a phrase and any word
 _LEAST_UNTRANSLATED = vad_frames(2.5)  # the same in a translation, whose words keep only loosely to the sounds
 _LEAST_LOGPROB = -1.0  # the mean for each token, above which found words are credible
 _STRAY_LEAD = 1.0  # seconds; a word that starts this long before the next may be misplaced
+_MOST_STRAYS = 2  # words at the start of a sentence that may be
+_WORD_SECONDS, _LETTER_SECONDS = 0.4, 0.1  # the most that a word takes to say, and that each letter adds
 _STRAY_SECONDS = 0.1  # the length that such a word is given, just before the next
 
 
-def with_word_starts_fixed(hypothesis: Hypothesis) -> Hypothesis:
-    """Moves each word that cross-attention put on skipped, quieter speech to just before the next word."""
+def with_word_times_fixed(hypothesis: Hypothesis) -> Hypothesis:
+    """Takes words off the skipped speech that cross-attention has put them on, where they would hide it."""
     chunk = hypothesis.chunk
     words = list(hypothesis.words)
+    for index in reversed(range(len(words))):  # backwards, since a word that moves may leave the one before it stranded
+        word = words[index]
+        until = words[index + 1].start if index + 1 < len(words) else chunk.end
+        if until - word.start <= _STRAY_LEAD:
+            continue
+        longest = _WORD_SECONDS + _LETTER_SECONDS * len(word.letters)
+        if index + 1 < len(words) and _is_stray(chunk, words, index, longest):
+            words[index] = _moved(word, until - _STRAY_SECONDS, until)
+        elif _clear_speech_in(chunk, word.start + longest, word.end) >= CLEAR_SPEECH:
+            words[index] = _moved(word, word.start, word.start + longest)
+    return replace(hypothesis, words=words)
+
+
+def _is_stray(chunk: Chunk, words: Sequence[TimedWord], index: int, longest: float) -> bool:
+    """Whether a word belongs just before the far-off next one: it opens a sentence, or lies on a quieter voice."""
+    word, following = words[index : index + 2]
     quiet = chunk.level() - _QUIETER_DECIBELS
 
-    def is_quiet(index: int) -> bool:
-        word = hypothesis.words[index]
-        return level_of(chunk.decibels[_vad_frame(chunk, word.start) : _vad_frame(chunk, word.end) + 1]) < quiet
+    def is_quiet(each: TimedWord) -> bool:
+        return level_of(chunk.decibels[_vad_frame(chunk, each.start) : _vad_frame(chunk, each.end) + 1]) < quiet
 
-    for index, (word, following) in enumerate(itertools.pairwise(hypothesis.words)):
-        is_early = following.start - word.start > _STRAY_LEAD and not mark_strength(word.text)
-        if is_early and is_quiet(index) and not is_quiet(index + 1) and not (index and is_quiet(index - 1)):
-            between = chunk.part(_vad_frame(chunk, word.start), _vad_frame(chunk, following.start))
-            if (voice_in(between.samples) > PROBABLE).sum() >= CLEAR_SPEECH:
-                start, end = following.start - _STRAY_SECONDS, following.start
-                words[index] = replace(word, start=start, end=end, attended=(start, end))
-    return replace(hypothesis, words=words)
+    if mark_strength(word.text):
+        return False
+    if is_quiet(word) and not is_quiet(following) and not (index and is_quiet(words[index - 1])):
+        between = chunk.part(_vad_frame(chunk, word.start), _vad_frame(chunk, following.start))
+        return bool((voice_in(between.samples) > PROBABLE).sum() >= CLEAR_SPEECH)
+    before = words[max(index - _MOST_STRAYS, 0) : index]
+    opens_sentence = index < _MOST_STRAYS or any(ends_sentence(each.text) for each in before)
+    return opens_sentence and _clear_speech_in(chunk, word.start + longest, following.start) >= _LEAST_LOUD_SPEECH
+
+
+def _clear_speech_in(chunk: Chunk, start: float, end: float) -> int:  # in VAD frames
+    return int((chunk.voice[_vad_frame(chunk, start) : _vad_frame(chunk, end)] > CERTAIN).sum())
+
+
+def _moved(word: TimedWord, start: float, end: float) -> TimedWord:
+    return replace(word, start=start, end=end, attended=(start, end))
 
 
 def find_skipped_speech(hypothesis: Hypothesis, is_translated: bool) -> Iterator[Chunk]:
@@ -51,6 +79,7 @@ def find_skipped_speech(hypothesis: Hypothesis, is_translated: bool) -> Iterator
     chunk = hypothesis.chunk
     words = hypothesis.words
     if not words:
+        yield from () if chunk.voice.any() or chunk.is_silent else _speech_in(chunk)
         return
     decibels = chunk.decibels
     times = np.array([(word.start, word.end, *word.attended) for word in words])
@@ -77,14 +106,36 @@ def find_skipped_speech(hypothesis: Hypothesis, is_translated: bool) -> Iterator
         gap = chunk.part(first, stop)
         voice = voice_in(gap.samples)
         threshold, least = (PROBABLE, _LEAST_QUIET_SPEECH) if is_quiet else (CERTAIN, _LEAST_LOUD_SPEECH)
-        if ((voice > threshold) & ~is_attended[first:stop]).sum() >= (_LEAST_UNTRANSLATED if is_translated else least):
-            voiced = np.flatnonzero(voice > POSSIBLE).tolist()
-            yield replace(gap, voice=voice).part(max(voiced[0] - _MARGIN, 0), voiced[-1] + _MARGIN)
+        is_apart = np.zeros(len(voice), bool)  # from the words on either side, by a pause
+        is_apart[_APART if first else 0 : len(voice) - _APART if stop < len(decibels) else None] = True
+        is_unattended = ~is_attended[first:stop]
+        is_enough = ((voice > threshold) & is_unattended).sum() >= (_LEAST_UNTRANSLATED if is_translated else least)
+        has_phrase = any(
+            is_apart[start:end].all() and _is_phrase(voice[start:end]) for start, end in stretches(voice > POSSIBLE)
+        )
+        if is_enough or (has_phrase and not is_translated):
+            yield _with_margins(replace(gap, voice=voice))
+
+
+def _speech_in(chunk: Chunk) -> list[Chunk]:
+    """Any speech in a chunk that gave no words, and that the VAD has not judged."""
+    voice = voice_in(chunk.samples)
+    has_phrase = any(_is_phrase(voice[start:end]) for start, end in stretches(voice > POSSIBLE))
+    return [_with_margins(replace(chunk, voice=voice, overlap=0))] if has_phrase else []
+
+
+def _is_phrase(voice: Floats) -> bool:
+    return bool((voice > PROBABLE).sum() >= _LEAST_PHRASE)
+
+
+def _with_margins(gap: Chunk) -> Chunk:
+    voiced = np.flatnonzero(gap.voice > POSSIBLE).tolist()
+    return gap.part(max(voiced[0] - _MARGIN, 0), voiced[-1] + _MARGIN)
 
 
 def merged(hypothesis: Hypothesis, stretch: Chunk, parts: Sequence[Hypothesis]) -> Hypothesis:
     """Adds the credible words decoded from a skipped stretch, and marks the rest of its clear speech as unread."""
-    credible = [part for part in parts if part.words and mean_logprob(part.words) > _LEAST_LOGPROB]
+    credible = [part for part in parts if _is_credible(part.words)]
     failed = [part.chunk for part in parts if part.truncated or not any(part is other for other in credible)]
     unread = [(chunk.start, chunk.end) for chunk in failed if chunk.has_clear_speech]
     before = [word for word in hypothesis.words if word.start + word.end < stretch.start + stretch.end]  # by middles
@@ -98,6 +149,11 @@ def merged(hypothesis: Hypothesis, stretch: Chunk, parts: Sequence[Hypothesis]) 
         words=words,
         unread=sorted([*hypothesis.unread, *unread, *(span for part in credible for span in part.unread)]),
     )
+
+
+def _is_credible(words: Sequence[TimedWord]) -> bool:
+    """A model is never sure of a word or two that it hears alone, so less is asked of those."""
+    return bool(words) and mean_logprob(words) > (_LEAST_LOGPROB if len(words) > 2 else LEAST_GUESSED_LOGPROB)
 
 
 def _without_repeats(before: list[TimedWord], found: list[TimedWord], after: list[TimedWord]) -> list[TimedWord]:
