@@ -43,7 +43,7 @@ _CHINESE_SCRIPTS = {  # OpenCC's conversion for each subtag; a script's comes be
 }  # fmt: skip
 _LONGEST_TAG = 64  # characters; a longer one is not worth parsing
 
-RIGHT_TO_LEFT = ("ar", "fa", "he", "ps", "sd", "ur", "yi")
+_RIGHT_TO_LEFT = ("ar", "fa", "he", "ps", "sd", "ur", "yi")
 _UNSPACED = ("ja", "yue", "zh")  # written with no spaces
 _SPACED_BY_PHRASE = ("bo", "km", "lo", "my", "th")  # written with spaces between phrases, but not between words
 _OPENING = ("Ps", "Pi")  # Unicode's categories of opening brackets and quotation marks
@@ -109,6 +109,13 @@ def space_of(language: str) -> str:
 def marks_words(language: str) -> bool:
     """Whether spaces show where each word begins in the language."""
     return language not in _UNSPACED + _SPACED_BY_PHRASE
+
+
+def runs_right_to_left(text: str, language: str) -> bool:
+    """Whether the text has such letters, and is in such a language or else has more of them than of others."""
+    directions = [] if text.isascii() else list(map(unicodedata.bidirectional, text))
+    count = directions.count("R") + directions.count("AL")
+    return count > (0 if language_code(language) in _RIGHT_TO_LEFT else directions.count("L"))
 
 
 def belong_together(left: str, right: str) -> bool:

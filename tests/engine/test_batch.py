@@ -11,7 +11,7 @@ from wavo.engine.runners import run_to_end
 from wavo.engine.runners.autoregressive import AutoregressiveRunner, Network
 from wavo.formats.gguf import read_gguf
 from wavo.models import load_text_model
-from wavo.nn.sampler import LogitBias, SamplingParams
+from wavo.nn.sampler import Edges, LogitBias, SamplingParams
 
 ALIGNED = {"output": "tokens and frames"}
 
@@ -68,7 +68,7 @@ def test_a_draft_changes_no_token(tiny_path, backend, speech):
 def test_a_bias_is_its_own_requests(tiny_path, speech):
     runner, clip = speech_runner(tiny_path, open_cpu()), speech[:56000]
     (plain,) = tokens_of(run_to_end(runner, [hearing(clip)]))
-    forbidding = SamplingParams(bias=LogitBias({(0, plain[2]): (-np.inf, 0)}))
+    forbidding = SamplingParams(bias=LogitBias(Edges.of({(0, plain[2]): (-np.inf, 0)})))
     biased, neighbour = tokens_of(run_to_end(runner, [hearing(clip, sampling=forbidding), hearing(clip)]))
     assert neighbour == plain and biased[:2] == plain[:2] and plain[2] not in biased
 

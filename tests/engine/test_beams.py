@@ -15,7 +15,7 @@ from wavo.graph.search import LoopRule, StopRules
 from wavo.graph.weights import Weight
 from wavo.nn.decoder import Decoder, DecoderState
 from wavo.nn.layers import Layer, SelfAttention
-from wavo.nn.sampler import LogitBias, SamplingParams
+from wavo.nn.sampler import Edges, LogitBias, SamplingParams
 
 END = 2
 
@@ -116,7 +116,7 @@ def test_a_beams_logprobs_are_the_models_own_whatever_the_bias(tiny_path, noisy)
     runner, clip = speech_runner(tiny_path, open_cpu()), noisy[0]
     first = int(run_to_end(runner, [hearing(clip)])[0].tokens[0])
     (decoded,) = run_to_end(
-        runner, [hearing(clip, beams=4, sampling=SamplingParams(bias=LogitBias({(0, first): (3.0, 0)})))]
+        runner, [hearing(clip, beams=4, sampling=SamplingParams(bias=LogitBias(Edges.of({(0, first): (3.0, 0)}))))]
     )
     rows = next_logprobs(runner, clip, [decoded.tokens[:length] for length in range(len(decoded.tokens))])
     assert first in decoded.tokens
@@ -131,7 +131,8 @@ def test_a_beam_that_leaves_a_term_unfinished_gains_nothing(tiny_path, backend, 
     second, best = np.argsort(row)[-2:].tolist()
     bonus = float(row[best] - row[second]) + 8
     biases = [
-        LogitBias({(0, second): (bonus, 1), (1, 31000): (0.0, 0)}, refunds=refunds) for refunds in ({}, {1: bonus})
+        LogitBias(Edges.of({(0, second): (bonus, 1), (1, 31000): (0.0, 0)}, refunds=refunds))
+        for refunds in ({}, {1: bonus})
     ]
     kept, refunded = tokens_of(
         run_to_end(runner, [hearing(clip, 12, beams=4, sampling=SamplingParams(bias=b)) for b in biases])

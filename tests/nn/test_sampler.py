@@ -10,7 +10,7 @@ from wavo.graph import ops
 from wavo.graph.rows import Rows, table
 from wavo.graph.weights import Weight
 from wavo.nn.decoder import Decoder, DecoderState
-from wavo.nn.sampler import GREEDY, LogitBias, Sampler, SamplingParams
+from wavo.nn.sampler import GREEDY, Edges, LogitBias, Sampler, SamplingParams
 
 TOKENS = 300
 # A model whose next logits depend on the last token alone.
@@ -140,7 +140,7 @@ def test_a_large_vocabulary(backend):
 
 
 @pytest.mark.parametrize(
-    "sampling", [GREEDY, SAMPLED[3], SamplingParams(1.0, seed=5, bias=LogitBias({(0, 9): (0, 0)}))]
+    "sampling", [GREEDY, SAMPLED[3], SamplingParams(1.0, seed=5, bias=LogitBias(Edges.of({(0, 9): (0, 0)})))]
 )
 @pytest.mark.parametrize("fault", [np.nan, np.inf, -np.inf])
 def test_a_row_that_is_not_finite_leaves_the_others_alone(backend, sampling, fault):
@@ -175,7 +175,7 @@ def random_bias(seed, start):
             state = next_states[state, token]
         return biases[state]
 
-    return LogitBias(edges, start), bias_after
+    return LogitBias(Edges.of(edges), start), bias_after
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -192,9 +192,11 @@ def test_each_row_follows_its_own_bias(backend, temperature):
 
 def test_a_new_bias_compiles_nothing(backend, monkeypatch):
     state = model(backend)
-    generate(state, [0], [SamplingParams(bias=LogitBias({}))], [1])
+    generate(state, [0], [SamplingParams(bias=LogitBias(Edges.of({})))], [1])
     monkeypatch.setattr(backend, "compile", lambda *given: pytest.fail("a bias is data"))
-    phrase = LogitBias({(place, place * 7 % TOKENS): (50, place + 1) for place in range(1, 30_000)}, start=29_990)
+    phrase = LogitBias(
+        Edges.of({(place, place * 7 % TOKENS): (50, place + 1) for place in range(1, 30_000)}), start=29_990
+    )
     assert generate(state, [0], [SamplingParams(bias=phrase)], [4, 6])[0] == [
         [at * 7 % TOKENS for at in range(29_990, 30_000)]
     ]
@@ -203,7 +205,7 @@ def test_a_new_bias_compiles_nothing(backend, monkeypatch):
 @pytest.mark.parametrize("edges", [{(0, -1): (1, 0)}, {(-1, 0): (1, 0)}, {(0, 1): (np.nan, 0)}, {(1, TOKENS): (1, 0)}])
 def test_a_bias_that_does_not_fit_is_refused(edges):
     with pytest.raises(UsageError, match="a bias"):
-        generate(model(ReferenceBackend()), [0], [SamplingParams(bias=LogitBias(edges))], [1])
+        generate(model(ReferenceBackend()), [0], [SamplingParams(bias=LogitBias(Edges.of(edges)))], [1])
 
 
 @pytest.mark.parametrize("is_biased", [False, True])

@@ -37,7 +37,9 @@ def add_speech_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-m", "--model", help="a name from `wavo models`, a GGUF file, a checkpoint or OWNER/REPOSITORY"
     )
-    languages = "a code such as de, a name in English, or auto (default: Whisper detects it; with no -m, English)"
+    languages = (
+        "a code such as de or zh-TW, a name in English, a list such as de,fr, or auto (default: any that is heard)"
+    )
     parser.add_argument("--language", help=languages)
     tasks = "translate writes English, with Whisper (default: transcribe)"
     parser.add_argument("--task", type=str.lower, choices=("transcribe", "translate"), default="transcribe", help=tasks)

@@ -19,7 +19,7 @@ from wavo.models.speech import LanguageDetector, Prepared, SpeechModel, levelled
 from wavo.nn.decoder import Decoder
 from wavo.nn.encoder import Encoder
 from wavo.nn.layers import sequence, with_positions
-from wavo.nn.sampler import LogitBias
+from wavo.nn.sampler import Edges, LogitBias
 
 _TAPS = 3  # the kernel size of both convolutions
 _STRIDE = 2  # of the second convolution
@@ -140,10 +140,10 @@ class WhisperModel:
         if self.longest_chunk < 2 or decoder.max_positions < 32:
             file.refuse("it has too few positions to transcribe")
         self.end_tokens: tuple[int, ...] = (_token(file, "tokenizer.ggml.eos"),)
-        # A single pass (the bare model, as OpenAI runs it) bans some tokens from coming first. A LogitBias maps
+        # A single pass (the bare model, as OpenAI runs it) bans some tokens from coming first. Edges map
         # (state, token) to (bias, next state). It starts in state 1, and any token leads to state 0, which has no bias.
         not_first = {(1, token): (-math.inf, 0) for token in _tokens(file, "begin_suppress_tokens")}
-        self.single_pass_bias: LogitBias | None = LogitBias(not_first, start=1)
+        self.single_pass_bias: LogitBias | None = LogitBias(Edges.of(not_first), start=1)
         self._start = _token(file, "stt.whisper.decoder_start")
         self._previous_text = _token(file, "stt.whisper.prev_sot")  # <|startofprev|>
         self._no_timestamps = _token(file, "stt.whisper.no_timestamps")
@@ -153,7 +153,7 @@ class WhisperModel:
         self._tasks = [_token(file, f"stt.whisper.{task}") for task in ("transcribe", "translate") if is_multilingual]
         self.languages = tuple(self._language_tokens) or ("en",)
         # Language tokens are suppressed in the output layer. For detection, this bias lifts them above all others.
-        boost = LogitBias({(0, token): (3 * _SUPPRESSION, 0) for token in self._language_tokens.values()})
+        boost = LogitBias(Edges.of({(0, token): (3 * _SUPPRESSION, 0) for token in self._language_tokens.values()}))
         detector = LanguageDetector((self._start,), self._language_tokens, boost)
         self.detector = detector if len(self.languages) > 1 else None
         # Low confidence hints at another language only in an English model; a multilingual one is often unsure anyway.

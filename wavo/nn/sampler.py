@@ -1,7 +1,7 @@
 """Chooses tokens from logits: the sampling parameters, the logit bias, and the programs that apply them."""
 
+import bisect
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,44 +25,69 @@ _LEAST_TEMPERATURE = 1e-30  # much smaller ones are zero in float32
 _ALMOST_ONE = 1 - 2**-20  # keeps a probability just low enough for a running sum in float32 to pass it
 
 
+class Edges(NamedTuple):
+    """A state machine's edges, as columns. No two have the same state and token."""
+
+    states: Ints
+    tokens: Ints
+    biases: Floats  # minus infinity forbids the token
+    next_states: Ints
+    refunds: Floats  # the same for all of a state's edges
+
+    @classmethod
+    def of(cls, edges: Mapping[tuple[int, int], tuple[float, int]], refunds: Mapping[int, float] = {}) -> "Edges":
+        """From (bias, next state) by (state, token), and refunds by state."""
+        rows = [(*key, *value, refunds.get(key[0], 0.0)) for key, value in edges.items()]
+        columns = np.array(rows, np.float64).reshape(-1, len(cls._fields)).T
+        states, tokens, next_states = columns[[0, 1, 3]].astype(np.int32)
+        biases, own_refunds = columns[[2, 4]].astype(np.float32)
+        return cls(states, tokens, biases, next_states, own_refunds)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Edges"]) -> "Edges":
+        return cls._make(np.concatenate(column) for column in zip(*parts, strict=True))
+
+
 class LogitBias:
     """A state machine over the tokens chosen so far, whose state decides what is added to some tokens' logits.
 
-    `edges` maps (state, token) to (bias, next state). A token for which a state has no edge is treated as in state 0;
-    with no edge there either, it has no bias and leads to state 0. A bias of minus infinity forbids its token.
-    When a beam takes a token for which its state has no edge, the state's entry in `refunds` is taken off its score.
+    A token for which a state has no edge is treated as in state 0; with no edge there either, it has no bias and leads
+    to state 0. When a beam takes a token for which its state has no edge, the state's refund is taken off its score.
     """
 
-    def __init__(
-        self, edges: Mapping[tuple[int, int], tuple[float, int]], start: int = 0, refunds: Mapping[int, float] = {}
-    ) -> None:
-        self.start = start  # the state before the first token
-        self._edges = {(0, 0): (0.0, 0), **edges}  # a state is found by its first edge, so state 0 needs one
-        keys = np.fromiter(itertools.chain.from_iterable(self._edges), np.int64).reshape(-1, 2)
-        values = np.fromiter(itertools.chain.from_iterable(self._edges.values()), np.float64).reshape(-1, 2)
-        order = np.lexsort((keys[:, 1], keys[:, 0]))
-        self._states, tokens = keys[order].T.copy()
-        biases, next_states = values[order].T
-        if keys.min() < 0 or np.isnan(biases).any():
+    def __init__(self, edges: Edges, start: int = 0) -> None:
+        if (edges.states < 0).any() or (edges.tokens < 0).any() or np.isnan(edges.biases).any():
             raise UsageError("a bias cannot be NaN, or have a negative state or token")
+        if edges.states.all():  # a state is found by its first edge, so state 0 needs one
+            edges = Edges.joined([Edges.of({(0, 0): (0.0, 0)}), edges])
+        order = np.lexsort((edges.tokens, edges.states))
+        states = edges.states[order]
         self.table = np.empty(len(order), EDGE)
-        self.table["token"] = tokens
-        self.table["bias"] = biases.clip(FORBIDDEN, -FORBIDDEN)
-        self.table["next_state"] = self._places(next_states.astype(np.int64))
-        self.table["stop"] = np.searchsorted(self._states, self._states, side="right")  # the end of its state's edges
-        self.table["refund"] = [refunds.get(state, 0.0) for state in self._states.tolist()] if refunds else 0
+        self.table["token"] = edges.tokens[order]
+        self.table["bias"] = edges.biases[order].clip(FORBIDDEN, -FORBIDDEN)
+        self.table["next_state"] = _places(states, edges.next_states[order])
+        self.table["stop"] = np.searchsorted(states, states, side="right")  # the end of its state's edges
+        self.table["refund"] = edges.refunds[order]
+        self._start = int(_places(states, np.array(start)))  # the place of the state before the first token
 
     def place_after(self, history: Sequence[int]) -> int:
         """The index in `table` of the first edge of the state to which these tokens lead."""
-        state = self.start
+        place = self._start
         for token in history:
-            _, state = self._edges.get((state, token)) or self._edges.get((0, token), (0.0, 0))
-        return int(self._places(np.array(state))) if state else 0
+            following = self._follow(place, token)
+            place = (self._follow(0, token) or 0) if following is None else following
+        return place
 
-    def _places(self, states: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The index in `table` of each state's first edge. A state with no edges counts as state 0."""
-        places = np.searchsorted(self._states, states).clip(max=len(self._states) - 1)
-        return np.where(self._states[places] == states, places, 0)
+    def _follow(self, place: int, token: int) -> int | None:
+        edges = self.table[place : self.table["stop"][place]]
+        index = bisect.bisect_left(edges["token"], token)
+        return int(edges["next_state"][index]) if index < len(edges) and edges["token"][index] == token else None
+
+
+def _places(sorted_states: Ints, states: Ints) -> NDArray[np.int64]:
+    """The index among the edges of each state's first. A state with no edges counts as state 0."""
+    places = np.searchsorted(sorted_states, states).clip(max=len(sorted_states) - 1)
+    return np.where(sorted_states[places] == states, places, 0)
 
 
 @dataclass(frozen=True)
@@ -84,7 +109,7 @@ class SamplingParams:
 
 
 GREEDY = SamplingParams()
-NO_BIAS = LogitBias({})
+NO_BIAS = LogitBias(Edges.of({}))
 
 
 class Variant(NamedTuple):

@@ -3,7 +3,7 @@
 import functools
 import re
 
-from wavo.languages import UNDETERMINED, language_code
+from wavo.languages import ENGLISH, UNDETERMINED, language_code, marks_words
 from wavo.output.segment import Word
 
 _SENTENCE_ENDS = tuple(".?!…。？！؟۔।॥։።။។")
@@ -13,6 +13,32 @@ _TITLES = {"mr.", "mrs.", "ms.", "dr.", "prof."}
 _ABBREVIATIONS = _TITLES | {"st.", "jr.", "sr.", "vs.", "e.g.", "i.e."}
 # A word that ends in ".", "?" or "!", has no other full stop but a decimal point, and is none of these abbreviations.
 _PLAIN_ENDING = re.compile(r"(?! ?(?:etc|inc|ltd|co|corp|approx)\.)(?:[^.]|\.(?=\d))*[.?!]", re.IGNORECASE)
+
+# For other languages, the abbreviations are those of the sentencex library, and these.
+_DOTTED_LETTERS = re.compile(r"\W*(?:[^\W\d_]{1,3}\.){2,}")  # as in "z.B." and "t.ex."
+_NUMBER_AND_DOT = re.compile(r"\W*\d{1,3}\.(?:\d{1,2}\.)?")  # "3." or "3.10."; a year may well end a sentence
+_DOTTED_ORDINALS = (
+    "bs",
+    "cs",
+    "da",
+    "de",
+    "et",
+    "fi",
+    "fo",
+    "hr",
+    "hu",
+    "is",
+    "lv",
+    "nn",
+    "no",
+    "pl",
+    "sk",
+    "sl",
+    "sr",
+    "tr",
+)
+# The library lists these, but in speech they are mostly plain words, unless a number follows.
+_ALSO_WORDS = {"de": ("art.",), "es": ("no.", "mar."), "fr": ("art.",), "it": ("no.", "me."), "nl": ("al.",)}
 
 
 def _words(text: str) -> frozenset[str]:
@@ -46,22 +72,39 @@ _OPENING = _ARTICLES | _POSSESSIVES | _words("of i he she we they")  # a break b
 _ALSO_FOREIGN = _words("an but by her my so than to am are be can do had has he may me most no not too was we will")
 
 
-def ends_sentence(word: str) -> bool:
+def ends_sentence(word: str, language: str = UNDETERMINED, following: str = "") -> bool:
+    """Whether the word's punctuation ends a sentence, unlike the dot of an initial, an abbreviation or an ordinal."""
     text = word.strip().rstrip(_CLOSERS)
     if not text.endswith(_SENTENCE_ENDS):
         return False
     is_initial = len(text.rpartition(".")[0].rpartition(".")[2]) == 1 and text.isupper() and text != "I."  # as in "J."
-    return text.lower() not in _ABBREVIATIONS and not is_initial
+    if text.lower() in _ABBREVIATIONS or is_initial:
+        return False
+    return not (text.endswith(".") and _is_foreign_abbreviation(text, language_code(language), following.strip()))
 
 
-def surely_ends_sentence(word: str) -> bool:
+def _is_foreign_abbreviation(text: str, language: str, following: str) -> bool:
+    if language in (ENGLISH, UNDETERMINED) or not marks_words(language):
+        return False
+    if _NUMBER_AND_DOT.fullmatch(text):
+        return language in _DOTTED_ORDINALS
+    if _DOTTED_LETTERS.fullmatch(text) or following[:1].islower():
+        return True
+    if text.lower() in _ALSO_WORDS.get(language, ()):
+        return following[:1].isdigit()
+    from sentencex import segment
+
+    return len(segment(language, f"Xx {text} {following or 'Xx'}")) == 1
+
+
+def surely_ends_sentence(word: str, language: str) -> bool:
     """Whether the word ends a sentence beyond doubt, unlike "a.m.", "etc.", a quotation or an ellipsis."""
-    return ends_sentence(word) and bool(_PLAIN_ENDING.fullmatch(word))
+    return ends_sentence(word, language) and bool(_PLAIN_ENDING.fullmatch(word))
 
 
-def mark_strength(word: str) -> float:
+def mark_strength(word: str, language: str = UNDETERMINED, following: str = "") -> float:
     """The strength of the punctuation that ends a word: 2 for a sentence, 1 for a clause, or 0."""
-    return 2.0 if ends_sentence(word) else float(word.rstrip(_CLOSERS).endswith(_CLAUSE_ENDS))
+    return 2.0 if ends_sentence(word, language, following) else float(word.rstrip(_CLOSERS).endswith(_CLAUSE_ENDS))
 
 
 def break_strength(before: Word, after: Word, language: str = UNDETERMINED) -> float:
@@ -72,7 +115,11 @@ def break_strength(before: Word, after: Word, language: str = UNDETERMINED) -> f
     pause = min(3 * max(after.start - before.end, 0), 1.5)  # a third of a second equals a comma; at most 1.5
     if before.word.strip().lower() in _TITLES:
         return pause - 3  # a title belongs with its name
-    return pause + (mark_strength(before.word) or _grammar_strength(before.word, after.word, language))
+    if mark := mark_strength(before.word, language, after.word):
+        return pause + mark
+    if before.word.endswith(".") and language_code(language) not in (ENGLISH, UNDETERMINED):
+        return pause - 3  # so does an ordinal with its noun, and an abbreviation such as "ca." with what follows
+    return pause + _grammar_strength(before.word, after.word, language)
 
 
 @functools.cache
@@ -80,7 +127,7 @@ def _word_lists(language: str) -> tuple[frozenset[str], ...]:
     lists = _DANGLING, _LEANING, _TRAILING, _LINKING, _OPENING
     if language == UNDETERMINED:
         return tuple(words - _ALSO_FOREIGN for words in lists)
-    return lists if language_code(language) == "en" else (frozenset(),) * len(lists)
+    return lists if language_code(language) == ENGLISH else (frozenset(),) * len(lists)
 
 
 def _grammar_strength(before: str, after: str, language: str) -> float:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from wavo.languages import space_of
+from wavo.languages import runs_right_to_left, space_of
 from wavo.output.breaks import break_strength, mark_strength
-from wavo.output.segment import Segment, Word, reconciled, split_text, spread
+from wavo.output.segment import Segment, Word, language_of, reconciled, split_text, spread
 
 SHORTEST_MS, LONGEST_MS = 834, 7000  # how long a cue may be on the screen
 CHARACTERS_PER_SECOND = 17  # the reading speed
@@ -35,7 +35,7 @@ _RUSH_COST = 0.5  # for each second that the reader lacks
 
 @dataclass(frozen=True)
 class Layout:
-    language: str
+    language: str  # of segments that state none
     width: int  # the most columns in a line
     line_count: int  # the most lines in a cue
     label: Callable[[str | None], str]  # from a speaker to what begins each of their cues
@@ -47,18 +47,21 @@ class Caption:
     end: int
     lines: list[str]
     speaker: str | None
+    is_right_to_left: bool
 
 
 def from_segments(segments: Sequence[Segment], layout: Layout) -> Iterator[Caption]:
-    for speaker, turn in itertools.groupby(segments, key=lambda segment: segment.speaker):
-        words = [word for segment in turn for word in _words_of(segment, layout.language)]
+    turns = itertools.groupby(segments, key=lambda segment: (segment.speaker, language_of(segment, layout.language)))
+    for (speaker, language), turn in turns:
+        words = [word for segment in turn for word in _words_of(segment, language)]
         label = layout.label(speaker)
-        for run, next_start in _between_silences(words, layout.language):
-            for edges in _best_division(run, next_start, layout, display_width(label)):
+        for run, next_start in _between_silences(words, language):
+            for edges in _best_division(run, next_start, replace(layout, language=language), display_width(label)):
                 lines = ["".join(word.word for word in run[a:b]).strip() for a, b in itertools.pairwise(edges)]
-                start = run[edges[0]].start
-                end = max(word.end for word in run[edges[0] : edges[-1]])
-                yield Caption(round(1000 * start), round(1000 * end), [label + lines[0], *lines[1:]], speaker)
+                start = round(1000 * run[edges[0]].start)
+                end = round(1000 * max(word.end for word in run[edges[0] : edges[-1]]))
+                is_right_to_left = runs_right_to_left("".join(lines), language)
+                yield Caption(start, end, [label + lines[0], *lines[1:]], speaker, is_right_to_left)
 
 
 def _words_of(segment: Segment, language: str) -> list[Word]:
@@ -133,7 +136,8 @@ def _reading_cost(columns: int, seconds: float) -> float:
 
 def _break_strengths(words: list[Word], layout: Layout) -> list[float]:
     """The strength of a break before each word, and after the last."""
-    marks = [mark_strength(word.word) for word in words]
+    texts = [word.word for word in words]
+    marks = [mark_strength(text, layout.language, following) for text, following in itertools.pairwise([*texts, ""])]
     widths = [display_width(word.word) for word in words]
     behind = _last_marks(widths, [2.0, *marks[:-1]], layout.width)  # the run's edges count as the ends of sentences
     ahead = _last_marks(widths[::-1], [2.0, *marks[-2::-1]], layout.width)[::-1]  # the same, for the next punctuation

@@ -19,6 +19,7 @@ class Cue:
     end: int
     lines: list[str]
     speaker: str | None
+    is_right_to_left: bool
 
 
 class Subtitles:
@@ -77,7 +78,7 @@ def _brief_cues(waiting: list[Caption], deadlines: list[float], earliest: int) -
         end = max(round(min(end, deadline, start + LONGEST_MS)), start + 1)
         pause_start = max(speaker_ends.values(), default=earliest)
         start = min(start, max(end - SHORTEST_MS, pause_start))  # a cue that is too brief starts early, in the pause
-        cues.append(Cue(start, end, caption.lines, caption.speaker))
+        cues.append(Cue(start, end, caption.lines, caption.speaker, caption.is_right_to_left))
         speaker_ends[caption.speaker] = end
     return cues
 

@@ -146,13 +146,18 @@ class Formatter:
         blocks = []
         for number, cue in enumerate(cues, first_number):
             times = f"{_timestamp(cue.start)} --> {_timestamp(cue.end)}"
-            text = "\n".join(cue.lines)
+            text = "\n".join(map(_embedded, cue.lines) if cue.is_right_to_left else cue.lines)
             if self._format == "vtt":
                 voice = f"<v {html.escape(_speaker_name(cue.speaker), quote=False)}>" if cue.speaker else ""
                 blocks.append(f"{times}\n{voice}{html.escape(text, quote=False)}\n\n")
             else:
                 blocks.append(f"{number}\n{times.replace('.', ',')}\n{_srt_safe(text)}\n\n")
         return "".join(blocks)
+
+
+def _embedded(line: str) -> str:
+    """The line, marked as right-to-left. Players assume left-to-right, and put its last mark at the wrong end."""
+    return "\u202b" + line.strip("\u202b\u202c") + "\u202c"
 
 
 def _flat(text: str) -> str:

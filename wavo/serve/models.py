@@ -44,14 +44,12 @@ class Served:
 
     def supports_any(self, languages: Sequence[str]) -> bool:
         """Whether the model knows any of these languages. A model that states no language accepts them all."""
-        named = {_primary_subtag(language) for language in languages} or {"auto"}
-        is_unspecified = bool(named & {*_UNSPECIFIED, ""})
-        return not self.languages or is_unspecified or bool(self._codes(languages))
+        return not self.languages or _is_unspecified(languages) or bool(self._known(languages))
 
     def fitness(self, languages: Sequence[str], task: str) -> tuple[bool, ...]:
         """A sort key: whether it has the task, knows any of the languages, and knows all ("auto" needs several)."""
-        named = set(map(_primary_subtag, languages)) - {""}
-        knows_all = all(len(self.languages) > 1 if each in _UNSPECIFIED else self._codes([each]) for each in named)
+        codes = set(map(wavo.language_code, languages)) - {""}
+        knows_all = all(len(self.languages) > 1 if code in _UNSPECIFIED else code in self.languages for code in codes)
         return task in self.tasks, self.supports_any(languages), knows_all
 
     def keywords(
@@ -64,9 +62,12 @@ class Served:
             known = f"only the language {self.language!r}" if len(self.languages) == 1 else "many languages"
             message = f"{self.id} transcribes {known}, not {quoted(languages[0])}"
             raise RefusalError(400, message, param="language", code="unsupported_language")
-        codes = self._codes(languages)
-        language = codes.pop() if len(codes) == 1 else None  # given several, the model detects the language
+        language = None if _is_unspecified(languages) else ",".join(self._known(languages)) or None
         return {"keyterms": keyterms, "language": language, "prompt": prompt if self.is_whisper else "", "task": task}
+
+    def first_language(self, languages: Sequence[str]) -> str:
+        """The code to tell a client before any speech has been read."""
+        return next(map(wavo.language_code, self._known(languages)), self.language)
 
     async def model(self) -> wavo.Transcriber:
         if self._recovery:
@@ -96,9 +97,9 @@ class Served:
     def close(self) -> None:
         self._model.close()
 
-    def _codes(self, languages: Sequence[str]) -> set[str]:
-        named = set(map(_primary_subtag, languages))
-        return {code for code, name in self.languages.items() if named & {code, name}}
+    def _known(self, languages: Sequence[str]) -> list[str]:
+        """Those that the model knows, as they were given: a region such as Taiwan's may choose a script."""
+        return [tag for tag in dict.fromkeys(languages) if "," not in tag and wavo.language_code(tag) in self.languages]
 
     def _unavailable(self) -> RefusalError:
         return RefusalError(503, f"the device of {self.id} has failed; try again shortly", code="device_failed")
@@ -130,9 +131,9 @@ class Served:
         return model
 
 
-def _primary_subtag(language: str) -> str:
-    """The part before any region, in lower case: "en" for "en-GB", and "english" for "English"."""
-    return re.split("[-_]", language.strip().lower())[0]
+def _is_unspecified(languages: Sequence[str]) -> bool:
+    codes = set(map(wavo.language_code, languages)) - {""}
+    return not codes or not codes.isdisjoint(_UNSPECIFIED)
 
 
 def find(models: Sequence[Served], name: object, languages: Sequence[str] = (), task: str = "transcribe") -> Served:
@@ -150,6 +151,9 @@ def _warm_up(model: wavo.Transcriber) -> None:
     sample = resources.files("wavo.assets") / "sample.wav"
     with sample.open("rb") as file:
         speech, rate = soundfile.read(file, dtype="float32", frames=16000)  # one second
+    if isinstance(model, wavo.Moonshine) and len(model.languages) > 1:
+        with contextlib.suppress(wavo.ModelError):  # it has been logged, and no client will try again
+            model.transcribe(speech, sample_rate=rate, language="auto")  # fetches and loads the model for those
     for keyterms in ([], ["wavo"]):
         model.transcribe(speech, sample_rate=rate, keyterms=keyterms)
         stream = model.stream(sample_rate=24000, keyterms=keyterms)  # the Realtime API's rate, so it is resampled

@@ -80,7 +80,7 @@ class Session:
     def described(self) -> dict[str, Any]:
         kind = next(name for name, each in _FORMATS.items() if each.subtype == self.encoding.subtype)
         detection = {"type": "server_vad", "threshold": 0.5, "prefix_padding_ms": 550}  # the VAD's fixed values
-        language = self.keywords["language"] or self.served.language
+        language = self.served.first_language(self.languages)
         audio = {
             "format": {"type": kind} | ({"rate": self.encoding.rate} if kind == "audio/pcm" else {}),
             "transcription": {"model": self.served.id, "language": language, "keywords": self.keyterms},

@@ -132,7 +132,7 @@ class _Connection:
         keyterms = [term for term in hints if len(term) <= _LONGEST_TERM][:MOST_KEYTERMS]
         keywords = served.keywords(keyterms, languages)
         decoder = Decoder(_encoding(event))
-        deltas = Deltas(keywords["language"] or served.language)
+        deltas = Deltas(served.first_language(languages))
         live = await open_stream(self._client, served, decoder.encoding.rate, keywords, UTTERANCE_PAUSE)
 
         async def send_phrases(phrases: Sequence[wavo.Event]) -> None:

@@ -25,6 +25,7 @@ _DEFAULT_BOOST = 1.5  # added to the logit of a key term's first token; its late
 _MOST_BOOST = 10.0
 _MOST_TERMS = 50_000
 _LONGEST_TERM = 100  # characters
+_MOST_TERM_BYTES = 1_000_000  # of all terms together, in UTF-8; their bias takes up to a hundred times as much
 _LONGEST_TOKEN = 32  # characters, with rare exceptions; it bounds how much of a long prompt is worth tokenizing
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0  # seconds
 _INVISIBLE = str.maketrans("", "", "\xad\u200b\u200e\u200f\u2060\ufeff")  # invisible characters in pasted text
@@ -90,6 +91,7 @@ def _checked_terms(terms: Iterable[str] | None) -> tuple[str, ...]:
             f'keyterms must be a list of words or phrases, such as ["APAC", "New York"], not {terms!r:.40}'
         )
     kept: dict[str, None] = {}  # an ordered set
+    size = 0
     for count, term in enumerate(terms, 1):
         if count > _MOST_TERMS:
             raise UsageError(f"there can be at most {_MOST_TERMS:,} key terms")
@@ -100,6 +102,9 @@ def _checked_terms(terms: Iterable[str] | None) -> tuple[str, ...]:
             raise UsageError(f"a key term can have at most {_LONGEST_TERM} characters, unlike {term[:40] + '...'!r}")
         if not term.isprintable() and any(unicodedata.category(letter) in ("Cc", "Cs") for letter in term):
             raise UsageError(f"a key term is not plain text: {term!r:.40}")  # it has controls or lone surrogates
+        size += 0 if term in kept else len(term.encode())
+        if size > _MOST_TERM_BYTES:
+            raise UsageError(f"the key terms can have at most {_MOST_TERM_BYTES:,} bytes in all")
         kept[term] = None
     return tuple(term for term in kept if any(map(str.isalnum, term)))
 

@@ -127,7 +127,7 @@ def _advice(notice: wavo.Notice) -> str:
         case {"split_channels": True}:
             return "; --split-channels reads each by itself"
         case {"language": "auto"}:
-            return "; with no -m, --language auto detects the language and reads it with Whisper"
+            return "; whisper-base reads other languages, and runs if neither -m nor --language is given"
         case {"language": language}:
             return f"; --language {language} reads it as it sounds"
     return ""

@@ -1,20 +1,21 @@
-"""Key terms: a logit bias towards their tokens, and the rewriting of their words as the user typed them."""
+"""Key terms: a logit bias towards their tokens."""
 
-import itertools
+import array
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 
-from wavo.nn.sampler import LogitBias
-from wavo.speech.words.timed import TimedWord, letters_of
+import numpy as np
+
+from wavo.nn.sampler import Edges, LogitBias
+from wavo.speech.words.respelling import Respeller, is_common_word, is_everyday_word
+from wavo.speech.words.timed import letters_of
 from wavo.tokens.tokenizer import Tokenizer
 
 _SHORT_LIST = 100  # terms; with more, the boost of each term's first token is reduced
-_LONGEST_EVERYDAY_WORD = 4  # characters
-_MOST_PARTS = 12  # words that one term may have been written as
-_EDGES = re.compile(r"(\W*)(.*?)((?:['’]s)?\W*)", re.DOTALL)  # what opens a word, the word, and what closes it
-_PARTS = re.compile(r"\s*\S+")  # a word, with the space before it
+_LEAST_LETTERS = 3  # before a term's number; fewer are not worth favouring
+_FROM_NUMBER = re.compile(r"\W*\d.*")
+_MARK_AFTER_PREFIX = re.compile(r"\w{1,3}[-'][a-z]+")  # as in "re-sign" and "we'll"
 
 
 class KeyTerms:
@@ -24,54 +25,24 @@ class KeyTerms:
         # Most words begin as some term of a long list does, and those false starts would crowd out the right beam.
         first_boost = boost * math.sqrt(_SHORT_LIST / max(len(terms), _SHORT_LIST))
         spellings = (tokens for form in forms for tokens in _spellings(tokenizer, form, follows_space))
-        self.bias = _trie(spellings, first_boost, boost)
-        self._tokenizer = tokenizer
-        self._terms = {letters_of(term): term for term in reversed(terms) if _has_own_spelling(term)}  # by letters
-
-    def spelt_as_typed(self, words: Sequence[TimedWord]) -> list[TimedWord]:
-        """Gives each key term among the words the capitals and punctuation that it was typed with."""
-        texts = [word.text for word in words]
-        written = list[TimedWord]()
-        first = 0
-        while first < len(words):
-            text, stop = self._term_at(texts, first) or ("", first + 1)
-            written += _rewritten(words[first:stop], text) if text else [words[first]]
-            first = stop
-        return written
-
-    def _term_at(self, words: Sequence[str], first: int) -> tuple[str, int] | None:
-        """The longest term that begins with this word, as it is to be written, and the index of the word after it."""
-        if not self._terms:
-            return None
-        for stop in range(min(first + _MOST_PARTS, len(words)), first, -1):
-            opening, body, closing = _split_marks("".join(words[first:stop]))
-            for ending in ("", closing[:2]):  # in "Levi's", the 's is part of the term
-                term = self._terms.get(letters_of(body + ending))
-                if term and self._is_meant(term, body + ending):
-                    return _between_marks(opening, term, closing[len(ending) :]), stop
-        return None
-
-    def _is_meant(self, term: str, written: str) -> bool:
-        """Whether `written` stands for the term: not "no table" for "Notable", nor "team. Viewer" for "TeamViewer"."""
-        if _is_everyday_word(self._tokenizer, written.lower()):
-            return False
-        parts = written.split()
-        # Punctuation between the parts shows separate words, unless it follows an initial or is in the term too.
-        if any(part[-1] in ",.;:?!" and len(part) > 2 and part.lower() not in term.lower() for part in parts[:-1]):
-            return False
-        return set(itertools.accumulate(len(letters_of(part)) for part in parts[:-1])) <= _break_points(term)
-
-
-def _is_everyday_word(tokenizer: Tokenizer, word: str) -> bool:
-    """Whether it is a short word of one token, such as "it" or "will". Only the model can tell "it" from "IT"."""
-    return len(word) <= _LONGEST_EVERYDAY_WORD and len(tokenizer.encode_word(word)) == 1
+        self.bias = LogitBias(_trie(spellings, first_boost, boost))
+        self.respeller = Respeller(tokenizer, terms)
 
 
 def _forms(tokenizer: Tokenizer, term: str) -> set[str]:
-    """The capitalisations in which the model may write a term. The term "IT" must not favour every "it"."""
-    term = term.replace("’", "'")
+    """The ways in which the model may write a term, less those that would pull a rightly heard word to another.
+
+    So "IT" favours no "it", "Boeing 737" only its "Boeing", and "re-sign", which sounds like another word, nothing.
+    """
+    whole = term.replace("’", "'")
+    term = _FROM_NUMBER.sub("", whole)
+    letters = letters_of(term)
+    if term != whole and len(letters) < _LEAST_LETTERS:
+        return set()
     lower = term.lower()
-    if term != lower and _is_everyday_word(tokenizer, lower):
+    if _MARK_AFTER_PREFIX.fullmatch(term) and (term == lower or is_common_word(tokenizer, letters)):
+        return set()
+    if term != lower and is_everyday_word(tokenizer, lower):
         return {term}
     return {term, lower, lower.capitalize(), " ".join(map(str.capitalize, lower.split()))}
 
@@ -86,74 +57,40 @@ def _spellings(tokenizer: Tokenizer, form: str, follows_space: bool) -> Iterator
         yield tokens[1:]
 
 
-def _trie(spellings: Iterable[Sequence[int]], first_boost: float, boost: float) -> LogitBias:
-    """A bias that favours each token of a term more than the last. A beam that abandons a term loses what it gained."""
-    edges: dict[tuple[int, int], tuple[float, int]] = {}  # from (state, token) to (bias, next state); 0 is the root
-    complete = {0}  # the states at which no term is left unfinished
-    for tokens in spellings:
-        state = 0
-        for depth, token in enumerate(tokens, 1):
-            if (state, token) not in edges:
-                edges[state, token] = boost * (1 + math.log(depth)) if state else first_boost, len(edges) + 1
-            state = edges[state, token][1]
-        complete.add(state)
-    refunds: dict[int, float] = {}  # for each other state, the bias gained since the last complete one
-    for (parent, _), (bias, state) in edges.items():  # a parent comes before its children
-        if state not in complete:
-            refunds[state] = refunds.get(parent, 0.0) + bias
-    return LogitBias(edges, refunds=refunds)
+def _trie(spellings: Iterable[Sequence[int]], first_boost: float, boost: float) -> Edges:
+    """A bias that favours each token of a term more than the last. A beam that abandons a term loses what it gained.
 
-
-def _rewritten(words: Sequence[TimedWord], text: str) -> list[TimedWord]:
-    """Replaces words with a term's text. Each new word takes the times and tokens of the old words that spell it."""
-    old_ends = list(itertools.accumulate(len(word.letters) for word in words))  # counted in letters
-    written = []
-    first = letters = 0  # the old words that are used up, and the letters that are written
-    pending = ""  # parts that end inside an old word, and so become one word with the next part
-    for part in _PARTS.findall(text):
-        pending += part
-        letters += len(letters_of(part))
-        if letters in old_ends[first:-1] and letters < old_ends[-1]:
-            stop = old_ends.index(letters, first) + 1
-            written.append(_joined(words[first:stop], pending))
-            first = stop
-            pending = ""
-    return [*written, _joined(words[first:], pending)]
-
-
-def _joined(words: Sequence[TimedWord], text: str) -> TimedWord:
-    return replace(
-        words[0],
-        text=text,
-        end=words[-1].end,
-        attended=(words[0].attended[0], words[-1].attended[1]),
-        tokens=[token for word in words for token in word.tokens],
-        logprobs=[logprob for word in words for logprob in word.logprobs],
-        is_fixed=True,  # its case must not change later
-    )
-
-
-def _has_own_spelling(term: str) -> bool:  # whether it has capitals or punctuation
-    return term != term.lower() or not term.replace(" ", "").isalnum()
-
-
-def _break_points(term: str) -> set[int]:
-    """The letter counts after which a term may be split: not between digits, or before a small letter in a word."""
-    points = set()
-    for index, (before, letter) in enumerate(itertools.pairwise(term), 1):
-        if not ((before.isalpha() and letter.islower()) or (before.isdigit() and letter.isdigit())):
-            points.add(len(letters_of(term[:index])))
-    return points
-
-
-def _between_marks(opening: str, term: str, closing: str) -> str:
-    """The term inside the punctuation that stood round the model's words, less any that the term has itself."""
-    own_opening, _, own_closing = _split_marks(term)
-    closing = closing.removeprefix(own_closing) if not own_closing[1:2].isalpha() else closing  # but not its 's
-    return opening.removesuffix(own_opening) + term + (closing.removeprefix(".") if term[-1] in ".!?" else closing)
-
-
-def _split_marks(text: str) -> tuple[str, ...]:
-    edges = _EDGES.fullmatch(text)
-    assert edges
-    return edges.groups()
+    It is built a level at a time, in arrays. The root is state 0, and the nth edge leads to state n.
+    """
+    flat, counts = array.array("i"), array.array("i")  # all the spellings' tokens end to end, and how many each has
+    for spelling in filter(None, spellings):
+        flat.extend(spelling)
+        counts.append(len(spelling))
+    tokens = np.frombuffer(flat, np.int32)
+    ends = np.cumsum(counts, dtype=np.int64)
+    # These three have an entry for each spelling that reaches the level.
+    places = ends - counts  # of its next token
+    states = np.zeros(len(ends), np.int64)
+    gains = np.zeros(len(ends), np.float32)  # the bias since the last state at which a term was complete
+    levels = [Edges.of({})]
+    edge_count = 0
+    while len(places):
+        depth = len(levels)
+        bias = first_boost if depth == 1 else boost * (1 + math.log(depth))
+        _, firsts, edges = np.unique(states << 32 | tokens[places], return_index=True, return_inverse=True)
+        level = Edges(
+            states=states[firsts].astype(np.int32),
+            tokens=tokens[places[firsts]],
+            biases=np.full(len(firsts), bias, np.float32),
+            next_states=np.arange(edge_count + 1, edge_count + 1 + len(firsts), dtype=np.int32),
+            refunds=gains[firsts],
+        )
+        levels.append(level)
+        edge_count += len(firsts)
+        goes_on = places + 1 < ends
+        is_complete = np.isin(edges, edges[~goes_on])  # whether any term ends where the spelling now is
+        gains = np.where(is_complete, np.float32(0), gains + np.float32(bias))[goes_on]
+        states = level.next_states[edges][goes_on].astype(np.int64)
+        places = places[goes_on] + 1
+        ends = ends[goes_on]
+    return Edges.joined(levels)

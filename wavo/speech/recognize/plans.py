@@ -5,19 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from wavo.engine.request import Bonus
-from wavo.output.breaks import mark_strength
 from wavo.speech.chunking.chunk import vad_frames
 from wavo.speech.chunking.vad import POSSIBLE
-from wavo.speech.recognize import skipped_speech
+from wavo.speech.recognize import punctuation, skipped_speech
 from wavo.speech.recognize.hypothesis import Hypothesis
 from wavo.speech.recognize.recognizer import Attempt, Plan, Recognizer, Steps, decode, pause
 
 _TIGHT_MARGIN = vad_frames(0.1)  # VAD frames kept on each side of speech that gave no words
-_LEAST_WORDS = 8  # text with fewer words may well need no punctuation
-_MARKS = ",.?"
-_MARK_BONUSES = 2.0, 4.0  # added to a beam's log-probability for its first mark; tried in turn
-_LEAST_KEPT = 0.9  # the share of the words that a new decoding must keep, since an early full stop may end it
 
 
 def decode_once(attempt: Attempt) -> Plan:
@@ -77,7 +71,8 @@ def _retry_if_failed(recognizer: Recognizer, attempt: Attempt, first: Hypothesis
         return parts if any(part.tokens for part in parts) else [hypothesis]
     if not hypothesis.tokens:
         return [(yield from _forced(recognizer, attempt)) or hypothesis]
-    return [(yield from _with_punctuation(recognizer, attempt, hypothesis))]
+    hypothesis = yield from punctuation.with_any_mark(recognizer, attempt, hypothesis)
+    return [(yield from punctuation.with_runs_broken(recognizer, attempt.language, hypothesis))]
 
 
 def _forced(recognizer: Recognizer, attempt: Attempt) -> Steps[Hypothesis | None]:
@@ -97,23 +92,4 @@ def _forced(recognizer: Recognizer, attempt: Attempt) -> Steps[Hypothesis | None
     (guess,) = yield from decode([attempt])
     if not guess.is_credible_guess:
         return None
-    return replace((yield from _with_punctuation(recognizer, attempt, guess)), chunk=chunk)
-
-
-def _with_punctuation(recognizer: Recognizer, attempt: Attempt, hypothesis: Hypothesis) -> Steps[Hypothesis]:
-    """Decodes English that has no punctuation again, with a bonus for a first mark. The model then writes the rest.
-
-    Moonshine base writes one clip in 15 with no marks. Other languages have other marks, and are left as they are.
-    """
-    is_english = recognizer.decoding.written(attempt.language) == "en"
-    if not is_english or hypothesis.truncated or len(hypothesis.words) < _LEAST_WORDS or _has_mark(hypothesis):
-        return hypothesis
-    for score in _MARK_BONUSES:
-        (again,) = yield from decode([attempt._replace(bonus=Bonus(recognizer.tokenizer.tokens_of(_MARKS), score))])
-        if _has_mark(again) and not again.truncated and len(again.words) >= _LEAST_KEPT * len(hypothesis.words):
-            return again  # the VAD has accepted this speech already
-    return hypothesis
-
-
-def _has_mark(hypothesis: Hypothesis) -> bool:
-    return any(mark_strength(word.text) for word in hypothesis.words)
+    return replace((yield from punctuation.with_any_mark(recognizer, attempt, guess)), chunk=chunk)

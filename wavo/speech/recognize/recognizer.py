@@ -25,6 +25,7 @@ from wavo.speech.chunking.chunk import Chunk
 from wavo.speech.options import Decoding
 from wavo.speech.recognize.hypothesis import Hypothesis
 from wavo.speech.recognize.keyterms import KeyTerms
+from wavo.speech.words import style
 from wavo.speech.words.timed import Span, timed_words
 from wavo.tokens.tokenizer import Tokenizer
 
@@ -283,8 +284,10 @@ class Recognizer:
         words = timed_words(self.tokenizer, language, chunk, tokens, logprobs, self._spans(decoded, lead_in))
         if attempt.context.tokens and words and not words[0].letters:
             del words[0]  # punctuation that closes the context, whose text has already been emitted
+        words = style.in_script(words, self.decoding.languages.chinese_script)
+        words = words if attempt.is_single_pass else style.evened(words)
         if terms := self.terms(attempt.language):
-            words = terms.spelt_as_typed(words)
+            words = terms.respeller.spelt_as_typed(words)
         truncated = decoded.ending != END_TOKEN
         if truncated and words:
             words[-1] = replace(words[-1], precedes_loss=True)

@@ -62,7 +62,7 @@ def _is_stray(chunk: Chunk, words: Sequence[TimedWord], index: int, longest: flo
         between = chunk.part(_vad_frame(chunk, word.start), _vad_frame(chunk, following.start))
         return bool((voice_in(between.samples) > PROBABLE).sum() >= CLEAR_SPEECH)
     before = words[max(index - _MOST_STRAYS, 0) : index]
-    opens_sentence = index < _MOST_STRAYS or any(ends_sentence(each.text) for each in before)
+    opens_sentence = index < _MOST_STRAYS or any(ends_sentence(each.text, each.language) for each in before)
     return opens_sentence and _clear_speech_in(chunk, word.start + longest, following.start) >= _LEAST_LOUD_SPEECH
 
 

@@ -60,7 +60,12 @@ def _is_break(word: TimedWord, following: TimedWord) -> bool:
     goes_on = following.text.strip()[0].islower() and not following.is_fixed  # a key term's case says nothing
     is_pause = following.start - word.end >= _PAUSE_SECONDS
     is_relabelled = (word.language, word.speaker) != (following.language, following.speaker)
-    return is_pause or is_relabelled or word.precedes_loss or (ends_sentence(word.text) and not goes_on)
+    return (
+        is_pause
+        or is_relabelled
+        or word.precedes_loss
+        or (ends_sentence(word.text, word.language, following.text) and not goes_on)
+    )
 
 
 def _phrases(words: Sequence[TimedWord]) -> Iterator[Sequence[TimedWord]]:
@@ -83,7 +88,7 @@ def with_capitals(words: Sequence[TimedWord], before: str | None = None) -> list
     """The words, with a capital at each sentence's start. `before` is the text of the word that precedes them."""
     written = []
     for word in words:
-        written.append(_capitalised(word) if before is None or surely_ends_sentence(before) else word)
+        written.append(_capitalised(word) if before is None or surely_ends_sentence(before, word.language) else word)
         before = word.text
     return written
 
