@@ -20,6 +20,7 @@ from wavo.formats.gguf import read_gguf
 from wavo.formats.model_file import ModelFile, StoredTensor
 from wavo.graph.weights import F16
 from wavo.hub import catalog
+from wavo.languages import LanguageChoice
 
 pytest_plugins = ["stand_in_hub"]
 
@@ -72,7 +73,10 @@ def test_vectors_and_kernels_may_have_any_type(tiny_path):
         if tensor.type.name == "F32":
             data = tensor.floats().astype(np.float16).view(np.uint8).ravel()
             halved[name] = StoredTensor(F16, tensor.shape, data)
-    assert words_of(Moonshine(altered(tiny_path, tensors=halved), "cpu", None).transcribe(SAMPLE).text) == WORDS
+    assert (
+        words_of(Moonshine(altered(tiny_path, tensors=halved), "cpu", LanguageChoice()).transcribe(SAMPLE).text)
+        == WORDS
+    )
 
 
 @pytest.mark.parametrize(
@@ -94,7 +98,7 @@ def test_vectors_and_kernels_may_have_any_type(tiny_path):
 )
 def test_models_of_another_design_are_refused(tiny_path, metadata, cause):
     with pytest.raises(ModelError, match=f"altered.gguf: .*{cause}"):
-        Moonshine(altered(tiny_path, metadata), "cpu", None)
+        Moonshine(altered(tiny_path, metadata), "cpu", LanguageChoice())
 
 
 def test_damaged_files(tiny_path, tmp_path):
@@ -125,7 +129,7 @@ def test_damaged_files(tiny_path, tmp_path):
 @pytest.mark.parametrize("name", ["dec.final_norm.weight", "enc.conv.norm.bias"])
 def test_logits_that_are_not_finite_never_become_text(tiny_path, speech, device, name):
     values = np.r_[np.nan, np.ones(287)].astype(np.float32)
-    model = Moonshine(altered(tiny_path, tensors={name: StoredTensor.from_floats(values)}), device, None)
+    model = Moonshine(altered(tiny_path, tensors={name: StoredTensor.from_floats(values)}), device, LanguageChoice())
     with model, pytest.raises(ModelError, match=r"altered\.gguf: .*not finite"):
         model.transcribe(speech[:9000], single_pass=True)
 

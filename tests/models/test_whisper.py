@@ -62,7 +62,7 @@ def assert_stages_match(oracle, path, backend, clip, tokens):
 def test_mel_features_equal_transformers(backend, reading, samples):
     encoder, clip = load_speech_model(read_gguf(whisper_path("tiny"))).encoder, reading[20_000:][:samples]
     tape = mel.LogMelTape(encoder.mel)
-    (ours,) = backend.compile(tape.output.tape, [tape.output]).run(*tape.feed([clip], 3000))
+    (ours,) = backend.compile(tape.output.tape, [tape.output]).run(*tape.feed([clip], [3000]))
     np.testing.assert_allclose(ours, features_of(clip)[0].T, atol=2e-4)
 
 

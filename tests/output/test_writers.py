@@ -152,6 +152,9 @@ def test_other_scripts_as_text_and_subtitles(language):
     for timed in (True, False):
         result = transcript(evenly(words), language, timed)
         lines = [line for _, _, text in srt_cues(result, max_line_width=16) for line in text.split("\n")]
+        if language == "ar":  # each line is embedded as right-to-left
+            assert all(line[0] + line[-1] == "\u202b\u202c" for line in lines)
+            lines = [line[1:-1] for line in lines]
         assert ("" if language in ("zh", "ja") else " ").join(lines) == sentence
         assert max(sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in line) for line in lines) <= 16
         assert not any(line[0] in "，。」" for line in lines)

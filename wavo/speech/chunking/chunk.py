@@ -118,15 +118,6 @@ class Chunk:
         return [self.part(0, cut), self.part(cut)]
 
 
-def decibels_of(samples: Floats) -> Floats:
-    """The loudness of each whole VAD frame."""
-    grid = samples[: len(samples) // VAD_FRAME * VAD_FRAME].reshape(-1, VAD_FRAME)
-    mean = np.einsum("ij->i", grid) / VAD_FRAME
-    variance = np.vecdot(grid, grid) / VAD_FRAME - np.square(mean)  # `np.var` would copy the samples
-    decibels: Floats = 10 * np.log10(np.maximum(variance, 0) + 1e-12)
-    return decibels
-
-
 def level_of(decibels: Floats) -> float:
     """The 90th percentile of the VAD frames' loudness. In speech, that is the level of the vowels."""
     return float(np.sort(decibels)[len(decibels) * 9 // 10]) if len(decibels) else -math.inf

@@ -9,8 +9,8 @@ from wavo.audio.samples import NO_SAMPLES
 from wavo.graph.weights import Floats
 from wavo.models.silero import VAD_FRAME
 from wavo.models.speech import SpeechModel
-from wavo.speech.chunking.chunk import Chunk, decibels_of, stretches, vad_frames
-from wavo.speech.chunking.vad import POSSIBLE, PROBABLE, VoiceDetector
+from wavo.speech.chunking.chunk import Chunk, stretches, vad_frames
+from wavo.speech.chunking.vad import POSSIBLE, PROBABLE, VoiceDetector, decibels_of
 
 _SHORT_PHRASE = vad_frames(1.0)  # VAD frames; less speech than this is taken for a word or two
 _SPARE = 3  # a new buffer is this many times as long as its samples, so that they are seldom moved

@@ -1,10 +1,12 @@
 """Voice activity detection (VAD) on a stream, at any level and DC offset. It always runs on the CPU."""
 
 import functools
+import itertools
 import math
 import os
 
 import numpy as np
+from numpy.typing import NDArray
 
 from wavo.backends.cpu import open_cpu
 from wavo.graph.ops import Cache, Level, Store, Tensor, gather, record
@@ -20,8 +22,12 @@ _LEAST_RMS = 3e-4  # the floor of the tracked peak, which limits the gain
 # The gain of negative samples. This distortion restores the fundamental, which Silero needs and a telephone cuts off.
 _LOPSIDED = 0.55
 _RELEASE = 0.07  # the fall of the peak's logarithm in a VAD frame: 19 dB a second, so that a quiet reply is found
-# Silero grows deaf in long quiet, and then misses a word or two. So it starts afresh after this many quiet VAD frames.
-_RESTART = 64
+# Silero adapts to what is not speech. That lets it reject music, but after long quiet it misses a word or two. So it
+# starts afresh just before a sound that stands out from such quiet. Lengths are in VAD frames.
+_LONG_QUIET = 64
+_ONSET_DECIBELS = 10  # above all of the background
+_BACKGROUND, _RISE = 32, 4  # the background is this long, and ends this long before the sound
+_RUN_UP = 10  # what a fresh start hears before the sound
 _FIRST_PEAK = np.full((1, 1), math.log(_LEAST_RMS), np.float32)
 _ONE_ROW = frozen(table(1))
 
@@ -30,31 +36,42 @@ class VoiceDetector:
     """Silero, with its input levelled by the recent peak. Unlevelled, it misses quiet speech that models decode."""
 
     def __init__(self) -> None:
-        self._context: Floats | None = None  # the last samples of the previous call, which Silero takes in too
+        self._recent: Floats | None = None  # the last samples of earlier calls: a run-up, and its context
+        self._decibels = np.full(_BACKGROUND + _RISE, np.inf, np.float32)  # of the last VAD frames
         self._peak = _FIRST_PEAK  # the logarithm of the recent peak RMS
         self._state = FIRST_STATE  # of Silero's LSTM
-        self._quiet = 0  # VAD frames since the last that may have been speech, or since the last restart
+        self._quiet = 0  # VAD frames since the last that may have been speech, or since a fresh start
 
     def probabilities(self, samples: Floats) -> Floats:
         """Each VAD frame's probability of speech. Only a stream's last call may end inside a VAD frame."""
-        context = np.full(CONTEXT, samples[0]) if self._context is None else self._context
-        padded = np.concatenate([context, samples, np.full(-len(samples) % VAD_FRAME, samples[-1])])
-        self._context = padded[-CONTEXT:].copy()
-        parts: list[Floats] = []
-        while len(padded) > CONTEXT:
-            # What lies beyond a restart is scored again, so after one, score only as far as the next may come.
-            parts.append(
-                self._until_restart(padded[: CONTEXT + _RESTART * VAD_FRAME] if self._is_new and parts else padded)
-            )
-            padded = padded[len(parts[-1]) * VAD_FRAME :]
+        kept = CONTEXT + _RUN_UP * VAD_FRAME
+        recent = np.full(kept, samples[0]) if self._recent is None else self._recent
+        padded = np.concatenate([recent, samples, np.full(-len(samples) % VAD_FRAME, samples[-1])])
+        self._recent = padded[-kept:].copy()
+
+        def with_context(first: int, stop: int) -> Floats:  # the samples of VAD frames [first, stop)
+            return padded[kept - CONTEXT + first * VAD_FRAME : kept + stop * VAD_FRAME]
+
+        is_onset = self._onsets(decibels_of(padded[kept:]))
+        parts = []
+        for first, stop in itertools.pairwise([0, *(1 + np.flatnonzero(is_onset[1:])).tolist(), len(is_onset)]):
+            if is_onset[first] and self._quiet >= _LONG_QUIET:
+                self._peak = _FIRST_PEAK
+                self._state = FIRST_STATE
+                self._run(with_context(first - _RUN_UP, first))
+                self._quiet = 0
+            parts.append(self._run(with_context(first, stop)))
         return np.concatenate(parts)
 
-    @property
-    def _is_new(self) -> bool:
-        return self._state is FIRST_STATE
+    def _onsets(self, decibels: Floats) -> NDArray[np.bool_]:
+        """For each new VAD frame, whether it is far louder than its background."""
+        levels = np.concatenate([self._decibels, decibels])
+        self._decibels = levels[len(decibels) :]
+        backgrounds = levels[np.add.outer(np.arange(len(decibels)), np.arange(_BACKGROUND))].max(axis=1)
+        is_onset: NDArray[np.bool_] = decibels > backgrounds + _ONSET_DECIBELS
+        return is_onset
 
-    def _until_restart(self, samples: Floats) -> Floats:
-        """The probabilities of the samples, which begin with their context, up to any point where a restart is due."""
+    def _run(self, samples: Floats) -> Floats:
         idle = _idle_networks(os.getpid())
         try:
             network = idle.pop()
@@ -62,15 +79,18 @@ class VoiceDetector:
             network = _Network()
         probabilities, self._peak, self._state = network.run(samples, self._peak, self._state)
         idle.append(network)
-        sounds = np.concatenate([[-1 - self._quiet], np.flatnonzero(probabilities > POSSIBLE), [len(probabilities)]])
-        quiet_after = sounds[1:] - sounds[:-1] - 1
-        self._quiet = int(quiet_after[-1])
-        if quiet_after.max() < _RESTART:
-            return probabilities
-        self._peak = _FIRST_PEAK
-        self._state = FIRST_STATE
-        self._quiet = 0
-        return probabilities[: int(sounds[(quiet_after >= _RESTART).argmax()]) + 1 + _RESTART]
+        sounds = np.flatnonzero(probabilities > POSSIBLE)
+        self._quiet = len(probabilities) - 1 - int(sounds[-1]) if len(sounds) else self._quiet + len(probabilities)
+        return probabilities
+
+
+def decibels_of(samples: Floats) -> Floats:
+    """The loudness of each whole VAD frame."""
+    grid = samples[: len(samples) // VAD_FRAME * VAD_FRAME].reshape(-1, VAD_FRAME)
+    mean = np.einsum("ij->i", grid) / VAD_FRAME
+    variance = np.vecdot(grid, grid) / VAD_FRAME - np.square(mean)  # `np.var` would copy the samples
+    decibels: Floats = 10 * np.log10(np.maximum(variance, 0) + 1e-12)
+    return decibels
 
 
 def voice_in(stretch: Floats) -> Floats:

@@ -12,8 +12,10 @@ from wavo.speech.words.timed import Span, TimedWord
 
 _CROPPED_WORD_VOICE = 0.8  # the VAD probability that is enough for a lone, cropped word, which the model always doubts
 _FILLER_LOGPROB = -0.5  # a lone token below this is a filler, such as "You", which a model writes for unclear audio
-_MOST_WORDS_PER_SECOND = 5  # of speech; more are a stock phrase, such as "Thank you for watching!"
-LEAST_GUESSED_LOGPROB = -3.0  # the mean for each token, above which a guess at a word or two is worth keeping
+_LEAST_CERTAIN = 3  # VAD frames of certain speech, which a sneeze or a gust seldom gets
+_STOCK_PHRASES = "you", "thank"  # how what a model writes for any noise begins
+_UNSURE_GUESS_LOGPROB = -2.0  # the mean for each token that a guess needs, where the VAD is less than certain
+LEAST_GUESSED_LOGPROB = -3.0  # and where it is certain
 _LOGPROB_WEIGHT = 0.3  # what a mean log-probability of -1 takes off the VAD probability
 
 
@@ -48,14 +50,17 @@ class Hypothesis:
     @property
     def is_credible_guess(self) -> bool:
         """Whether words that the model was forced to give are worth keeping. It doubts them, so the VAD decides."""
+        voice = self.chunk.voice
         if not self.words or self.truncated:
             return False
-        if not self.chunk.voice.any():
+        if not voice.any():
             return True
-        voice = self.chunk.voice.max()
-        fits = len(self.words) <= 1 + _MOST_WORDS_PER_SECOND * self.chunk.speech_seconds
-        is_speech = voice > CERTAIN or (voice > _CROPPED_WORD_VOICE and fits)
-        return bool(is_speech and np.mean(self.logprobs) > LEAST_GUESSED_LOGPROB)
+        if (voice > CERTAIN).sum() >= _LEAST_CERTAIN:
+            return bool(np.mean(self.logprobs) > LEAST_GUESSED_LOGPROB)
+        is_stock = "".join(word.letters for word in self.words).startswith(_STOCK_PHRASES)
+        return bool(
+            voice.max() > _CROPPED_WORD_VOICE and np.mean(self.logprobs) > _UNSURE_GUESS_LOGPROB and not is_stock
+        )
 
     def note_losses(self, notices: Notices) -> None:
         if self.truncated:

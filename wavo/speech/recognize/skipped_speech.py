@@ -78,59 +78,55 @@ def find_skipped_speech(hypothesis: Hypothesis, is_translated: bool) -> Iterator
     """Yields the speech in the gaps between words. VAD runs afresh on each gap, so louder speech cannot mask it."""
     chunk = hypothesis.chunk
     words = hypothesis.words
-    if not words:
-        yield from () if chunk.voice.any() or chunk.is_silent else _speech_in(chunk)
+    if not words and (chunk.voice.any() or chunk.is_silent):  # the VAD has judged it, and it has had its retries
         return
     decibels = chunk.decibels
-    times = np.array([(word.start, word.end, *word.attended) for word in words])
+    times = np.array([(word.start, word.end, *word.attended) for word in words]).reshape(-1, 4)
     bounds = np.maximum(np.round((times - chunk.start) * SAMPLE_RATE / VAD_FRAME), 0).astype(int).tolist()
     is_attended, is_spoken = np.zeros((2, len(chunk.voice)), bool)  # by VAD frame: in a word's attention; in a word
     for first, last, first_attended, stop_attended in bounds:
         is_attended[first_attended:stop_attended] = True
         is_spoken[first : last + 1] = True
     is_attended[len(chunk.voice) - chunk.overlap :] = True  # the next chunk covers the overlap
-    spoken = decibels[is_spoken[: len(decibels)]]
+    words_level = level_of(decibels[is_spoken[: len(decibels)]])
     gap_edges = [0, *(edge for each in bounds for edge in each[:2]), len(decibels)]
     for first, stop in zip(gap_edges[::2], gap_edges[1::2], strict=True):
         stop = min(stop, len(decibels))
-        if stop - first < _LEAST_QUIET_SPEECH or (~is_attended[first:stop]).sum() < _LEAST_QUIET_SPEECH:
+        has_room_for_phrase = stop - first >= 2 * _APART + _LEAST_PHRASE
+        if not has_room_for_phrase and (~is_attended[first:stop]).sum() < _LEAST_QUIET_SPEECH:
             continue
         if first:  # begin and end at the quietest VAD frames near the neighbouring words
             first += int(decibels[first:stop][:_EDGE].argmin())
         if stop < len(decibels):
             stop -= int(decibels[first:stop][::-1][:_EDGE].argmin())
-        quieter = level_of(spoken) - level_of(decibels[first:stop])
-        is_quiet = quieter > _QUIETER_DECIBELS
-        if quieter > _FAINTEST_DECIBELS or (is_quiet and chunk.speaker):  # if split, it is another channel's voice
-            continue
         gap = chunk.part(first, stop)
-        voice = voice_in(gap.samples)
-        threshold, least = (PROBABLE, _LEAST_QUIET_SPEECH) if is_quiet else (CERTAIN, _LEAST_LOUD_SPEECH)
-        is_apart = np.zeros(len(voice), bool)  # from the words on either side, by a pause
-        is_apart[_APART if first else 0 : len(voice) - _APART if stop < len(decibels) else None] = True
-        is_unattended = ~is_attended[first:stop]
-        is_enough = ((voice > threshold) & is_unattended).sum() >= (_LEAST_UNTRANSLATED if is_translated else least)
-        has_phrase = any(
-            is_apart[start:end].all() and _is_phrase(voice[start:end]) for start, end in stretches(voice > POSSIBLE)
-        )
-        if is_enough or (has_phrase and not is_translated):
-            yield _with_margins(replace(gap, voice=voice))
+        gap = replace(gap, voice=voice_in(gap.samples))
+        # The part of the gap that a pause keeps apart from the words, and that no later chunk covers.
+        apart_from = _APART if first else 0
+        apart_until = min(stop - (_APART if stop < len(decibels) else 0), len(chunk.voice) - chunk.overlap) - first
+        for start, end in _sounds(gap.voice):
+            sound = gap.part(max(start - _MARGIN, 0), end + _MARGIN)
+            quieter = words_level - sound.level()
+            is_quiet = quieter > _QUIETER_DECIBELS
+            if quieter > _FAINTEST_DECIBELS or (is_quiet and chunk.speaker):  # if split, it is another channel's voice
+                continue
+            voice = gap.voice[start:end]
+            unattended = voice[~is_attended[first + start : first + end]]
+            threshold, least = (PROBABLE, _LEAST_QUIET_SPEECH) if is_quiet else (CERTAIN, _LEAST_LOUD_SPEECH)
+            is_long = (unattended > threshold).sum() >= (_LEAST_UNTRANSLATED if is_translated else least)
+            is_lone = apart_from <= start and end <= apart_until and (voice > PROBABLE).sum() >= _LEAST_PHRASE
+            if is_long or (is_lone and not is_translated):
+                yield sound
 
 
-def _speech_in(chunk: Chunk) -> list[Chunk]:
-    """Any speech in a chunk that gave no words, and that the VAD has not judged."""
-    voice = voice_in(chunk.samples)
-    has_phrase = any(_is_phrase(voice[start:end]) for start, end in stretches(voice > POSSIBLE))
-    return [_with_margins(replace(chunk, voice=voice, overlap=0))] if has_phrase else []
-
-
-def _is_phrase(voice: Floats) -> bool:
-    return bool((voice > PROBABLE).sum() >= _LEAST_PHRASE)
-
-
-def _with_margins(gap: Chunk) -> Chunk:
-    voiced = np.flatnonzero(gap.voice > POSSIBLE).tolist()
-    return gap.part(max(voiced[0] - _MARGIN, 0), voiced[-1] + _MARGIN)
+def _sounds(voice: Floats) -> list[tuple[int, int]]:
+    """The start and stop of each run of possible speech, with its short pauses."""
+    sounds: list[tuple[int, int]] = []
+    for start, stop in stretches(voice > POSSIBLE):
+        if sounds and start - sounds[-1][1] < 2 * _MARGIN:  # so the margins of two sounds never overlap
+            start, _ = sounds.pop()
+        sounds.append((start, stop))
+    return sounds
 
 
 def merged(hypothesis: Hypothesis, stretch: Chunk, parts: Sequence[Hypothesis]) -> Hypothesis:
