@@ -21,6 +21,7 @@ def vad_frames(seconds: float) -> int:
 
 
 CLEAR_SPEECH = vad_frames(0.6)  # VAD frames; if this much speech gives no words, the decoding has failed
+_CERTAIN_SPEECH = 3  # VAD frames; a word gets as many, but a sneeze, a gust or music seldom does
 _PAUSE = vad_frames(0.3)  # VAD frames of a short pause; `quietest` averages over as many on each side
 _PAUSE_WINDOW = np.hanning(2 * _PAUSE + 1)
 _QUIET_DECIBELS = 60  # in `quietest`, all that is this far below the loudest VAD frame counts as equally quiet
@@ -74,6 +75,10 @@ class Chunk:
     @functools.cached_property
     def speech_seconds(self) -> float:
         return int(self.is_speech.sum()) * VAD_FRAME / SAMPLE_RATE
+
+    @property
+    def has_certain_speech(self) -> bool:
+        return bool((self.voice > CERTAIN).sum() >= _CERTAIN_SPEECH)
 
     @property
     def has_clear_speech(self) -> bool:

@@ -7,12 +7,11 @@ import numpy as np
 from wavo.languages import UNDETERMINED
 from wavo.notices import NoticeKind, Notices
 from wavo.speech.chunking.chunk import Chunk
-from wavo.speech.chunking.vad import CERTAIN, POSSIBLE, PROBABLE
+from wavo.speech.chunking.vad import POSSIBLE, PROBABLE
 from wavo.speech.words.timed import Span, TimedWord
 
 _CROPPED_WORD_VOICE = 0.8  # the VAD probability that is enough for a lone, cropped word, which the model always doubts
 _FILLER_LOGPROB = -0.5  # a lone token below this is a filler, such as "You", which a model writes for unclear audio
-_LEAST_CERTAIN = 3  # VAD frames of certain speech, which a sneeze or a gust seldom gets
 _STOCK_PHRASES = "you", "thank"  # how what a model writes for any noise begins
 _UNSURE_GUESS_LOGPROB = -2.0  # the mean for each token that a guess needs, where the VAD is less than certain
 LEAST_GUESSED_LOGPROB = -3.0  # and where it is certain
@@ -51,11 +50,9 @@ class Hypothesis:
     def is_credible_guess(self) -> bool:
         """Whether words that the model was forced to give are worth keeping. It doubts them, so the VAD decides."""
         voice = self.chunk.voice
-        if not self.words or self.truncated:
+        if self.truncated or len(self.words) < max(int(self.chunk.speech_seconds), 1):  # less than a word a second
             return False
-        if not voice.any():
-            return True
-        if (voice > CERTAIN).sum() >= _LEAST_CERTAIN:
+        if self.chunk.has_certain_speech:
             return bool(np.mean(self.logprobs) > LEAST_GUESSED_LOGPROB)
         is_stock = "".join(word.letters for word in self.words).startswith(_STOCK_PHRASES)
         return bool(

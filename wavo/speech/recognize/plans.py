@@ -65,11 +65,14 @@ def _retry_if_failed(recognizer: Recognizer, attempt: Attempt, first: Hypothesis
     hypothesis = first.checked_against_vad()
     if attempt.context.tokens and (first.truncated or not first.words):  # the context may have misled it
         return (yield from _decode_and_retry(recognizer, [Attempt(chunk, attempt.language)]))
+    if not first.tokens and chunk.is_cropped_word:  # a lone word: forbid the empty answer
+        (guess,) = yield from decode_once(attempt._replace(min_tokens=1))
+        return [guess if guess.words and not guess.truncated else hypothesis]
     if hypothesis.truncated and attempt.retry < recognizer.model.retries:
         halves = [Attempt(half, attempt.language, attempt.retry + 1, is_prompted=False) for half in chunk.halves()]
         parts = yield from _decode_and_retry(recognizer, halves)
         return parts if any(part.tokens for part in parts) else [hypothesis]
-    if not hypothesis.tokens:
+    if not hypothesis.tokens and (chunk.has_certain_speech or not first.tokens):  # else the VAD has refused its words
         return [(yield from _forced(recognizer, attempt)) or hypothesis]
     hypothesis = yield from punctuation.with_any_mark(recognizer, attempt, hypothesis)
     return [(yield from punctuation.with_runs_broken(recognizer, attempt.language, hypothesis))]
@@ -80,12 +83,11 @@ def _forced(recognizer: Recognizer, attempt: Attempt) -> Steps[Hypothesis | None
 
     The more quiet there is around a word or two, or around thin speech, the likelier Moonshine is to say nothing.
     """
-    chunk = cropped = attempt.chunk
-    if voiced := np.flatnonzero(chunk.voice > POSSIBLE).tolist():
-        stop = None if chunk.overlap else voiced[-1] + _TIGHT_MARGIN
-        cropped = chunk.part(max(voiced[0] - _TIGHT_MARGIN, 0), stop)
-    elif not chunk.is_cropped_word:
+    chunk = attempt.chunk
+    voiced = np.flatnonzero(chunk.voice > POSSIBLE).tolist()
+    if not voiced:
         return None
+    cropped = chunk.part(max(voiced[0] - _TIGHT_MARGIN, 0), None if chunk.overlap else voiced[-1] + _TIGHT_MARGIN)
     attempt = Attempt(
         cropped, attempt.language, retry=recognizer.model.retries, is_prompted=False, min_tokens=1
     )  # the last has no padding
