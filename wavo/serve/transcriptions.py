@@ -18,6 +18,7 @@ _FORMATS = ("json", "text", "srt", "vtt", "verbose_json")
 _BOOLEANS = {"": False, "false": False, "0": False, "true": True, "1": True}
 _SEGMENT_FIELDS = (
     "id", "seek", "start", "end", "text", "tokens", "temperature", "avg_logprob", "compression_ratio", "no_speech_prob",
+    "language",
 )  # fmt: skip
 
 
@@ -72,7 +73,9 @@ def _response(
 
 def _languages_and_notices(transcript: wavo.Transcript) -> dict[str, Any]:
     notices = {"notices": list(map(asdict, transcript.notices))} if transcript.notices else {}
-    return {"languages": [{"code": transcript.translated_from or transcript.language}], **notices}
+    others = [] if transcript.translated_from else [segment.language for segment in transcript.segments]
+    codes = dict.fromkeys([transcript.translated_from or transcript.language, *others])  # the most spoken comes first
+    return {"languages": [{"code": code} for code in codes], **notices}
 
 
 def _verbose_fields(served: models.Served, transcript: wavo.Transcript, granularities: set[str]) -> dict[str, Any]:

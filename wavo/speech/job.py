@@ -25,7 +25,8 @@ from wavo.speech.options import Options
 from wavo.speech.recognize import plans
 from wavo.speech.recognize.hypothesis import Hypothesis
 from wavo.speech.recognize.language import LanguageId
-from wavo.speech.recognize.recognizer import Attempt, EncoderCache, Plan, Recognition, Recognizer
+from wavo.speech.recognize.questions import Attempt, EncoderCache, Plan
+from wavo.speech.recognize.recognizer import Recognition, Recognizer
 from wavo.speech.words.assembly import Assembly
 
 Progress = Callable[[float, float | None], object]  # seconds done, and seconds in all if known

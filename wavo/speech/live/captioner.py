@@ -21,7 +21,8 @@ from wavo.speech.options import LiveOptions
 from wavo.speech.recognize import plans
 from wavo.speech.recognize.hypothesis import Hypothesis
 from wavo.speech.recognize.language import LanguageId
-from wavo.speech.recognize.recognizer import Attempt, Context, EncoderCache, Recognition, Recognizer
+from wavo.speech.recognize.questions import Attempt, Context, EncoderCache
+from wavo.speech.recognize.recognizer import Recognition, Recognizer
 from wavo.speech.words import segments
 from wavo.speech.words.segments import with_capitals
 

@@ -9,7 +9,8 @@ from wavo.speech.chunking.chunk import vad_frames
 from wavo.speech.chunking.vad import POSSIBLE
 from wavo.speech.recognize import punctuation, skipped_speech
 from wavo.speech.recognize.hypothesis import Hypothesis
-from wavo.speech.recognize.recognizer import Attempt, Plan, Recognizer, Steps, decode, pause
+from wavo.speech.recognize.questions import Attempt, Plan, Steps, decode, pause
+from wavo.speech.recognize.recognizer import Recognizer
 
 _TIGHT_MARGIN = vad_frames(0.1)  # VAD frames kept on each side of speech that gave no words
 

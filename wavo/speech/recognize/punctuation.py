@@ -13,7 +13,8 @@ from wavo.languages import ENGLISH
 from wavo.output.breaks import mark_strength
 from wavo.speech.chunking.chunk import vad_frames
 from wavo.speech.recognize.hypothesis import Hypothesis
-from wavo.speech.recognize.recognizer import Attempt, Recognizer, Steps, decode
+from wavo.speech.recognize.questions import Attempt, Steps, decode
+from wavo.speech.recognize.recognizer import Recognizer
 from wavo.speech.words.timed import TimedWord
 
 _LEAST_WORDS = 8  # text with fewer words may well need no punctuation

@@ -1,23 +1,18 @@
-"""Asks the engine about chunks: for their words, or for their language.
-
-What to ask, and what to ask next, is a *plan*: a generator that yields a round of questions and is sent their answers.
-So a plan reads as plain code, and yet many run at once on one thread. A `Recognition` runs one.
-"""
+"""Puts questions to the engine: a `Recognizer` makes each request and answer, and a `Recognition` runs a plan."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
-from wavo.audio.samples import NO_SAMPLES, SAMPLE_RATE
-from wavo.engine.request import Bonus, Decoded, Request, RequestState, Wakeups
+from wavo.audio.samples import SAMPLE_RATE
+from wavo.engine.request import Decoded, Request, RequestState, Wakeups
 from wavo.engine.scheduler import Scheduler
 from wavo.graph.search import END_TOKEN, LoopRule, StopRules
-from wavo.graph.weights import Floats
 from wavo.languages import ENGLISH, UNDETERMINED, marks_words
 from wavo.models.speech import Prepared, SpeechModel
 from wavo.nn.sampler import SamplingParams
@@ -25,12 +20,17 @@ from wavo.speech.chunking.chunk import Chunk
 from wavo.speech.options import Decoding
 from wavo.speech.recognize.hypothesis import Hypothesis
 from wavo.speech.recognize.keyterms import KeyTerms
+from wavo.speech.recognize.questions import Attempt, EncoderCache, LanguageQuery, Odds, Plan, Question
 from wavo.speech.words import style
 from wavo.speech.words.timed import Span, timed_words
 from wavo.tokens.tokenizer import Tokenizer
 
 _OVERRUN_SECONDS = 2.0  # by which a phrase, with its padding, may pass the longest chunk before it is cut
 _BRIEF_PADDING = SAMPLE_RATE // 2  # zeros after a brief query's audio; with none, Whisper mistakes twice as many
+# Whisper names these rare languages for all sorts of accented or unclear speech. Unless they are asked for,
+# their log-probabilities are discounted; real speech in them has odds to spare.
+_CATCH_ALLS = {"br", "cy", "haw", "jv", "la", "mi", "nn", "sa", "yi"}
+_CATCH_ALL_DISCOUNT = 2.5
 _ENCODER_SHARE = 0.6  # of the time that a chunk takes; for reporting progress
 # When repeated tokens count as a loop: after each token, and at the token limit. People say "no, no, no", but seldom
 # for 24 tokens. When they do, the chunk is split and retried, and the repeats survive in its parts.
@@ -43,85 +43,6 @@ SINGLE_PASS_STOP_RULES = StopRules(
     each_token=LoopRule(longest_block=128, least_copies=4, usual_copies=8, least_tokens=64, most_tokens=192),
     last_token=LoopRule(longest_block=256, least_copies=3, usual_copies=3, least_tokens=32, most_tokens=768),
 )
-
-
-class Context(NamedTuple):
-    """Speech that came before a chunk, and its tokens, which go into the prompt."""
-
-    samples: Floats = NO_SAMPLES
-    tokens: Sequence[int] = ()
-
-
-@dataclass(eq=False)
-class EncoderCache:
-    """While it lives, the scheduler keeps the encoded audio, so that attempts which share it need one encoder run."""
-
-    prepared: Prepared | None = None  # the very samples that were encoded
-
-
-class Attempt(NamedTuple):
-    """Asks for a chunk's words."""
-
-    chunk: Chunk
-    language: str = UNDETERMINED  # the spoken one
-    retry: int = 0  # how many attempts have failed before this one
-    is_prompted: bool = True  # by the caller's prompt, which may be what misled an earlier attempt
-    is_single_pass: bool = False  # the bare model, on the samples as they are
-    is_aligned: bool = True  # whether to find word times; without them, decoding is greedy too, for speed
-    context: Context = Context()
-    draft: Sequence[int] = ()  # a guess at the tokens, which only speeds decoding up
-    bonus: Bonus = Bonus()  # a score for the first use of certain tokens, such as punctuation
-    min_tokens: int = 0  # before the model may end
-    encoder_cache: EncoderCache | None = None
-
-
-class LanguageQuery(NamedTuple):
-    """Asks which language a chunk is in, and which each of some parts of it is in, going by their frames alone."""
-
-    chunk: Chunk
-    parts: Sequence[Chunk] = ()
-    is_brief: bool = False  # it is not padded to the model's window, which is far cheaper and a little less sure
-    context: Context = Context()
-    encoder_cache: EncoderCache | None = None
-
-
-Odds = dict[str, float]  # the probabilities of the likeliest few languages; empty for silence
-T = TypeVar("T")
-Question = Attempt | LanguageQuery
-Steps = Generator[Sequence[Question], list[Any], T]  # a part of a plan, which returns a T
-Plan = Steps[list[Hypothesis]]  # returns the chunk's hypothesis, or those of its parts
-
-
-def decode(attempts: Sequence[Attempt]) -> Steps[list[Hypothesis]]:
-    """In a plan, returns each attempt's hypothesis."""
-    return (yield attempts)
-
-
-def detect_language(queries: Sequence[LanguageQuery]) -> Steps[list[list[Odds]]]:
-    """In a plan, returns for each query the odds of its chunk, and then those of its parts."""
-    return (yield queries)
-
-
-def pause() -> Steps[None]:
-    """In a plan, asks nothing, and lets other plans go on first."""
-    yield []
-
-
-def together(plans: Sequence[Steps[T]]) -> Steps[list[T]]:
-    """In a plan, runs several plans side by side, so that their questions share batches. Returns their results."""
-    results: dict[int, T] = {}
-    answers: dict[int, Any] = dict.fromkeys(range(len(plans)))  # for each plan that is still running
-    while True:
-        rounds = {}
-        for index, own in answers.items():
-            try:
-                rounds[index] = plans[index].send(own)
-            except StopIteration as finished:
-                results[index] = finished.value
-        if not rounds:
-            return [results[index] for index in range(len(plans))]
-        mixed = iter((yield [question for questions in rounds.values() for question in questions]))
-        answers = {index: [next(mixed) for _ in questions] for index, questions in rounds.items()}
 
 
 class Asked(NamedTuple):
@@ -272,7 +193,10 @@ class Recognizer:
         assert self.model.detector
         languages = {token: language for language, token in self.model.detector.tokens.items()}
         tokens = candidates.tokens[:, : len(languages)].tolist()  # the detector's bias ranks language tokens first
-        scores = candidates.logprobs[:, : len(languages)]
+        discounted = [
+            token for token, code in languages.items() if code in _CATCH_ALLS - {*self.decoding.languages.codes}
+        ]
+        scores = candidates.logprobs[:, : len(languages)] - _CATCH_ALL_DISCOUNT * np.isin(tokens, discounted)
         probabilities = np.exp(scores - np.logaddexp.reduce(scores, axis=1, keepdims=True)).tolist()
         rows = zip(tokens, probabilities, strict=True)
         return [{languages[token]: share for token, share in zip(*row, strict=True)} for row in rows]

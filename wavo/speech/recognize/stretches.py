@@ -17,7 +17,7 @@ _MOST_SPEECH = vad_frames(5.0)  # an utterance with more is cut even where it ha
 
 # A language's score for an utterance is its log-probability, times the seconds of speech.
 _LEAST_PROBABILITY = 0.003  # the floor, so that no single utterance rules a language out
-_SWITCH_COST = 6.0  # a second of speech cannot pay it, and a sentence easily does
+_SWITCH_COST = 5.0  # a doubtful word or two cannot pay it, and a sentence easily does
 _FIRST_COST = 1.5  # of beginning in another language than the expected one, or of a switch that only ends an overlap
 _PAUSE_DISCOUNT = 1.0  # off the cost of a switch at a pause of a second or more, where people mostly switch
 

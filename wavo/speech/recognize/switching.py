@@ -1,0 +1,219 @@
+"""Finds where the language switches in a chunk, and has each stretch read in its own.
+
+It goes in three steps, each dearer and rarer than the last. A trigger, which costs almost nothing, finds the utterances
+that may be in another language. Brief checks by Whisper tell where the language switches. A full window of Whisper
+then confirms each switch.
+"""
+
+import collections
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from wavo.languages import AUTO, ENGLISH, UNDETERMINED
+from wavo.speech.recognize.hypothesis import Hypothesis
+from wavo.speech.recognize.questions import (
+    Attempt,
+    EncoderCache,
+    LanguageQuery,
+    Odds,
+    Plan,
+    Steps,
+    detect_language,
+    pause,
+    together,
+)
+from wavo.speech.recognize.recognizer import Recognizer
+from wavo.speech.recognize.stretches import Stretch, Utterance, joined, likeliest, share_of, stretches_of, utterances_of
+from wavo.speech.words.timed import TimedWord, mean_logprob
+
+Decode = Callable[[Attempt], Plan]
+
+_DOUBTFUL_LOGPROB = -0.4  # an English model's mean for an utterance, below which it may be in another language
+_LEAST_WORDS_PER_SECOND = 1.0  # of speech; with fewer, an English model may have passed over another language
+_LEAST_DOUBTFUL_SECONDS = 0.5  # of speech; less cannot be identified
+_UNIFORM_PROBABILITY = 0.97  # of a chunk's language, which an utterance then need only rank first
+_TELLING_PROBABILITY = 0.8  # in any other chunk, of a language by an utterance's own frames, that needs no check
+# To confirm a switch, a full window must make the new language so many times as likely as the old. If it is unsure
+# even of the new one, as with a strong accent, it must all but rule the old one out.
+_SWITCH_RATIO, _LIKELY, _RULED_OUT = 10.0, 0.3, 0.005
+_LEAST_SWITCH_SECONDS = 1.0  # of speech; a lone word may be a name, or a borrowing
+_SURE_PROBABILITY, _SURE_SECONDS = 0.9, 2.0  # of a language that was not allowed, and of its speech, for a notice
+
+
+@dataclass
+class Outcome:
+    """The language in which a chunk ends, once it is known. The next chunk's plan waits for it."""
+
+    language: str | None = None
+    offset: int = -1  # of the chunk; negative for the outcome that stands before the first
+    before: "Outcome | None" = None  # kept for the latest chunk, which a stream plans again as it grows
+
+
+class ChunkPlan:
+    """Finds the stretches of one chunk, and decodes them. Its result never depends on how far other plans have come."""
+
+    def __init__(self, recognizer: Recognizer, attempt: Attempt, decode: Decode, outcome: Outcome) -> None:
+        self._recognizer = recognizer
+        self._choice = recognizer.decoding.languages
+        self._attempt = attempt
+        self._chunk = attempt.chunk
+        self._decode = decode
+        self._outcome = outcome
+        assert outcome.before
+        self._before = outcome.before
+        self._utterances = utterances_of(attempt.chunk)
+        self._odds: dict[int, Odds] = {}  # of the utterances that have been identified, by index
+        self._english: list[Hypothesis] = []  # the English model's reading of the whole chunk, once it has been made
+
+    def run(self, expected: str) -> Plan:
+        """`expected` is a guess at the language before the chunk. It only tells which work is worth beginning early."""
+        if self._recognizer.model.detector:
+            yield from self._identify_by_own_frames()
+        elif (yield from self._stays_english(expected)):
+            self._outcome.language = ENGLISH
+            return self._english
+        before = yield from self._language_before()
+        odds = [self._odds[index] for index in range(len(self._utterances))]
+        found = stretches_of(self._chunk, self._utterances, odds, self._choice, before, self._before.offset < 0)
+        attempts = yield from self._confirmed(found, before)
+        self._outcome.language = attempts[-1].language
+        readings = yield from together([self._read(attempt) for attempt in attempts])
+        return [hypothesis for reading in readings for hypothesis in reading]
+
+    def _language_before(self) -> Steps[str]:
+        while self._before.language is None:
+            yield from pause()
+        return self._before.language
+
+    def _identify_by_own_frames(self) -> Steps[None]:
+        """Whisper's trigger: an utterance whose frames, in the chunk's encoder run, leave its language unsure."""
+        attempt = self._attempt = self._attempt._replace(encoder_cache=self._attempt.encoder_cache or EncoderCache())
+        is_alone = len(self._utterances) == 1 and not len(attempt.context.samples)
+        parts = [] if is_alone else [utterance.speech for utterance in self._utterances]
+        query = LanguageQuery(self._chunk, parts, context=attempt.context, encoder_cache=attempt.encoder_cache)
+        ((whole, *own),) = yield from detect_language([query])
+        is_uniform = max(whole.values(), default=1.0) >= _UNIFORM_PROBABILITY
+        for index, odds in enumerate(own or [whole]):
+            if is_alone or (is_uniform and likeliest(odds, self._choice) == likeliest(whole, self._choice)):
+                self._odds[index] = whole
+            elif not is_uniform and max(odds.values()) >= _TELLING_PROBABILITY:
+                self._odds[index] = odds
+        yield from self._check(range(len(self._utterances)))
+
+    def _stays_english(self, expected: str) -> Steps[bool]:
+        """Whether the chunk follows English and passes for English. If not, all its utterances have been checked."""
+        passes = expected == ENGLISH and (yield from self._passes_for_english())
+        if not passes:
+            yield from self._check(range(len(self._utterances)))
+        if (yield from self._language_before()) == ENGLISH or not self._can_check():
+            return passes if expected == ENGLISH else (yield from self._passes_for_english())
+        yield from self._check(range(len(self._utterances)))
+        return False
+
+    def _passes_for_english(self) -> Steps[bool]:
+        """Reads the chunk as English. The trigger is an utterance that the model doubts, or gives few words for."""
+        attempt = self._attempt if self._attempt.language == ENGLISH else Attempt(self._chunk, ENGLISH)
+        self._english = labelled(self._recognizer, (yield from self._decode(attempt)), ENGLISH)
+        words = [word for hypothesis in self._english for word in hypothesis.words]
+        doubted = [index for index, utterance in enumerate(self._utterances) if _is_doubtful(utterance, words)]
+        if doubted and not self._can_check():
+            self._english = [replace(hypothesis, is_unconfirmed=True) for hypothesis in self._english]
+            return True
+        yield from self._check(doubted)
+        return all(likeliest(self._odds[index], self._choice) in (ENGLISH, None) for index in doubted)
+
+    def _can_check(self) -> bool:
+        return bool(self._recognizer.for_language(UNDETERMINED).model.detector)
+
+    def _check(self, indexes: Iterable[int]) -> Steps[None]:
+        """Identifies those of these utterances that are not identified yet, each by a brief encoder run of its own."""
+        if (due := [index for index in indexes if index not in self._odds]) and self._can_check():
+            queries = [LanguageQuery(self._utterances[index].speech, is_brief=True) for index in due]
+            for index, (odds,) in zip(due, (yield from detect_language(queries)), strict=True):
+                self._odds[index] = odds
+
+    def _confirmed(self, found: Sequence[Stretch], before: str) -> Steps[list[Attempt]]:
+        """An attempt for each stretch. A full window names the language of each that switches, or undoes the switch."""
+        detector = self._recognizer.for_language(UNDETERMINED)
+        languages_before = [before, *(stretch.language for stretch in found)]
+        queries = {}
+        for stretch, previous in zip(found, languages_before, strict=False):
+            is_first = self._before.offset < 0 and not stretch.first  # so there is no language yet to hold on to
+            is_sentence = stretch.of(self._chunk).speech_seconds >= _LEAST_SWITCH_SECONDS
+            if stretch.language != previous and (is_sentence or is_first or previous == UNDETERMINED):
+                is_encoded = (
+                    detector is self._recognizer and self._is_whole(stretch) and not self._attempt.context.tokens
+                )
+                encoder_cache = self._attempt.encoder_cache if is_encoded else detector.new_encoder_cache()
+                queries[stretch.first, stretch.stop] = LanguageQuery(
+                    stretch.of(self._chunk), encoder_cache=encoder_cache
+                )
+        answers = dict(zip(queries, (yield from detect_language([*queries.values()])), strict=True)) if queries else {}
+
+        settled = []
+        language = before
+        for stretch in found:
+            (odds,) = answers.get((stretch.first, stretch.stop), [{}])
+            language = self._language_after(language, odds)
+            settled.append(stretch._replace(language=language))
+        return [self._attempt_for(stretch, queries.get((stretch.first, stretch.stop))) for stretch in joined(settled)]
+
+    def _language_after(self, old: str, odds: Odds) -> str:
+        new = likeliest(odds, self._choice) or old
+        new_share, old_share = (share_of(language, odds, self._choice) for language in (new, old))
+        is_confirmed = new_share > _SWITCH_RATIO * old_share and (new_share > _LIKELY or old_share < _RULED_OUT)
+        return new if is_confirmed or old == UNDETERMINED else old
+
+    def _attempt_for(self, stretch: Stretch, query: LanguageQuery | None) -> Attempt:
+        """The attempt at a stretch, with whatever has been encoded for it already."""
+        attempt = self._attempt
+        language = any_allowed(self._recognizer) if stretch.language == UNDETERMINED else stretch.language
+        reader = self._recognizer.for_language(language)
+        is_same_input = reader is self._recognizer and not attempt.context.tokens and not attempt.draft
+        if self._is_whole(stretch) and (language == attempt.language or is_same_input):
+            return attempt._replace(language=language)
+        encoder_cache = query.encoder_cache if query and reader.model.detector else None
+        return Attempt(stretch.of(self._chunk), language, encoder_cache=encoder_cache)
+
+    def _read(self, attempt: Attempt) -> Plan:
+        if self._english and attempt.language == ENGLISH and len(attempt.chunk.samples) == len(self._chunk.samples):
+            return self._english
+        return labelled(self._recognizer, (yield from self._decode(attempt)), attempt.language, self._odds_in(attempt))
+
+    def _odds_in(self, attempt: Attempt) -> Odds:
+        """The mean odds of the utterances in the attempt's chunk, weighted by their speech."""
+        chunk = attempt.chunk
+        mean = collections.defaultdict[str, float](float)
+        for index, (_, _, speech) in enumerate(self._utterances):
+            if chunk.start <= speech.start < chunk.end and chunk.speech_seconds:
+                for language, probability in self._odds[index].items():
+                    mean[language] += probability * speech.speech_seconds / chunk.speech_seconds
+        return mean
+
+    def _is_whole(self, stretch: Stretch) -> bool:
+        return stretch.stop - stretch.first == len(self._chunk.voice)
+
+
+def _is_doubtful(utterance: Utterance, words: Sequence[TimedWord]) -> bool:
+    speech = utterance.speech
+    own = [word for word in words if speech.start <= (word.start + word.end) / 2 < speech.end]
+    is_thin = len(own) < _LEAST_WORDS_PER_SECOND * speech.speech_seconds
+    return speech.speech_seconds >= _LEAST_DOUBTFUL_SECONDS and (is_thin or mean_logprob(own) < _DOUBTFUL_LOGPROB)
+
+
+def any_allowed(recognizer: Recognizer) -> str:
+    """A language for audio in which none could be told."""
+    codes = recognizer.decoding.languages.codes
+    return next(code for code in (*codes, *recognizer.model.languages) if code != AUTO)
+
+
+def labelled(
+    recognizer: Recognizer, hypotheses: Sequence[Hypothesis], spoken: str, odds: Odds | None = None
+) -> list[Hypothesis]:
+    """The hypotheses with their language, and with the one that the `odds` show if that was not allowed."""
+    sure = [language for language, probability in (odds or {}).items() if probability > _SURE_PROBABILITY]
+    is_misread = sure and not recognizer.decoding.languages.allows(sure[0])
+    is_long_enough = sum(hypothesis.chunk.speech_seconds for hypothesis in hypotheses) >= _SURE_SECONDS
+    sounds_like = sure[0] if is_misread and is_long_enough else None
+    written = recognizer.decoding.written(spoken)
+    return [replace(each, language=written, spoken=spoken, sounds_like=sounds_like) for each in hypotheses]
