@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from archives import WAVO, lines_so_far, put, report_of, started, transcripts_in
-from conftest import WORDS, wavo, words_of
+from conftest import WORDS, shared, wavo, whisper_path, words_of
 from networks import machine, wire
 from servers import eventually
 
@@ -104,6 +104,23 @@ def test_a_local_cluster_keeps_to_itself(archive):
         assert alone.attempts_to_leave() == 0
         done = alone.run(*archive.command, "-o", "none", "--ray", f"{HEAD}:6379", check=False)
         assert "no Ray cluster answers" in done.stderr and alone.attempts_to_leave() > 0
+
+
+def test_the_model_for_other_languages_travels_with_the_default_one(tmp_path, base_path):
+    """Only the command's own process finds the models, and no process can reach a hub."""
+    put(tmp_path / "in/german.ogg", shared("speech/languages/fleurs-de-001.ogg").read_bytes())
+    script = f"""if True:
+        import pathlib, sys
+        from wavo import cli
+        from wavo.hub import installed
+        paths = {{"moonshine-base": {str(base_path)!r}, "whisper-base": {str(whisper_path("base"))!r}}}
+        installed.find = lambda entry, tensor_type: pathlib.Path(paths[entry.name])
+        sys.exit(cli.main(sys.argv[1:]))
+    """
+    with machine() as alone:
+        alone.run(sys.executable, "-c", script, "transcribe", tmp_path / "in", "-o", tmp_path / "out", "--ray")
+        assert alone.attempts_to_leave() == 0
+    assert "Dinosaurier" in json.loads((tmp_path / "out/german.ogg.json").read_text("utf-8"))["text"]
 
 
 def test_a_worker_for_each_gpu(tiny_path, first_sentence):

@@ -9,7 +9,7 @@ import soundfile
 from conftest import IS_FULL_SIZE, WORDS, shared, words_of
 from test_accuracy import DICKENS, clips_of
 
-from benchmarks import hard_cases
+from benchmarks import hard_cases, skipped
 from benchmarks.manifests import error_rate
 from wavo import UsageError, WavoWarning
 from wavo.engine.runners.autoregressive.encoding import EncoderState
@@ -162,3 +162,29 @@ def test_the_pause_sets_when_a_phrase_settles(tiny, first_sentence):
     assert [words_of(text) for text in long] == [WORDS[:12] * 2]
     with pytest.raises(UsageError, match=r"from 0\.1 to 10"):
         tiny.stream(pause=0)
+
+
+@pytest.mark.parametrize("vad", [True, False])
+def test_a_word_or_two_beside_long_quiet_gets_words(base, vad):
+    """The read phrases, which are all clear."""
+    shared("speech/conversations")
+    cases = skipped.lone_phrases()[-60:]
+    assert len(skipped.missed(base, cases, vad=vad)) <= (1 if vad else 3)
+
+
+def test_every_long_turn_of_a_meeting_gets_words(base):
+    shared("speech/conversations")
+    cases = skipped.long_turns()[:7]
+    assert sum(len(case.turns) for case in cases) > 15 and not skipped.missed(base, cases)
+
+
+def test_sudden_noises_after_quiet_give_no_words(tiny, base):
+    sounds = [clip.samples()[:160_000] for clip in clips_of("nonspeech")]
+    hiss = np.random.default_rng(0).normal(0, 0.01, 64_000).astype(np.float32)
+    recordings = [np.concatenate([hiss * sound.std(), sound]) for sound in sounds]
+    assert [result.text for model in (tiny, base) for result in model.transcribe_many(recordings) if result.text] == []
+
+
+def test_lively_talk_has_no_long_run_without_a_mark(base):
+    talk = np.concatenate([clip.samples() for clip in clips_of("spontaneous")])
+    assert max(len(run.split()) for run in re.split("[,.?!]", base.transcribe(talk).text)) <= 30

@@ -1,6 +1,7 @@
 """Key terms: the bias, the spelling, and the lists that people write."""
 
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -10,6 +11,9 @@ from test_accuracy import clips_of
 from benchmarks.manifests import error_rate, error_rates_by_term
 from benchmarks.wer import transcripts, unspoken_terms
 from wavo import UsageError
+from wavo.formats.gguf import read_gguf
+from wavo.speech.recognize.keyterms import KeyTerms
+from wavo.tokens.tokenizer import Tokenizer
 
 SOUND_ALIKE = "Mourning Trane"  # for "morning train"
 
@@ -60,6 +64,27 @@ def test_ten_thousand_terms_that_are_not_said_change_nothing(tiny, speech):
 
 
 @pytest.mark.slow
+def test_the_largest_list_takes_little_memory(tiny_path):
+    letters = np.random.default_rng(0).choice(list("abcdefghijklmnopqrstuvwxyz"), (10_000, 100))
+    terms, tokenizer = ["".join(row).title() for row in letters], Tokenizer(read_gguf(tiny_path))
+    tokenizer.encode_word("warm")
+    tracemalloc.start()
+    kept = KeyTerms(tokenizer, terms, 1.5, follows_space=True)
+    held, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert len(kept.bias.table) > 10**6 and held < 40e6 and peak < 150e6
+
+
+@pytest.mark.slow
+def test_listed_names_come_out_as_typed(base):
+    clip = clips_of("chapters")[2]
+    words = words_of(base.transcribe(clip.path, keyterms=["Archy", "Raystoke", "Gurr"]).text)
+    assert [word for word in words if word.startswith(("rays", "gur"))] == [
+        word for word in words_of(clip.text) if word in ("raystoke", "gurr")
+    ]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "goal"), [("base", 18), ("tiny", 20)])
 def test_errors_on_rare_words_fall_and_others_do_not_rise(request, size, goal):
     model, clips = request.getfixturevalue(size), clips_of("terms")
@@ -92,6 +117,7 @@ def test_a_thousand_unspoken_terms_do_little_harm(tiny):
         ({"keyterms": ["a\0b"]}, "not plain text"),
         ({"keyterms": ["a\udcffb"]}, "not plain text"),
         ({"keyterms": iter(str, None)}, "at most 50,000"),
+        ({"keyterms": [f"{number:a>100}" for number in range(10_001)]}, "at most 1,000,000 bytes"),
         ({"keyterm_boost": float("nan")}, "from 0 to 10"),
         ({"keyterm_boost": -1}, "from 0 to 10"),
         ({"beam_size": 0}, "from 1 to 15"),

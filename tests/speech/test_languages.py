@@ -65,7 +65,7 @@ def test_word_times_come_from_the_alignment_heads(whisper):
     assert len(late) > 100 and np.median(np.abs(late[:, 0])) <= 0.08
 
 
-def test_a_long_recording_is_joined_and_keeps_the_language_of_its_first_speech(whisper, reading, speech):
+def test_a_long_recording_is_joined(whisper, reading, speech):
     pause = np.zeros(35 * 16000, np.float32)
     result = whisper.transcribe(np.concatenate([pause, reading, pause, speech]), word_timestamps=True)
     words = words_of(result.text)
@@ -82,27 +82,11 @@ def joined(*parts):
     return np.concatenate([each for samples in parts for each in (samples, np.zeros(8000, np.float32))])
 
 
-@pytest.mark.slow
-def test_the_first_speech_decides_and_a_later_language_is_noticed(whisper, speech, clips, tmp_path):
-    """The first window is mostly Spanish."""
-    soundfile.write(tmp_path / "a.wav", joined(speech, *(clip.samples() for clip in clips[5:10] * 2)), 16000)
-    segments = whisper.iter_segments(tmp_path / "a.wav", checkpoints=tmp_path / "kept")
-    next(segment for segment in segments if segment.start > 100)
-    segments.close()
-    assert list((tmp_path / "kept").iterdir())
-    for options in ({"checkpoints": tmp_path / "kept"}, {}):
-        result = whisper.transcribe(tmp_path / "a.wav", **options)
-        (notice,) = [notice for notice in result.notices if notice.kind == "language"]
-        assert result.language == "en" and words_of(result.text)[:25] == WORDS
-        assert "sounds like Spanish" in notice.message and notice.start < 31 and notice.end > result.duration - 3
-
-
-def test_a_stream_notices_a_later_language(whisper, speech, spanish):
-    stream = whisper.stream(partials=False)
-    stream.feed(joined(speech, spanish.samples()))
-    stream.finish()
+def test_a_named_language_holds_in_a_stream_and_another_is_noticed(whisper, speech, spanish):
+    stream = whisper.stream(partials=False, language="en")
+    events = stream.feed(joined(speech, spanish.samples())) + stream.finish()
     (notice,) = [notice for notice in stream.notices if notice.kind == "language"]
-    assert stream.language == "en" and notice.remedy == {"language": "es"} and notice.start > 6
+    assert {event.language for event in events} == {"en"} and notice.remedy == {"language": "es"} and notice.start > 6
 
 
 def test_a_language_is_set_at_load_or_for_a_call(spanish):
@@ -131,6 +115,20 @@ def test_a_translation_does_not_pass_over_a_quiet_voice(whisper, clips):
     loud, quiet, last = (clips[index].samples() for index in (8, 7, 9))
     result = whisper.transcribe(joined(loud[: 8 * 16000], 0.03 * quiet, last[: 9 * 16000]), task="translate")
     assert words_of(result.text).count("funeral") == 1
+
+
+def test_a_sentence_that_the_prompt_makes_it_pass_over_is_read(whisper):
+    first = "Esto parece tener sentido, ya que en la Tierra no se percibe su movimiento, ¿cierto?"
+    second = "Fue tanta la cantidad de gente que se concentró que no todos pudieron acceder al funeral "
+    second += "en la Plaza de San Pedro."
+    result = whisper.transcribe(shared("faults/two-spanish-sentences.flac"), prompt=f"{first} {second}")
+    assert words_of(result.text) == words_of(f"{first} {second}") and result.segments[-1].start > 10
+
+
+@pytest.mark.slow
+def test_a_date_is_not_the_end_of_a_sentence(whisper):
+    first, _ = whisper.transcribe(shared("faults/german-date.flac")).segments
+    assert first.text == "Wir treffen uns am 3. Oktober um 14 Uhr."
 
 
 def test_a_prompt_and_key_terms_change_a_spelling(whisper, clips):

@@ -12,7 +12,7 @@ from wavo.speech.words.timed import Span, TimedWord
 
 _CROPPED_WORD_VOICE = 0.8  # the VAD probability that is enough for a lone, cropped word, which the model always doubts
 _FILLER_LOGPROB = -0.5  # a lone token below this is a filler, such as "You", which a model writes for unclear audio
-_STOCK_PHRASES = "you", "thank"  # how what a model writes for any noise begins
+_FILLER, _STOCK_OPENING = "you", "thank"  # a model writes the one for silence, and phrases with the other for noise
 _UNSURE_GUESS_LOGPROB = -2.0  # the mean for each token that a guess needs, where the VAD is less than certain
 LEAST_GUESSED_LOGPROB = -3.0  # and where it is certain
 _LOGPROB_WEIGHT = 0.3  # what a mean log-probability of -1 takes off the VAD probability
@@ -49,15 +49,15 @@ class Hypothesis:
     @property
     def is_credible_guess(self) -> bool:
         """Whether words that the model was forced to give are worth keeping. It doubts them, so the VAD decides."""
-        voice = self.chunk.voice
-        if self.truncated or len(self.words) < max(int(self.chunk.speech_seconds), 1):  # less than a word a second
+        letters = "".join(word.letters for word in self.words)
+        is_too_little = len(self.words) < max(int(self.chunk.speech_seconds), 1)  # under a word a second
+        if self.truncated or is_too_little or letters == _FILLER:
             return False
+        logprob = float(np.mean(self.logprobs))
         if self.chunk.has_certain_speech:
-            return bool(np.mean(self.logprobs) > LEAST_GUESSED_LOGPROB)
-        is_stock = "".join(word.letters for word in self.words).startswith(_STOCK_PHRASES)
-        return bool(
-            voice.max() > _CROPPED_WORD_VOICE and np.mean(self.logprobs) > _UNSURE_GUESS_LOGPROB and not is_stock
-        )
+            return logprob > LEAST_GUESSED_LOGPROB
+        is_voiced = bool(self.chunk.voice.max() > _CROPPED_WORD_VOICE)
+        return is_voiced and logprob > _UNSURE_GUESS_LOGPROB and not letters.startswith(_STOCK_OPENING)
 
     def note_losses(self, notices: Notices) -> None:
         if self.truncated:

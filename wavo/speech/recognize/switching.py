@@ -9,7 +9,7 @@ import collections
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from wavo.languages import AUTO, ENGLISH, UNDETERMINED
+from wavo.languages import AUTO, ENGLISH, UNDETERMINED, LanguageChoice
 from wavo.speech.recognize.hypothesis import Hypothesis
 from wavo.speech.recognize.questions import (
     Attempt,
@@ -28,6 +28,7 @@ from wavo.speech.words.timed import TimedWord, mean_logprob
 
 Decode = Callable[[Attempt], Plan]
 
+_ANY = LanguageChoice((AUTO,))
 _DOUBTFUL_LOGPROB = -0.4  # an English model's mean for an utterance, below which it may be in another language
 _LEAST_WORDS_PER_SECOND = 1.0  # of speech; with fewer, an English model may have passed over another language
 _LEAST_DOUBTFUL_SECONDS = 0.5  # of speech; less cannot be identified
@@ -120,7 +121,7 @@ class ChunkPlan:
             self._english = [replace(hypothesis, is_unconfirmed=True) for hypothesis in self._english]
             return True
         yield from self._check(doubted)
-        return all(likeliest(self._odds[index], self._choice) in (ENGLISH, None) for index in doubted)
+        return all(likeliest(self._odds[index], _ANY) in (ENGLISH, None) for index in doubted)
 
     def _can_check(self) -> bool:
         return bool(self._recognizer.for_language(UNDETERMINED).model.detector)
@@ -176,9 +177,9 @@ class ChunkPlan:
         return Attempt(stretch.of(self._chunk), language, encoder_cache=encoder_cache)
 
     def _read(self, attempt: Attempt) -> Plan:
-        if self._english and attempt.language == ENGLISH and len(attempt.chunk.samples) == len(self._chunk.samples):
-            return self._english
-        return labelled(self._recognizer, (yield from self._decode(attempt)), attempt.language, self._odds_in(attempt))
+        is_read = self._english and attempt.language == ENGLISH and len(attempt.chunk.voice) == len(self._chunk.voice)
+        hypotheses = self._english if is_read else (yield from self._decode(attempt))
+        return labelled(self._recognizer, hypotheses, attempt.language, self._odds_in(attempt))
 
     def _odds_in(self, attempt: Attempt) -> Odds:
         """The mean odds of the utterances in the attempt's chunk, weighted by their speech."""

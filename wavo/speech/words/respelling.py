@@ -20,6 +20,7 @@ _MOST_PARTS = 12  # words that one term may have been written as
 _EDGES = re.compile(r"(\W*)(.*?)((?:['’]s)?\W*)", re.DOTALL)  # what opens a word, the word, and what closes it
 _PARTS = re.compile(r"\s*\S+")  # a word, with the space before it
 _SPOKEN_SIGNS = re.compile(r"\d+(?:[.,:/]\d+)*|[$€£¥%#+=@]")  # numbers, and symbols that stand for words
+_PREFIX = re.compile("(?:re|co|de|un|ex|pre)-", re.IGNORECASE)  # with its hyphen, it often makes another word
 _INNER_BREAK = re.compile(r"(?<=\w)\W+(?=(\w))")  # spaces or marks, and the letter after them
 
 _SHORTEST_NAME = 4  # letters
@@ -98,7 +99,8 @@ class Respeller:
             return False
         breaks = _breaks(written)
         parted = [letter for place, letter in _breaks(term).items() if place not in breaks]  # each begins a new part
-        if parted and (any(map(str.islower, parted)) or is_common_word(self._tokenizer, written.lower())):
+        is_ordinary = is_common_word(self._tokenizer, written.lower()) or _PREFIX.match(term)
+        if parted and (is_ordinary or any(map(str.islower, parted))):
             return False  # "resign" is not "re-sign", though "wifi" is "Wi-Fi"
         return breaks.keys() <= _break_points(term)
 
