@@ -46,9 +46,8 @@ def _recover_skipped_speech(
     for stretch in skipped_speech.find_skipped_speech(hypothesis, recognizer.decoding.translates):
         parts = [Hypothesis(stretch)]  # it has no words, and so is reported as unread
         if max_depth:
-            parts = yield from decode_with_fallback(
-                recognizer, Attempt(stretch, language, is_prompted=False), max_depth
-            )
+            attempt = Attempt(stretch, language, is_prompted=False)
+            parts = yield from decode_with_fallback(recognizer, attempt, max_depth)
         hypothesis = skipped_speech.merged(hypothesis, stretch, parts)
     return hypothesis
 
@@ -89,9 +88,8 @@ def _forced(recognizer: Recognizer, attempt: Attempt) -> Steps[Hypothesis | None
     if not voiced:
         return None
     cropped = chunk.part(max(voiced[0] - _TIGHT_MARGIN, 0), None if chunk.overlap else voiced[-1] + _TIGHT_MARGIN)
-    attempt = Attempt(
-        cropped, attempt.language, retry=recognizer.model.retries, is_prompted=False, min_tokens=1
-    )  # the last has no padding
+    unpadded = recognizer.model.retries  # Moonshine's last retry has no padding
+    attempt = Attempt(cropped, attempt.language, retry=unpadded, is_prompted=False, min_tokens=1)
     (guess,) = yield from decode([attempt])
     if not guess.is_credible_guess:
         return None

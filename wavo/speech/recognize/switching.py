@@ -46,8 +46,13 @@ class Outcome:
     """The language in which a chunk ends, once it is known. The next chunk's plan waits for it."""
 
     language: str | None = None
-    offset: int = -1  # of the chunk; negative for the outcome that stands before the first
+    offset: int = -1  # of the chunk
     before: "Outcome | None" = None  # kept for the latest chunk, which a stream plans again as it grows
+
+    @property
+    def is_start(self) -> bool:
+        """Whether it stands before the first chunk, so that its language is only the expected one."""
+        return self.offset < 0
 
 
 class ChunkPlan:
@@ -64,6 +69,7 @@ class ChunkPlan:
         self._before = outcome.before
         self._utterances = utterances_of(attempt.chunk)
         self._odds: dict[int, Odds] = {}  # of the utterances that have been identified, by index
+        self._encoder_caches: dict[tuple[int, int], EncoderCache | None] = {}  # Whisper's, by a stretch's VAD frames
         self._english: list[Hypothesis] = []  # the English model's reading of the whole chunk, once it has been made
 
     def run(self, expected: str) -> Plan:
@@ -75,10 +81,10 @@ class ChunkPlan:
             return self._english
         before = yield from self._language_before()
         odds = [self._odds[index] for index in range(len(self._utterances))]
-        found = stretches_of(self._chunk, self._utterances, odds, self._choice, before, self._before.offset < 0)
-        attempts = yield from self._confirmed(found, before)
-        self._outcome.language = attempts[-1].language
-        readings = yield from together([self._read(attempt) for attempt in attempts])
+        found = stretches_of(self._chunk, self._utterances, odds, self._choice, before, self._before.is_start)
+        found = yield from self._confirmed(found, before)
+        self._outcome.language = found[-1].language
+        readings = yield from together([self._read(self._attempt_for(stretch)) for stretch in found])
         return [hypothesis for reading in readings for hypothesis in reading]
 
     def _language_before(self) -> Steps[str]:
@@ -99,16 +105,22 @@ class ChunkPlan:
                 self._odds[index] = whole
             elif not is_uniform and max(odds.values()) >= _TELLING_PROBABILITY:
                 self._odds[index] = odds
-        yield from self._check(range(len(self._utterances)))
+        yield from self._check_all()
 
     def _stays_english(self, expected: str) -> Steps[bool]:
-        """Whether the chunk follows English and passes for English. If not, all its utterances have been checked."""
+        """Whether the chunk follows English and passes for English. If not, all its utterances have been checked.
+
+        The chunk before may be undecided for long. Meanwhile this one does what it would need after `expected`.
+        """
         passes = expected == ENGLISH and (yield from self._passes_for_english())
         if not passes:
-            yield from self._check(range(len(self._utterances)))
-        if (yield from self._language_before()) == ENGLISH or not self._can_check():
-            return passes if expected == ENGLISH else (yield from self._passes_for_english())
-        yield from self._check(range(len(self._utterances)))
+            yield from self._check_all()
+        follows_english = (yield from self._language_before()) == ENGLISH or not self._can_check()
+        if follows_english and expected != ENGLISH:
+            passes = yield from self._passes_for_english()
+        if follows_english and passes:
+            return True
+        yield from self._check_all()
         return False
 
     def _passes_for_english(self) -> Steps[bool]:
@@ -123,7 +135,10 @@ class ChunkPlan:
         yield from self._check(doubted)
         return all(likeliest(self._odds[index], _ANY) in (ENGLISH, None) for index in doubted)
 
-    def _can_check(self) -> bool:
+    def _check_all(self) -> Steps[None]:
+        return self._check(range(len(self._utterances)))
+
+    def _can_check(self) -> bool:  # asking loads the multilingual model, so it is asked only in doubt
         return bool(self._recognizer.for_language(UNDETERMINED).model.detector)
 
     def _check(self, indexes: Iterable[int]) -> Steps[None]:
@@ -133,31 +148,30 @@ class ChunkPlan:
             for index, (odds,) in zip(due, (yield from detect_language(queries)), strict=True):
                 self._odds[index] = odds
 
-    def _confirmed(self, found: Sequence[Stretch], before: str) -> Steps[list[Attempt]]:
-        """An attempt for each stretch. A full window names the language of each that switches, or undoes the switch."""
-        detector = self._recognizer.for_language(UNDETERMINED)
-        languages_before = [before, *(stretch.language for stretch in found)]
-        queries = {}
-        for stretch, previous in zip(found, languages_before, strict=False):
-            is_first = self._before.offset < 0 and not stretch.first  # so there is no language yet to hold on to
+    def _confirmed(self, found: Sequence[Stretch], before: str) -> Steps[list[Stretch]]:
+        """The stretches, once a full window has named the language of each that switches, or has undone the switch."""
+        switches = []
+        for stretch, previous in zip(found, [before, *(stretch.language for stretch in found)], strict=False):
+            is_opening = previous == UNDETERMINED or (self._before.is_start and not stretch.first)
             is_sentence = stretch.of(self._chunk).speech_seconds >= _LEAST_SWITCH_SECONDS
-            if stretch.language != previous and (is_sentence or is_first or previous == UNDETERMINED):
-                is_encoded = (
-                    detector is self._recognizer and self._is_whole(stretch) and not self._attempt.context.tokens
-                )
-                encoder_cache = self._attempt.encoder_cache if is_encoded else detector.new_encoder_cache()
-                queries[stretch.first, stretch.stop] = LanguageQuery(
-                    stretch.of(self._chunk), encoder_cache=encoder_cache
-                )
-        answers = dict(zip(queries, (yield from detect_language([*queries.values()])), strict=True)) if queries else {}
-
+            if stretch.language != previous and (is_opening or is_sentence):
+                switches.append(stretch)
+        answers = (yield from detect_language(list(map(self._full_query, switches)))) if switches else []
+        odds = {stretch: own for stretch, (own,) in zip(switches, answers, strict=True)}
         settled = []
         language = before
         for stretch in found:
-            (odds,) = answers.get((stretch.first, stretch.stop), [{}])
-            language = self._language_after(language, odds)
+            language = self._language_after(language, odds.get(stretch, {}))
             settled.append(stretch._replace(language=language))
-        return [self._attempt_for(stretch, queries.get((stretch.first, stretch.stop))) for stretch in joined(settled)]
+        return joined(settled)
+
+    def _full_query(self, stretch: Stretch) -> LanguageQuery:
+        """Its encoder run is kept, for decoding the stretch."""
+        detector = self._recognizer.for_language(UNDETERMINED)
+        is_encoded = detector is self._recognizer and self._is_whole(stretch) and not self._attempt.context.tokens
+        encoder_cache = self._attempt.encoder_cache if is_encoded else detector.new_encoder_cache()
+        self._encoder_caches[stretch.first, stretch.stop] = encoder_cache
+        return LanguageQuery(stretch.of(self._chunk), encoder_cache=encoder_cache)
 
     def _language_after(self, old: str, odds: Odds) -> str:
         new = likeliest(odds, self._choice) or old
@@ -165,7 +179,7 @@ class ChunkPlan:
         is_confirmed = new_share > _SWITCH_RATIO * old_share and (new_share > _LIKELY or old_share < _RULED_OUT)
         return new if is_confirmed or old == UNDETERMINED else old
 
-    def _attempt_for(self, stretch: Stretch, query: LanguageQuery | None) -> Attempt:
+    def _attempt_for(self, stretch: Stretch) -> Attempt:
         """The attempt at a stretch, with whatever has been encoded for it already."""
         attempt = self._attempt
         language = any_allowed(self._recognizer) if stretch.language == UNDETERMINED else stretch.language
@@ -173,7 +187,7 @@ class ChunkPlan:
         is_same_input = reader is self._recognizer and not attempt.context.tokens and not attempt.draft
         if self._is_whole(stretch) and (language == attempt.language or is_same_input):
             return attempt._replace(language=language)
-        encoder_cache = query.encoder_cache if query and reader.model.detector else None
+        encoder_cache = self._encoder_caches.get((stretch.first, stretch.stop)) if reader.model.detector else None
         return Attempt(stretch.of(self._chunk), language, encoder_cache=encoder_cache)
 
     def _read(self, attempt: Attempt) -> Plan:
