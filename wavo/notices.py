@@ -74,7 +74,7 @@ class Notices:
             self._entries.append(self._latest[key])
         elif latest.end is not None:  # None means that it already lasts to the recording's end
             latest.end = None if end is None else max(latest.end, end)
-            latest.message = message
+            latest.message = message  # the last sign of damage says most: a torn packet comes before "cut short"
 
     def take(self, start: float = 0.0, end: float = 0.0) -> list[Notice]:
         """Removes and returns the notices, in order of time. `start` and `end` are the span that was read."""

@@ -39,8 +39,8 @@ def q8_0(block: Block, group: Value) -> list[Span]:
     return [Span([lambda at: block.bytes(2 + at, signed=True)], 32, block.float16(0))]
 
 
-def i16(block: Block, group: Value) -> list[Span]:  # not GGML's: wavo rounds some float weights to it as they load
-    def span(start: int) -> Span:  # a float scale, then 16-bit codes; `at` is even, and a pair is multiplied whole
+def i16(block: Block, group: Value) -> list[Span]:  # not GGML's: convolutions' floats are rounded to it as they load
+    def span(start: int) -> Span:  # a float scale, then 16-bit codes; products load two in one i32, at an even `at`
         return Span([lambda at: block.unit(start + 4 + 2 * at, "i32")], I16_SPAN, block.unit(start, "float"))
 
     return [span(0), span(I16.block_bytes // 2)]
