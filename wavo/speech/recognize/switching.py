@@ -63,6 +63,7 @@ class ChunkPlan:
         self._choice = recognizer.decoding.languages
         self._attempt = attempt
         self._chunk = attempt.chunk
+        self._has_context = bool(attempt.context.tokens)  # earlier speech, which is encoded with the chunk
         self._decode = decode
         self._outcome = outcome
         assert outcome.before
@@ -95,7 +96,7 @@ class ChunkPlan:
     def _identify_by_own_frames(self) -> Steps[None]:
         """Whisper's trigger: an utterance whose frames, in the chunk's encoder run, leave its language unsure."""
         attempt = self._attempt = self._attempt._replace(encoder_cache=self._attempt.encoder_cache or EncoderCache())
-        is_alone = len(self._utterances) == 1 and not len(attempt.context.samples)
+        is_alone = len(self._utterances) == 1 and not self._has_context
         parts = [] if is_alone else [utterance.speech for utterance in self._utterances]
         query = LanguageQuery(self._chunk, parts, context=attempt.context, encoder_cache=attempt.encoder_cache)
         ((whole, *own),) = yield from detect_language([query])
@@ -168,7 +169,7 @@ class ChunkPlan:
     def _full_query(self, stretch: Stretch) -> LanguageQuery:
         """Its encoder run is kept, for decoding the stretch."""
         detector = self._recognizer.for_language(UNDETERMINED)
-        is_encoded = detector is self._recognizer and self._is_whole(stretch) and not self._attempt.context.tokens
+        is_encoded = detector is self._recognizer and self._is_whole(stretch) and not self._has_context
         encoder_cache = self._attempt.encoder_cache if is_encoded else detector.new_encoder_cache()
         self._encoder_caches[stretch.first, stretch.stop] = encoder_cache
         return LanguageQuery(stretch.of(self._chunk), encoder_cache=encoder_cache)
@@ -184,7 +185,7 @@ class ChunkPlan:
         attempt = self._attempt
         language = any_allowed(self._recognizer) if stretch.language == UNDETERMINED else stretch.language
         reader = self._recognizer.for_language(language)
-        is_same_input = reader is self._recognizer and not attempt.context.tokens and not attempt.draft
+        is_same_input = reader is self._recognizer and not self._has_context and not attempt.draft
         if self._is_whole(stretch) and (language == attempt.language or is_same_input):
             return attempt._replace(language=language)
         encoder_cache = self._encoder_caches.get((stretch.first, stretch.stop)) if reader.model.detector else None
