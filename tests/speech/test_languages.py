@@ -8,6 +8,7 @@ import soundfile
 import srt
 from conftest import SAMPLE, WORDS, shared, whisper_path, words_of
 from conftest import wavo as command
+from other_languages import errors, joined
 
 import wavo
 from benchmarks.manifests import error_rate, read_manifest
@@ -16,26 +17,7 @@ from wavo.formats.gguf import read_gguf
 from wavo.tokens.tokenizer import Tokenizer
 from wavo.tokens.words import split_words
 
-
-@pytest.fixture(scope="module")
-def whisper():
-    with wavo.load(whisper_path("base"), "cpu") as model:
-        yield model
-
-
-@pytest.fixture(scope="module")
-def clips():
-    shared("speech/languages.jsonl")
-    return read_manifest("languages")
-
-
-@pytest.fixture(scope="module")
-def spanish(clips):
-    return clips[7]
-
-
-def errors(clip, text):
-    return error_rate([clip.text], [text], "und")
+pytest_plugins = ["other_languages"]
 
 
 @pytest.mark.slow
@@ -76,10 +58,6 @@ def test_a_long_recording_is_joined(whisper, reading, speech):
 def test_a_greeting_does_not_decide_the_language(whisper, speech, spanish):
     result = whisper.transcribe(np.concatenate([speech[:16_000], np.zeros(8 * 16000, np.float32), spanish.samples()]))
     assert result.language == "es" and errors(spanish, result.segments[-1].text) < 15
-
-
-def joined(*parts):
-    return np.concatenate([each for samples in parts for each in (samples, np.zeros(8000, np.float32))])
 
 
 def test_a_named_language_holds_in_a_stream_and_another_is_noticed(whisper, speech, spanish):

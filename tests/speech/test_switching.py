@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import soundfile
 from conftest import SAMPLE, WORDS, shared, whisper_path, words_of
+from other_languages import errors, joined
 from servers import post, serving
 
 import wavo
@@ -18,7 +19,7 @@ from wavo.speech.chunking.chunk import Chunk, vad_frames
 from wavo.speech.recognize.stretches import stretches_of, utterances_of
 from wavo.speech.transcriber import transcriber_of
 
-pytest_plugins = ["stand_in_hub"]
+pytest_plugins = ["other_languages", "stand_in_hub"]
 
 
 def default_model(base_path, open_whisper=lambda: read_gguf(whisper_path("base"))):
@@ -32,30 +33,9 @@ def default(base_path):
         yield model
 
 
-@pytest.fixture(scope="module")
-def whisper():
-    with wavo.load(whisper_path("base"), "cpu") as model:
-        yield model
-
-
 @pytest.fixture(params=["default", pytest.param("whisper", marks=pytest.mark.slow)])
 def either(request):
     return request.getfixturevalue(request.param)
-
-
-@pytest.fixture(scope="module")
-def clips():
-    shared("speech/languages.jsonl")
-    return read_manifest("languages")
-
-
-@pytest.fixture(scope="module")
-def spanish(clips):
-    return clips[7]
-
-
-def joined(*parts):
-    return np.concatenate([np.pad(samples, (0, 8000)) for samples in parts])
 
 
 def stretches(segments):
@@ -66,10 +46,6 @@ def stretches(segments):
             runs.append((segment.language, []))
         runs[-1][1].extend(words_of(segment.text))
     return [(language, " ".join(words)) for language, words in runs]
-
-
-def errors(clip, text):
-    return error_rate([clip.text], [text], "und")
 
 
 def test_a_sentence_of_each(either, speech, spanish):
