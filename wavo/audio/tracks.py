@@ -42,7 +42,8 @@ def remarks_on(tracks: Sequence[Any], number: int, was_asked_for: bool, language
         names = [f"{index} ({_tag(track)})" if _tag(track) else str(index) for index, track in enumerate(tracks, 1)]
         chosen = names.pop(number - 1)
         message = f"audio track {chosen} was read, and not {' or '.join(names)}"
-        yield Remark(NoticeKind.TRACK, message, remedy={"track": 2 if number == 1 else 1})
+        first_unread = 2 if number == 1 else 1
+        yield Remark(NoticeKind.TRACK, message, remedy={"track": first_unread})
     tag = _tag(tracks[number - 1])
     if languages and AUTO not in languages and (code := language_code(tag)) in NAMES and code not in languages:
         message = f"the track is tagged {tag!r}, but the model's language is {' or '.join(map(repr, languages))}"
@@ -50,5 +51,5 @@ def remarks_on(tracks: Sequence[Any], number: int, was_asked_for: bool, language
 
 
 def _tag(track: Any) -> str:  # the track's language tag, or ""
-    tag = (track.language or "").strip().lower()[:12]
+    tag = (track.language or "").strip().lower()[:12]  # a generous bound, since messages quote the tag
     return "" if tag in _NO_LANGUAGE else tag

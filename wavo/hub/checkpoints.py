@@ -22,6 +22,7 @@ def download_source(repository: str) -> Path:
         if not unknown:
             return folder
         try:
+            # Tests that the hub can be reached, which a download would take half a minute to give up on.
             client.probe(repository, "config.json")
         except ModelError as error:
             if _TOKENIZER_SETTINGS in unknown:
@@ -75,6 +76,7 @@ def _download_files(repository: str) -> Path:
             if filename != CARD:  # a mirror may refuse the model card, since no model needs it to run
                 raise
     has_safetensors = not _is_known_onnx(repository) and _download_safetensors(repository)
+    # Not all MOONSHINE_TYPES: the ONNX export of a streaming model cannot be converted.
     if not has_safetensors and read_config(folder, repository).text("model_type") == "moonshine":
         _download_graphs(repository)
     return folder

@@ -57,7 +57,9 @@ class Aligner:
             queries = gather(self.queries[cache], taps=1, rows=self._rows, tape=tape)
             attention = record(AttentionMap(queries.like(width), queries, cache, self._heads[cache], summed))
             total = total + attention if total else attention
-        assert total  # `Warp` gives a start and an end for each row, and needs scratch twice as wide as this map
+        assert total
+        # In frames. The first is halved because `Warp` smooths over that many on each side.
         lengths = (round(each * frame_rate) for each in (_PEAK_SECONDS / 2, _BEFORE_PEAK, _AFTER_PEAK, _SINK_SECONDS))
+        # `Warp` gives a start and an end for each row, and needs scratch twice as wide as this map.
         spans = record(Warp(total.like(2), total, self._sequences, total.like(2 * width), *lengths))
         return self._backend.compile(tape, [spans])

@@ -12,7 +12,7 @@ from wavo.languages import runs_right_to_left, space_of
 from wavo.output.breaks import break_strength, mark_strength
 from wavo.output.segment import Segment, Word, language_of, reconciled, split_text, spread
 
-SHORTEST_MS, LONGEST_MS = 834, 7000  # how long a cue may be on the screen
+SHORTEST_MS, LONGEST_MS = 834, 7000  # how long a cue may be on the screen; the shortest is 5/6 s
 CHARACTERS_PER_SECOND = 17  # the reading speed
 _SILENCE_SECONDS = 1.0  # a longer pause ends a caption, unless that is a bad place for a break, as after "the"
 _HESITATION_SECONDS = 2.0  # a longer pause always ends a caption
@@ -156,6 +156,7 @@ def _break_strengths(words: list[Word], layout: Layout) -> list[float]:
 
 def _last_marks(widths: list[int], marks: list[float], line_width: int) -> list[tuple[float, float]]:
     """For each word, the strength of the last punctuation before it, and that mark's nearness to the word's end."""
+    # In narrow lines, text counts as stranded only if it fills less than 0.4 of one.
     reach = min(0.4 * line_width, _STRANDED_COLUMNS)  # columns over which nearness falls from 1 to 0
     found = []
     last_mark, columns = 0.0, 0
@@ -225,4 +226,5 @@ class _LineWrapper:
 
     def _line_stop(self, first: int, left: int, limit: int) -> int:
         """The index after the last word that fits a line from `first`. A word that is too wide gets its own line."""
+        # The search begins at `first + 2`, so that the result is at least `first + 1`: one word.
         return bisect.bisect_right(self.ends, left + self._width, first + 2, limit + 1) - 1

@@ -125,6 +125,7 @@ class Formatter:
 
     def closing(self, transcript: Transcript) -> str:
         if self._format in _SUBTITLE_FORMATS:
+            # The recording may go on after a partial transcript, so nothing cuts its last cue short.
             recording_end = math.inf if transcript.partial else transcript.duration
             return self._format_cues(self._subtitles.unsettled(recording_end), self._count + 1)
         if self._format != "json":

@@ -16,7 +16,7 @@ _FORMATS = {
     "audio/pcma": Encoding("ALAW", 8000),
 }
 _SILENCE_MS = 500  # by default, the silence that ends a turn of speech
-_SHORTEST_SILENCE_MS = 100
+_SHORTEST_SILENCE_MS = 100  # the shortest `pause` that a stream accepts
 
 
 class _Format(Struct):
@@ -79,7 +79,8 @@ class Session:
 
     def described(self) -> dict[str, Any]:
         kind = next(name for name, each in _FORMATS.items() if each.subtype == self.encoding.subtype)
-        detection = {"type": "server_vad", "threshold": 0.5, "prefix_padding_ms": 550}  # the VAD's fixed values
+        # Fixed values: the VAD's threshold for speech, and the audio that a stream keeps before it.
+        detection = {"type": "server_vad", "threshold": 0.5, "prefix_padding_ms": 550}
         language = self.served.first_language(self.languages)
         audio = {
             "format": {"type": kind} | ({"rate": self.encoding.rate} if kind == "audio/pcm" else {}),

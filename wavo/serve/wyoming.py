@@ -148,7 +148,7 @@ class _Connection:
                     await send_phrases(await live.feed(decoder.decode(event.payload or b"")))
                 event = await self._receive()
         except RefusalError as refusal:
-            if refusal.code != "device_failed":
+            if refusal.code != "device_failed":  # the last phrase is still sent, if the model can run
                 await send_phrases(await live.finish())  # but no Transcript: half a command must not be obeyed
             raise
         await send_phrases(await live.finish())

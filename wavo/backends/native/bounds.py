@@ -52,6 +52,7 @@ def check_shapes(op: ops.Op) -> None:
             _require(op.source.rows is op.scores.rows is op.out.rows, "a mix's rows")
             _require(op.source.width == op.chosen * op.out.width and 0 < op.chosen <= op.scores.width, "a mix")
         case ops.Sample():
+            # Each step has two columns: a token and its log-probability.
             _require(op.source.rows is op.out.rows and op.out.width == 2 * ops.MAX_STEPS, "the sampled tokens")
             if op.draws:
                 _require(op.draws.rows is op.out.rows and op.draws.width == ops.width_of(ops.DRAW), "the draws")
@@ -98,6 +99,7 @@ def _check_chain(op: ops.Chain) -> None:
         _require(op.residual.rows is op.out.rows and op.residual.width == width, "a residual")
     _require(0 <= op.out.width == width - (op.store.cache.width if op.store else 0), "a chain's output")
     if op.store and (rotary := op.store.rotary):
+        # The output is whole heads of queries, and the cache has a key and a value for each of its heads.
         is_whole = op.out.width % rotary.head_size == op.store.cache.width % (2 * rotary.head_size) == 0
         _require(is_whole and rotary.head_size % 2 == 0 and 2 * len(rotary.frequencies) <= rotary.head_size, "a rotary")
 
@@ -138,6 +140,7 @@ class RunBounds:
         _require(0 < steps <= ops.MAX_STEPS, "the steps")
         _require(all(table.dtype == ROW and table.ndim == 1 for table in tables.values()), "a row table")
         for biased in self._biased:
+            # A `BeamStep` has no vocabulary size: it only compares an edge's token, and never indexes by it.
             _check_bias(biased, self._vocab_sizes.get(biased.out, ops.UNLIMITED), tables, inputs)
         checked = dict(tables)
         for rows, op in self._advancing.items():
@@ -213,6 +216,7 @@ def _limits(op: ops.Op) -> Iterator[tuple[Any, ...]]:
             if op.store:
                 yield _check_column, rows, "slot", 0, op.store.cache
             if op.store and op.store.rotary:
+                # A position is negative when a full context shifts its keys back.
                 yield _check_column, rows, "position", 1 - ops.MAX_POSITIONS, ops.MAX_POSITIONS
         case ops.Embed():
             yield _check_column, rows, op.column, 0, op.weight.rows

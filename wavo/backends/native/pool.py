@@ -68,6 +68,7 @@ class Pool:
         """Runs the stages (rows of STAGE_FIELDS) `steps` times. Returns the clock ticks of each, [steps, stages]."""
         progress = np.zeros((1 + steps * len(stages) * (self.threads + 1)) * LINE, np.int64)
         progress[0] = steps * len(stages)  # then come counters, LINE words apart, which `Driver.write` describes
+        # The stages are copied because the next run may change their numbers of tasks while a late thread reads them.
         job = _Job(self._drive, stages.copy(), progress, self._scratch, self._interrupt)
         try:
             for helper in self._helpers:

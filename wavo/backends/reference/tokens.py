@@ -123,7 +123,7 @@ def beam_step(
             results = out.view(BEAM)[beams, rows["step"][0]]
             _step(op, settings, rows, candidates.view(CANDIDATE)[beams], edges, nodes, results)
             lineage.view(NODE)[slots, 0] = nodes
-        else:
+        else:  # a search that has ended, or a later row of any search, for which `rows` is empty
             rows["step"] += 1
 
 

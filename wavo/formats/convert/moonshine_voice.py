@@ -18,6 +18,7 @@ from wavo.formats.model_file import MAX_TOKENS, Buffer, ModelFile, StoredTensor,
 ENCODER, DECODER = "encoder_model.ort", "decoder_model_merged.ort"
 _ROTARY_FACTORS = {288: 0.9, 416: 0.62}  # the share of a head that RoPE rotates, by width; the graphs omit it
 _FIRST_TEXT, _FIRST_CONTROL = 259, 32000  # the ids run: 3 special tokens, 256 bytes, text, and control tokens
+_MOST_PIECES = MAX_TOKENS // 8  # a generous round bound: about four times Moonshine's vocabulary
 
 
 def convert(folder: Path, name: str) -> ModelFile:
@@ -55,7 +56,7 @@ def _dequantised(graph: Graph, key: str, name: str) -> NDArray[np.float32]:
 def parse_tokenizer(data: Buffer, name: str) -> Tokens:
     pieces: list[str] = []
     offset = 0
-    while offset < len(data) and len(pieces) < MAX_TOKENS // 8:
+    while offset < len(data) and len(pieces) < _MOST_PIECES:
         length = data[offset]
         offset += 1
         if length >= 128:  # the length takes two bytes: its low seven bits, and then the rest

@@ -37,7 +37,8 @@ class VoiceDetector:
 
     def __init__(self) -> None:
         self._recent: Floats | None = None  # the last samples of earlier calls: a run-up, and its context
-        self._decibels = np.full(_BACKGROUND + _RISE, np.inf, np.float32)  # of the last VAD frames
+        # Of the last VAD frames. They begin infinite, so that nothing is an onset until a whole background is heard.
+        self._decibels = np.full(_BACKGROUND + _RISE, np.inf, np.float32)
         self._peak = _FIRST_PEAK  # the logarithm of the recent peak RMS
         self._state = FIRST_STATE  # of Silero's LSTM
         self._quiet = 0  # VAD frames since the last that may have been speech, or since a fresh start
@@ -54,6 +55,7 @@ class VoiceDetector:
 
         is_onset = self._onsets(decibels_of(padded[kept:]))
         parts = []
+        # Each onset begins a new run, since whether to start afresh there depends on the probabilities before it.
         for first, stop in itertools.pairwise([0, *(1 + np.flatnonzero(is_onset[1:])).tolist(), len(is_onset)]):
             if is_onset[first] and self._quiet >= _LONG_QUIET:
                 self._peak = _FIRST_PEAK

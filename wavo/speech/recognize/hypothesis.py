@@ -10,7 +10,8 @@ from wavo.speech.chunking.chunk import Chunk
 from wavo.speech.chunking.vad import POSSIBLE, PROBABLE
 from wavo.speech.words.timed import Span, TimedWord
 
-_CROPPED_WORD_VOICE = 0.8  # the VAD probability that is enough for a lone, cropped word, which the model always doubts
+# The peak VAD probability that vouches for words that the model always doubts: a lone cropped word, or a forced guess.
+_STRONG_VOICE = 0.8
 _FILLER_LOGPROB = -0.5  # a lone token below this is a filler, such as "You", which a model writes for unclear audio
 _FILLER, _STOCK_OPENING = "you", "thank"  # a model writes the one for silence, and phrases with the other for noise
 _UNSURE_GUESS_LOGPROB = -2.0  # the mean for each token that a guess needs, where the VAD is less than certain
@@ -42,7 +43,7 @@ class Hypothesis:
         if not self.tokens or (is_filler and voice.any()):  # without VAD, a filler is kept
             return Hypothesis(self.chunk, truncated=is_clear)
         voiced = voice[voice > POSSIBLE]
-        if is_clear or not len(voiced) or (self.chunk.is_cropped_word and voiced.max() > _CROPPED_WORD_VOICE):
+        if is_clear or not len(voiced) or (self.chunk.is_cropped_word and voiced.max() > _STRONG_VOICE):
             return self  # with nothing voiced, the VAD did not run
         return self if voiced.mean() + _LOGPROB_WEIGHT * np.mean(self.logprobs) > PROBABLE else Hypothesis(self.chunk)
 
@@ -56,7 +57,7 @@ class Hypothesis:
         logprob = float(np.mean(self.logprobs))
         if self.chunk.has_certain_speech:
             return logprob > LEAST_GUESSED_LOGPROB
-        is_voiced = bool(self.chunk.voice.max() > _CROPPED_WORD_VOICE)
+        is_voiced = bool(self.chunk.voice.max() > _STRONG_VOICE)
         return is_voiced and logprob > _UNSURE_GUESS_LOGPROB and not letters.startswith(_STOCK_OPENING)
 
     def note_losses(self, notices: Notices) -> None:

@@ -164,8 +164,9 @@ class Recognizer:
             budget = min(model.token_budget(length), model.decoder.max_positions - len(context_tokens))
             terms = self.terms(attempt.language)
             bias = terms.bias if terms else None
-        budget = min(budget, model.decoder.context - len(prompt))  # here, the most tokens that attention sees
-        beams = self.decoding.beam_size if attempt.is_aligned else 1
+        # `max_positions` is the trained length. `decoder.context` is the hard limit, which only learned positions set.
+        budget = min(budget, model.decoder.context - len(prompt))
+        beams = self.decoding.beam_size if attempt.is_aligned else 1  # without word times it is greedy, for speed
         return Request(
             prompt=prompt,
             spoken_prompt=len(context_tokens),
@@ -269,7 +270,7 @@ class Recognition:
                 self._ask(self._plan.send(answers), backlog=0)
             except StopIteration as finished:
                 self._result = finished.value
-            if not self._asked:  # it has paused
+            if not self._asked:  # the plan has ended, or has asked nothing so that other plans go first
                 return
 
     def poll(self) -> list[Hypothesis] | None:

@@ -32,12 +32,13 @@ _SAME_SOUNDS = ("(ie|ey|i)$", "y"), ("ph", "f"), ("ck|c(?=[aoulr]|$)", "k"), (r"
 class Respeller:
     def __init__(self, tokenizer: Tokenizer, terms: Sequence[str]) -> None:
         self._tokenizer = tokenizer
-        self._terms = {letters_of(term): term for term in reversed(terms) if _has_own_spelling(term)}  # by letters
+        # By their letters. They are reversed so that, of two with the same letters, the first is kept.
+        self._terms = {letters_of(term): term for term in reversed(terms) if _has_own_spelling(term)}
         self._most_wrong = 2 if len(terms) <= _LONG_LIST else 1  # letters of a name
         self._names = collections.defaultdict[str, dict[str, str]](dict)  # by first letter, and then in lower case
         for term in terms:
             for part in term.split():
-                if part.isalpha() and (part == term or part[0].isupper()):
+                if part.isalpha() and (part == term or part[0].isupper()):  # in a phrase, only capitalised words
                     self._names[part.lower()[0]].setdefault(part.lower(), part)
 
     def spelt_as_typed(self, words: Sequence[TimedWord]) -> list[TimedWord]:
@@ -60,7 +61,7 @@ class Respeller:
         if (
             not (names and written.isalpha() and written.istitle())
             or lower in names
-            or lower.removesuffix("s") in names
+            or lower.removesuffix("s") in names  # a plural is not a misspelling
         ):
             return word
         if is_common_word(self._tokenizer, written) or is_common_word(self._tokenizer, lower):
@@ -149,6 +150,7 @@ def _rewritten(words: Sequence[TimedWord], text: str) -> list[TimedWord]:
     for part in _PARTS.findall(text):
         pending += part
         letters += len(letters_of(part))
+        # The part ends where an old word does, and letters remain for the last new word, which is made after the loop.
         if letters in old_ends[first:-1] and letters < old_ends[-1]:
             stop = old_ends.index(letters, first) + 1
             written.append(_joined(words[first:stop], pending))

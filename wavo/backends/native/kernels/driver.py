@@ -49,7 +49,7 @@ class Driver(Routine):
             kernel, record, tasks = (stage[field] for field in range(len(STAGE_FIELDS)))
             counters = progress + (1 + phase * (threads + 1)) * LINE
             finished = Variable(0)
-            previous = Variable(-1)  # the last task that this thread did in the phase
+            previous = Variable(-1)  # this thread's last task in the phase, whose data a kernel may reuse
             began = _clock()
             for neighbour in loop(0, threads):
                 owner = (thread + neighbour) % threads  # this thread's own share comes first, then it steals
@@ -57,7 +57,7 @@ class Driver(Routine):
                 taken = counters + (1 + owner) * LINE
                 with repeat_while(lambda: (first + taken.latest(0) < stop) & is_running()):  # noqa: B023
                     task = first + taken.update(0, "add", 1)
-                    with when(task < stop):
+                    with when(task < stop):  # another thread may have taken the last one since the test above
                         is_last_step = call(kernel, record, task, previous, scratch).differs(0)
                         with when(is_last_step):  # a kernel has asked to end the run after this step
                             progress.update(0, "min", (phase // stage_count + 1) * stage_count)

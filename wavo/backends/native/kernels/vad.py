@@ -140,7 +140,8 @@ class Lstm(Kernel):
             for step in loop(0, 4 * size, panel):  # multiplies 1 row, the hidden state in `before`, by each panel
                 # Alternate rows go through the panels backwards, since those read last are still in the L1 cache.
                 column = select((row % 2).equals(0), step, 4 * size - panel - step)
-                call(product, panels + column * (2 * size), before, 1, recurrent + column)  # a row of the weight is F16
+                row_bytes = 2 * size  # of the weight, which is F16
+                call(product, panels + column * row_bytes, before, 1, recurrent + column)
             for at in loop(0, size, target().lanes):
                 i, f, g, o = (  # the input, forget, cell and output gates
                     source.vector(row * (4 * size) + gate * size + at) + recurrent.vector(gate * size + at)
