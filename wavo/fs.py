@@ -82,7 +82,7 @@ def replacing(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
         try:
             create(scratch, [], is_private=target.exists()).close()
             yield scratch
-            with scratch.open("r+b") as file:
+            with scratch.open("r+b") as file:  # Windows syncs only a file that is open for writing
                 os.fsync(file.fileno())
             copy_permissions(target, scratch)
             if overwrite:
@@ -238,4 +238,5 @@ def is_same_content(first: Path, second: Path) -> bool:
 
 
 def announce(path: Path, backup: Path) -> None:
+    # The backup is named in the way that `path` was given, unless that is a link: it lies beside the link's target.
     warn(f"{path}: what it held is kept as {backup if path.is_symlink() else path.with_name(backup.name)}")

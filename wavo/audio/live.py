@@ -21,7 +21,7 @@ BACKLOG_SECONDS = 5  # a reader with more audio than this waiting has fallen beh
 _POLL_SECONDS = 0.1
 _SLICES_PER_SECOND = 10  # a file's audio is queued in slices of a tenth of a second
 _SECONDS_AHEAD = 60  # the most audio that the queue holds; the reading thread waits while it is full
-_LONGEST_FILL_SECONDS = 10  # a gap up to this long is filled with silence; a longer one stays a gap
+_LONGEST_FILL_SECONDS = 10  # a gap up to this long is filled with silence; after a longer one, a new stream begins
 
 T = TypeVar("T")
 

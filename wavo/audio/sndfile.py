@@ -55,7 +55,8 @@ class SoundFile:
 
     def remarks_on_rest(self) -> Iterator[Item]:
         if self._part.has_data_at(self.bytes_used):
-            yield Remark(NoticeKind.UNREAD, "more data follows the end that its header states, and was not read", 0)
+            message = "more data follows the end that its header states, and was not read"
+            yield Remark(NoticeKind.UNREAD, message, seconds=0)
 
     def close(self) -> None:
         self._sound.close()
@@ -63,5 +64,5 @@ class SoundFile:
     def _read(self) -> Any:
         try:
             return self._sound.read(BLOCK_FRAMES, dtype="float32", always_2d=True)
-        except RuntimeError:
+        except RuntimeError:  # libsndfile can decode no further; `items` reports the rest as cut short
             return ()

@@ -13,7 +13,7 @@ from wavo.nn.decoder import Decoder
 from wavo.nn.layers import Layer, MixtureOfExperts, SelfAttention, rotary, sequence
 
 _GATE_LIMIT = 7.0  # an expert's values are clamped to this before its gate
-_MAX_EXPERTS = 1024
+_MAX_EXPERTS = 1024  # a generous round bound
 
 
 def load(file: ModelFile) -> Decoder:
@@ -83,6 +83,7 @@ def _yarn(loader: TextLoader) -> tuple[Rotary, float]:
     trained = file.integer("gpt-oss.rope.scaling.original_context_length")
     fast = file.number("gpt-oss.rope.scaling.yarn_beta_fast", 32)
     slow = file.number("gpt-oss.rope.scaling.yarn_beta_slow", 1)
+    # Generous round bounds, which keep the logarithms below finite, and the ramp's two ends apart and in order.
     if base < 2 or factor < 1 or not fast > 2 * slow > 1e-3:
         scaling = f"YaRN by a factor of {factor:g} on base {base:g}, from {fast:g} to {slow:g} turns"
         file.refuse(f"{scaling}, is not supported")

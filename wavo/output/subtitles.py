@@ -63,6 +63,7 @@ def _successor(waiting: list[Caption], index: int) -> int | None:
     """The index of the caption that replaces this one: the same speaker's next, or one that starts after it ends."""
     caption = waiting[index]
     for later in range(index + 1, len(waiting)):
+        # A cue lasts at least 1 ms, so another speaker who starts at the same moment never replaces it.
         if waiting[later].speaker == caption.speaker or waiting[later].start >= max(caption.end, caption.start + 1):
             return later
     return None
@@ -86,5 +87,6 @@ def _brief_cues(waiting: list[Caption], deadlines: list[float], earliest: int) -
 def _extended_for_reading(cue: Cue, deadline: float) -> Cue:
     """Returns the cue, extended until it can be read. A wide character says more than a letter, and counts as two."""
     text = " ".join(cue.lines)
+    # The length is the greater where there are combining marks, which have no width but must still be read.
     reading_ms = math.ceil(1000 * max(len(text), display_width(text)) / CHARACTERS_PER_SECOND)
     return replace(cue, end=max(cue.end, round(min(cue.start + min(reading_ms, LONGEST_MS), deadline))))

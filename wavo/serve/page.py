@@ -36,7 +36,7 @@ async def file(request: Request) -> Response:
 
 
 async def transcribe(service: Service, form: Form) -> Response:
-    file = form.file
+    file = form.file  # taken now, so that a missing file is refused before the response begins
     served = models.find(service.models, form.text("model"))
     keywords = served.keywords(form.keyterms)
 
@@ -74,6 +74,7 @@ async def _caption(socket: Socket) -> None:
     """Captions live audio. The page sends its settings, more audio after each reply, and a text message to end."""
     live = None
     try:
+        # `str` makes a binary message into text that is no JSON, so it is refused.
         settings = checked(json_object(str(await socket.receive())), _LiveSettings)
         served = models.find(socket.client.service.models, settings.model)
         decoder = Decoder(Encoding("PCM_16", settings.rate))

@@ -23,7 +23,7 @@ _SEGMENT_FIELDS = (
 
 
 async def answer(service: Service, form: Form, task: str = "transcribe") -> Response:
-    file = form.file
+    file = form.file  # taken now, so that a missing file is refused before the response begins
     languages = form.texts("language") + form.texts("languages")
     # OpenAI's API has no `translate` or `task` field, but other local servers do.
     asked_task = "translate" if _flag(form, "translate") else form.text("task")
@@ -73,6 +73,7 @@ def _response(
 
 def _languages_and_notices(transcript: wavo.Transcript) -> dict[str, Any]:
     notices = {"notices": list(map(asdict, transcript.notices))} if transcript.notices else {}
+    # These are the spoken languages. A translation's segments are all in English, so they are left out.
     others = [] if transcript.translated_from else [segment.language for segment in transcript.segments]
     codes = dict.fromkeys([transcript.translated_from or transcript.language, *others])  # the most spoken comes first
     return {"languages": [{"code": code} for code in codes], **notices}
@@ -80,6 +81,7 @@ def _languages_and_notices(transcript: wavo.Transcript) -> dict[str, Any]:
 
 def _verbose_fields(served: models.Served, transcript: wavo.Transcript, granularities: set[str]) -> dict[str, Any]:
     whole = transcript.to_dict()
+    # OpenAI gives a language's name. English is added since a model whose file states no language has no names.
     language = {"en": "english", **served.languages}.get(transcript.language, transcript.language)
     fields = {
         "task": "translate" if transcript.translated_from else "transcribe",

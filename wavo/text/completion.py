@@ -21,7 +21,7 @@ FinishReason = Literal["stop", "length"]
 class GenerationOptions:
     max_tokens: int | None = None
     temperature: float = 0.0
-    top_k: int = 0  # 0 for no limit
+    top_k: int = 0  # 0 for no limit; a caller's None is taken for 0
     top_p: float = 1.0
     seed: int | None = None
     stop: str | Sequence[str] = ()
@@ -81,6 +81,7 @@ class Completion:
             cached_tokens=state.reused,
             generated_tokens=len(self.tokens),
             prompt_tokens_per_second=_rate(state.prefilled, state.prefill_seconds),
+            # `steps` includes the end token, which takes as long as any. There is no rate until a token is given out.
             generated_tokens_per_second=_rate(state.steps if self.tokens else 0, state.decode_seconds),
         )
 

@@ -99,7 +99,10 @@ class Tokenizer:
         return tokens
 
     def encode_word(self, word: str, space: str = " ") -> list[int]:
-        """Returns the tokens of a word or phrase after a space, as plain text even if it spells a special token."""
+        """Returns the tokens of a word or phrase after a space, as plain text even if it spells a special token.
+
+        With `space=""` no space comes first, unless the vocabulary adds one to every text (`adds_space`).
+        """
         return list(self._merger.encode(word if self.adds_space else space + word).ids)
 
     def piece(self, token: int | None) -> str:

@@ -52,6 +52,7 @@ class ReferenceBackend(Backend):
 
     def reserve(self, cache: ops.Cache, slots: int, most: int = 0) -> None:
         old = self.caches.setdefault(cache, np.empty((0, cache.width), np.float32))
+        # A cache grows by at least a quarter, so that it is seldom copied. The hint `most` is not used.
         if slots > len(old):
             try:
                 self.caches[cache] = np.zeros((max(slots, len(old) * 5 // 4), cache.width), np.float32)

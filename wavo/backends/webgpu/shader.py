@@ -75,6 +75,7 @@ def dump(built: Shader, folder: Path) -> None:
 
 @functools.cache
 def version() -> str:
+    """A checksum of all the shaders' files, so that what is recorded of a GPU lapses when any of them changes."""
     files = sorted(Path(str(resources.files("wavo.shaders"))).rglob("*.wgsl"))
     return f"{zlib.crc32(b''.join(file.read_bytes() for file in files)):08x}"
 

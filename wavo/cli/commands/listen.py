@@ -45,10 +45,12 @@ def add_listen_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_listen(arguments: argparse.Namespace) -> None:
     if arguments.input == "-":
+        # Unbuffered: a thread still waiting on Python's own stdin would abort the interpreter at exit.
         audio = open(0, "rb", buffering=0, closefd=False)  # noqa: SIM115
         is_raw = True  # a WAV header on stdin is still recognised
     else:
         audio = arguments.input
+        # Raw PCM has no header to know it by, so a file is taken for it only if both --rate and its name say so.
         is_raw = arguments.rate is not None and Path(arguments.input or "").suffix.lower() in ("", ".raw", ".pcm")
     is_displayed = sys.stdout.isatty() and not arguments.json
     keywords = options.decoding_keywords(arguments)

@@ -67,7 +67,7 @@ class LiveDisplay:
     def _draw(self) -> None:
         columns, rows = shutil.get_terminal_size()
         meter = ("▮" * self._lit_cells + "▯" * (_METER_CELLS - self._lit_cells))[: max(columns - 1, 1)]
-        phrase = _wrapped(self._partial, columns)[-max(rows - 2, 1) :]  # as many last lines as fit the window
+        phrase = _wrapped(self._partial, columns)[-max(rows - 2, 1) :]  # its end; the meter has a row, and one is spare
         lines = [*(_DIM + line + _PLAIN for line in phrase), meter]
         cursor_up = f"\x1b[{len(phrase)}A" if phrase else ""
         print("\r" + _ERASE_BELOW + "\r\n".join(lines) + "\r" + cursor_up, end="", flush=True)

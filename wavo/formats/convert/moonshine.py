@@ -127,6 +127,7 @@ def _streaming_keys(config: ModelFile) -> dict[str, Any]:
     milliseconds = config.number("encoder_config.frame_ms", 5.0)
     return keys | {
         "encoder.frame_ms": milliseconds,
+        # The cap is a generous round bound, which keeps an absurd length within the file's 32-bit integer.
         "encoder.frame_len": round(16 * min(milliseconds, 1000)),  # in samples, 16 to a millisecond
         "encoder.sliding_windows": windows,
         "pad_head_dim_to_multiple_of": 0,

@@ -29,6 +29,7 @@ def write_gguf(model: ModelFile, path: Path, type_name: str | None, overwrite: b
         for name, tensor in model.tensors.items():
             size = math.prod(tensor.shape) // types[name].block_values * types[name].block_bytes
             kind = gguf.GGMLQuantizationType(types[name].ggml_id)
+            # `raw_dtype` is the type that is stored. float32 only tells gguf that the shape counts values, not bytes.
             writer.add_tensor_info(encodable(name), tensor.shape, np.dtype(np.float32), size, raw_dtype=kind)
         try:
             writer.write_header_to_file()
@@ -36,6 +37,7 @@ def write_gguf(model: ModelFile, path: Path, type_name: str | None, overwrite: b
             writer.write_ti_data_to_file()
             for name, tensor in model.tensors.items():
                 values = tensor.floats()
+                # NaN fails this test too. Q8_0 is held to float16's range as well, since its scales are float16.
                 if not np.abs(values).max() < (np.inf if types[name] == F32 else np.finfo(np.float16).max):
                     model.refuse(f"tensor {name:.80} holds values that are not finite in {types[name].name}")
                 writer.write_tensor_data(gguf.quants.quantize(values, gguf.GGMLQuantizationType(types[name].ggml_id)))

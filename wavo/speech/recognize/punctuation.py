@@ -33,12 +33,13 @@ def with_any_mark(recognizer: Recognizer, attempt: Attempt, hypothesis: Hypothes
     for score in _MARK_BONUSES:
         (again,) = yield from decode([attempt._replace(bonus=_bonus(recognizer, score))])
         if _has_mark(again) and not again.truncated and len(again.words) >= _LEAST_KEPT * len(hypothesis.words):
-            return again  # the VAD has accepted this speech already
+            return again  # it needs no `checked_against_vad`, as the same speech was accepted in `hypothesis`
     return hypothesis
 
 
 def with_runs_broken(recognizer: Recognizer, spoken: str, hypothesis: Hypothesis) -> Steps[Hypothesis]:
     """Reads each long run of words with no mark again by itself. Only its punctuation and capitals are taken over."""
+    # Unlike `with_any_mark`, this skips translations. A run is cut out by word times, and theirs are only rough.
     if spoken != ENGLISH or hypothesis.truncated:
         return hypothesis
     chunk = hypothesis.chunk
@@ -62,6 +63,7 @@ def _styled_as(words: list[TimedWord], others: list[TimedWord]) -> list[TimedWor
     styled = list(words)
     for first, other, count in difflib.SequenceMatcher(None, *letters, autojunk=False).get_matching_blocks():
         for index, like in enumerate(others[other : other + count], first):
+            # The last of the others is never copied, wherever it matches: its mark may be due only to the cut.
             if 0 < index < len(words) - 1 and like is not others[-1]:
                 styled[index] = replace(words[index], text=like.text)
     return styled

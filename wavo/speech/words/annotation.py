@@ -1,4 +1,4 @@
-"""Gives stitched words their speaker. No segment then mixes two speakers, or two languages."""
+"""Gives stitched words their speaker. `segments.py` then begins a new segment wherever the speaker changes."""
 
 from collections.abc import Sequence
 from dataclasses import replace

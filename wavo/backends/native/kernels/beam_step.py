@@ -124,6 +124,7 @@ class _Search:
         for beam in self.each_beam():
             chosen = extensions.get(beam, "growing")
             node = self._node(beam, self._step)
+            # This step's keys and values were stored by the parent, in its own slot.
             lineage.set(node, "slot", self._node(extensions.get(chosen, "parent"), self._step))
             lineage.set(node, "score", select(beam < self._grown, extensions.get(chosen, "score"), DEAD))
             lineage.set(node, "best_mean", self._best_mean)
@@ -136,6 +137,7 @@ class _Search:
             table.advance(self._first + beam)
 
     def skip_step(self) -> None:
+        """Marks the search as over for the run's later steps. Its rows count this step, but keep their positions."""
         for beam in self.each_beam():
             self._table.set(self._first + beam, "token", NOT_SAMPLED)
             self._table.set(self._first + beam, "step", self._run_step + 1)
@@ -153,7 +155,7 @@ class _Search:
             for rank in loop(0, select(score > DEAD, self._setting("candidates"), 0)):  # none for a dead beam
                 token, logprob = (source.get(row * self._kernel.candidates + rank, f) for f in ("token", "logprob"))
                 gain = constant(0.0)
-                state = self._table.get(row, "fallback_state")  # the next state, if there is no logit bias
+                state = self._table.get(row, "fallback_state")  # the next state, unless the token has an edge
                 refund = constant(0.0)
                 if edges:
                     gain, state = edges.follow(self._table.get(row, "state"), state, token)
@@ -243,6 +245,7 @@ class _Search:
                 copies = 1 + repeated // size
                 enough = minimum(maximum(usual * size, least), most)  # tokens: `usual` copies' worth, within bounds
                 is_loop = (copies >= least_copies) & (copies * size >= enough)
+                # The loop over sizes has no `break`, so `kept` is tested again: the shortest block wins.
                 with when(is_loop & kept.equals(count)):
                     ending.set(search.LOOP)
                     kept.set(count - (copies - 1) * size)  # one copy of the block stays

@@ -71,8 +71,10 @@ class Product(Routine):
                 at = row * target().panel + vector * target().lanes
                 products = part.to("float")
                 total = totals.vector(at)
+                # Inputs are integers when the layout is `in_pairs`. They were rounded under a scale for each group.
                 if self.inputs.is_integer:
                     products *= self._input(scales, "float", row)
+                # The inputs' sum is over the whole group, and so is every span that has a minimum.
                 if span.minimum is not None:
                     total = multiply_add(-span.minimum, self._input(input_sums, "float", row), total)
                 totals[at] = total + products if span.scale is None else multiply_add(products, span.scale, total)
