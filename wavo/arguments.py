@@ -12,7 +12,7 @@ _TIME = re.compile(r"\d+(:[0-5]?\d){0,2}(\.\d*)?|\.\d+")  # S, M:S or H:M:S, wit
 
 def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        number = value if isinstance(value, int) else float(value)
+        number = value if isinstance(value, int) else float(value)  # a huge int would not fit a float
         if number % 1 == 0 and number >= low and (high is None or number <= high):
             return int(number)
     span = f"of {low} or more" if high is None else f"from {low} to {high}"
@@ -20,6 +20,7 @@ def whole_number(name: str, value: object, low: int, high: int | None = None) ->
 
 
 def real_number(name: str, value: object, low: float, high: float) -> float:
+    # `not value <= high` refuses NaN too, which `value > high` would let through.
     if not isinstance(value, numbers.Real) or isinstance(value, bool) or value < low or not value <= high:
         raise UsageError(f"{name} must be a number from {low:g} to {high:g}, not {value!r:.40}")
     return float(value)

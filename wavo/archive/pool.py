@@ -100,7 +100,7 @@ class WorkerPool:
                 process.begin(self._load, self._orders, tasks)
             except BrokenProcessPool:  # it died while it was idle
                 self._remove(process)
-                self._suspects += tasks
+                self._suspects += tasks  # only to queue them again: no death is held against them
             except OSError as error:
                 raise _cannot_start(error) from error
 

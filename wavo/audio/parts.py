@@ -60,7 +60,7 @@ class Part:
             self._stop -= _ID3V1_BYTES  # FFmpeg 7 takes an ID3v1 tag for part of the last frame, and loses both
         self._next_signature = next((known for known in _SIGNATURES if known.match(self.head)), None)
         # A container may embed other formats, so only its own signature ends it. Any ends FLAC, or frames such as MP3.
-        if self.header_size or has_frame_sync(self.head.lstrip(b"\0")):
+        if self.header_size or has_frame_sync(self.head.lstrip(b"\0")):  # zeros may come before the first frame
             self._next_signature = _SIGNATURE_OR_TAG
         later_page = self.head.startswith(b"OggS") and _LATER_OGG_PAGE.search(self.head)
         # The search for the next file skips this one's own signatures, of which Ogg has one for each track.
@@ -124,6 +124,7 @@ class Part:
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         position = offset + {io.SEEK_SET: self._start, io.SEEK_CUR: self._position, io.SEEK_END: self._stop}[whence]
+        # The upper limit is a round bound, safely within the 64-bit offsets that files and C callers take.
         if not self._start <= position < 1 << 62:  # a damaged file points anywhere, and C callers expect -1
             return -1
         self._position = position
@@ -142,6 +143,7 @@ class Part:
         """The size of FLAC's metadata. It may embed the source file's header, which must not start a new part."""
         size = 4  # of "fLaC"; each block after it begins with a byte of flags and three bytes of size
         is_last = False
+        # Four zeros are no real block's header, so a zeroed region ends the walk.
         while not is_last and len(block := self.bytes_at(size, 4)) == 4 and any(block):
             size = size + 4 + int.from_bytes(block[1:], "big")
             is_last = block[0] >= 0x80

@@ -80,7 +80,7 @@ def _parse_command(name: str, words: list[str]) -> argparse.Namespace:
     # The intermixed parser lets options come between files, but it loses a `--`.
     parse_known = parser.parse_known_args if literals else parser.parse_known_intermixed_args
     arguments, unknown = parse_known(options + literals)
-    # argparse mistakes an unknown option for a file if its value has a space in it.
+    # argparse mistakes an unknown option for a file if its value has a space in it. After `--`, it is a file.
     unknown += [file for file in getattr(arguments, "files", []) if re.match(r"--[\w-]+=", file) and file in options]
     if unknown:
         _refuse_whisper_options(unknown)

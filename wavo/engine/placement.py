@@ -54,6 +54,8 @@ class Placement:
         """Under "auto", answers a device fault with a smaller batch or the CPU. Returns whether to simply retry."""
         if not (self._is_automatic and isinstance(error, DeviceError)):
             return False
+        # Out of memory, several requests get a smaller batch, and a lone one is left to `for_second_try`. With none,
+        # the model itself does not fit, so it moves to the CPU below.
         if isinstance(error, DeviceMemoryError) and requests:  # `requests` is how many were running
             return requests > 1 and self._shrink(error)
         if self.backend is self._cpu:

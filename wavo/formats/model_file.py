@@ -52,7 +52,7 @@ class StoredTensor:
         return Weight(self.type, self.data.reshape(self.shape[0] if len(self.shape) > 1 else 1, -1))
 
     def floats(self) -> Floats:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):  # a damaged file's values may decode to NaN, of which NumPy would warn
             return self.weight().floats().reshape(self.shape)
 
 
@@ -109,7 +109,7 @@ class ModelFile:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._value(key, (int, float), "a number", default)
-        if not 0 <= value < 1e30:
+        if not 0 <= value < 1e30:  # a generous round bound, within float32's range; NaN fails too
             self.refuse(f"{key} is {value}, which is negative or not finite")
         return float(value)
 
@@ -161,6 +161,7 @@ class ModelFile:
         if name not in self.tensors:
             self.refuse(f"tensor {name} is missing")
         tensor = self.tensors[name]
+        # A single number is accepted with any number of dimensions.
         if tensor.shape != shape and not math.prod(shape) == math.prod(tensor.shape) == 1:
             self.refuse(f"tensor {name} has shape {list(tensor.shape)}, not {list(shape)}")
         return replace(tensor, shape=shape)

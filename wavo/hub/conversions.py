@@ -52,6 +52,7 @@ def path_for(label: str, variant: str | None) -> Path:
 
 
 def label_of(folder: Path) -> str:
+    # A file's name has a limited length, so the folder's is cut to a round 60 characters. The hash keeps it distinct.
     return _plain(f"{folder.resolve().name[:60]}-{zlib.crc32(bytes(folder.resolve())):08x}")
 
 
@@ -93,6 +94,7 @@ def migrated(path: Path, name: str, folder: Path | None) -> ModelFile:
     from wavo.formats.convert.writer import write_gguf
 
     language = language_of(source, folder or next(iter(hf_cache.snapshots(source)), None))
+    # The file is read whole, and not mapped, since it is about to be replaced.
     file = labelled(parse_gguf(path.read_bytes(), name), language or "en")
     with contextlib.suppress(OutputError):  # a read-only cache is corrected at each load instead
         write_gguf(file, path, file.main_type)

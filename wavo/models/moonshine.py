@@ -183,8 +183,9 @@ class MoonshineModel:
         # The vocabulary is English: other languages take many short or single-byte tokens.
         self._tokens_per_second = 6.5 if self.languages == ("en",) else 13.0
 
+        # The floors of 2.0 and 0.2 s are round numbers that keep chunks above zero for a file with very few positions.
         decoder_seconds = max(decoder.max_positions // self._tokens_per_second, 2.0)  # of speech whose tokens fit
-        max_padding = 2 * _PADDING * (self.retries + 1)
+        max_padding = 2 * _PADDING * (self.retries + 1)  # for both ends; a bound, a little over what `_padding` gives
         encoder_seconds = max((encoder.max_samples - max_padding) / SAMPLE_RATE, 0.2)  # that fit when padded
         self.longest_chunk = min(_LONGEST_CHUNK, decoder_seconds, encoder_seconds)
 

@@ -62,6 +62,7 @@ class Guard:
         offers = [token.strip()] if scheme.lower() == "bearer" else []
         protocols = connection.scope.get("subprotocols", ())
         offers += [unquote(name.removeprefix(_KEY_PROTOCOL)) for name in protocols if name.startswith(_KEY_PROTOCOL)]
+        # A request gets one try: the header's key if it has one, or else that of its first such subprotocol.
         if not (offers and hmac.compare_digest(_digest(offers[0]), _digest(self._access.api_key))):
             message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
             raise RefusalError(401, message, code="invalid_api_key")

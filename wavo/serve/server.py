@@ -48,7 +48,7 @@ class _WatchedConnection(H11Protocol):
         state = (self.cycle, unsent) if unsent or is_idle else None  # None if there is nothing to watch for
         if state and state == previous_state:
             self.transport.abort()
-        elif unsent or not self.transport.is_closing():
+        elif unsent or not self.transport.is_closing():  # closing waits for unsent bytes, so it can hang too
             self._next_check: asyncio.TimerHandle = self.loop.call_later(self.timeout_keep_alive, self._check, state)
 
 

@@ -33,11 +33,12 @@ class Checkpoint:
         self._unsaved_seconds = 0.0
         self._can_save = True
         with contextlib.suppress(OSError):
+            # The file is ASCII, but Latin-1 decodes any byte, so damage spoils only its own line.
             entries = (line.partition(" ") for line in self._path.read_text("latin-1").split("\n"))
             self._saved = {key: value for key, _, value in entries}
 
     def recall(self, chunk: Chunk) -> list[Hypothesis] | None:
-        if self._saved:
+        if self._saved:  # with nothing saved, skip the key's checksum of the samples
             with contextlib.suppress(KeyError, TypeError, ValueError):
                 return [_from_json(chunk, **fields) for fields in json.loads(self._saved[self._key(chunk)])]
         return None

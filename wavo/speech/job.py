@@ -182,6 +182,7 @@ class Job:
             while recording.pending and (hypotheses := recording.pending[0].poll()) is not None:
                 self._take_first(recording, hypotheses)
                 yield from self._ready_segments(recording)
+            # Even with no chunk finished, cutting may have passed more silence, which frees split channels' segments.
             yield from self._ready_segments(recording)
             if recording.pending or not recording.is_cut:
                 self._report_progress(recording)

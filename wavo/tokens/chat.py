@@ -102,7 +102,7 @@ class ChatTemplate:
 def _hidden(message: Mapping[str, str], hide: Mapping[int, str]) -> dict[str, str]:
     role = message["role"]
     return {
-        "role": role if role.isalpha() else role.translate(hide),  # a plain role, such as "user", stays as it is
+        "role": role if role.isalpha() else role.translate(hide),  # templates compare it with words like "user"
         "content": message["content"].translate(hide),
     }
 

@@ -218,6 +218,7 @@ def _chain(op: ops.Chain, machine: Machine) -> Stage:
         "cache_slots": Slots(op.store.cache) if op.store else None,
         "out": op.out,
     }
+    # A chain with no matrix is costed as one read of each input value.
     row_work = op.in_width * (linear.columns if linear else _READ_COST)  # multiply-adds for each row
     max_rows = inputs.block_rows(machine.target)
     split = _splitter(machine.target.tile_rows, machine.threads, max_rows, len(panels), row_work)
@@ -232,6 +233,7 @@ def _experts(op: ops.Experts, machine: Machine) -> Stage:
     inputs = _inputs(op.in_width, weights)
     kernel = Experts(inputs, experts, op.chosen, op.source.width == op.in_width, op.width, gate, op.limit)
     prepare = Prepare(inputs, op.in_width, op.in_width, taps=None, epsilon=None, centred=False, has_norm_bias=False)
+    # One row gives work to only `chosen` experts, whose tasks must fill the threads. A task has at least a panel.
     parts = min(-(-_TASKS_PER_THREAD * machine.threads // op.chosen), op.width // machine.target.panel)
     arguments: dict[str, Argument] = {
         "parts": parts,  # tasks for each expert, which share out its panels
@@ -291,9 +293,8 @@ def _splitter(*sizes: int) -> Callable[[int], Split]:
 
 def _split(tile_rows: int, threads: int, max_rows: int, panels: int, row_work: int, count: int) -> Split:
     """Splits `count` rows into blocks of whole tiles, and shares the panels out among each block's tasks."""
-    blocks = -(-count // max_rows)
+    blocks = -(-count // max_rows)  # `max_rows` is whole tiles, so rounding up below leaves no block empty
     block_rows = -(-count // (blocks * tile_rows)) * tile_rows
-    blocks = -(-count // block_rows)
     work = row_work * max(count, _READ_COST)  # with few rows, reading the weights takes longer than multiplying
     wanted = max(_TASKS_PER_THREAD * threads, work // _MAX_TASK_WORK)  # tasks in all
     block_tasks = max(min(-(-wanted // blocks), panels), 1)

@@ -44,6 +44,7 @@ class WebGpuBackend(Backend):
         self.name = str(adapter)
         self.device = Device(adapter, portable)
         self.largest_buffer = self.device.largest_buffer
+        # Larger batches make larger tensors, so they also need a device that allows large buffers.
         is_large = adapter.kind == "discrete" and self.largest_buffer >= 512 << 20
         self.budget = LARGE_BUDGET if is_large else _BUDGET
         self.interrupt = Interrupt()
@@ -92,6 +93,7 @@ class WebGpuProgram(Program):
         while True:  # `admit` may change the tuning, and the new stages must then be admitted too
             if self._tuning is not self._backend.tuning:
                 self._stage()
+            # The -1 makes rows that were never admitted fail the test, even if their table is empty.
             if all(len(table) <= self._admitted.get(rows, -1) for rows, table in tables.items()):
                 return self._staged.submit(tables, inputs, steps)
             counts = {rows: max(len(table), self._admitted.get(rows, 0)) for rows, table in tables.items()}

@@ -118,6 +118,7 @@ class DriverProcess:
         _log.debug("the GPU's process ended with status %d: %s", status, printed[-2000:])
         # wgpu is in Rust. Of a panic's report, take the line after "Caused by:", or failing that the panic's message.
         if panic := re.search(r"Caused by:\s+(.+)|panicked at .*\s+(.+)(?![\s\S]*Caused by:)", printed):
+            # wgpu says "Parent device is lost", in which "parent" would mean nothing to a user.
             return (panic[1] or panic[2]).replace("Parent device", "the device")
         if status < 0:
             return f"the driver's process was ended by a signal ({signal.strsignal(-status)})"

@@ -56,7 +56,8 @@ def parse_safetensors(data: Buffer, name: str) -> dict[str, StoredTensor]:
     if base > len(data):
         raise ModelError(f"{name}: the file is truncated, or is not safetensors")
     tensors = {}
-    for key, entry in parse_json(data[8 : min(base, MAX_JSON_BYTES + 9)], name).items():
+    header = data[8 : min(base, 8 + MAX_JSON_BYTES + 1)]  # a byte over the limit is enough for `parse_json` to refuse
+    for key, entry in parse_json(header, name).items():
         match entry:
             case {"dtype": str(kind), "shape": list(shape), "data_offsets": [int(start), int(stop)]}:
                 if kind not in _TYPES:

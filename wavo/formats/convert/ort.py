@@ -87,4 +87,5 @@ class _Reader(GraphReader):
         is_shape = len(shape) <= MAX_DIMENSIONS and all(0 <= size <= len(self.data) for size in shape)
         if not is_shape or math.prod(shape) * dtype.itemsize != len(span):
             self.refuse("a tensor's shape does not fit its bytes")
+        # An empty tensor is left flat, since its other dimensions may multiply to more than NumPy allows.
         return np.frombuffer(self.data, dtype, math.prod(shape), span.start).reshape(shape if span else 0)

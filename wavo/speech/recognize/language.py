@@ -21,14 +21,16 @@ class LanguageId:
         self._recognizer = recognizer
         self._choice = choice = recognizer.decoding.languages
         self.can_switch = not choice.only and bool(recognizer.model.detector or recognizer.multilingual)
-        is_open = self.can_switch and not recognizer.multilingual
-        is_unknown = is_open or not choice.codes
+        # `multilingual` is a second model, to which an English one hands other speech. Such a pair begins in English.
+        detects_by_itself = self.can_switch and not recognizer.multilingual
+        is_unknown = detects_by_itself or not choice.codes
         self.first_choice = UNDETERMINED if is_unknown else choice.only or ENGLISH  # before any speech is heard
         self.language = self.first_choice  # of the latest final words
         self._outcomes: dict[str | None, Outcome] = {}  # of the latest chunk of each speaker
         self._seconds = collections.defaultdict[str, float](float)  # of each spoken language
         self._others: dict[tuple[str, str], Span] = {}  # by the language that was heard, and the one it was read as
         self._mismatch = LanguageMismatch(self.first_choice)
+        # Whether doubtful speech may have gone unchecked by a second model. Only then is a mismatch worth a notice.
         self._is_unconfirmed = not recognizer.multilingual
 
     @property
@@ -77,6 +79,7 @@ class LanguageId:
 
     def _next_outcome(self, chunk: Chunk) -> Outcome:
         latest = self._outcomes.get(chunk.speaker) or Outcome(self.first_choice)
+        # A stream plans a chunk again as it grows. The new outcome then replaces the latest, and does not follow it.
         before = latest.before if latest.offset == chunk.offset else latest
         latest.before = None  # or the chain would keep every outcome alive
         self._outcomes[chunk.speaker] = Outcome(offset=chunk.offset, before=before)

@@ -50,6 +50,7 @@ def utterances_of(chunk: Chunk) -> list[Utterance]:
     utterances = []
     for first, stop in itertools.pairwise(sorted(edges + cuts)):
         spoken = (first + np.flatnonzero(is_speech[first:stop])).tolist() or [first, stop]
+        # The speech keeps a margin at each end, as long as the shortest pause.
         speech = chunk.part(max(spoken[0] - _LEAST_PAUSE, first), min(spoken[-1] + _LEAST_PAUSE, stop))
         utterances.append(Utterance(first, stop, replace(speech, overlap=0)))
     return utterances
@@ -90,7 +91,7 @@ def stretches_of(
     """
     own_stop = len(chunk.voice) - chunk.overlap
     languages = dict.fromkeys(filter(None, [before, *(likeliest(each, choice) for each in odds)]))
-    if len(languages) > 1:
+    if len(languages) > 1:  # an undetermined `before` stays a choice only if no utterance suggests a language
         languages.pop(UNDETERMINED, None)
     paths: dict[str, tuple[float, list[str]]] = {before: (0.0, [])}  # by its last language: the best score, and path
     spoken_until = chunk.start

@@ -38,12 +38,14 @@ def stitch(old: Sequence[TimedWord], new: Sequence[TimedWord], start: float, end
         return [*old[:old_index], _merged(old[old_index], new[new_index]), *new[new_index + 1 :]]
     handover = min(max(centre, new[0].start), old[-1].end)  # the centre, unless only one chunk has words there
     kept = [word for word in old if _middle(word) < handover]
+    # The new words take over where the kept ones end, if that is before the handover, so that none between is lost.
     return [*kept, *(word for word in new if not kept or _middle(word) >= min(handover, kept[-1].end))]
 
 
 def _merged(old: TimedWord, new: TimedWord) -> TimedWord:
     """The word with its case from the old chunk, which has what precedes it, and its punctuation from the new."""
     closing = new.text[len(_CLOSING.sub("", new.text, count=1)) :]
+    # It starts as in the old chunk and ends as in the new. Their times may differ, so the start is capped at the end.
     return replace(new, text=_CLOSING.sub("", old.text, count=1) + closing, start=min(old.start, new.end))
 
 

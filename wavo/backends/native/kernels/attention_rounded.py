@@ -35,6 +35,7 @@ from wavo.graph.ops import Heads
 TILES = 4  # tiles in a task; each has `Target.panel` queries
 # A dot product must fit 32 bits. These two limits share the bits so that both operands have about the same error.
 _CACHE_CODE = 2**14 - 1  # the largest magnitude of a rounded key or value
+# 2**14 × 2**17 is the whole range. The 2**9 is room for rounding, which may add a half to each code of a sum.
 _CODE_SUM = 2**17 - 2**9  # the largest sum of the magnitudes of a rounded query, or of a chunk's softmax weights
 
 
@@ -199,6 +200,7 @@ class _Tile:
 
 def _quantisation_step(summed: Value, largest: Value) -> Value:
     """The finest step at which the codes fit, given the sum and the largest of the magnitudes. NaN if the sum is."""
+    # One code is left spare, so that float error cannot round the largest number up beyond 16 bits.
     return maximum(summed * (1 / _CODE_SUM), largest * (1 / (LARGEST_CODE - 1)))
 
 

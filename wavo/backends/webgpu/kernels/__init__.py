@@ -100,6 +100,7 @@ def _group_norm(op: ops.GroupNorm, chains: Chains) -> list[Launch]:
     rows = Launch("group_norm", sizes, {"source": op.source, "out": by_row}, op.out.rows)
     sequences = Launch("group_norm", {"SEQUENCES": True}, {"source": by_row, "out": by_sequence}, op.sequences)
     apply = replace(rows, constants=sizes | {"APPLY": True}, buffers={"source": op.source, "out": op.out, **to_apply})
+    # `lanes` threads share each sum. A sequence's is over all of its rows, so it gets more than a row's.
     return [chains.by_rows(rows, ROW_LANES), chains.by_rows(sequences, lanes=64), chains.by_rows(apply, ROW_LANES)]
 
 

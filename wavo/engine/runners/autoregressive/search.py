@@ -23,6 +23,7 @@ def submit(decoder: DecoderState, batch: Batch, steps: int) -> Run:
     firsts = np.cumsum(beams) - beams  # each search's first row
     places = [(each.slots.start, each.audio_slots.start, each.frames) for each in batch.values()]
     start, audio_start, frames = np.repeat(places, beams, axis=0).T
+    # The prompt's last token is not among the shared: each beam takes it as the input of its first step.
     lengths = [(len(state.request.prompt) - 1, state.steps, state.request.max_tokens) for state in batch]
     shared, step, max_tokens = np.repeat(lengths, beams, axis=0).T  # a search's beams share the prompt's slots
     beam = np.arange(sum(beams)) - np.repeat(firsts, beams)
@@ -70,6 +71,7 @@ def _latest(request: Request, sequence: Sequence) -> NDArray[np.void]:
 
 
 def _search_record(request: Request, vocabulary_size: int) -> tuple[object, ...]:  # the fields of a SEARCH
+    # One more than the beams, so that enough go on even if one of the candidates is an end token.
     candidates = min(max(request.beams + 1, _LEAST_CANDIDATES), vocabulary_size)
     padding = [-1] * (search.MAX_BONUS_TOKENS - len(request.bonus.tokens))  # -1 matches no token
     bonus = request.bonus.score, (*request.bonus.tokens, *padding)
