@@ -38,7 +38,7 @@ _CODES = {name: code for code, name in NAMES.items()} | {  # with other names, a
     "panjabi": "pa", "pes": "fa", "português": "pt", "pushto": "ps", "sinhalese": "si", "swh": "sw", "valencian": "ca",
     "zsm": "ms",
 }  # fmt: skip
-_CHINESE_SCRIPTS = {  # OpenCC's conversion for each subtag; a script's comes before a region's
+_CHINESE_SCRIPTS = {  # OpenCC's conversion for each subtag; a tag's first one counts, so zh-Hant-TW is s2t
     "hans": "t2s", "hant": "s2t", "cn": "t2s", "sg": "t2s", "tw": "s2tw", "hk": "s2hk", "mo": "s2hk",
 }  # fmt: skip
 _LONGEST_TAG = 64  # characters; a longer one is not worth parsing

@@ -28,7 +28,7 @@ _ENCODINGS = {  # from a header's format tag and bytes per sample, to libsndfile
 _ARRAY_TYPES = {"PCM_16": "<i2", "PCM_64": "<i8"}  # libsndfile is slow at 16 bits, and lacks 64
 _LOUDSPEAKERS = ("FL", "FR", "FC", "LFE", "BL", "BR", "FLC", "FRC", "BC", "SL", "SR")  # by bit of the channel mask
 _EXTENSIBLE = 0xFFFE  # a format tag which says that a channel mask and the real tag come later
-_MAX_HEADER_BYTES = 64 << 20
+_MAX_HEADER_BYTES, _MAX_HEADER_CHUNKS = 64 << 20, 1000  # generous round bounds on what comes before the samples
 _READ_BYTES = 1 << 18
 _ENDLESS_BYTES = 1 << 62  # more than any file holds
 _NEXT_FILE = re.compile(rb"RIFF.{4}WAVE", re.DOTALL)
@@ -98,13 +98,13 @@ def read_header(pipe: Pipe, name: str) -> Pcm | None:
     chunks = dict[bytes, bytes]()
     pcm = None
     is_wav = header.startswith((b"RIFF", b"RF64")) and header[8:] == b"WAVE"
-    while is_wav and len(chunks) < 1000:
+    while is_wav and len(chunks) < _MAX_HEADER_CHUNKS:
         entry = pipe.read(8)
         header += entry
         kind, size = struct.unpack("<4sI", entry.ljust(8, b"\0"))
         if kind == b"data":
             pcm = _format(chunks, size, name)
-        is_padding = size == 0 and kind[0] == 0  # zeros, where a chunk should begin
+        is_padding = size == 0 and kind[0] == 0  # zeros or the file's end, where a chunk should begin
         if kind == b"data" or is_padding or len(header) + size > _MAX_HEADER_BYTES:
             break
         chunks[kind] = pipe.read(size + size % 2)  # a chunk of odd size is followed by a byte of padding
@@ -161,6 +161,7 @@ class Samples:
             data_bytes = self._skip_to_next_data(padding=data_bytes % 2)
         zeros = self._skip_zeros()
         head = self._pipe.peek(HEAD_BYTES)
+        # A tail shorter than `HEAD_BYTES` is too little to count as audio.
         if len(head) == HEAD_BYTES and not has_signature(head):  # more follows, and it is not another file
             yield Remark(NoticeKind.REPAIRED, "there is more audio than its header says, and all of it was read")
             for zeros_left in range(zeros, 0, -_READ_BYTES):  # the skipped zeros were silence after all
@@ -194,7 +195,7 @@ class Samples:
             found = _CHUNK.match(head, padding) or _CHUNK.match(head)  # some writers leave out the padding
             size = int.from_bytes(found[2], "little") if found else 0
             if head[padding:].startswith(b"TAG") or head.startswith(b"TAG"):
-                self._pipe.read(_ID3V1_BYTES)
+                self._pipe.read(_ID3V1_BYTES)  # after padding, this leaves the tag's last byte to pass for the padding
             elif found and found[1] == b"data" and size:
                 self._pipe.read(found.end())
                 return size

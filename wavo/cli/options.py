@@ -46,6 +46,7 @@ def add_speech_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(initial_prompt=None)  # `wants_whisper` reads it, but `bench` has no --initial-prompt
     add_device_arguments(parser)
     group = parser.add_argument_group("for scripts written for openai-whisper")
+    # `parsing.py` takes any True or False off the command line before argparse sees it.
     group.add_argument("--fp16", action="store_true", help="has no effect, with True or False or alone")
 
 
@@ -63,6 +64,7 @@ def wants_whisper(arguments: argparse.Namespace) -> bool:
 def log_level(arguments: argparse.Namespace) -> int:
     if arguments.verbose:
         return logging.DEBUG
+    # "auto-gpu" is the form of "auto" that waits for the GPU to open, which `wavo serve` uses.
     return logging.INFO if arguments.device in ("auto", "auto-gpu") else logging.WARNING  # INFO names the chosen device
 
 
@@ -99,6 +101,7 @@ def decoding_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
     items = [item for given in arguments.keyterms for item in re.split("[,;\n]", given)]
     for path in arguments.keyterms_file:
         lines = [line for line in _read_keyterm_lines(path) if line.strip()]
+        # It takes two separators to suggest a list, since a single term may have one, as in "Acme, Inc."
         is_list_on_one_line = len(lines) == 1 and len(re.findall("[,;\t]", lines[0].strip(",; "))) > 1
         if not lines or is_list_on_one_line:
             found = "is read as one key term" if lines else "has no key terms"

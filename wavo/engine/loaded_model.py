@@ -29,7 +29,7 @@ class LoadedModel:
         except BaseException:
             placement.close()
             raise
-        if self._scheduler.placement.backend.is_fallback:
+        if placement.backend.is_fallback:
             _log.info("running on the CPU, in NumPy, which is slow; `wavo doctor` says why")
         elif placement.may_move:
             _log.info("running on the CPU, until a GPU is worth opening")

@@ -78,6 +78,7 @@ def parse_weights(data: Buffer, name: str) -> tuple[_Config, dict[str, StoredTen
     for (tensor, shape), (offset, count, is_quantised) in zip(layout, places, strict=True):
         if is_quantised:  # groups run across rows and have float32 scales, so no GGML type holds them exactly
             values = np.frombuffer(data, np.int8, count, offset).reshape(-1, group)
+            # A damaged file's scales may overflow or not be finite, and NumPy is not to warn of that.
             with np.errstate(all="ignore"):
                 values = values * np.frombuffer(data, "<f4", count // group, offset + count)[:, None]
             tensors[f"{tensor}.weight"] = StoredTensor.from_floats(values.reshape(shape))

@@ -341,7 +341,8 @@ class Experts(_Op):
     scores: Tensor  # the router's logits: a column for each expert
     chosen: int
     linear: Linear  # each of its weights holds all the experts' rows, one expert after another
-    limit: float = 0.0  # with a gate, the first output is clamped to ±limit, and the second to at most limit
+    # With a gate, the first output is clamped to ±limit, and the second to at most limit. 0 does not turn that off.
+    limit: float = 0.0  # unused without a gate
 
     @property
     def width(self) -> int:

@@ -135,6 +135,7 @@ class DecoderState:
 
     @cached_property
     def _prefill(self) -> Program:
+        # Queries are kept because `align` also times those tokens of a prompt that are spoken in the audio.
         return self.backend.compile(self._record(self._bulk, keeps_queries=True).tape, outputs=[])
 
     @cached_property

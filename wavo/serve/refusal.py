@@ -49,7 +49,7 @@ def checked(values: dict[str, Any], shape: type[T]) -> T:
     """A client's JSON as a msgspec structure. A value that does not fit is refused, with its place."""
     try:
         return msgspec.convert(values, shape)
-    except (msgspec.ValidationError, UnicodeError) as error:
+    except (msgspec.ValidationError, UnicodeError) as error:  # the latter for a lone surrogate, which JSON allows
         fault, _, place = str(error).removesuffix("`").rpartition(" - at `$.")  # msgspec says: FAULT - at `$.PLACE`
         message = f"{place}: {fault:.100}" if fault else f"{error!s:.100}"  # msgspec may quote a long value
         raise RefusalError(400, message, param=place if fault else None) from None

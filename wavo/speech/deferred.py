@@ -1,4 +1,4 @@
-"""A model that is loaded only when it is first needed."""
+"""A model that is loaded only when it is first needed: the multilingual one behind an English model."""
 
 import logging
 import threading

@@ -20,8 +20,10 @@ def byte_level_merger(file: ModelFile, vocabulary: dict[str, int], rule: str) ->
         steps.append(pre_tokenizers.Split(Regex(pattern), "isolated"))
     elif rule == "smollm":
         steps.append(pre_tokenizers.Digits(individual_digits=True))
+    # Without a pattern, `use_regex` splits by GPT-2's, which the library has built in.
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern))
 
+    # The tokenizers that have a pattern, Llama 3's and GPT-4o's, also take a word whole if the vocabulary has it.
     merger = Merger(models.BPE(vocabulary, _stored_merges(file, vocabulary), ignore_merges=bool(pattern)))
     merger.pre_tokenizer = pre_tokenizers.Sequence(steps)
     return merger

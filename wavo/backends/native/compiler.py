@@ -25,7 +25,7 @@ _addresses: dict[tuple[Routine, Target], int] = {}  # code is small, and stays f
 def host_targets() -> list[Target]:
     """The targets that this processor can run, best first."""
     triple = llvm.get_process_triple()
-    is_x86 = triple.startswith("x86_64")
+    is_x86 = triple.startswith("x86_64")  # only x86 targets depend on features, and LLVM may fail to list others'
     features = {name for name, is_present in llvm.get_host_cpu_features().items() if is_present} if is_x86 else set()
     return targets.supported(triple, llvm.get_host_cpu_name(), features)
 

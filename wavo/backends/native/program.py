@@ -63,6 +63,7 @@ class _Arguments:
         """Writes the arguments that depend on the numbers of rows, and returns each stage's number of tasks."""
         splits = {(rows, split): split(counts[rows]) if counts[rows] else Split(0) for rows, split in set(self._cuts)}
         for (cut, name), indices in self._counted.items():
+            # A stage with no rows has no tasks and its split no arguments, so their words are 0.
             self._words[indices] = counts[cut[0]] if name == "count" else splits[cut].arguments.get(name, 0)
         return [splits[cut].tasks for cut in self._cuts]
 
@@ -138,6 +139,7 @@ class NativeProgram(Program):
         for rows, copy in self._tables.items():
             words = np.ascontiguousarray(tables[rows]).view(np.int32)  # copying field by field is slow
             copy.view(np.int32)[: len(words)] = words
+        # Later runs may skip this method only if the tables cannot change, and the check depends on nothing else.
         if not (self._bounds.reads_inputs or any(tables[rows].flags.writeable for rows in self._tables)):
             self._frozen = {rows: tables[rows] for rows in self._tables}
 

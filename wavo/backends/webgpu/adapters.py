@@ -9,7 +9,7 @@ from wavo.backends.webgpu.process import DriverProcess
 _KINDS = {"DiscreteGPU": "discrete", "IntegratedGPU": "integrated", "Unknown": "other", "CPU": "software"}
 # Vulkan goes before DX12, whose compiler in the wgpu wheel is slow and lacks f16 and subgroups.
 _APIS = ["Metal", "Vulkan", "D3D12", "OpenGL"]
-_SOFTWARE_NAMES = ("llvmpipe", "softpipe", "swiftshader", "basic render")
+_SOFTWARE_NAMES = ("llvmpipe", "softpipe", "swiftshader", "basic render")  # software, whatever type they report
 
 
 @dataclass(frozen=True)

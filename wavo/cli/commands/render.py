@@ -24,6 +24,7 @@ def _render(index: int, name: str, destination: Destination) -> bool:
     except wavo.WavoError as error:
         console.say(f"wavo: error: {error}")
         return False
+    # For a file, `destination` says so as it writes.
     if transcript.partial and destination.is_stdout:
         console.say(f"wavo: note: {'stdin' if name == '-' else name}: the transcript is unfinished")
     for number, segment in enumerate(transcript.segments):

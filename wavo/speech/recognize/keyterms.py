@@ -40,6 +40,7 @@ def _forms(tokenizer: Tokenizer, term: str) -> set[str]:
     if term != whole and len(letters) < _LEAST_LETTERS:
         return set()
     lower = term.lower()
+    # With a capital it may be a name, so it is left out only if its letters spell a common word, as in "We're".
     if _MARK_AFTER_PREFIX.fullmatch(term) and (term == lower or is_common_word(tokenizer, letters)):
         return set()
     if term != lower and is_everyday_word(tokenizer, lower):
@@ -54,7 +55,7 @@ def _spellings(tokenizer: Tokenizer, form: str, follows_space: bool) -> Iterator
     if not follows_space and not tokenizer.adds_space:
         yield tokenizer.encode_word(form, space="")
     elif not follows_space and len(tokens) > 1 and tokenizer.bytes_of(tokens[0]) == b" ":
-        yield tokens[1:]
+        yield tokens[1:]  # this tokenizer always adds the space, which can be dropped only as a token of its own
 
 
 def _trie(spellings: Iterable[Sequence[int]], first_boost: float, boost: float) -> Edges:

@@ -23,10 +23,10 @@ _LEAST_QUIET_SPEECH = vad_frames(0.25)  # VAD frames of quiet speech in a gap th
 _LEAST_LOUD_SPEECH = vad_frames(1.0)  # the same for other speech; less is a hesitation, or a word whose time is wrong
 _LEAST_PHRASE = vad_frames(0.15)  # the same for a phrase that stands apart, such as "Hello?"
 _APART = vad_frames(0.4)  # VAD frames of pause between such a phrase and any word
-_LEAST_UNTRANSLATED = vad_frames(2.5)  # the same in a translation, whose words keep only loosely to the sounds
+_LEAST_UNTRANSLATED = vad_frames(2.5)  # VAD frames worth decoding in a translation, whose word times are only loose
 _LEAST_LOGPROB = -1.0  # the mean for each token, above which found words are credible
 _STRAY_LEAD = 1.0  # seconds; a word that starts this long before the next may be misplaced
-_MOST_STRAYS = 2  # words at the start of a sentence that may be
+_MOST_STRAYS = 2  # words at the start of a sentence that may be misplaced
 _WORD_SECONDS, _LETTER_SECONDS = 0.4, 0.1  # the most that a word takes to say, and that each letter adds
 _STRAY_SECONDS = 0.1  # the length that such a word is given, just before the next
 
@@ -56,9 +56,10 @@ def _is_stray(chunk: Chunk, words: Sequence[TimedWord], index: int, longest: flo
     def is_quiet(each: TimedWord) -> bool:
         return level_of(chunk.decibels[_vad_frame(chunk, each.start) : _vad_frame(chunk, each.end) + 1]) < quiet
 
-    if mark_strength(word.text):
+    if mark_strength(word.text):  # it ends a clause or a sentence, so it belongs with the words before it
         return False
-    if is_quiet(word) and not is_quiet(following) and not (index and is_quiet(words[index - 1])):
+    is_lone_quiet_word = is_quiet(word) and not is_quiet(following) and not (index and is_quiet(words[index - 1]))
+    if is_lone_quiet_word:
         between = chunk.part(_vad_frame(chunk, word.start), _vad_frame(chunk, following.start))
         return bool((voice_in(between.samples) > PROBABLE).sum() >= CLEAR_SPEECH)
     before = words[max(index - _MOST_STRAYS, 0) : index]
@@ -78,9 +79,10 @@ def find_skipped_speech(hypothesis: Hypothesis, is_translated: bool) -> Iterator
     """Yields the speech in the gaps between words. VAD runs afresh on each gap, so louder speech cannot mask it."""
     chunk = hypothesis.chunk
     words = hypothesis.words
-    if not words and (chunk.voice.any() or chunk.is_silent):  # the VAD has judged it, and it has had its retries
+    # A chunk with no words is searched only if the VAD did not run, which leaves `voice` all zeros, and it has sound.
+    if not words and (chunk.voice.any() or chunk.is_silent):  # one that the VAD judged has had its retries
         return
-    decibels = chunk.decibels
+    decibels = chunk.decibels  # of whole VAD frames only, so it may be one shorter than `chunk.voice`
     times = np.array([(word.start, word.end, *word.attended) for word in words]).reshape(-1, 4)
     bounds = np.maximum(np.round((times - chunk.start) * SAMPLE_RATE / VAD_FRAME), 0).astype(int).tolist()
     is_attended, is_spoken = np.zeros((2, len(chunk.voice)), bool)  # by VAD frame: in a word's attention; in a word
@@ -108,7 +110,8 @@ def find_skipped_speech(hypothesis: Hypothesis, is_translated: bool) -> Iterator
             sound = gap.part(max(start - _MARGIN, 0), end + _MARGIN)
             quieter = words_level - sound.level()
             is_quiet = quieter > _QUIETER_DECIBELS
-            if quieter > _FAINTEST_DECIBELS or (is_quiet and chunk.speaker):  # if split, it is another channel's voice
+            # A chunk has a speaker if the channels are split, and then quiet speech is another channel's voice.
+            if quieter > _FAINTEST_DECIBELS or (is_quiet and chunk.speaker):
                 continue
             voice = gap.voice[start:end]
             unattended = voice[~is_attended[first + start : first + end]]

@@ -42,7 +42,7 @@ def of_words(words: Sequence[TimedWord]) -> Segment:
         truncated=any(timed.precedes_loss for timed in words),
         words=public,
         speaker=words[0].speaker,
-        no_speech_prob=min(timed.no_speech_probability for timed in words),
+        no_speech_prob=min(timed.no_speech_probability for timed in words),  # it has speech if any word has
         language=words[0].language,
     )
 

@@ -30,6 +30,7 @@ class Warp(Kernel):
                 entry.set(select(enters, frame, entry))
                 total.set(select(enters, above[frame], total) + weights[frame])
                 totals[frame] = total
+                # The integer's bits are stored unconverted among the floats, and `bits_as` reads them back below.
                 totals[self.width + frame] = entry.to("i32")
 
         stop = Variable(frames)  # each token ends where the next begins

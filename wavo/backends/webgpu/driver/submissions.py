@@ -16,6 +16,7 @@ from wavo.backends.webgpu.driver import native
 from wavo.errors import DeviceError
 
 _RECEIPT_BYTES = 8  # at the front of a staging buffer, before the results
+# Receipts are used in turn. There is no 0, which a new staging buffer holds already; 4096 is a generous round count.
 _SERIALS = array.array("Q", range(1, 4097))  # uploaded once, so that no submission has to write its receipt
 _LARGEST_SPARE = 1 << 20  # bytes; a larger staging buffer is not kept for another submission
 _STAGING = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST

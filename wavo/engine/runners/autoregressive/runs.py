@@ -72,6 +72,7 @@ def _useful_steps(batch: Batch) -> int:
     room, wanted = [], []
     for state, sequence in batch.items():
         request = state.request
+        # A step fills the slot of the token that it reads, so the last token sampled needs none: hence the + 1.
         room.append(min(len(sequence.slots), request.context) - len(sequence.tokens) + 1)
         wanted.append(min(request.max_tokens, state.tokens_read + request.most_unread) - len(state.tokens))
     return min(*room, max(wanted))
@@ -93,7 +94,7 @@ def _accept(
     for token, logprob in zip(tokens.tolist(), logprobs.tolist(), strict=True):
         if token == NOT_FINITE:
             return False
-        state.steps = len(state.tokens) + 1
+        state.steps = len(state.tokens) + 1  # this step counts even if it gave an end token, which is not kept
         ending = END_TOKEN
         kept = len(state.tokens)
         if token not in end_tokens:

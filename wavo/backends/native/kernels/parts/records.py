@@ -24,6 +24,7 @@ class Records(Array):
 
     def set(self, index: Index, field: str, value: Operand) -> None:
         value = value if isinstance(value, Value) else constant(value)
+        # A store converts nothing, so a float keeps its bits, which `get` reads as a float again.
         self[self._offset(index, field)] = value if value.type.is_float else value.to("i32")
 
     def _offset(self, index: Index, field: str) -> Index:
