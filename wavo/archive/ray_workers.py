@@ -74,7 +74,8 @@ def _adapter(gpu: str, device: str) -> int:
     indexes = sizing.gpus_for(device)
     if not indexes:
         raise DeviceError("Ray sees a GPU there, but `wavo devices` does not; install its driver, or use --device cpu")
-    return indexes[int(gpu) % len(indexes) if gpu.isdecimal() else 0]  # Ray's id may not be a number
+    # Ray numbers GPUs in its own way: its id may lie beyond this list, or not be a number at all.
+    return indexes[int(gpu) % len(indexes) if gpu.isdecimal() else 0]
 
 
 def _node() -> str:

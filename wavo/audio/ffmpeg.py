@@ -29,7 +29,7 @@ def is_decodable(head: bytes) -> bool:
     """Whether the first bytes of a stream hold at least three packets that decode. Raw samples do not."""
     try:
         with av.open(io.BytesIO(head), "r", container_options={"protocol_whitelist": "none"}) as container:
-            if container.format.name not in (*BARE_FRAMES, "mpegts"):
+            if container.format.name not in (*BARE_FRAMES, "mpegts"):  # those that can be read from any point
                 return False
             return sum(map(_decodes, container.demux(audio=0))) >= 3
     except (av.FFmpegError, ValueError, IndexError):
@@ -77,6 +77,7 @@ class Container:
         self._frames = _FrameBuffer(is_lossy=not self._stream.codec_context.codec.lossless)
         self._remarks = list(tracks.remarks_on(audio, number, was_asked_for=bool(track), languages=languages))
         self._format = self._container.format.name.partition(",")[0]  # the first of its names, as in "mov,mp4,m4a"
+        # A later part follows straight on from the one before, so the time before its first packet is no gap.
         is_from_zero = is_first and self._format in _CLOCK_FROM_ZERO
         self._origin = 0.0 if is_from_zero else (self._container.start_time or 0) / av.time_base
         self._clock = self._origin  # where the decoded audio ends, in seconds by the file's timestamps
@@ -104,7 +105,7 @@ class Container:
     def items(self) -> Iterator[Item]:
         yield from self._remarks
         try:
-            for packet in self._container.demux():
+            for packet in self._container.demux():  # of every stream, as `Losses` needs them all
                 if lost := self._losses.before(packet, self._clock - self._origin):
                     yield from self._after_buffered_audio(lost)
                 if packet.stream_index == self._stream.index:
@@ -157,7 +158,8 @@ class Container:
         is_late_start = not self._has_decoded_audio and time - (self._first_packet_time or 0) < _PRIMING_SECONDS
         is_drift = gap < _DRIFT_SECONDS and self._clock - self._last_gap_time >= 1
         self._clock = time
-        self._last_gap_time = time if self._has_decoded_audio else self._last_gap_time
+        if self._has_decoded_audio:  # a gap before the first audio must not make drift just after it seem damage
+            self._last_gap_time = time
         if is_late_start or is_drift or self._losses.is_edit(gap):
             return [Gap(gap)]
         return [Remark(NoticeKind.DAMAGED, "audio is missing, or its clock jumps", gap), Gap(gap)]

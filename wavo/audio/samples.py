@@ -18,6 +18,7 @@ NO_SAMPLES = np.zeros(0, np.float32)
 
 _SLAB_SAMPLES = 4 << 20  # a slab is one large array, of which `room_for` gives out slices
 _MIN_SLAB_ALLOCATION = 200_000  # samples; a shorter slice is not worth keeping a whole slab alive for
+_MAX_SLAB_ALLOCATION = _SLAB_SAMPLES // 4  # so a slab's end that is too short to use is less than a quarter of it
 
 _slab_lock = threading.Lock()
 _free_slab = NO_SAMPLES  # the unused end of the latest slab
@@ -80,7 +81,7 @@ def room_for(count: int) -> Floats:
     Minutes of audio wait for the model at once. With 4 KB pages, page faults would take longer than the copying.
     """
     global _free_slab
-    if not _MIN_SLAB_ALLOCATION <= count <= _SLAB_SAMPLES // 4:
+    if not _MIN_SLAB_ALLOCATION <= count <= _MAX_SLAB_ALLOCATION:
         return np.zeros(count, np.float32)
     with _slab_lock:
         if count > len(_free_slab):

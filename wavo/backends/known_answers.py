@@ -214,13 +214,14 @@ def beam_search(case: Case, count: int, each: int, is_biased: bool) -> None:
 
 
 def _edges_per_state(tokens: int) -> int:
+    """Also the row table's `state` for the second state, since a state goes by the index of its first edge."""
     return -(-tokens // 3)
 
 
 def _edges(case: Case, tokens: int) -> ops.Tensor:
     """Returns an input that holds a logit bias of three states, each with edges for a third of the tokens."""
     edges = made_up.edges(case.random, states=3, each=_edges_per_state(tokens), tokens=tokens)
-    return case.records(case.rows(table(3), dense=False), edges)
+    return case.records(case.rows(table(3), dense=False), edges)  # a row for each state
 
 
 def warp(case: Case, lengths: list[int], frames: list[int]) -> None:

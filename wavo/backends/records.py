@@ -24,7 +24,7 @@ class Records:
         return value if isinstance(value, kind) else None
 
     def set(self, key: str, value: object) -> None:
-        self._entries |= self._read() | {key: value}
+        self._entries |= self._read() | {key: value}  # read again, to keep what other processes have saved since
         self._write()
 
     def passes(self, key: str, check: Callable[[], list[str]]) -> bool:

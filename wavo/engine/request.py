@@ -30,7 +30,7 @@ class Bonus(NamedTuple):
 class Request:
     # The scheduler reads only these two, and `size` and `most_unread`.
     is_live: bool = False  # goes before all requests that are not live
-    backlog: int = 0  # the total `size` of the caller's earlier requests that still wait; it queues so much later
+    backlog: int = 0  # the total `size` of the caller's earlier requests that still wait; added to its `place`
 
     audio: Floats | None = None  # at least one encoder frame
     padding: int = 0  # zeros after the audio, which the encoder sees, but on which no token's frames can lie

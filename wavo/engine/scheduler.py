@@ -58,7 +58,7 @@ class Scheduler:
 
     @property
     def has_live_work(self) -> bool:
-        return any(state.request.is_live for state in (*self._arrivals.copy(), *self._accepted()))
+        return any(state.request.is_live for state in self._submitted())
 
     def submit(self, request: Request, wakeups: Wakeups) -> RequestState:
         """Queues a request. Callers take turns by the size of their requests, so a short clip overtakes long files."""
@@ -123,7 +123,7 @@ class Scheduler:
     def cancel_all(self) -> None:
         """Cancels all requests, and waits for the thread to leave the device."""
         if self._process == os.getpid():
-            for state in (*self._arrivals, *self._accepted()):
+            for state in self._submitted():
                 self.cancel(state)
             self._thread.wait_until_idle(_EXIT_SECONDS)
 
@@ -157,7 +157,7 @@ class Scheduler:
                 runner.drop(state)
             self._admit(runner, is_live=True)
             self._admit(runner, is_live=False)
-            if runner.running and not self.streams:
+            if runner.running and not self.streams:  # tuning holds up all work, which a stream cannot wait for
                 self.placement.backend.tune_if_due()
             return self._take_turn(runner)
         except RunInterrupted:
@@ -172,7 +172,7 @@ class Scheduler:
             if not runner.has_room(state):
                 break
             self._waiting.remove(state)
-            if not is_live:
+            if not is_live:  # live requests go out of turn, so their places do not show how far the queue has come
                 self._place_reached = max(self._place_reached, state.place)
             runner.admit(state)
 
@@ -237,6 +237,9 @@ class Scheduler:
     def _interrupt(self) -> None:
         for backend in self.placement.backends:
             backend.interrupt.set()
+
+    def _submitted(self) -> list[RequestState]:
+        return [*self._arrivals.copy(), *self._accepted()]  # a copy, since other threads change the deque
 
     def _accepted(self) -> list[RequestState]:
         return [*self._waiting, *(self._runner.running if self._runner else ()), *self._quarantine.states]

@@ -47,7 +47,8 @@ class LoopRule(NamedTuple):
 
 class StopRules(NamedTuple):
     each_token: LoopRule = LoopRule()  # applied after every token
-    last_token: LoopRule = LoopRule()  # applied too at `max_tokens`; it may be stricter, as that answer failed anyway
+    # Applied too at `max_tokens`. It may take fewer copies for a loop, since that answer has failed anyway.
+    last_token: LoopRule = LoopRule()
 
     def ending(self, tokens: Sequence[int], max_tokens: int) -> tuple[int, int]:
         """Returns why these tokens end a hypothesis (or NO_ENDING), and how many of them to keep."""

@@ -70,6 +70,7 @@ def remove_file(repository: str, filename: str) -> None:
             _check_writable(folder / "blobs")
         for path in links:
             path.unlink()
+        # A blob stays while any snapshot links to it, even one of another repository.
         if unused := blobs - _blobs(_root().glob("*/snapshots/**/*")):
             _delete(blobs=unused)
 

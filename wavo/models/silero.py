@@ -67,7 +67,7 @@ class Silero:
 
 def probabilities_of(logits: Floats) -> Floats:
     """Returns each VAD frame's speech probability: the sigmoid of its logit."""
-    probabilities: Floats = 0.5 + 0.5 * np.tanh(0.5 * logits[:, 0])
+    probabilities: Floats = 0.5 + 0.5 * np.tanh(0.5 * logits[:, 0])  # unlike exp, tanh cannot overflow
     return probabilities
 
 
@@ -79,7 +79,7 @@ def _tables(vad_frames: int) -> list[Table]:
         usual = _tables(_USUAL_VAD_FRAMES)[1:]
         return [state, *(rows[: len(rows) * vad_frames // _USUAL_VAD_FRAMES] for rows in usual)]
     hops, stft_frames, halved, single = ([length] * vad_frames for length in (_HOPS, _STFT_FRAMES, 2, 1))
-    stft = strided(stft_frames, hops, stride=1)
+    stft = strided(stft_frames, hops, stride=1)  # `Spectrum` reads the windows end to end, and counts in hops
     conv0 = strided(stft_frames, stft_frames, stride=1, padding=1)
     conv1 = strided(halved, stft_frames, stride=2, padding=1)
     conv2 = strided(single, halved, stride=2)

@@ -149,7 +149,7 @@ class Sampler:
         inputs = {self._draws: _draws(samplings, histories)} if variant.is_sampled else {}
 
         def sampled(pairs: Floats) -> Sampled:  # a row has a token and its log-probability for each step
-            tokens, logprobs = pairs[:, 0 : 2 * steps : 2], pairs[:, 1::2]
+            tokens, logprobs = pairs[:, 0 : 2 * steps : 2], pairs[:, 1 : 2 * steps : 2]
             done = int(np.count_nonzero((tokens != NOT_SAMPLED).any(axis=0)))  # the steps that ran
             return tokens[:, :done].astype(np.int32), logprobs[:, :done]
 
@@ -228,7 +228,7 @@ def _draws(samplings: Sequence[SamplingParams], histories: Histories) -> Floats:
             draws[row] = (
                 max(sampling.temperature, _LEAST_TEMPERATURE),
                 min(sampling.top_k, 1 << 30),  # more than any vocabulary
-                sampling.top_p * _ALMOST_ONE if sampling.top_p < 1 else 1,  # a sum of exactly top_p is enough
+                sampling.top_p * _ALMOST_ONE if sampling.top_p < 1 else 1,  # lest rounding leave an exact sum short
                 np.minimum(random.random(MAX_STEPS), _ALMOST_ONE),
             )
     return draws.view(np.float32).reshape(len(samplings), -1)

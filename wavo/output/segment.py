@@ -85,6 +85,7 @@ def _new_words(segment: Segment) -> list[Word]:
     ]
     matcher = difflib.SequenceMatcher(None, [_bare(word.word) for word in old], list(map(_bare, texts)), autojunk=False)
     unchanged = [word for first, _, count in matcher.get_matching_blocks() for word in old[first : first + count]]
+    # Whether the segment was retimed is judged by the words that remain, if any: deleted ones may well lie outside it.
     if _any_outside(unchanged or old, segment):
         old = _fitted(old, segment)
 
@@ -102,7 +103,7 @@ def _new_words(segment: Segment) -> list[Word]:
             start, end = (pause_start, pause_end) if len(now) > len(was) else (was[0].start, was[-1].end)
             if len("".join(now)) > max(_LETTERS_PER_LINE, _MOST_LETTERS_PER_SECOND * (end - start)):
                 return spread(texts, segment.start, segment.end)  # otherwise their cues would flash by unread
-            words += spread(now, min(start, end), end)
+            words += spread(now, min(start, end), end)  # a pause ends before it starts if its neighbours overlap
     return words
 
 

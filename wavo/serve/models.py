@@ -99,6 +99,7 @@ class Served:
 
     def _known(self, languages: Sequence[str]) -> list[str]:
         """Those that the model knows, as they were given: a region such as Taiwan's may choose a script."""
+        # A tag such as "de-CH,xx" has a known code, but `transcribe` would split it at the comma into two languages.
         return [tag for tag in dict.fromkeys(languages) if "," not in tag and wavo.language_code(tag) in self.languages]
 
     def _unavailable(self) -> RefusalError:
@@ -152,8 +153,8 @@ def _warm_up(model: wavo.Transcriber) -> None:
     with sample.open("rb") as file:
         speech, rate = soundfile.read(file, dtype="float32", frames=16000)  # one second
     if isinstance(model, wavo.Moonshine) and len(model.languages) > 1:
-        with contextlib.suppress(wavo.ModelError):  # it has been logged, and no client will try again
-            model.transcribe(speech, sample_rate=rate, language="auto")  # fetches and loads the model for those
+        with contextlib.suppress(wavo.ModelError):  # it has been logged, and the load is never tried again
+            model.transcribe(speech, sample_rate=rate, language="auto")  # loads the Whisper for other languages
     for keyterms in ([], ["wavo"]):
         model.transcribe(speech, sample_rate=rate, keyterms=keyterms)
         stream = model.stream(sample_rate=24000, keyterms=keyterms)  # the Realtime API's rate, so it is resampled

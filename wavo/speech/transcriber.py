@@ -343,6 +343,7 @@ class Transcriber(LoadedModel):
                 transcript = Transcript(
                     segments=segments,
                     duration=result.duration,
+                    # Left undetermined, it becomes the language in which the segments last longest.
                     language=UNDETERMINED if segments else result.language,
                     notices=result.notices,
                     source=result.source,

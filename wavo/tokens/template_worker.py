@@ -57,7 +57,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def compiled(self, template: str) -> Template:
         """Compiles a template, with the stand-ins revealed on each side of every comparison."""
         tree = self.parse(template)
-        sides: list[Any] = list(tree.find_all((nodes.Compare, nodes.Operand)))
+        sides: list[Any] = list(tree.find_all((nodes.Compare, nodes.Operand)))  # the left sides, and the right
         for side in sides:
             side.expr = nodes.Filter(side.expr, "revealed", [], [], None, None, lineno=side.lineno, environment=self)
         return self.from_string(tree)

@@ -46,6 +46,7 @@ class Rehearsal:
                 slots = int(self.tables[op.out.rows]["audio_end" if is_audio else "end"].max())
                 self.slots[cache] = max(self.slots.get(cache, 0), in_whole_blocks(slots))
             if isinstance(op, ops.GroupNorm | ops.DynamicRange | ops.Warp):
+                # Only Warp reads `audio_end`. Its source has a column for each frame, which limits their number.
                 self.tables[op.sequences] = spans(lengths, audio_end=min(frames, op.source.width))
             if isinstance(op, ops.BeamStep):
                 self.tables[op.out.rows] = made_up.beam_rows(count, is_under_way=True)
@@ -126,7 +127,8 @@ def _error(rehearsal: Rehearsal, stage: Stage, random: np.random.Generator) -> f
     for op in stage.ops:
         inputs |= _special_inputs(op, len(rehearsal.tables[op.out.rows]), random)
 
-    makers = {op.out: op for op in stage.ops if op.out.width and op.out not in read}  # the stage's outputs
+    # The stage's outputs, with the op that makes each. An op that only stores to a cache has an `out` of no width.
+    makers = {op.out: op for op in stage.ops if op.out.width and op.out not in read}
     stored = [cache for op in stage.ops for cache in ops.caches(op.writes)]
     rehearsal.fill(caches)
     outputs = rehearsal.program([stage], list(makers)).run(rehearsal.tables, inputs)

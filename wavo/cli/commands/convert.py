@@ -40,6 +40,7 @@ def run_convert(arguments: argparse.Namespace) -> None:
     model = read_source(folder, source, arguments.language)
     build = (models.SPEECH | models.TEXT)[model.architecture]
     build(model)  # only to raise now if wavo could not run the result
+    # A GGUF file in the folder is not read, so --overwrite may replace it, as it may any earlier output.
     inputs = (path for path in folder.rglob("*") if path.suffix != ".gguf")
     overwrite = arguments.overwrite and not is_among(arguments.output, inputs)  # an input always gets a backup
     write_gguf(model, arguments.output, arguments.type, overwrite)

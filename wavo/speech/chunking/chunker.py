@@ -161,7 +161,9 @@ class Chunker:
         rules = self._rules
         speech = self._first_speech()
         if not speech:
-            lookback = max(rules.gap_after_short, rules.lead + rules.least_speech - 1)  # may yet begin a chunk
+            # Keeps what may yet begin a chunk: a sound that later speech could join, or the lead and the first VAD
+            # frames of speech that is still too short to count.
+            lookback = max(rules.gap_after_short, rules.lead + rules.least_speech - 1)
             if len(self._held.voice) > lookback:
                 self._held = self._held.part(len(self._held.voice) - lookback)
             return None
@@ -175,9 +177,10 @@ class Chunker:
     def _cut(self, audio: Chunk, length: int) -> Chunk:
         """The first chunk of speech that is too long for one."""
         rules = self._rules
-        latest = max(min(self._longest, length - rules.rest), self._longest // 2 + 1)  # the latest allowed cut
+        # The latest allowed cut. It comes earlier to leave `rest` after it, but stays past half of the longest chunk.
+        latest = max(min(self._longest, length - rules.rest), self._longest // 2 + 1)
         cut = audio.quietest(int(latest * rules.earliest_cut), latest)
-        most = min(rules.overlap, cut // 4)  # the longest overlap
+        most = min(rules.overlap, cut // 4)  # the longest overlap; most of a short chunk is still decoded only once
         overlap = cut - audio.quietest(cut - most, cut - most // 2) if most else 0
         return replace(audio.part(0, cut), overlap=overlap)
 

@@ -72,7 +72,8 @@ def _retry_if_failed(recognizer: Recognizer, attempt: Attempt, first: Hypothesis
         halves = [Attempt(half, attempt.language, attempt.retry + 1, is_prompted=False) for half in chunk.halves()]
         parts = yield from _decode_and_retry(recognizer, halves)
         return parts if any(part.tokens for part in parts) else [hypothesis]
-    if not hypothesis.tokens and (chunk.has_certain_speech or not first.tokens):  # else the VAD has refused its words
+    # Words are forced if the model gave none. If it gave some that the check refused, only for certain speech.
+    if not hypothesis.tokens and (chunk.has_certain_speech or not first.tokens):
         return [(yield from _forced(recognizer, attempt)) or hypothesis]
     hypothesis = yield from punctuation.with_any_mark(recognizer, attempt, hypothesis)
     return [(yield from punctuation.with_runs_broken(recognizer, attempt.language, hypothesis))]
@@ -87,7 +88,8 @@ def _forced(recognizer: Recognizer, attempt: Attempt) -> Steps[Hypothesis | None
     voiced = np.flatnonzero(chunk.voice > POSSIBLE).tolist()
     if not voiced:
         return None
-    cropped = chunk.part(max(voiced[0] - _TIGHT_MARGIN, 0), None if chunk.overlap else voiced[-1] + _TIGHT_MARGIN)
+    stop = None if chunk.overlap else voiced[-1] + _TIGHT_MARGIN  # a part that stopped early would lose the overlap
+    cropped = chunk.part(max(voiced[0] - _TIGHT_MARGIN, 0), stop)
     unpadded = recognizer.model.retries  # Moonshine's last retry has no padding
     attempt = Attempt(cropped, attempt.language, retry=unpadded, is_prompted=False, min_tokens=1)
     (guess,) = yield from decode([attempt])

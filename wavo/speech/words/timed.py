@@ -134,7 +134,7 @@ def _pauses(chunk: Chunk) -> NDArray[np.bool_]:
         part = ticks[first : first + _TICKS_AT_ONCE].reshape(-1)
         steps = np.empty_like(part)
         np.subtract(part[1:], part[:-1], out=steps[1:])
-        by_tick = steps.reshape(-1, size)[:, 1:]
+        by_tick = steps.reshape(-1, size)[:, 1:]  # drops each tick's step from the one before, and the unset steps[0]
         power[first : first + _TICKS_AT_ONCE] = np.vecdot(by_tick, by_tick)
     decibels = 10 * np.log10(power + 1e-20)
     pauses = np.zeros(len(ticks), bool)
@@ -143,7 +143,8 @@ def _pauses(chunk: Chunk) -> NDArray[np.bool_]:
         floor = max(floor, loud - 45)  # at most 45 dB down, lest digital silence set it
         smoothed = np.convolve(with_edges(decibels, 1), np.ones(3) / 3, "valid")
         is_quiet = smoothed < floor + 0.4 * (loud - floor)  # in the lowest 40% of the range
-        if chunk.voice.any():  # the VAD tells a loud breath from a word, about one VAD frame late
+        if chunk.voice.any():  # the VAD has run
+            # It tells a loud breath from a word, but about one VAD frame late, hence the + 1.
             voice = np.interp(np.arange(len(ticks)) * size / VAD_FRAME + 1, np.arange(len(chunk.voice)), chunk.voice)
             is_quiet |= (voice < PROBABLE) & (decibels < loud - 10)  # a breath: no voice, and 10 dB below the vowels
             is_quiet[: max(int((voice > POSSIBLE).argmax()) - _DETECTOR_DELAY_TICKS, 0)] = True  # before speech

@@ -55,6 +55,7 @@ def _sequences(table: Table, heads: Heads, first: Value, stop: Value) -> Iterato
     with repeat_while(lambda: start < stop):
         sequence = table.get(start, column)
         end = Variable(start + 1)
+        # `&` evaluates both its sides, so `minimum` keeps the read within the rows.
         with repeat_while(lambda: (end < stop) & table.get(minimum(end, stop - 1), column).equals(sequence)):
             end += 1
         yield start, end - start
@@ -167,7 +168,7 @@ class AttentionTile(Kernel):
                 sums.set_line(dimension, total)  # zeros
             for key in loop(low, high, CHUNK):
                 length = minimum(high - key, CHUNK)
-                before = Variable(highest)
+                before = Variable(highest)  # a copy, since `score` raises `highest`
                 queries.score(keys, key, length, scores, highest)
                 rescale.set_line(0, exp(before - highest))
                 total.set(total * rescale.line(0))

@@ -69,7 +69,8 @@ class Prepare(Routine):
                 floats = x  # the source is rounded where it lies, without a copy
             elif not self.taps:
                 copy(x, floats, width)
-            clear(floats + width, inputs.width - width)  # never the source: integer rows need no padding
+            # Pads to whole groups. Integer rows are whole groups already, so this never writes to the source.
+            clear(floats + width, inputs.width - width)
             if inputs.is_integer or inputs.has_sums:
                 for group in loop(0, inputs.width // GROUP):
                     self._finish_group(floats + group * GROUP, row, group)

@@ -39,7 +39,10 @@ class Chains:
         return [self._product(self.with_matrix(op, shard), shard) for shard in self.shards_of(op.linear)]
 
     def summarised(self, op: ops.Chain, shard: Shard, summaries: ops.Tensor) -> Alternatives:
-        """Returns the launches of an LM head that writes one quad, about the best, for every SUMMARY_TOKENS logits."""
+        """Returns the launches of an LM head that writes, in place of each SUMMARY_TOKENS logits, a summary of them.
+
+        A summary is one quad: the best logit, its token, a sum for the softmax, and faults (`shaders/parts/best.wgsl`).
+        """
         head = self.with_matrix(op, shard)
         constants = {**head.constants, "SUMMARIES": summaries.width // 4, "TOKENS": shard.rows}
         head = replace(head, constants=constants, buffers={**head.buffers, "out": summaries})
@@ -94,7 +97,8 @@ class Chains:
         enough_tiles = _HEAD_TILES_FROM if shard.rows >= _MANY_COLUMNS else self.tuning.tiles_from
         return (
             few_rows(1, launch.work * MEMORY_BOUND, from_rows=0),
-            few_rows(4, launch.work * MEMORY_BOUND / 2, from_rows=2),  # four rows share each read of a weight
+            # Four rows share each read of a weight, so each is reckoned, roughly, at half the work of a lone row.
+            few_rows(4, launch.work * MEMORY_BOUND / 2, from_rows=2),
             replace(_tiled(launch, shard, tile), from_rows=enough_tiles),
         )
 
