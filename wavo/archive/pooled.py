@@ -50,7 +50,7 @@ class _Process(logging.Handler):
         super().__init__()
         self._connection = connection
         self._allotment = allotment
-        self._sending = threading.RLock()
+        self._sending = threading.RLock()  # any thread may log, and messages must not interleave
         self._model: Transcriber | None = None
         self._is_working = False
 

@@ -16,6 +16,7 @@ from wavo.notices import NoticeKind
 _MAX_USUAL_CHANNELS = 8
 _CHUNKS_HINT = "for consecutive chunks, pass iter(chunks)"
 _INTEGER_SCALES = (2.0**15, 2.0**23, 2.0**31, 2.0**63)  # the full scale of 16, 24, 32 and 64 bits
+_LEAST_CHANNEL_CORRELATION = 0.5  # neighbouring items that are less alike than this are taken for chunks
 _PROBE_SAMPLES = 100_000  # a guess about an array looks at about this many samples, evenly spaced
 
 
@@ -29,6 +30,7 @@ def read_array(audio: object, rate: int, name: str) -> tuple[float, Iterator[Ite
             raise AudioError(f"{error}; {_CHUNKS_HINT}") from error
         raise
     remarks = []
+    # This repeats `is_list` so that a type checker knows that `audio` has a length.
     if isinstance(audio, list | tuple) and _looks_like_chunks(frames, len(audio)):
         message = f"the list was read as {frames.shape[1]} channels at once; {_CHUNKS_HINT}"
         remarks.append(Remark(NoticeKind.CHANNELS, message))
@@ -65,6 +67,7 @@ class BlockReader:
             self._is_channels_first = array.ndim == 2 and frames.shape != array.shape
             return frames
         table = array.reshape(len(array), -1)
+        # Either axis may hold the channels, and the first block's is tried first. A flat block can only be mono.
         for frames in (table.T, table) if self._is_channels_first else (table, table.T):
             if frames.shape[1] == self._channels and (array.ndim == 2 or self._channels == 1):
                 return frames
@@ -100,8 +103,10 @@ def _looks_like_chunks(frames: NDArray[Any], list_length: int) -> bool:
     probe = frames[:: len(frames) // _PROBE_SAMPLES + 1].T.astype(np.float64)
     with np.errstate(all="ignore"):
         audible = probe[probe.std(axis=1) > 0] if list_length != len(frames) else []  # a list of frames has no chunks
+        if len(audible) < 2:
+            return False
         # The diagonal above the main one holds the correlation of each item with the next.
-        return len(audible) > 1 and bool(np.median(np.abs(np.diag(np.corrcoef(audible), 1))) < 0.5)
+        return bool(np.median(np.abs(np.diag(np.corrcoef(audible), 1))) < _LEAST_CHANNEL_CORRELATION)
 
 
 def _full_scale(frames: NDArray[Any]) -> float | None:

@@ -158,9 +158,11 @@ class _FileDecoder:
             if not _is_encoded(pipe):
                 yield from wav.Samples(pipe, wav.Pcm(raw_rate), eager=True).items()
                 return
+            # A WAV that is still unread here is of a kind that `wav.py` does not decode. It is let through.
             if not pipe.is_seekable and pipe.peek(12)[8:] != b"WAVE":  # nothing would be decoded until the pipe closed
                 remedy = "give the file by name, use `wavo transcribe -`, or convert it with `ffmpeg -i - -f wav -`"
                 raise AudioError(f"{self._name}: a live pipe must be WAV or raw PCM, and this is encoded; {remedy}")
+        # Decode a file that is no plain WAV, or another file that is joined on after the WAVs.
         if is_first or has_signature(pipe.peek(HEAD_BYTES)):
             with pipe.rest() as (whole, start):
                 part = Part(whole, start) if is_first else Part(whole, start).unless_only_tag()
@@ -180,7 +182,7 @@ class _FileDecoder:
                 if is_first:
                     raise
                 cause = str(error).removeprefix(f"{self._name}: ")
-                yield Remark(NoticeKind.UNREAD, f"more follows that cannot be read ({cause})", 0)
+                yield Remark(NoticeKind.UNREAD, f"more follows that cannot be read ({cause})", seconds=0)
                 return
             is_first = False
 

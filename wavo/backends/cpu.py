@@ -63,7 +63,7 @@ def native_targets() -> list[Target]:
 def check_thoroughly(target: Target) -> list[str]:
     """Runs every known-answer check, saves whether they passed, and returns what went wrong."""
     found = _check(target, kind=None, thorough=True)
-    if not found:
+    if not found:  # the thorough checks include those of every tensor type
         for kind in TENSOR_TYPES:
             _records_of(target).set(_key(kind), True)
     return found
@@ -103,7 +103,8 @@ def thread_count(wanted: int | None = None) -> int:
     if wanted:
         return min(wanted, _affinity())
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # in a list, the first is the outer level
-    most = int(asked[:9]) if asked.isdecimal() and int(asked[:9]) else _DEFAULT_MAX_THREADS  # int() limits its digits
+    # `int` refuses a text of thousands of digits, and nine are more than enough.
+    most = int(asked[:9]) if asked.isdecimal() and int(asked[:9]) else _DEFAULT_MAX_THREADS
     return min(usable_processors(), most, MAX_THREADS)
 
 

@@ -39,6 +39,7 @@ def _run_command(arguments: argparse.Namespace) -> int:
     try:
         return int(arguments.run(arguments) or 0)
     except console.StdoutLostError:
+        # A reader that leaves has had enough of one result. That is an error only if other files may be left undone.
         if len(files) > 1 and isinstance(streams.stdout_failure(), BrokenPipeError):  # `run` reports other failures
             raise wavo.OutputError("the reader of stdout left before all the files were done") from None
         return 0

@@ -42,6 +42,7 @@ class Quarantine:
                 runner = self._new_runner(self.states[state])
                 runner.admit(state)
                 self.runners[state] = runner
+            # A live request is given a live turn, in which a runner steps only such requests.
             for _, decoded in self.runners[state].step(state.request.is_live):
                 state.finish(decoded)
         except RunInterrupted:

@@ -56,7 +56,7 @@ def _items(config: ModelFile, pair: str, beside: Callable[[str], Buffer]) -> lis
     """Returns the items of the "param" or "vocab" pair of files."""
     # The config's paths are those of the folder that it was made in, so only the file names count.
     meta_name, data_name = (re.split(r"[/\\]", config.text(f"{pair}_{part}"))[-1] for part in ("meta", "data"))
-    if not all(name.strip(".") and name.isprintable() for name in (meta_name, data_name)):
+    if not all(name.strip(".") and name.isprintable() for name in (meta_name, data_name)):  # not "", "." or ".."
         config.refuse(f"{pair}_meta and {pair}_data must name files")
     meta = beside(meta_name)
     data = np.frombuffer(beside(data_name), np.uint8)
@@ -71,7 +71,8 @@ def _items(config: ModelFile, pair: str, beside: Callable[[str], Buffer]) -> lis
 
 
 def _tensors(config: ModelFile, items: list[Bytes]) -> dict[str, StoredTensor]:
-    is_column_major = not config.integer("transposed", 0, low=0, high=1)  # layers' matrices are [inputs, outputs]
+    # Layers' matrices are [inputs, outputs], as GPT-2 has them, unless the config says that they were "transposed".
+    is_column_major = not config.integer("transposed", 0, low=0, high=1)
     layouts = [_layout(config, has_masks) for has_masks in (True, False)]  # newer transformers save no attention masks
     layout = next((each for each in layouts if len(each) == len(items)), None)
     if not layout:

@@ -19,7 +19,7 @@ _MAX_LISTED = 40  # choices in an error message
 def quantisation_of(filename: str) -> str | None:
     """Returns, in lower case, the quantisation in the file's name, or else the one in its folder's name."""
     found = _QUANTISATION.findall(filename.lower())
-    return _usual_spelling(found[-1]) if found else None
+    return _usual_spelling(found[-1]) if found else None  # the file's name comes after its folder's
 
 
 def models_among(filenames: Iterable[str]) -> list[str]:

@@ -13,7 +13,7 @@ _LAYERS_OF_27B = 46  # only the 27B model scales attention scores differently, a
 
 def load(file: ModelFile) -> Decoder:
     loader = TextLoader(file)
-    loader.refuse_extras("post_attention_norm", "post_ffw_norm")
+    loader.refuse_extras("post_attention_norm", "post_ffw_norm")  # allows these, besides the usual tensors
     heads = replace(loader.heads(), soft_cap=file.number("gemma2.attn_logit_softcapping", 50.0))
     if len(loader.blocks) == _LAYERS_OF_27B:
         heads = replace(heads, scale=(loader.width / heads.count) ** -0.5)

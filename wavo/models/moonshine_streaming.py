@@ -37,6 +37,7 @@ class Encoder:
         loader = SpeechLoader(file, "encoder")
         width = loader.width
         file.require(f"{_PREFIX}.encoder.frame_len", _WINDOW)
+        # The encoder's norms scale by 1 + weight. Conversion adds that 1 to the weights, so none is added here.
         file.require(f"{_PREFIX}.encoder_layernorm_unit_offset", True)
 
         gain = np.exp(np.minimum(file.floats("enc.embedder.comp.log_k", 1), 80)).repeat(_WINDOW)  # e^80 fits float32
@@ -52,6 +53,7 @@ class Encoder:
         )
         windows = file.integers(f"{_PREFIX}.encoder.sliding_windows")
         lefts, rights = windows[::2], windows[1::2]  # the frames that each layer sees on each side, counting its own
+        # On the right, 0 means the same as 1: no frame ahead. A million frames is just a generous round bound.
         if len(windows) != 2 * len(loader.blocks) or min(lefts) < 1 or min(rights) < 0 or max(windows) >= 1e6:
             file.refuse("its sliding windows do not fit its encoder layers")
         self.layers = [

@@ -59,6 +59,7 @@ class SelfAttention:
         return Store(cache, self.rotary)(self.qkv(x))
 
     def attend(self, queries: Tensor, cache: Cache) -> Tensor:
+        # A model whose weights are rounded already may have its attention's inputs rounded too, to 16 bits, for speed.
         is_quantised = any(weight.type.is_quantised for weight in self.qkv.weights)
         op = Attend(queries.like(queries.width), queries, cache, self.heads, self.sinks, is_roundable=is_quantised)
         return self.out(record(op))

@@ -50,7 +50,7 @@ class _Segment(_Span):
     words: list[_Word] | None = None
     speaker: str | int | None = None
     language: str | None = None
-    id: Any = None
+    id: Any = None  # this and the next are only compared, in `_shows_correction`, so no value is refused
     compression_ratio: Any = None
 
 
@@ -164,7 +164,10 @@ def _segment(entry: _Segment, language: str) -> Segment:
 
 
 def _language(stated: str | None, default: str) -> str:
-    """The language as stated, or its code if it has no spaces: Whisper may write "Chinese", and rules go by code."""
+    """The language as stated; or its code, if spaces do not mark its words.
+
+    Whisper may write "Chinese", and the rules for such languages go by code.
+    """
     language = default if stated is None else _printable(stated)
     return language if marks_words(language_code(language)) else language_code(language)
 
@@ -195,6 +198,7 @@ def _warn_of_unused_text(name: str, whole_text: str, segments: list[Segment]) ->
     """Warns if the top-level text differs from the segments'. Spaces are ignored, since languages and tools differ."""
     used = (letter for segment in segments for letter in segment.text if not letter.isspace())
     letters = ((place, letter) for place, letter in enumerate(whole_text) if not letter.isspace())
+    # If either runs out first, the filler differs from any letter; for `letters`, it also points at the text's end.
     for (place, letter), other in itertools.zip_longest(letters, used, fillvalue=(len(whole_text), "")):
         if letter != other:
             near = " ".join(whole_text[max(place - 20, 0) : place + 20].split())

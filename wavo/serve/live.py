@@ -23,7 +23,9 @@ T = TypeVar("T")
 Samples = NDArray[np.float32]  # [frames, channels]
 
 LARGEST_MESSAGE = 21 << 20  # bytes: enough for OpenAI's limit of 15 MiB of audio, once it is in base64
-UTTERANCE_PAUSE = 1.0  # seconds; if the client marks the end of speech, phrases are cut less often, for fewer errors
+# Seconds of silence that end a phrase. It is longer than a stream's default, since a client that marks the end of
+# speech itself need not wait for it, and fewer cuts give fewer errors.
+UTTERANCE_PAUSE = 1.0
 _RENEWAL_PER_SECOND = 10  # seconds of idle timeout that each second of audio renews
 _SAMPLE_BYTES = {"PCM_U8": 1, "PCM_16": 2, "PCM_24": 3, "PCM_32": 4, "ULAW": 1, "ALAW": 1}  # by libsndfile's names
 _POLICY_VIOLATION, _SERVICE_RESTART = 1008, 1012  # WebSocket close codes
@@ -139,9 +141,10 @@ async def serve_websocket(
 ) -> None:
     """Admits a WebSocket and runs `handle` on it. `handle` must send a refusal to the client before raising it."""
     is_accepted = False  # until it is, a refusal can still be an HTTP response
-    with contextlib.suppress(WebSocketDisconnect):
+    with contextlib.suppress(WebSocketDisconnect):  # the client may also have left before a refusal's close
         try:
             with service.streams.admitted(protocol), contextlib.suppress(WebSocketDisconnect):  # leaving counts as "ok"
+                # A browser offers "realtime" beside the subprotocol with its key, and needs one to be chosen.
                 await websocket.accept("realtime" if "realtime" in websocket.scope["subprotocols"] else None)
                 is_accepted = True
                 await handle(Socket(websocket, LiveClient(service)))

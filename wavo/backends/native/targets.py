@@ -35,7 +35,7 @@ class Target:
 
     @property
     def has_integer_products(self) -> bool:
-        """Whether 16-bit integers multiply faster than floats. On Arm they do not."""
+        """Whether kernels multiply 16-bit integers, which is faster than floats from AVX2 on. On Arm it is not."""
         return self.name != PORTABLE
 
     @property

@@ -38,7 +38,7 @@ class CheckedGpu(WebGpuBackend):
         super().__init__(adapter, portable)
         self.records = records_of(adapter)
         self._model = model
-        self._untuned = self.tuning
+        self._untuned = self.tuning  # the default sizes; unlike `Tuning()`, with the device's optional features
         self.device.pace = Pace(self.records.get(_PACE, float) or 0.0, functools.partial(self.records.set, _PACE))
         chosen = self.records.get(f"tuning {model}", dict)
         self._may_tune = chosen is None and not adapter.is_software

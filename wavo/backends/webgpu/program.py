@@ -111,7 +111,8 @@ class StagedProgram(Program):
         return Pending(results)
 
     def _make_room(self, counts: Mapping[Rows, int]) -> None:
-        """Grows the arena and the tables. A step gets room for its rounded count of rows, as sampling skips none."""
+        """Grows the arena and the tables."""
+        # The sampling shader tests no bound, so it also writes the spare rows that rounding adds to a decoder step.
         held = {rows: count if rows.dense else rounded_rows(count) for rows, count in counts.items()}
         self._buffers.reserve_arena(self._buffer_plan.sizes(held))
         for rows in self._rows:
@@ -193,10 +194,12 @@ class StagedProgram(Program):
         _, _, bound = self._bound[launch]
         work = launch.work
         if heads := launch.heads:
+            # A workgroup reads the keys of all its rows' windows, each of which begins one key after the last.
             visible = min(keys[launch.rows, heads.cross], heads.behind + heads.ahead + launch.group_rows)
             work += launch.key_work * visible
         affordable_groups = int(self._device.pace.work_limit / max(work * launch.group_rows, 1))
         most_rows = launch.group_rows * min(max(affordable_groups, 1), _MAX_GROUPS)
+        # Sampling may share a stage with the product that makes its logits, but is listed apart in a profile.
         label = "sample" if launch.kernel == "sample" else stage.label
         parts = []
         for first in range(0, count, most_rows):

@@ -122,6 +122,7 @@ def _measure(arguments: argparse.Namespace, clip: Floats, timings: dict[str, flo
 def _compare(gpu: _Figures, cpu: _Figures, arguments: argparse.Namespace) -> list[Row]:
     beside = f"{1000 * cpu.latency:.1f} ms warm, {console.times_real_time(cpu.throughput)} in a batch"
     rows = [("CPU beside it", beside)]
+    # The verdict is kept for later runs, so it is not taken from a CPU whose threads were set for this one.
     if isinstance(gpu.backend, CheckedGpu) and not gpu.backend.adapter.is_software and not arguments.threads:
         is_slower = gpu.throughput < cpu.throughput
         gpu.backend.remember_if_slower(is_slower)

@@ -133,6 +133,7 @@ def _print_completion(completion: wavo.Completion, shows_reasoning: bool) -> Non
         first = next(completion, "")  # the reasoning is complete once the first text has come
         for line in completion.reasoning.splitlines() if shows_reasoning else ():
             console.say(f"wavo: reasoning: {line}")
+        # Tokens that gave no text were reasoning, or a message's header that the token limit cut short.
         if not first and completion.tokens and (completion.reasoning or completion.finish_reason == "length"):
             console.say(
                 "wavo: the reply ended before its answer began; allow more tokens, or see its reasoning with -v"

@@ -6,7 +6,7 @@ from wavo.formats.convert.checkpoint import renamed
 from wavo.formats.convert.text_tokenizer import tokenizer_keys
 from wavo.formats.model_file import ModelFile, StoredTensor
 
-_NAMES = {  # patterns and replacements, applied in order to transformers' tensor names; "" drops the tensor
+_NAMES = {  # patterns and replacements, applied in order to transformers' tensor names; an emptied name is dropped
     r"^transformer\.": "",
     r".*\.attn\.(masked_)?bias$": "",  # attention masks, despite their names
     r"^wte": "token_embd",
@@ -41,6 +41,7 @@ def convert(checkpoint: ModelFile, folder: Path) -> ModelFile:
     tensors = renamed(checkpoint, _NAMES | ({r"^output\.weight": ""} if is_tied else {}))
     for name, tensor in tensors.items():
         if name.startswith("blk") and len(tensor.shape) == 2:  # transformers stores these as [inputs, outputs]
+            # Integers as wide as a value let any float type be transposed, even bfloat16, which NumPy lacks.
             values = tensor.data.view(f"u{tensor.type.block_bytes}").reshape(tensor.shape)
             tensors[name] = StoredTensor(tensor.type, tensor.shape[::-1], values.T.flatten().view(tensor.data.dtype))
     general = {"general.architecture": "gpt2", "general.name": Path(checkpoint.name).absolute().name}

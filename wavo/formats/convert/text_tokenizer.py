@@ -10,6 +10,8 @@ from wavo.formats import token_types
 from wavo.formats.convert.checkpoint import MAX_JSON_BYTES, Tokens, read_json, read_tokens
 from wavo.formats.model_file import ModelFile, map_file
 
+_ID_LIMIT = 1 << 24  # a generous round bound on a token's id, far above any vocabulary
+
 
 def tokenizer_keys(checkpoint: ModelFile, folder: Path) -> dict[str, Any]:
     content = read_json(folder / "tokenizer.json")
@@ -45,6 +47,7 @@ def _sentencepiece(content: dict[str, Any], tokens: Tokens) -> dict[str, Any]:
         "model": "llama",
         "pre": "default",
         "scores": np.array([-float(ranks.get(piece, len(tokens.merges))) for piece in tokens.pieces]),
+        # A "Prepend" normaliser adds the space, and so does "Metaspace" unless its `prepend_scheme` is "never".
         "add_space_prefix": '"Prepend"' in steps or ('"Metaspace"' in steps and '"never"' not in steps),
     }
 
@@ -70,4 +73,4 @@ def _named_token(settings: dict[str, Any], key: str, tokens: Tokens) -> int | No
 
 def _ids(value: object) -> list[int]:
     items = value if isinstance(value, list) else [value]
-    return [item for item in items if type(item) is int and 0 <= item < 1 << 24]
+    return [item for item in items if type(item) is int and 0 <= item < _ID_LIMIT]

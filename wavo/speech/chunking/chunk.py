@@ -62,6 +62,7 @@ class Chunk:
     @property
     def is_silent(self) -> bool:
         """Whether the chunk is digital silence, with at most dither."""
+        # The second test implies the first, which only spares most chunks a pass over their samples.
         return self.decibels.max(initial=-math.inf) < _DITHER_DECIBELS and float(np.ptp(self.samples)) < _DITHER
 
     @property

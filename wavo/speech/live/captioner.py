@@ -115,6 +115,7 @@ class Captioner:
         now = self._chunker.scored_seconds
         if not self._gives_partials or now - self._partial_at < _PARTIAL_SECONDS:
             return
+        # A final that was decoded early serves as the partial too, unless it came in several parts.
         hypothesis = hypotheses[0] if len(hypotheses) == 1 else self._decode_partial(phrase)
         self._draft = hypothesis
         self._partial_at = now
@@ -127,7 +128,7 @@ class Captioner:
         """Decodes the phrase so far in the language of the last one, until it is long enough to tell its own."""
         if not self._is_identified and phrase.speech_seconds >= _TELLING_SECONDS and self.language_id.can_switch:
             self._is_identified = True
-            self._decode_final(phrase)
+            self._decode_final(phrase)  # only for the `_draft` that it leaves, which has the language
         language = self._draft.spoken if self._draft and self._is_identified else self.language_id.language
         # An incremental encoder has encoded the context already. For any other, it is not worth the wait.
         has_context = bool(self._recognizer.for_language(language).growing_to)
@@ -178,7 +179,8 @@ class _History:
         self._least = _CONTEXT_SECONDS if is_growing else _LEAST_CONTEXT_SECONDS  # seconds of context to ask for
         self._longest = model.longest_chunk  # seconds of a phrase and its context together
         self._most_tokens = model.decoder.max_positions // 4  # the phrase needs the rest
-        self._words: collections.deque[Context] = collections.deque(maxlen=32)  # one for each word
+        # One for each word. 32 is a generous round bound on the words in `_CONTEXT_SECONDS`.
+        self._words: collections.deque[Context] = collections.deque(maxlen=32)
         self._end = self._level = 0.0  # of the last chunk with words: in seconds, and in decibels
         self._spoken = UNDETERMINED  # the language of the words
         self.last_word: str | None = None
@@ -193,6 +195,7 @@ class _History:
         if hypothesis.truncated or not words:
             return
         joints = [(before.end + after.start) / 2 - chunk.start for before, after in itertools.pairwise(words)]
+        # Without the copy, these views would keep alive all the audio that the chunk was cut from.
         sounds = np.split(chunk.samples.copy(), [round(joint * SAMPLE_RATE) for joint in joints])  # of each word
         self._words += [Context(samples, word.tokens) for samples, word in zip(sounds, words, strict=True)]
         self._end = chunk.end

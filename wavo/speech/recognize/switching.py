@@ -32,8 +32,9 @@ _ANY = LanguageChoice((AUTO,))
 _DOUBTFUL_LOGPROB = -0.4  # an English model's mean for an utterance, below which it may be in another language
 _LEAST_WORDS_PER_SECOND = 1.0  # of speech; with fewer, an English model may have passed over another language
 _LEAST_DOUBTFUL_SECONDS = 0.5  # of speech; less cannot be identified
-_UNIFORM_PROBABILITY = 0.97  # of a chunk's language, which an utterance then need only rank first
-_TELLING_PROBABILITY = 0.8  # in any other chunk, of a language by an utterance's own frames, that needs no check
+# If a chunk's language is this probable, an utterance whose own frames rank the same one first needs no check.
+_UNIFORM_PROBABILITY = 0.97
+_TELLING_PROBABILITY = 0.8  # in any other chunk, its own frames must make a language this probable
 # To confirm a switch, a full window must make the new language so many times as likely as the old. If it is unsure
 # even of the new one, as with a strong accent, it must all but rule the old one out.
 _SWITCH_RATIO, _LIKELY, _RULED_OUT = 10.0, 0.3, 0.005
@@ -47,7 +48,8 @@ class Outcome:
 
     language: str | None = None
     offset: int = -1  # of the chunk
-    before: "Outcome | None" = None  # kept for the latest chunk, which a stream plans again as it grows
+    # That of the chunk before. Only the latest chunk keeps it, since a stream plans that chunk again as it grows.
+    before: "Outcome | None" = None
 
     @property
     def is_start(self) -> bool:
@@ -100,7 +102,7 @@ class ChunkPlan:
         parts = [] if is_alone else [utterance.speech for utterance in self._utterances]
         query = LanguageQuery(self._chunk, parts, context=attempt.context, encoder_cache=attempt.encoder_cache)
         ((whole, *own),) = yield from detect_language([query])
-        is_uniform = max(whole.values(), default=1.0) >= _UNIFORM_PROBABILITY
+        is_uniform = max(whole.values(), default=1.0) >= _UNIFORM_PROBABILITY  # silence has no odds
         for index, odds in enumerate(own or [whole]):
             if is_alone or (is_uniform and likeliest(odds, self._choice) == likeliest(whole, self._choice)):
                 self._odds[index] = whole
@@ -116,6 +118,7 @@ class ChunkPlan:
         passes = expected == ENGLISH and (yield from self._passes_for_english())
         if not passes:
             yield from self._check_all()
+        # With no multilingual model to turn to, the chunk is read as English whatever came before.
         follows_english = (yield from self._language_before()) == ENGLISH or not self._can_check()
         if follows_english and expected != ENGLISH:
             passes = yield from self._passes_for_english()
@@ -168,7 +171,7 @@ class ChunkPlan:
 
     def _full_query(self, stretch: Stretch) -> LanguageQuery:
         """Its encoder run is kept, for decoding the stretch."""
-        detector = self._recognizer.for_language(UNDETERMINED)
+        detector = self._recognizer.for_language(UNDETERMINED)  # the one that detects languages
         is_encoded = detector is self._recognizer and self._is_whole(stretch) and not self._has_context
         encoder_cache = self._attempt.encoder_cache if is_encoded else detector.new_encoder_cache()
         self._encoder_caches[stretch.first, stretch.stop] = encoder_cache
@@ -185,9 +188,11 @@ class ChunkPlan:
         attempt = self._attempt
         language = any_allowed(self._recognizer) if stretch.language == UNDETERMINED else stretch.language
         reader = self._recognizer.for_language(language)
+        # The first attempt can change its language only if the model is the same and it has no tokens of the old one.
         is_same_input = reader is self._recognizer and not self._has_context and not attempt.draft
         if self._is_whole(stretch) and (language == attempt.language or is_same_input):
             return attempt._replace(language=language)
+        # The kept encoder runs are the detector's, and are of no use to another model.
         encoder_cache = self._encoder_caches.get((stretch.first, stretch.stop)) if reader.model.detector else None
         return Attempt(stretch.of(self._chunk), language, encoder_cache=encoder_cache)
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from opencc import OpenCC
 
 _TURN_MARK = re.compile(r"( ?)(?:[-–—]|>>)+(?!\d)")  # as in the subtitles that models learnt from; not a minus sign
+# A lone "i", or one with 'm, 'd, 'll or 've, and any punctuation around it; but not with a hyphen after it.
 _SMALL_I = re.compile(r"(\W*)i((?:['’](?:m|d|ll|ve))?[^\w-]*)")
 
 
@@ -35,6 +36,7 @@ def _without_turn_marks(words: Sequence[TimedWord]) -> list[TimedWord]:
             mark = None
         if found and is_lone and opens_turn and following:
             mark = word
+        # A mark that is joined to a capital letter is taken for a turn's, even where no sentence has ended.
         elif found and not is_lone and (opens_turn or word.text[found.end()].isupper()):
             kept.append(replace(word, text=found[1] + word.text[found.end() :]))
         else:

@@ -82,8 +82,11 @@ def _rounded(query: Floats, size: int) -> tuple[list[Value], Value]:
     """Returns the query's parts as 16-bit integers, the last padded with zeros, and their scale."""
     parts = [query.vector(at, min(size - at, _PART)).shuffled(range(_PART)) for at in range(0, size, _PART)]
     magnitudes = sum(map(abs, parts[1:]), abs(parts[0]))
+    # The tiny floor keeps a query of zeros from dividing by zero.
     largest = maximum(magnitudes.max(), 1e-30) + (magnitudes - magnitudes).sum()  # NaN if a value is not finite
-    factor = (2**15 - len(parts)) / largest  # a lane's codes then sum to under 2^16, so no dot product overflows
+    # Rounding may raise each part's code, so 1 is left spare for each. The codes at one position of all the parts then
+    # sum to under 2^15, and a lane's two positions to under 2^16, so its dot product with a 16-bit key fits 32 bits.
+    factor = (2**15 - len(parts)) / largest
     codes = [nearest(part, factor).to("i16").bits_as("i32") for part in parts]
     return codes, 1 / factor
 
@@ -140,7 +143,8 @@ class AttentionRow(Kernel):
                 key_at, value_at = _consecutive(keys + first), _consecutive(values + first)
                 if self.has_lineage:
                     _list_ancestors(table, row, lineage, first, length, slots - SPARE_SLOTS, ancestors)
-                    is_first_beam = (table.get(row, "slot") + 1).equals(high)  # only its slots follow the prompt's
+                    # `high` counts keys as if they lay in a row after the prompt's, as only the first beam's slots do.
+                    is_first_beam = (table.get(row, "slot") + 1).equals(high)
                     with when(is_first_beam):  # one prefetch is enough: the others have much the same ancestors
                         for index in loop(0, length):
                             (keys + ancestors[index]).prefetch()

@@ -33,7 +33,7 @@ def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
     with when(index < stop):
         body = function().new_name()
         _start_block(body)
-        yield Value(INDEX, index.name)
+        yield Value(INDEX, index.name)  # reading `name` loads the variable, so the body gets a fixed value
         index += step
         after = function().new_name()
         statement(f"br {index < stop}, label %{body}, label %{after}\n{after}:")
@@ -55,6 +55,7 @@ def vectors_of(length: int) -> list[tuple[int, int]]:
 
 
 def call(address: Value, *arguments: Index | Array) -> Value:  # calls a routine, or any function of 64-bit words
+    # `alike` makes a constant of a Python integer.
     words = [argument.address if isinstance(argument, Array) else alike(argument)[0] for argument in arguments]
     callee = expression(f"inttoptr {address} to ptr")
     return Value(INDEX, expression(f"call i64 {callee}({', '.join(map(str, words))})"))

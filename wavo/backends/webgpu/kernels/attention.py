@@ -24,7 +24,7 @@ def attend(op: ops.Attend, tuning: Tuning) -> Launch:
         return _for_many_rows(launch, op.heads.size // 4, tuning)
     constants = {**launch.constants, "THREADS": tuning.attention_threads, "LOADS": _VALUE_LOADS}
     if op.out.rows.beams and op.heads.cross and op.sinks is None and op.heads.size <= _LARGEST_SHARED_HEAD:
-        key_work = launch.key_work * MEMORY_BOUND / 2  # less, since four rows share each read of a key
+        key_work = launch.key_work * MEMORY_BOUND / 2  # a rough discount, as four rows share each read of a key
         return replace(launch, kernel="attention_beams", constants=constants, group_rows=4, key_work=key_work)
     return replace(
         launch,

@@ -44,6 +44,7 @@ class Sequence:
         """Ends a sequence that has no beams. `ending` says why, and the answer is the first `kept` of its tokens."""
         tokens, logprobs = np.array(state.tokens[:kept], np.int32), np.array(state.logprobs[:kept], np.float32)
         self.decoded = Decoded(tokens, logprobs, ending=ending)
+        # The first step runs on the prompt's last token.
         self.step_slots = list(self.slots[len(state.request.prompt) - 1 :][: state.steps])
 
 
@@ -95,7 +96,8 @@ class SlotPools:
         limit = self._most_slots
         if has_backlog:
             limit = min(int(_BACKLOGS_SHARE * limit), self._decoder.backend.budget.batch_frames)
-        limit += sum(len(sequence.audio_slots) for sequence in self._kept.values())  # kept slots do not count
+        # Slots that are kept for owners push the gap further out, but are not to count against the limit.
+        limit += sum(len(sequence.audio_slots) for sequence in self._kept.values())
         return _first_gap((sequence.audio_slots for sequence in self._sequences()), frames).stop <= limit
 
     def has_token_room(self, count: int) -> bool:
@@ -117,7 +119,7 @@ class SlotPools:
             self._take_audio_slots(sequence, request.growing_to)
         self.make_room(state)
         state.steps = len(state.tokens)
-        if request.output in ("tokens", "tokens and frames"):
+        if request.output in ("tokens", "tokens and frames"):  # the other outputs generate nothing
             ending, length = request.stop_rules.ending(state.tokens, request.max_tokens)
             if ending:  # the tokens that it has already, from before a fault, may be a whole answer
                 sequence.end_with(state, ending, length)
@@ -134,6 +136,7 @@ class SlotPools:
         sequence = self.running[state]
         request = state.request
         if request.beams or request.frame_ranges:  # these take all their slots at once
+            # Each range of frames has a row of its own for a prompt of one token, and so needs one slot.
             count = len(request.frame_ranges) or slots_for_search(request)
             if len(sequence.slots) < count:
                 self._take_token_slots(sequence, count)
@@ -153,7 +156,7 @@ class SlotPools:
         count = max(sequence.frames, growing_to)
         sequence.encoded = None
         sequence.audio_slots = _first_gap((other.audio_slots for other in others), count)
-        if growing_to:
+        if growing_to:  # a stream's audio, whose incremental encoder has caches of its own
             sequence.encoder_slots = _first_gap((other.encoder_slots for other in others), count)
         self._decoder.reserve(frames=sequence.audio_slots.stop, most=self._most_slots)
 
