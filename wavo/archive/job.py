@@ -62,12 +62,12 @@ class ArchiveJob:
         def on_progress(task: Task, done: float, total: float | None) -> None:
             self.tally.under_way = [Progress.of(task, done, total)]
 
-        watcher = Watcher(on_progress, functools.partial(self._record, was_due=True))
+        watcher = Watcher(on_progress, on_stop=functools.partial(self._record, was_due=True))
         self._record_all(Worker(model, self._keywords, self._outputs, watcher).run(tasks))
 
     def run_on_workers(self, load: Load, allotments: Sequence[Allotment]) -> None:
         def on_progress(under_way: list[Progress]) -> None:
-            self.tally.began = began
+            self.tally.began = began  # set only now, as the first call means that a worker has loaded its model
             self.tally.under_way = under_way
 
         began = time.monotonic()

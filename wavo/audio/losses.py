@@ -26,6 +26,7 @@ _RECENT_SKIP_SECONDS = 2  # in Matroska, a gap this soon after FFmpeg has skippe
 _REORDERED_SECONDS = 2.0  # video frames are stored out of order by less than this
 _LENGTH_TOLERANCE = {"flac": 0.01, "mov": 0.1, "matroska": 0.1}  # seconds that a whole file with one stream may lack
 
+# The stated size in a Xing or Info header whose flags announce a frame count and a size, or in a VBRI header.
 _MP3_SIZE = re.compile(rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})|VBRI.{6}(.{4})", re.DOTALL)
 _MP3_KILOBITS = (  # kilobits a second, by the index in a frame's header; the first row is MPEG-2, the second MPEG-1
     (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0),
@@ -103,6 +104,7 @@ class Losses:
         if self._format == "mp3" and self._audio_bytes:
             missing_bytes = _mp3_size(self._part) - self._last_frame_end - SLACK_BYTES
             missing = seconds_read * missing_bytes / self._audio_bytes
+        # Other formats, and files with several streams, get round allowances for a stated length that is inexact.
         tolerance = _LENGTH_TOLERANCE.get(self._format, 0.2) if self._is_only_stream else 0.5  # in seconds
         if failure:
             yield Remark(NoticeKind.UNREAD, f"the rest of the file cannot be read: {failure}", max(missing, 0))
@@ -138,10 +140,13 @@ class Losses:
         return []
 
     def _lost_at_start(self, packet: Any, position: int, time: float) -> float:
-        if self._format == "flac":  # frames that were copied from the middle of another file keep their times
+        if self._format == "flac":
+            # A late start is no loss if the frames were copied from the middle of another file, and kept their numbers.
+            # But FFmpeg also gives damaged opening frames as one packet with a late time; that one is still numbered 0.
             first = self._part.bytes_at(self._part.header_size, packet.size)
             is_numbered_zero = first[4:5] == b"\0"  # this byte of a frame's header begins its number
-            return 0.0 if first == bytes(packet) and not is_numbered_zero else time
+            is_copied = first == bytes(packet) and not is_numbered_zero
+            return 0.0 if is_copied else time
         if self._format == "asf":
             return time
         if not self._is_only_stream or not self._bytes_per_second:
@@ -200,7 +205,7 @@ def seconds_of(packet: Any) -> float:
 
 def _mp3_size(part: Part) -> int:
     """The size in bytes that an MP3's first frame states, or 0."""
-    found = _MP3_SIZE.search(part.head[:200])
+    found = _MP3_SIZE.search(part.head[:200])  # a generous bound: the size is near the start of the first frame
     return int.from_bytes(found[1] or found[2], "big") if found else 0
 
 

@@ -114,7 +114,8 @@ class _OutlierFilter:
     """Finds a recording's NaN, infinite and huge samples. One of them would make the audio around it seem silent."""
 
     def __init__(self) -> None:
-        self._ceiling = _HEADROOM / 2  # the largest magnitude allowed; floats have no limit, so loud audio raises it
+        # The largest magnitude allowed. It starts generously above full scale, which is 1, and loud audio raises it.
+        self._ceiling = _HEADROOM / 2
 
     def silence(self, samples: Floats) -> NDArray[np.intp]:
         """Zeroes the outliers in place, and returns the indices of their frames."""

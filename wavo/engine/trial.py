@@ -104,6 +104,8 @@ class _Owner:
 def _as_far_as_done(state: RequestState) -> tuple[Request, float]:
     """A request that repeats the work done so far for `state`, and the seconds that the work took."""
     request = state.request
+    # Sampling may still be under way, so its replay stops at the same step. A beam search has no `state.tokens`, so it
+    # is replayed only once it has finished, and keeps its own limit.
     max_tokens = min(request.max_tokens, state.steps) if request.is_streamed or state.tokens else request.max_tokens
     prompt = request.prompt[state.reused :]  # the reused tokens cost the CPU nothing
     trimmed = replace(request, prompt=prompt, max_tokens=max_tokens, most_unread=UNLIMITED, is_live=False, owner=None)

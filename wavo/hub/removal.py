@@ -107,7 +107,7 @@ def _conversions_of(folder: Path) -> list[Path]:
 
 
 def _type_of(conversion: conversions.Conversion) -> str:
-    if conversion.tensor_type == conversions.DEFAULT_TYPE:
+    if conversion.tensor_type == conversions.DEFAULT_TYPE:  # a placeholder; only the file itself tells the type
         with contextlib.suppress(ModelError):
             return read_gguf(conversion.path).main_type
     return conversion.tensor_type

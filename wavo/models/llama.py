@@ -11,7 +11,7 @@ from wavo.nn.layers import Layer, SelfAttention
 
 def load(file: ModelFile) -> Decoder:
     loader = TextLoader(file)
-    loader.refuse_extras()
+    loader.refuse_extras()  # such as biases or experts, which the layers below would ignore
     heads = replace(loader.heads(), behind=loader.behind)  # limits attention to any sliding window
     rotary = loader.rotary()
 

@@ -105,6 +105,7 @@ class EncoderTape:
     def feed(
         self, backend: Backend, chunks: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
     ) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
+        # `unchanged` and `first_slot` matter only to an incremental encoder.
         frames = [self._encoder.frames(len(chunk)) for chunk in chunks]
         mel_frames = [_STRIDE * count for count in frames]
         tables, inputs = self._mel.feed(chunks, mel_frames)
@@ -137,7 +138,7 @@ class WhisperModel:
         self.window = encoder.max_samples  # Whisper was trained on full windows, and loops or stops early on less
         self.longest_chunk = encoder.max_samples / SAMPLE_RATE  # seconds
         self.max_prompt_tokens = decoder.max_positions // 2 - 1  # with <|startofprev|>, half of the positions
-        if self.longest_chunk < 2 or decoder.max_positions < 32:
+        if self.longest_chunk < 2 or decoder.max_positions < 32:  # round bounds, far below Whisper's 30 s and 448
             file.refuse("it has too few positions to transcribe")
         self.end_tokens: tuple[int, ...] = (_token(file, "tokenizer.ggml.eos"),)
         # A single pass (the bare model, as OpenAI runs it) bans some tokens from coming first. Edges map
@@ -152,7 +153,8 @@ class WhisperModel:
         self._language_tokens = _language_tokens(file) if is_multilingual else {}
         self._tasks = [_token(file, f"stt.whisper.{task}") for task in ("transcribe", "translate") if is_multilingual]
         self.languages = tuple(self._language_tokens) or ("en",)
-        # Language tokens are suppressed in the output layer. For detection, this bias lifts them above all others.
+        # Language tokens are suppressed in the output layer. For detection, this bias lifts them above all others:
+        # one `_SUPPRESSION` undoes that, and the other two are a generous margin.
         boost = LogitBias(Edges.of({(0, token): (3 * _SUPPRESSION, 0) for token in self._language_tokens.values()}))
         detector = LanguageDetector((self._start,), self._language_tokens, boost)
         self.detector = detector if len(self.languages) > 1 else None

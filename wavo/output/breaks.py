@@ -17,6 +17,7 @@ _PLAIN_ENDING = re.compile(r"(?! ?(?:etc|inc|ltd|co|corp|approx)\.)(?:[^.]|\.(?=
 # For other languages, the abbreviations are those of the sentencex library, and these.
 _DOTTED_LETTERS = re.compile(r"\W*(?:[^\W\d_]{1,3}\.){2,}")  # as in "z.B." and "t.ex."
 _NUMBER_AND_DOT = re.compile(r"\W*\d{1,3}\.(?:\d{1,2}\.)?")  # "3." or "3.10."; a year may well end a sentence
+# Languages that write an ordinal as a number and a dot, as in the German "3. Oktober".
 _DOTTED_ORDINALS = (
     "bs",
     "cs",
@@ -77,7 +78,8 @@ def ends_sentence(word: str, language: str = UNDETERMINED, following: str = "") 
     text = word.strip().rstrip(_CLOSERS)
     if not text.endswith(_SENTENCE_ENDS):
         return False
-    is_initial = len(text.rpartition(".")[0].rpartition(".")[2]) == 1 and text.isupper() and text != "I."  # as in "J."
+    before_last_dot = text.rpartition(".")[0].rpartition(".")[2]  # back to any earlier dot: the "K" of "J.K."
+    is_initial = len(before_last_dot) == 1 and text.isupper() and text != "I."
     if text.lower() in _ABBREVIATIONS or is_initial:
         return False
     return not (text.endswith(".") and _is_foreign_abbreviation(text, language_code(language), following.strip()))
@@ -94,6 +96,7 @@ def _is_foreign_abbreviation(text: str, language: str, following: str) -> bool:
         return following[:1].isdigit()
     from sentencex import segment
 
+    # The word is an abbreviation if the library finds no sentence end after it. "Xx" stands for any capitalised word.
     return len(segment(language, f"Xx {text} {following or 'Xx'}")) == 1
 
 

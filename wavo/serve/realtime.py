@@ -195,6 +195,7 @@ class _Turns:
 
     async def _report_speech_start(self, live: LiveStream, phrases: Sequence[wavo.Event]) -> None:
         start = phrases[0].start if phrases else live.stream.phrase_start
+        # Without `silence_ms`, the client marks the turns itself, and is not told when speech starts.
         if self.session.silence_ms and not self._item and start is not None:
             item = self._begin(live.offset + start, is_detected=True)
             await self._send("input_audio_buffer.speech_started", item_id=item.id, audio_start_ms=_ms(item.start))

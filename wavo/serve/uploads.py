@@ -17,8 +17,9 @@ from wavo.serve.refusal import RefusalError
 from wavo.serve.service import MOST_KEYTERMS, IdleTimeout, Service
 
 _SLOWEST_BYTES_PER_SECOND = 4000  # an upload that stays slower than this runs out of time
-_MOST_FIELDS = MOST_KEYTERMS + 100  # each key term is a field of its own
+_MOST_FIELDS = MOST_KEYTERMS + 100  # each key term is a field of its own; 100 is generous for all the others
 _LARGEST_FIELD = 32 << 10  # bytes; fields stay in memory
+# The last header stops nginx from holding events back in its buffer.
 _HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 Emit = Callable[[dict[str, Any]], None]  # sends an event; an empty one is a keep-alive for proxies
@@ -98,7 +99,7 @@ class UploadEndpoint:
             size = len(message.get("body", b""))
             received += size
             self._check_size(received)
-            timeout.renew(size / _SLOWEST_BYTES_PER_SECOND)
+            timeout.renew(size / _SLOWEST_BYTES_PER_SECOND)  # the bytes earn this many more seconds of waiting
             return message
 
         request = Request(scope, receive_within_limits)

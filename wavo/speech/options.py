@@ -83,7 +83,7 @@ def _plain(text: str) -> str:
 
 
 def _checked_terms(terms: Iterable[str] | None) -> tuple[str, ...]:
-    """Returns the terms without blanks, stray spaces or repeats."""
+    """Returns the terms without stray spaces or repeats, and without those that have no letter or digit."""
     if terms is None:
         return ()
     if isinstance(terms, str | bytes | Mapping) or not isinstance(terms, Iterable):
@@ -100,6 +100,7 @@ def _checked_terms(terms: Iterable[str] | None) -> tuple[str, ...]:
         term = _plain(term)
         if len(term) > _LONGEST_TERM:
             raise UsageError(f"a key term can have at most {_LONGEST_TERM} characters, unlike {term[:40] + '...'!r}")
+        # `isprintable` is only a quick first test: it also fails for characters that are allowed, such as joiners.
         if not term.isprintable() and any(unicodedata.category(letter) in ("Cc", "Cs") for letter in term):
             raise UsageError(f"a key term is not plain text: {term!r:.40}")  # it has controls or lone surrogates
         size += 0 if term in kept else len(term.encode())
@@ -205,6 +206,7 @@ def fitted_languages(name: str, model: SpeechModel, choice: LanguageChoice, hand
         return LanguageChoice(default)
     known = CATALOG[DEFAULT_WHISPER].languages if hands_over else model.languages
     for code in choice.codes:
+        # A model whose file states no languages is taken to know any one that the caller names, but cannot choose.
         is_known = (code in known or (code == AUTO and len(known) > 1)) if known else is_code(choice.only)
         if not is_known:
             raise language_refusal(DEFAULT_WHISPER if hands_over else name, known, code)

@@ -14,14 +14,15 @@ class Detokenizer:
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""  # text that is kept back, since it may be the start of a stop string
-        # SentencePiece puts a space before a text's first word. It is dropped if the output, not the prompt, has it.
+        # SentencePiece puts a space before a text's first word. `begins_text` is whether the output has that word,
+        # as a chat's reply does, rather than going on from the prompt's text. Only then is the space dropped.
         self._drops_space = tokenizer.adds_space and begins_text
 
     def add(self, token: int) -> str:
         """Adds a token, and returns the new text that is certain: whole characters that cannot begin a stop string."""
         new = self._decoder.decode(self._tokenizer.bytes_of(token))
         text = self._held + (new.removeprefix(" ") if self._drops_space else new)
-        self._drops_space &= not new
+        self._drops_space &= not new  # only the first token that gives any text can lose its space
         if found := [text.index(stop) for stop in self._stops if stop in text]:
             self._held = ""
             self.has_stopped = True
@@ -64,6 +65,6 @@ class ChannelDetokenizer(Detokenizer):
             self._header = None
             self._is_final = not named or channel.lstrip().startswith(b"final")  # no channel counts as final
             self.reasoning += "\n" if self.reasoning and not self._is_final else ""
-        else:
+        else:  # a control token has no bytes, so the channel's marker is kept by its spelling
             self._header += piece.encode() if piece == "<|channel|>" else self._tokenizer.bytes_of(token)
         return ""

@@ -12,7 +12,7 @@ from wavo.graph.backend import Budget, Interrupt, Memory
 from wavo.graph.fusion import fuse
 from wavo.graph.weights import Bytes
 
-_RUN_BYTES = 600 << 20  # the most weight bytes that a run reads, so that a large model still streams token by token
+_RUN_BYTES = 600 << 20  # weight bytes that a run reads after its first step, so a large model streams token by token
 
 
 class NativeBackend:
@@ -41,7 +41,7 @@ class NativeBackend:
         fused = list(split_compact_stores(fuse(tape, outputs)))
         if any(isinstance(op, ops.Sample | ops.BeamStep) for op in fused):
             step_bytes = sum(map(_bytes_read, fused))
-            self.steps_per_run = min(1 + _RUN_BYTES // (step_bytes + 1), ops.MAX_STEPS)
+            self.steps_per_run = min(1 + _RUN_BYTES // (step_bytes + 1), ops.MAX_STEPS)  # `step_bytes` may be 0
         return NativeProgram(self, fused, outputs)
 
     def reserve(self, cache: ops.Cache, slots: int, most: int = 0) -> None:

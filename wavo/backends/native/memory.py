@@ -28,6 +28,7 @@ def allocate(size: int, is_sparse: bool = False) -> Bytes:
     """
     try:
         if is_sparse:
+            # Anonymous memory, which ACCESS_COPY makes private rather than shared.
             return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)
         block = np.zeros(size + _LINE, np.uint8)
     except (MemoryError, OSError) as error:
@@ -67,7 +68,8 @@ class Buffers:
         slots = max(slots, most, self.slots(cache) * 5 // 4) + SPARE_SLOTS  # kernels read past the last slot
         size = cache.head_size or cache.width
         heads = cache.width // size
-        grown = allocate(heads * slots * slot_bytes(size, cache.is_compact), most > 0).reshape(heads, slots, -1)
+        is_sparse = most > 0
+        grown = allocate(heads * slots * slot_bytes(size, cache.is_compact), is_sparse).reshape(heads, slots, -1)
         if cache in self.caches:
             grown[:, :used] = self.caches[cache][:, :used]
         self.generation += 1
@@ -136,7 +138,7 @@ def _as_i16(values: Floats) -> Bytes:
     spans = values.reshape(-1, I16_SPAN)
     with np.errstate(all="ignore"):  # a value that is not finite reaches the results through its scale
         # A span's magnitudes sum to under 2^16, even rounded up, so its dot product with 16-bit inputs fits 32 bits.
-        scales = np.maximum(np.einsum("ij->i", np.abs(spans)) / (2**16 - I16_SPAN), 1e-30)
+        scales = np.maximum(np.einsum("ij->i", np.abs(spans)) / (2**16 - I16_SPAN), 1e-30)  # never 0: a divisor
         spans /= scales[:, None]
         # In the rare span with one value as large as all the others together, that value would not fit 16 bits.
         too_large = np.flatnonzero(np.abs(spans.reshape(-1)) > 2**15 - 1) // I16_SPAN

@@ -74,7 +74,8 @@ class Run:
         if op.taps:
             rows = table["source"][:, None] + np.arange(op.taps)
             is_inside = (table["source_start"][:, None] <= rows) & (rows < table["source_end"][:, None])
-            x = np.where(is_inside[..., None], x[rows * is_inside], 0).reshape(len(table), op.in_width)
+            safe_rows = rows * is_inside  # a tap outside its sequence reads row 0, and is then zeroed
+            x = np.where(is_inside[..., None], x[safe_rows], 0).reshape(len(table), op.in_width)
         if op.norm:
             x = x - x.mean(axis=1, keepdims=True) if op.norm.centred else x
             x = x / np.sqrt(np.square(x).mean(axis=1, keepdims=True) + op.norm.epsilon) * op.norm.weight
@@ -281,7 +282,7 @@ def _starts(attention: Floats) -> list[int]:
 
 
 def _around_peak(op: ops.Warp, weights: Floats, first: int, stop: int, is_first: bool) -> tuple[int, int]:
-    if stop - first <= op.before_peak:
+    if stop - first <= op.before_peak:  # nothing would be trimmed, as `after_peak` is larger
         return first, stop
     smooth = np.convolve(weights[first:stop], np.ones(2 * op.smoothing + 1))[op.smoothing :][: stop - first]
     smooth[: op.sink if is_first else 0] /= 2  # opening frames draw the first token's attention even if silent

@@ -15,7 +15,7 @@ class ProgressBar:
         self._bar = tqdm(bar_format="{desc}", leave=False, dynamic_ncols=True, smoothing=0, mininterval=0, miniters=0)
 
     def __enter__(self) -> Self:
-        console.overlay = tqdm.external_write_mode
+        console.overlay = tqdm.external_write_mode  # hides the bar while the console prints, and then redraws it
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -18,7 +18,8 @@ _HEAD = "proj_out.weight"
 # These override an export's config, to match the published GGUF files. Some exports claim 512 positions, not 194.
 PUBLISHED_CONFIG = {"max_position_embeddings": 194, "pad_head_dim_to_multiple_of": 8}
 _OLDER_NAMES = {"dense": "o_proj", "up_proj": "fc1", "down_proj": "fc2"}  # to the names that transformers uses now
-_MAX_VALUES = 1 << 27  # in all the matrices of an encoder or a decoder
+_MAX_VALUES = 1 << 27  # in all the matrices of an encoder or a decoder; a generous round bound
+_MAX_BYTES = 1 << 28  # of all that either graph stores, as float32 or quantised; another generous round bound
 _Shapes = dict[str, tuple[int, ...]]
 
 
@@ -26,12 +27,13 @@ def side_weights(
     graph: Graph, side: str, name: str, matmul_name: str, read_matrix: Callable[[Graph, str, str], Floats]
 ) -> dict[str, Floats]:
     """Returns the weights of `side`, "encoder" or "decoder", under transformers' names, without the embedding."""
-    if sum(values.nbytes for values in graph.initializers.values()) > 2 * _MAX_VALUES:
+    if sum(values.nbytes for values in graph.initializers.values()) > _MAX_BYTES:
         raise ModelError(f"{name}: its {side} is far larger than any Moonshine's")
     weights = {}
     for key, values in graph.initializers.items():
         if values.dtype != np.float32 or not values.size:
             continue
+        # Exporters add suffixes: one to a merged decoder's tensors, and one to Moonshine Voice's convolution weights.
         key = re.sub(r"^model\.decoder\.|_merged_0$|_add_tensor$", "", key)
         role = re.fullmatch(r"onnx::(Mul|Add)_\d+", key)  # GroupNorm's weight and bias are named only by their ops
         if re.fullmatch(r"(layers\.\d+\.[\w.]+|conv\d|(layer_)?norm)\.(weight|bias)", key):

@@ -127,7 +127,8 @@ class ChunkReader:
             yield NOT_YET
         for index, whole in enumerate([] if self.error else wholes):
             samples = whole[: self._position - offset].copy()
-            yield Cut(Chunk(offset, samples, NO_SAMPLES, NO_SAMPLES, self._speaker(index)), seconds=0.0)
+            chunk = Chunk(offset, samples, voice=NO_SAMPLES, decibels=NO_SAMPLES, speaker=self._speaker(index))
+            yield Cut(chunk, seconds=0.0)  # another speaker's chunk may follow; `cuts` reports the end
 
     def _speaker(self, index: int) -> str | None:
         return str(index + 1) if self._options.split_channels else None
@@ -193,4 +194,6 @@ def _has_centred_sound(probes: Floats, power: Floats) -> bool:
     """Whether the two loudest channels share a sound, as in a stereo mix where an instrument makes one side louder."""
     second, first = np.argsort(power.sum(axis=1))[-2:]
     shared = np.abs(np.vecdot(probes[first], probes[second])) / _PROBES
-    return bool((2 * shared > _SHARED * (power[first] + power[second]) + _FAINTEST_POWER).sum() >= _LEAST_LEAD)
+    # The correlation is over the mean of the two powers, so it nears 1 only if the sound is as loud on both sides.
+    is_centred = 2 * shared > _SHARED * (power[first] + power[second]) + _FAINTEST_POWER  # for each VAD frame
+    return bool(is_centred.sum() >= _LEAST_LEAD)  # for as long as a lead must last

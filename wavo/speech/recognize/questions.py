@@ -82,7 +82,8 @@ def pause() -> Steps[None]:
 def together(plans: Sequence[Steps[T]]) -> Steps[list[T]]:
     """In a plan, runs several plans side by side, so that their questions share batches. Returns their results."""
     results: dict[int, T] = {}
-    answers: dict[int, Any] = dict.fromkeys(range(len(plans)))  # for each plan that is still running
+    # What to send to each plan that is still running. At first that is None, which starts a generator.
+    answers: dict[int, Any] = dict.fromkeys(range(len(plans)))
     while True:
         rounds = {}
         for index, own in answers.items():

@@ -49,7 +49,7 @@ class _Channel:
         words = in_sequence([last, *self._words])[1:] if last else self._words  # none may begin before `last` ends
         words = segments.with_capitals(words, last.text if last else None)
         sentences = list(segments.sentences(words))
-        if until < math.inf:
+        if until < math.inf:  # the last sentence is held back, since the next chunk may go on with it
             sentences = [sentence for sentence in sentences if sentence[0].start < until][:-1]
         count = sum(map(len, sentences))
         self._words = words[count:]

@@ -156,7 +156,7 @@ class Chain(Kernel):
         source_slots: Value,  # slots for each head, if the source is a cache
         norm_weight: Floats,
         panels: Words,  # a table of `Panel`s
-        panel_count: Value,
+        panel_count: Value,  # with a gate, a panel of values and its gate panel count as one
         bias: Floats,
         residual: Floats,
         rope_table: Floats,

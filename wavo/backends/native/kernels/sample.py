@@ -41,6 +41,7 @@ class _Draws(Records):
             _keep_through(scores, tokens, by_count.find(top_k - 1, by_rank=has_top_k))
         with when(has_top_p):  # likewise
             _keep_through(scores, tokens, by_weight.find(top_p * by_weight.total(), by_rank=has_top_p))
+        # The order is the reference back end's, so that a draw gives the same token: by rank with top-p, else by id.
         return by_weight.find(self.get(row, "uniforms", step) * by_weight.total(), by_rank=has_top_p)
 
 
@@ -65,9 +66,11 @@ class _Measure:
     def find(self, goal: Value, by_rank: Value) -> Value:
         """The token at which the running total passes the goal, going by falling weight if `by_rank`, else by id."""
         low, high = (Variable(constant(bits, Type("i32"))) for bits in (0, _TWO))  # bounds on the weight sought
-        total_from_low, total_from_high = Variable(float(self.tokens)), Variable(0.0)  # `total` at each bound
+        # `total` at each bound. No token adds more than 1, so their number is a safe overestimate to start from.
+        total_from_low, total_from_high = Variable(float(self.tokens)), Variable(0.0)
 
-        def can_narrow() -> Value:  # whether [low, high) spans several weights, and holds over 1.5 tokens' worth
+        def can_narrow() -> Value:  # whether [low, high) spans several weights, and may hold several tokens
+            # Two tokens add at least twice the amount at `low`; 1.5 in place of 2 leaves room for rounding.
             return (high - low > 1) & (total_from_low - total_from_high > 1.5 * self._amount(low.bits_as("float")))
 
         with repeat_while(lambda: by_rank & can_narrow()):
@@ -203,9 +206,10 @@ class Candidates(Kernel):
         """Inserts a token that beats the worst so far. It goes after any of equal score, which have lower ids."""
         rank = Variable(self.kept - 1)
         with when(score > best_scores[rank]):
+            # `&` evaluates both sides, so `maximum` keeps the read in bounds at rank 0.
             with repeat_while(lambda: (rank > 0) & (score > best_scores[maximum(rank - 1, 0)])):
                 best_tokens[rank] = best_tokens[rank - 1]
                 best_scores[rank] = best_scores[rank - 1]
-                rank += -1
+                rank += -1  # a `Variable` has no `-=`
             best_tokens[rank] = token
             best_scores[rank] = score

@@ -109,7 +109,7 @@ def begin_reading(buffer: Any, size: int) -> Callable[[], bytes | None]:
     if not is_trusted():
         return _begin_blocking_read(buffer, size)
     ffi, lib = binding().ffi, binding().lib
-    outcomes, _, callback_info = _map_callback()
+    outcomes, _, callback_info = _map_callback()  # shared by all reads, so only one may be under way at a time
     lib.wgpuBufferMapAsync(buffer._internal, lib.WGPUMapMode_Read, 0, size, callback_info[0])
 
     def poll() -> bytes | None:

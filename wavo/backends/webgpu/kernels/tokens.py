@@ -76,7 +76,7 @@ def _advancing(op: ops.Sample | ops.BeamStep) -> Constants:
 
 def from_summaries(launch: Launch, summaries: ops.Tensor) -> Launch:
     """Makes greedy sampling read a `Best` (shaders/parts/best.wgsl) for every 64 logits, in place of them all."""
-    constants = {**launch.constants, "SUMMARIES": summaries.width // 4}
+    constants = {**launch.constants, "SUMMARIES": summaries.width // 4}  # a `Best` is four 32-bit values
     buffers = {**launch.buffers, "logits": None, "summaries": summaries}
     return replace(launch, constants=constants, buffers=buffers, work=_SCORE_WORK * summaries.width)
 

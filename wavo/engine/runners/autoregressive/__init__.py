@@ -140,7 +140,7 @@ class AutoregressiveRunner:
 
     def _collect(self, batch: Batch, run: Run) -> None:
         with self._serving(batch):
-            failed = [state for state in run.result() if state in self.running]
+            failed = [state for state in run.result() if state in self.running]  # their logits were not finite
         if failed:
             self.in_run = failed  # the scheduler retries each of these alone
             raise NonFiniteError
@@ -192,8 +192,9 @@ class AutoregressiveRunner:
     @staticmethod
     def _may_gather(states: list[RequestState]) -> bool:
         """Whether decoding should wait for more sequences, since a step costs little more for many rows."""
-        have_backlogs = {state.request.backlog > 0 for state in states}  # True for a job's chunks after its first
-        return len(states) < _WORTHWHILE_SEQUENCES and len(have_backlogs) == 1  # a short clip never waits for those
+        # A job's first chunk has no backlog, and may be a whole short clip, so it must not wait for chunks with one.
+        are_of_one_kind = len({state.request.backlog > 0 for state in states}) == 1
+        return len(states) < _WORTHWHILE_SEQUENCES and are_of_one_kind
 
     def _batch(self, states: Iterable[RequestState]) -> Batch:
         return {state: self.running[state] for state in states}
