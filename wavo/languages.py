@@ -53,6 +53,8 @@ _LEADING = "เแโใไເແໂໃໄ\u17d2\u1039"  # vowels that are writt
 
 def language_code(language: str, /) -> str:
     """wavo's code for a language given as "de", "de-CH", "ger" or "German". An unknown one is only lower-cased."""
+    if not isinstance(language, str):
+        raise UsageError(f"a language is a code or a name, not {language!r:.40}")
     tag = language.strip().lower()
     return _code_of_tag(tag) if len(tag) < _LONGEST_TAG else tag
 

@@ -2,15 +2,19 @@
 
 import io
 import json
+import random
 import struct
+import wave
 
 import av
 import numpy as np
 import pytest
+import soundfile
 from conftest import SAMPLE, WORDS, wavo, words_of
 from recordings import FORMATS, VBR, encoded, written
 
 from wavo import AudioError, UsageError, WavoWarning
+from wavo.audio.recording import Recording
 
 pytestmark = pytest.mark.filterwarnings("error::wavo.WavoWarning")
 
@@ -288,3 +292,24 @@ def test_the_command_line_says_each_notice_once_and_keeps_them_in_the_json(tiny_
     ]
     done = wavo(*command, "--track", 2, "--start", "0:00.1", "--end", PAUSE, cwd=tmp_path)
     assert words_of(json.loads(done.stdout)["text"]) == FIRST and not done.stderr
+
+
+def test_a_wav_that_is_joined_to_one_with_no_padding_is_read():
+    data = b""
+    for count in (8001, 16000):  # Python's `wave` writes no byte to make the first length even
+        with wave.open(file := io.BytesIO(), "wb") as writer:
+            writer.setparams((1, 1, 16000, 0, "NONE", ""))
+            writer.writeframes(bytes([100, 150]) * (count // 2) + bytes([128]) * (count % 2))
+        data += file.getvalue()
+    assert sum(len(block.samples) for block in Recording(data, 16000).blocks()) == 24001
+
+
+def test_noise_over_the_opening_of_a_flac_is_reported_whole(speech):
+    soundfile.write(file := io.BytesIO(), speech, 16000, format="FLAC")
+    data = file.getvalue()
+    with av.open(io.BytesIO(data)) as container:
+        starts = [packet.pos for packet in container.demux() if packet.size]
+    first, stop = starts[0], starts[8]  # frames of 4,096 samples: 2.05 s
+    recording = Recording(data[:first] + random.Random(0).randbytes(stop - first) + data[stop:], 16000)
+    list(recording.blocks())
+    assert max(notice.end for notice in recording.notices.take() if notice.kind == "damaged") > 1.7

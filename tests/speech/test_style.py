@@ -77,6 +77,12 @@ def test_a_listed_name_is_mended_only_where_the_model_was_unsure(tokenizer):
     assert respelt(tokenizer, others, terms, probability=0.4) == others
 
 
+def test_an_inflection_is_no_misspelling(tokenizer):
+    respeller = KeyTerms(tokenizer, ["Bergen", "Warszawa", "Carpanedo"], 1.5, follows_space=True).respeller
+    words = respeller.spelt_as_typed(heard("Berge Warszawy Carpaneo", "de", probability=0.4))
+    assert text_of(words) == "Berge Warszawy Carpanedo"
+
+
 def test_numbers_and_like_sounding_words_get_no_bias(tokenizer):
     assert len(KeyTerms(tokenizer, ["1.5", "$2.50", "B12", "re-sign", "we'll"], 1.5, True).bias.table) == 1
     with_number, without = (KeyTerms(tokenizer, [term], 1.5, True).bias.table for term in ("Boeing 737", "Boeing"))

@@ -90,7 +90,7 @@ def test_other_languages_need_no_flag(default, clips):
 @pytest.mark.slow
 def test_english_keeps_its_words_whatever_the_accent(default, base):
     shared("speech/utterances.jsonl")
-    paths = [clip.path for clip in read_manifest("utterances") + read_manifest("spontaneous")[:30]]
+    paths = [clip.path for clip in read_manifest("utterances") + read_manifest("spontaneous")]
     assert default.transcribe_many(paths) == base.transcribe_many(paths)
 
 
@@ -102,6 +102,11 @@ def test_clear_english_loads_no_second_model(base_path, speech):
         events = [event for block in np.array_split(speech, 40) for event in stream.feed(block)] + stream.finish()
         assert words_of(" ".join(event.text for event in events if event.final)) == WORDS
         assert isinstance(model, wavo.Moonshine) and (model.language, len(model.languages)) == ("en", 99)
+
+
+def test_a_single_pass_stays_english_and_says_so(default, clips):
+    result = default.transcribe(clips[3].path, single_pass=True)
+    assert result.language == "en" and [notice.kind for notice in result.notices] == ["language"]
 
 
 def test_a_named_language_holds_and_loads_nothing(base_path, spanish):
@@ -132,7 +137,7 @@ def test_a_list_limits_the_choice(either, clips, spanish):
     german, french = clips[1].samples(), clips[12].samples()
     result = either.transcribe(joined(german, french), language="fr, German")
     assert [language for language, _ in stretches(result.segments)] == ["de", "fr"] and not result.notices
-    result = either.transcribe(spanish.path, language=["en", "de"])
+    result = either.transcribe(joined(german, spanish.samples()), language=["en", "de"])
     assert result.language in ("en", "de") and {"language": "es"} in [notice.remedy for notice in result.notices]
 
 
@@ -196,6 +201,8 @@ def test_the_command_fetches_whisper_once_and_only_when_needed(hub_with_both, cl
     first = hub.wavo("transcribe", german, "-q")
     assert "Dinosaurier" in first.stdout
     assert first.stderr == "wavo: fetching whisper-base (85 MB) once, for speech that may not be English\n"
+    chinese = hub.wavo("transcribe", shared("faults/mandarin.flac"), "--language", "zh-CN")  # it has no Moonshine
+    assert "谢谢" in chinese.stdout and "using whisper-base" in chinese.stderr
     requests = len(hub.requests)
     for source in (german, SAMPLE):
         (tmp_path / "in").mkdir(exist_ok=True)
@@ -239,6 +246,14 @@ def test_a_word_or_two_of_doubt_does_not_switch_and_a_sentence_does():
     assert scripted((4, ENGLISH), (2, UNSURE)) == [("en", 0)]
     assert scripted((4, ENGLISH), (3, GERMAN), (4, ENGLISH)) == [("en", 0), ("de", 4), ("en", 7)]
     assert scripted((2, UNSURE)) == [("en", 0)] and scripted((2, UNSURE), is_first=True) == [("de", 0)]
+
+
+def test_a_switch_falls_on_the_longer_pause_beside_unsure_words():
+    voice = np.repeat([1.0, 0.0] * 3, list(map(vad_frames, (4, 0.25, 2, 0.7, 4, 0.5))))
+    chunk = Chunk(0, np.zeros(512 * len(voice), np.float32), voice, 40 * voice - 60)
+    odds = [GERMAN, {"en": 0.6, "nl": 0.4}, ENGLISH]
+    _, english = stretches_of(chunk, utterances_of(chunk), odds, LanguageChoice(("auto",)), "de", is_first=False)
+    assert english.of(chunk).start == pytest.approx(6.6, abs=0.1)
 
 
 def test_an_overlap_in_another_language_is_left_to_the_next_chunk():

@@ -38,6 +38,7 @@ _MATROSKA_BLOCK = (b"\xa3", b"\xa0", b"\x1f")  # the ID of a block, a block grou
 _MATROSKA_TRAILER = re.compile(rb"\x1c\x53\xbb\x6b|\x12\x54\xc3\x67|\x11\x4d\x9b\x74")  # cues, tags, or their index
 _OGG_HEADER = struct.Struct("<4sxBqII4xB")  # magic, flags, time, stream, page number, count of segment sizes
 _OGG_CONTINUED, _OGG_LAST = 1, 4  # a page's flags: it continues a packet; it is its stream's last
+_FLAC_SYNC_CODES = b"\xff\xf8", b"\xff\xf9"  # how a frame begins, with blocks of a fixed or a varying size
 
 
 class Losses:
@@ -145,7 +146,7 @@ class Losses:
             # But FFmpeg also gives damaged opening frames as one packet with a late time; that one is still numbered 0.
             first = self._part.bytes_at(self._part.header_size, packet.size)
             is_numbered_zero = first[4:5] == b"\0"  # this byte of a frame's header begins its number
-            is_copied = first == bytes(packet) and not is_numbered_zero
+            is_copied = first == bytes(packet) and first.startswith(_FLAC_SYNC_CODES) and not is_numbered_zero
             return 0.0 if is_copied else time
         if self._format == "asf":
             return time

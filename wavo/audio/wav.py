@@ -192,6 +192,8 @@ class Samples:
             if has_signature(head[padding:]):  # another file begins, after the 0 or 1 bytes that pad the last chunk
                 self._pipe.read(padding)
                 return None
+            if has_signature(head):  # or with no padding, which Python's `wave` leaves out
+                return None
             found = _CHUNK.match(head, padding) or _CHUNK.match(head)  # some writers leave out the padding
             size = int.from_bytes(found[2], "little") if found else 0
             if head[padding:].startswith(b"TAG") or head.startswith(b"TAG"):

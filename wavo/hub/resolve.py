@@ -122,7 +122,7 @@ def open_speech_model(source: Source | None, languages: LanguageChoice, kind: Ki
     needs_detection = bool(languages.codes) and not is_default(source, languages)
     language = languages.only or (AUTO if needs_detection else None)
     if source is None and (kind == "whisper" or language not in (None, ENGLISH)):
-        file = _open_named(_default_for(language, kind), language, kind)
+        file = _open_default_for(language, kind)
         _log.info("using %s", file.short_name)
         return file
     if source is None:
@@ -149,6 +149,22 @@ def _open_named(source: Source, language: str | None, kind: Kind | None) -> Mode
 def _require_kind(name: str, found: str, wanted: Kind | None) -> None:
     if wanted and found != wanted and found in ("moonshine", "whisper"):
         raise ModelError(f"{name}: it is a {found.title()} model; use {found.title()}.load, or wavo.load for either")
+
+
+def _open_default_for(language: str | None, kind: Kind | None) -> ModelFile:
+    """Opens the language's default. If that is a Moonshine which cannot be had, a Whisper that is here will do."""
+    from wavo.hub import installed
+
+    name = _default_for(language, kind)
+    try:
+        return _open_named(name, language, kind)
+    except ModelError as error:
+        whisper = catalog.CATALOG[catalog.DEFAULT_WHISPER]
+        is_moonshine = name in catalog.CATALOG and catalog.CATALOG[name].kind == "moonshine"
+        if kind or not (is_moonshine and installed.find(whisper, tensor_type=None)):
+            raise
+        warn(str(error))
+        return _open_named(whisper.name, language, kind)
 
 
 def _default_for(language: str | None, kind: Kind | None) -> str:

@@ -160,11 +160,13 @@ class Deltas:
 
     def __init__(self, language: str) -> None:
         self.language = language  # a default, which each segment replaces with its own
+        self.heard: dict[str, None] = {}  # the segments' languages, as an ordered set
         self.text = ""
 
     def add(self, segment: wavo.Segment) -> str:
         """Appends a segment and returns the delta: its text, after a space if the language uses spaces."""
         self.language = segment.language
+        self.heard[segment.language] = None
         last = replace(segment, text=self.text[-1:])  # the last character so far, on which the spacing may depend
         joined = wavo.Transcript(segments=[last, segment], duration=0, language=self.language).text
         delta = joined[len(last.text) :]

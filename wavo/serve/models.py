@@ -59,8 +59,9 @@ class Served:
         if task not in self.tasks:
             raise RefusalError(400, f"{self.id} cannot translate; serve whisper-base", code="unsupported_parameter")
         if not self.supports_any(languages):
-            known = f"only the language {self.language!r}" if len(self.languages) == 1 else "many languages"
-            message = f"{self.id} transcribes {known}, not {quoted(languages[0])}"
+            message = f"{self.id} transcribes only the language {self.language!r}, not {quoted(languages[0])}"
+            if len(self.languages) > 1:
+                message = f'there is no language {quoted(languages[0])} here; give one code to a field, such as "de"'
             raise RefusalError(400, message, param="language", code="unsupported_language")
         language = None if _is_unspecified(languages) else ",".join(self._known(languages)) or None
         return {"keyterms": keyterms, "language": language, "prompt": prompt if self.is_whisper else "", "task": task}

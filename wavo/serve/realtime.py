@@ -235,7 +235,7 @@ class _Turns:
             item_id=item.id,
             content_index=0,
             transcript=item.deltas.text,
-            languages=[{"code": item.deltas.language}],
+            languages=[{"code": code} for code in item.deltas.heard or [item.deltas.language]],
             usage={"type": "duration", "seconds": round(now - item.start, 3)},
         )
 

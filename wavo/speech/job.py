@@ -214,8 +214,7 @@ class Job:
         if self._progress and not chunk_reader.error:
             seconds = max(recording.seconds_cut - self._options.start, 0.0)
             self._progress(seconds, seconds)
-        notices = chunk_reader.notices(recording.assembly.speakers)
-        notices += [] if self._options.single_pass else language_id.notices()
+        notices = chunk_reader.notices(recording.assembly.speakers) + language_id.notices()
         warn_of(notices, chunk_reader.recording.name)
         spoken = language_id.most_spoken
         decoding = self._options.decoding

@@ -38,11 +38,16 @@ def set_quiet(is_quiet: bool) -> None:
 
 
 class _LogHandler(logging.Handler):
+    _last = ""  # a second model names its device too, which is mostly the same
+
     def emit(self, record: logging.LogRecord) -> None:
         # The child logger wavo.choice reports which model was chosen, and -q does not hide that.
         is_progress = record.levelno == logging.INFO and record.name == "wavo"
         show = say_progress if is_progress else say
-        show(f"wavo: {record.getMessage()}")
+        if not is_progress or record.getMessage() != self._last:
+            show(f"wavo: {record.getMessage()}")
+        if is_progress:
+            self._last = record.getMessage()
 
 
 @contextlib.contextmanager
@@ -127,7 +132,7 @@ def _advice(notice: wavo.Notice) -> str:
         case {"split_channels": True}:
             return "; --split-channels reads each by itself"
         case {"language": "auto"}:
-            return "; whisper-base reads other languages, and runs if neither -m nor --language is given"
+            return "; -m whisper-base reads other languages, and `wavo pull whisper-base` fetches it"
         case {"language": language}:
             return f"; --language {language} reads it as it sounds"
     return ""

@@ -26,7 +26,6 @@ _PAUSE = vad_frames(0.3)  # VAD frames of a short pause; `quietest` averages ove
 _PAUSE_WINDOW = np.hanning(2 * _PAUSE + 1)
 _QUIET_DECIBELS = 60  # in `quietest`, all that is this far below the loudest VAD frame counts as equally quiet
 _VOICE_DECIBELS = 20  # and certain speech counts as this much louder than it is
-_SPEECH_DECIBELS = 20  # the range of speech, from its vowels down
 _SHORTEST_HALF = vad_frames(1.0)
 _WORD_SECONDS = 1.0  # a shorter chunk may be a single word
 _DITHER = 3 / 32768  # three steps of 16-bit audio
@@ -67,11 +66,7 @@ class Chunk:
 
     @property
     def is_speech(self) -> NDArray[np.bool_]:
-        """For each VAD frame, whether it is probably speech. Without the VAD, all that is loud enough counts."""
-        if self.voice.any():
-            return self.voice > PROBABLE
-        is_loud = self.decibels > max(self.level() - _SPEECH_DECIBELS, _DITHER_DECIBELS)
-        return np.pad(is_loud, (0, len(self.voice) - len(is_loud)))  # the last VAD frame may be too short for a level
+        return self.voice > PROBABLE
 
     @functools.cached_property
     def speech_seconds(self) -> float:

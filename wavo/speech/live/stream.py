@@ -75,6 +75,7 @@ class Stream:
             raise
         except BaseException:  # such as Ctrl-C, in the middle of the copy; the block is kept all the same
             self._queued.append(self._checked(block))
+            self._samples_fed += len(self._queued[-1])
             raise
         self._queued.append(samples)
         blocks_before = self._samples_fed // self._captioner.block_size  # the captioner takes only whole blocks

@@ -48,6 +48,7 @@ class LanguageId:
 
     def plan_in_one_language(self, attempt: Attempt, decode: Decode) -> Plan:
         """Runs `decode` on the whole chunk, in the attempt's language, or else in the one that seems likeliest."""
+        self._is_unconfirmed |= attempt.is_single_pass  # nothing checks the bare model
         language = self.first_choice if attempt.language == UNDETERMINED else attempt.language
         if language == UNDETERMINED and self.can_switch:
             attempt = attempt._replace(encoder_cache=EncoderCache())
@@ -91,7 +92,8 @@ class LanguageId:
             attempt = attempt._replace(encoder_cache=attempt.encoder_cache or EncoderCache())
             query = LanguageQuery(attempt.chunk, context=attempt.context, encoder_cache=attempt.encoder_cache)
             ((odds,),) = yield from detect_language([query])
-        return labelled(self._recognizer, (yield from decode(attempt)), attempt.language, odds)
+        seconds = attempt.chunk.speech_seconds or attempt.chunk.seconds  # without the VAD, all of it counts
+        return labelled(self._recognizer, (yield from decode(attempt)), attempt.language, [(odds, seconds)])
 
 
 def _misread_notice(heard: str, read_as: str, start: float, end: float) -> Notice:

@@ -11,7 +11,9 @@ from wavo.speech.recognize import punctuation, skipped_speech
 from wavo.speech.recognize.hypothesis import Hypothesis
 from wavo.speech.recognize.questions import Attempt, Plan, Steps, decode, pause
 from wavo.speech.recognize.recognizer import Recognizer
+from wavo.speech.words.timed import mean_logprob
 
+_CONFIDENT_LOGPROB = -0.3  # the mean for each token of a good reading
 _TIGHT_MARGIN = vad_frames(0.1)  # VAD frames kept on each side of speech that gave no words
 
 
@@ -65,9 +67,13 @@ def _retry_if_failed(recognizer: Recognizer, attempt: Attempt, first: Hypothesis
     hypothesis = first.checked_against_vad()
     if attempt.context.tokens and (first.truncated or not first.words):  # the context may have misled it
         return (yield from _decode_and_retry(recognizer, [Attempt(chunk, attempt.language)]))
-    if not first.tokens and chunk.is_cropped_word:  # a lone word: forbid the empty answer
+    if not first.tokens and chunk.is_cropped_word and not attempt.retry:  # a lone word: forbid the empty answer
         (guess,) = yield from decode_once(attempt._replace(min_tokens=1))
         return [guess if guess.words and not guess.truncated else hypothesis]
+    if hypothesis.truncated and not first.tokens and not attempt.retry:  # halves lose context, so try the whole again
+        whole = yield from _forced(recognizer, attempt)
+        if whole and mean_logprob(whole.words) > _CONFIDENT_LOGPROB:
+            return [whole]
     if hypothesis.truncated and attempt.retry < recognizer.model.retries:
         halves = [Attempt(half, attempt.language, attempt.retry + 1, is_prompted=False) for half in chunk.halves()]
         parts = yield from _decode_and_retry(recognizer, halves)

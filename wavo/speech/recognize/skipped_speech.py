@@ -117,7 +117,7 @@ def find_skipped_speech(hypothesis: Hypothesis, is_translated: bool) -> Iterator
             unattended = voice[~is_attended[first + start : first + end]]
             threshold, least = (PROBABLE, _LEAST_QUIET_SPEECH) if is_quiet else (CERTAIN, _LEAST_LOUD_SPEECH)
             is_long = (unattended > threshold).sum() >= (_LEAST_UNTRANSLATED if is_translated else least)
-            is_lone = apart_from <= start and end <= apart_until and (voice > PROBABLE).sum() >= _LEAST_PHRASE
+            is_lone = apart_from <= start and end < apart_until and (voice > PROBABLE).sum() >= _LEAST_PHRASE
             if is_long or (is_lone and not is_translated):
                 yield sound
 

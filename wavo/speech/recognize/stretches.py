@@ -19,6 +19,7 @@ _MOST_SPEECH = vad_frames(5.0)  # an utterance with more is cut even where it ha
 _LEAST_PROBABILITY = 0.003  # the floor, so that no single utterance rules a language out
 _SWITCH_COST = 5.0  # a doubtful word or two cannot pay it, and a sentence easily does
 _FIRST_COST = 1.5  # of beginning in another language than the expected one, or of a switch that only ends an overlap
+_SURE_PROBABILITY = 0.8  # an utterance beside a switch, with no language as probable, is placed by its pauses
 _PAUSE_DISCOUNT = 1.0  # off the cost of a switch at a pause of a second or more, where people mostly switch
 
 
@@ -28,6 +29,7 @@ class Utterance(NamedTuple):
     first: int
     stop: int
     speech: Chunk  # without the quiet at its ends
+    pause: int  # VAD frames between its speech and the last one's; 0 for a chunk's first
 
 
 class Stretch(NamedTuple):
@@ -47,12 +49,15 @@ def utterances_of(chunk: Chunk) -> list[Utterance]:
     is_speech = chunk.is_speech
     edges = sorted({0, count - chunk.overlap, count})
     cuts = [cut for first, stop in itertools.pairwise(edges) for cut in _cuts(chunk, is_speech, first, stop)]
-    utterances = []
+    utterances: list[Utterance] = []
+    spoken_until = 0
     for first, stop in itertools.pairwise(sorted(edges + cuts)):
         spoken = (first + np.flatnonzero(is_speech[first:stop])).tolist() or [first, stop]
         # The speech keeps a margin at each end, as long as the shortest pause.
         speech = chunk.part(max(spoken[0] - _LEAST_PAUSE, first), min(spoken[-1] + _LEAST_PAUSE, stop))
-        utterances.append(Utterance(first, stop, replace(speech, overlap=0)))
+        pause = spoken[0] - spoken_until if utterances else 0
+        utterances.append(Utterance(first, stop, replace(speech, overlap=0), pause))
+        spoken_until = spoken[-1] + 1
     return utterances
 
 
@@ -94,10 +99,9 @@ def stretches_of(
     if len(languages) > 1:  # an undetermined `before` stays a choice only if no utterance suggests a language
         languages.pop(UNDETERMINED, None)
     paths: dict[str, tuple[float, list[str]]] = {before: (0.0, [])}  # by its last language: the best score, and path
-    spoken_until = chunk.start
     for utterance, own_odds in zip(utterances, odds, strict=True):
         is_cheap = (is_first and not utterance.first) or utterance.first == own_stop
-        pause = min(utterance.speech.start - spoken_until, 1.0) if utterance.first else 0.0
+        pause = min(utterance.pause / vad_frames(1.0), 1.0)
         cost = _FIRST_COST if is_cheap else _SWITCH_COST - _PAUSE_DISCOUNT * pause
         best_score, best_path = max(paths.values())
         switched = best_score - cost, best_path
@@ -106,10 +110,28 @@ def stretches_of(
             language: (score + _score(utterance, own_odds, language, choice), [*path, language])
             for language, (score, path) in arrivals.items()
         }
-        spoken_until = utterance.speech.end
     _, path = max(paths.values())
+    path = _snapped_to_pauses(path, utterances, odds, before=None if is_first else before)
     found = joined([Stretch(each.first, each.stop, language) for each, language in zip(utterances, path, strict=True)])
     return [stretch for stretch in found if stretch.first < own_stop]
+
+
+def _snapped_to_pauses(
+    path: Sequence[str], utterances: Sequence[Utterance], odds: Sequence[Mapping[str, float]], before: str | None
+) -> list[str]:
+    """Moves a switch past an utterance of unsure language, if the pause on its other side is clearly longer.
+
+    A few words that end a foreign sentence often sound English, but people seldom switch in the middle of a sentence.
+    """
+    snapped = list(path)
+    for index, (utterance, following) in enumerate(itertools.pairwise(utterances)):
+        left = snapped[index - 1] if index else before
+        right = snapped[index + 1]
+        is_beside_switch = left not in (None, UNDETERMINED, right) and snapped[index] in (left, right)
+        is_unsure = max(odds[index].values(), default=0.0) < _SURE_PROBABILITY
+        if left and is_beside_switch and is_unsure and abs(following.pause - utterance.pause) >= _LEAST_PAUSE:
+            snapped[index] = left if following.pause > utterance.pause else right
+    return snapped
 
 
 def joined(parts: Sequence[Stretch]) -> list[Stretch]:

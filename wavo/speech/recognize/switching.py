@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from wavo.languages import AUTO, ENGLISH, UNDETERMINED, LanguageChoice
+from wavo.speech.chunking.chunk import Chunk
+from wavo.speech.chunking.vad import voice_in
 from wavo.speech.recognize.hypothesis import Hypothesis
 from wavo.speech.recognize.questions import (
     Attempt,
@@ -38,6 +40,8 @@ _TELLING_PROBABILITY = 0.8  # in any other chunk, its own frames must make a lan
 # To confirm a switch, a full window must make the new language so many times as likely as the old. If it is unsure
 # even of the new one, as with a strong accent, it must all but rule the old one out.
 _SWITCH_RATIO, _LIKELY, _RULED_OUT = 10.0, 0.3, 0.005
+_GARBLED_LOGPROB, _BETTER_LOGPROB = -0.8, 0.4  # a mean below the first, and by the second below English's, undoes it
+_LONGEST_ACCENT_SECONDS = 6.0  # of speech; with more, Whisper names a language better than it may read it
 _LEAST_SWITCH_SECONDS = 1.0  # of speech; a lone word may be a name, or a borrowing
 _SURE_PROBABILITY, _SURE_SECONDS = 0.9, 2.0  # of a language that was not allowed, and of its speech, for a notice
 
@@ -70,7 +74,10 @@ class ChunkPlan:
         self._outcome = outcome
         assert outcome.before
         self._before = outcome.before
-        self._utterances = utterances_of(attempt.chunk)
+        # Noise has a language for Whisper too. So the VAD judges the chunk for this, even if the caller turned it off.
+        chunk = attempt.chunk
+        self._judged = chunk if chunk.voice.any() else replace(chunk, voice=voice_in(chunk.samples))
+        self._utterances = utterances_of(self._judged)
         self._odds: dict[int, Odds] = {}  # of the utterances that have been identified, by index
         self._encoder_caches: dict[tuple[int, int], EncoderCache | None] = {}  # Whisper's, by a stretch's VAD frames
         self._english: list[Hypothesis] = []  # the English model's reading of the whole chunk, once it has been made
@@ -86,9 +93,23 @@ class ChunkPlan:
         odds = [self._odds[index] for index in range(len(self._utterances))]
         found = stretches_of(self._chunk, self._utterances, odds, self._choice, before, self._before.is_start)
         found = yield from self._confirmed(found, before)
-        self._outcome.language = found[-1].language
+        leaves_english = before == ENGLISH and bool(self._english)  # then both readings can be compared first
+        if not leaves_english:
+            self._outcome.language = found[-1].language
         readings = yield from together([self._read(self._attempt_for(stretch)) for stretch in found])
-        return [hypothesis for reading in readings for hypothesis in reading]
+        hypotheses = [hypothesis for reading in readings for hypothesis in reading]
+        is_accent = leaves_english and self._reads_better_as_english(hypotheses)
+        self._outcome.language = ENGLISH if is_accent else found[-1].language
+        return self._english if is_accent else hypotheses
+
+    def _reads_better_as_english(self, hypotheses: Sequence[Hypothesis]) -> bool:
+        """Whether what passed for another language is English in its accent: Whisper then doubts its own words."""
+        foreign = [hypothesis for hypothesis in hypotheses if hypothesis.spoken != ENGLISH]
+        as_foreign = mean_logprob([word for hypothesis in foreign for word in hypothesis.words])
+        as_english = [word for hypothesis in foreign for word in _words_in(hypothesis.chunk, self._english)]
+        is_brief = sum(hypothesis.chunk.speech_seconds for hypothesis in foreign) < _LONGEST_ACCENT_SECONDS
+        is_garbled = as_foreign < min(_GARBLED_LOGPROB, mean_logprob(as_english) - _BETTER_LOGPROB)
+        return is_brief and is_garbled and bool(as_english)
 
     def _language_before(self) -> Steps[str]:
         while self._before.language is None:
@@ -131,8 +152,7 @@ class ChunkPlan:
         """Reads the chunk as English. The trigger is an utterance that the model doubts, or gives few words for."""
         attempt = self._attempt if self._attempt.language == ENGLISH else Attempt(self._chunk, ENGLISH)
         self._english = labelled(self._recognizer, (yield from self._decode(attempt)), ENGLISH)
-        words = [word for hypothesis in self._english for word in hypothesis.words]
-        doubted = [index for index, utterance in enumerate(self._utterances) if _is_doubtful(utterance, words)]
+        doubted = [index for index, utterance in enumerate(self._utterances) if _is_doubtful(utterance, self._english)]
         if doubted and not self._can_check():
             self._english = [replace(hypothesis, is_unconfirmed=True) for hypothesis in self._english]
             return True
@@ -157,7 +177,7 @@ class ChunkPlan:
         switches = []
         for stretch, previous in zip(found, [before, *(stretch.language for stretch in found)], strict=False):
             is_opening = previous == UNDETERMINED or (self._before.is_start and not stretch.first)
-            is_sentence = stretch.of(self._chunk).speech_seconds >= _LEAST_SWITCH_SECONDS
+            is_sentence = stretch.of(self._judged).speech_seconds >= _LEAST_SWITCH_SECONDS
             if stretch.language != previous and (is_opening or is_sentence):
                 switches.append(stretch)
         answers = (yield from detect_language(list(map(self._full_query, switches)))) if switches else []
@@ -199,25 +219,25 @@ class ChunkPlan:
     def _read(self, attempt: Attempt) -> Plan:
         is_read = self._english and attempt.language == ENGLISH and len(attempt.chunk.voice) == len(self._chunk.voice)
         hypotheses = self._english if is_read else (yield from self._decode(attempt))
-        return labelled(self._recognizer, hypotheses, attempt.language, self._odds_in(attempt))
-
-    def _odds_in(self, attempt: Attempt) -> Odds:
-        """The mean odds of the utterances in the attempt's chunk, weighted by their speech."""
-        chunk = attempt.chunk
-        mean = collections.defaultdict[str, float](float)
-        for index, (_, _, speech) in enumerate(self._utterances):
-            if chunk.start <= speech.start < chunk.end and chunk.speech_seconds:
-                for language, probability in self._odds[index].items():
-                    mean[language] += probability * speech.speech_seconds / chunk.speech_seconds
-        return mean
+        heard = [
+            (self._odds[index], utterance.speech.speech_seconds)
+            for index, utterance in enumerate(self._utterances)
+            if attempt.chunk.start <= utterance.speech.start < attempt.chunk.end
+        ]
+        return labelled(self._recognizer, hypotheses, attempt.language, heard)
 
     def _is_whole(self, stretch: Stretch) -> bool:
         return stretch.stop - stretch.first == len(self._chunk.voice)
 
 
-def _is_doubtful(utterance: Utterance, words: Sequence[TimedWord]) -> bool:
+def _words_in(chunk: Chunk, hypotheses: Sequence[Hypothesis]) -> list[TimedWord]:
+    words = (word for hypothesis in hypotheses for word in hypothesis.words)
+    return [word for word in words if chunk.start <= (word.start + word.end) / 2 < chunk.end]
+
+
+def _is_doubtful(utterance: Utterance, reading: Sequence[Hypothesis]) -> bool:
     speech = utterance.speech
-    own = [word for word in words if speech.start <= (word.start + word.end) / 2 < speech.end]
+    own = _words_in(speech, reading)
     is_thin = len(own) < _LEAST_WORDS_PER_SECOND * speech.speech_seconds
     return speech.speech_seconds >= _LEAST_DOUBTFUL_SECONDS and (is_thin or mean_logprob(own) < _DOUBTFUL_LOGPROB)
 
@@ -229,12 +249,17 @@ def any_allowed(recognizer: Recognizer) -> str:
 
 
 def labelled(
-    recognizer: Recognizer, hypotheses: Sequence[Hypothesis], spoken: str, odds: Odds | None = None
+    recognizer: Recognizer, hypotheses: Sequence[Hypothesis], spoken: str, heard: Iterable[tuple[Odds, float]] = ()
 ) -> list[Hypothesis]:
-    """The hypotheses with their language, and with the one that the `odds` show if that was not allowed."""
-    sure = [language for language, probability in (odds or {}).items() if probability > _SURE_PROBABILITY]
-    is_misread = sure and not recognizer.decoding.languages.allows(sure[0])
-    is_long_enough = sum(hypothesis.chunk.speech_seconds for hypothesis in hypotheses) >= _SURE_SECONDS
-    sounds_like = sure[0] if is_misread and is_long_enough else None
+    """The hypotheses with their language, and with any that was surely `heard` in them but is not allowed.
+
+    `heard` has the odds of each part of their speech, and its seconds.
+    """
+    barred = collections.defaultdict[str, float](float)  # seconds, by language
+    for odds, seconds in heard:
+        for language, probability in odds.items():
+            if probability > _SURE_PROBABILITY and not recognizer.decoding.languages.allows(language):
+                barred[language] += seconds
+    sounds_like = next((language for language, seconds in barred.items() if seconds >= _SURE_SECONDS), None)
     written = recognizer.decoding.written(spoken)
     return [replace(each, language=written, spoken=spoken, sounds_like=sounds_like) for each in hypotheses]

@@ -12,6 +12,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from wavo.languages import ENGLISH
 from wavo.speech.words.timed import TimedWord, letters_of
 from wavo.tokens.tokenizer import Tokenizer
 
@@ -71,6 +72,7 @@ class Respeller:
             name
             for name in difflib.get_close_matches(lower, names, cutoff=0.65)  # a quick first sieve
             if len(name) >= _SHORTEST_NAME and (is_unsure or _sound_of(name) == _sound_of(lower))
+            if word.language == ENGLISH or name[-1] == lower[-1]  # elsewhere, another ending may be an inflection
             if _wrong_letters(name, lower) <= min(self._most_wrong, max(len(name), len(lower)) // 3)
         ]
         if len(near) != 1:
