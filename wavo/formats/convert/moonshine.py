@@ -131,7 +131,7 @@ def _streaming_keys(config: ModelFile) -> dict[str, Any]:
         "encoder.frame_len": round(16 * min(milliseconds, 1000)),  # in samples, 16 to a millisecond
         "encoder.sliding_windows": windows,
         "pad_head_dim_to_multiple_of": 0,
-        "encoder_layernorm_unit_offset": True,
+        "encoder_layernorm_unit_offset": True,  # describes the design; the stored weights have the 1 added already
         "cmvn_eps": 1e-6,
         "encoder_hidden_size": keys["encoder.d_model"],
         "adapter_has_proj": keys["encoder.d_model"] != keys["decoder.d_model"],

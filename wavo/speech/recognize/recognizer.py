@@ -164,7 +164,8 @@ class Recognizer:
             budget = min(model.token_budget(length), model.decoder.max_positions - len(context_tokens))
             terms = self.terms(attempt.language)
             bias = terms.bias if terms else None
-        # `max_positions` is the trained length. `decoder.context` is the hard limit, which only learned positions set.
+        # `max_positions` is the longest transcript in training, so only the context's words count against it above.
+        # `decoder.context` is the hard limit on all tokens, the whole prompt included; only learned positions set one.
         budget = min(budget, model.decoder.context - len(prompt))
         beams = self.decoding.beam_size if attempt.is_aligned else 1  # without word times it is greedy, for speed
         return Request(
