@@ -51,7 +51,7 @@ def searches(count: int, candidates: int) -> NDArray[np.void]:
     firsts["candidates"] = candidates
     firsts["max_tokens"] = _MAX_TOKENS
     firsts["min_tokens"][2::3] = _MAX_TOKENS  # every third search may not take an end token
-    firsts["bonus_tokens"] = 1  # a token's id, not a count
+    firsts["bonus_tokens"] = 1  # a row of tokens whose first use earns a beam `bonus`; here each is token 1
     for field, value in _LOOP_RULE._asdict().items():
         firsts[field] = value
     return records

@@ -18,7 +18,9 @@ _MOST_SPEECH = vad_frames(5.0)  # an utterance with more is cut even where it ha
 # A language's score for an utterance is its log-probability, times the seconds of speech.
 _LEAST_PROBABILITY = 0.003  # the floor, so that no single utterance rules a language out
 _SWITCH_COST = 5.0  # a doubtful word or two cannot pay it, and a sentence easily does
-_FIRST_COST = 1.5  # of beginning in another language than the expected one, or of a switch that only ends an overlap
+# The cost of beginning in another language than the expected one. Also that of a switch where the overlap begins: that
+# only has the chunk do without its overlap, which is better than reading it in the wrong language.
+_FIRST_COST = 1.5
 _SURE_PROBABILITY = 0.8  # an utterance beside a switch, with no language as probable, is placed by its pauses
 _PAUSE_DISCOUNT = 1.0  # off the cost of a switch at a pause of a second or more, where people mostly switch
 
