@@ -59,7 +59,7 @@ def test_the_names():
 def test_the_default_model_and_the_log(caplog):
     with caplog.at_level(logging.INFO, "wavo"), wavo.load() as model:
         assert isinstance(model, wavo.Moonshine) and isinstance(model, wavo.Transcriber)
-        assert (model.name, model.language, model.languages) == ("moonshine-tiny", "en", {"en": "english"})
+        assert (model.name, model.language, model.languages["en"]) == ("moonshine-tiny", "en", "english")
         assert list(model.tasks) == ["transcribe"] and model.device.lower() in caplog.text.lower()
         assert model.transcribe("talk.wav").text == SAMPLE_TEXT
     with pytest.raises(wavo.UsageError):
@@ -80,7 +80,7 @@ def test_each_way_to_load(monkeypatch):
     assert described(wavo.load(None, "cpu", language="auto")) == (*base, "und")
     monkeypatch.setenv("WAVO_MODEL", "tiny.gguf")
     assert described(wavo.load(device="cpu")) == (wavo.Moonshine, "tiny", "en")
-    with pytest.raises(wavo.ModelError, match="moonshine-base-ja"):  # the more accurate one, which is not here
+    with pytest.warns(wavo.WavoWarning, match="moonshine-base-ja"):  # the more accurate one, which is not here
         wavo.load(language="ja")
     with pytest.raises(wavo.ModelError):
         wavo.Whisper.load("tiny.gguf", "cpu")

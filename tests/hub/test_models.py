@@ -239,7 +239,7 @@ BASE_EXPORT = "onnx-community/moonshine-base-ONNX"
 def test_a_refused_default_is_converted_from_its_export_once(hub):
     hub.refused = ("/handy-computer/",)
     hub.publish_export(BASE_EXPORT)
-    done = hub.wavo("transcribe", SAMPLE, "--device", "cpu")
+    done = hub.wavo("transcribe", SAMPLE, "--device", "cpu", "--language", "en")  # its random weights doubt all speech
     (line,) = [line for line in done.stderr.splitlines() if "HTTP 403" in line]
     assert f"converting the same model from {BASE_EXPORT}" in line and "moonshine-voice" not in done.stderr
     assert hub.asked_for(BASE_EXPORT) == export_files(*small_graphs()).keys()

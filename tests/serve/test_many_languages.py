@@ -31,7 +31,7 @@ def test_a_language_is_detected_or_chooses_the_model(both, spanish):
     assert create(file=spanish.path, model="whisper-1", language="auto").text == detected.text
     assert create(file=spanish.path, model="whisper-1", extra_body={"languages": ["en", "es"]}).text == detected.text
     assert words_of(create(file=SAMPLE, model="whisper-1", prompt="Moonshine does without.").text) == WORDS
-    with pytest.raises(openai.BadRequestError, match="not 'xx'"):
+    with pytest.raises(openai.BadRequestError, match="no language 'xx'"):
         create(file=SAMPLE, model="whisper-base", language="xx")
 
 

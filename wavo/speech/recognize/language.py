@@ -48,7 +48,8 @@ class LanguageId:
 
     def plan_in_one_language(self, attempt: Attempt, decode: Decode) -> Plan:
         """Runs `decode` on the whole chunk, in the attempt's language, or else in the one that seems likeliest."""
-        self._is_unconfirmed |= attempt.is_single_pass  # nothing checks the bare model
+        if attempt.is_single_pass:  # the bare model gets no notice, unless the caller may expect any language of it
+            self._is_unconfirmed = bool(self._recognizer.multilingual)
         language = self.first_choice if attempt.language == UNDETERMINED else attempt.language
         if language == UNDETERMINED and self.can_switch:
             attempt = attempt._replace(encoder_cache=EncoderCache())

@@ -49,8 +49,9 @@ def with_runs_broken(recognizer: Recognizer, spoken: str, hypothesis: Hypothesis
         if stop - first > _LONGEST_RUN:
             start, end = (vad_frames(time - chunk.start) for time in (words[first].start, words[stop - 1].end))
             attempt = Attempt(chunk.part(max(start - _MARGIN, 0), end + _MARGIN), spoken, is_prompted=False)
-            for score in _MARK_BONUSES:
-                (again,) = yield from decode([attempt._replace(bonus=_bonus(recognizer, score))])
+            # Both bonuses go in one round, since each round may hold the chunk back for a whole batch.
+            attempts = [attempt._replace(bonus=_bonus(recognizer, score)) for score in _MARK_BONUSES]
+            for again in (yield from decode(attempts)):
                 words[first:stop] = _styled_as(words[first:stop], again.words)
                 if any(mark_strength(word.text) for word in words[first : stop - 1]):
                     break

@@ -21,7 +21,8 @@ _SWITCH_COST = 5.0  # a doubtful word or two cannot pay it, and a sentence easil
 # The cost of beginning in another language than the expected one. Also that of a switch where the overlap begins: that
 # only has the chunk do without its overlap, which is better than reading it in the wrong language.
 _FIRST_COST = 1.5
-_SURE_PROBABILITY = 0.8  # an utterance beside a switch, with no language as probable, is placed by its pauses
+# An utterance beside a switch is placed by its pauses if it is shorter than this, and no language is as probable.
+_FEW_WORDS_SECONDS, _SURE_PROBABILITY = 3.0, 0.8
 _PAUSE_DISCOUNT = 1.0  # off the cost of a switch at a pause of a second or more, where people mostly switch
 
 
@@ -31,7 +32,7 @@ class Utterance(NamedTuple):
     first: int
     stop: int
     speech: Chunk  # without the quiet at its ends
-    pause: int  # VAD frames between its speech and the last one's; 0 for a chunk's first
+    pause: int  # VAD frames between its speech and the last one's
 
 
 class Stretch(NamedTuple):
@@ -57,7 +58,7 @@ def utterances_of(chunk: Chunk) -> list[Utterance]:
         spoken = (first + np.flatnonzero(is_speech[first:stop])).tolist() or [first, stop]
         # The speech keeps a margin at each end, as long as the shortest pause.
         speech = chunk.part(max(spoken[0] - _LEAST_PAUSE, first), min(spoken[-1] + _LEAST_PAUSE, stop))
-        pause = spoken[0] - spoken_until if utterances else 0
+        pause = spoken[0] - spoken_until if utterances else 2 * spoken[0]  # a chunk begins in the middle of a pause
         utterances.append(Utterance(first, stop, replace(speech, overlap=0), pause))
         spoken_until = spoken[-1] + 1
     return utterances
@@ -130,7 +131,8 @@ def _snapped_to_pauses(
         left = snapped[index - 1] if index else before
         right = snapped[index + 1]
         is_beside_switch = left not in (None, UNDETERMINED, right) and snapped[index] in (left, right)
-        is_unsure = max(odds[index].values(), default=0.0) < _SURE_PROBABILITY
+        is_short = utterance.speech.speech_seconds < _FEW_WORDS_SECONDS
+        is_unsure = is_short and max(odds[index].values(), default=0.0) < _SURE_PROBABILITY
         if left and is_beside_switch and is_unsure and abs(following.pause - utterance.pause) >= _LEAST_PAUSE:
             snapped[index] = left if following.pause > utterance.pause else right
     return snapped
