@@ -94,8 +94,10 @@ def find_skipped_speech(hypothesis: Hypothesis, is_translated: bool) -> Iterator
     gap_edges = [0, *(edge for each in bounds for edge in each[:2]), len(decibels)]
     for first, stop in zip(gap_edges[::2], gap_edges[1::2], strict=True):
         stop = min(stop, len(decibels))
-        has_room_for_phrase = stop - first >= 2 * _APART + _LEAST_PHRASE
-        if not has_room_for_phrase and (~is_attended[first:stop]).sum() < _LEAST_QUIET_SPEECH:
+        # The VAD is worth running where no word attends, or where a loud sound lies apart from the words.
+        apart = decibels[first + _APART if first else 0 : max(stop - _APART, 0)]
+        has_loud_sound = apart.max(initial=-np.inf) > words_level - _QUIETER_DECIBELS
+        if not has_loud_sound and (~is_attended[first:stop]).sum() < _LEAST_QUIET_SPEECH:
             continue
         if first:  # begin and end at the quietest VAD frames near the neighbouring words
             first += int(decibels[first:stop][:_EDGE].argmin())
