@@ -60,7 +60,8 @@ def test_the_default_model_and_the_log(caplog):
     with caplog.at_level(logging.INFO, "wavo"), wavo.load() as model:
         assert isinstance(model, wavo.Moonshine) and isinstance(model, wavo.Transcriber)
         assert (model.name, model.language, model.languages["en"]) == ("moonshine-tiny", "en", "english")
-        assert "transcribe" in model.tasks and model.device.lower() in caplog.text.lower()
+        assert len(model.languages) == 99
+        assert list(model.tasks) == ["transcribe", "translate"] and model.device.lower() in caplog.text.lower()
         assert model.transcribe("talk.wav").text == SAMPLE_TEXT
     with pytest.raises(wavo.UsageError):
         model.transcribe("talk.wav")
