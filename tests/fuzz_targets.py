@@ -27,7 +27,7 @@ from wavo.formats.model_file import ModelFile, StoredTensor
 from wavo.formats.snapshot import parse_snapshot
 from wavo.languages import LanguageChoice
 from wavo.models import SPEECH, load_text_model
-from wavo.speech.transcriber import transcriber_of
+from wavo.speech.loading import transcriber_of
 from wavo.tokens.tokenizer import Tokenizer
 
 NOISE = np.random.default_rng(0).normal(0, 0.1, 2000).astype(np.float32)

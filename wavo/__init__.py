@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from wavo.output.writers import OUTPUT_FORMATS, format_transcript, write_transcript
     from wavo.speech.live.listener import Listener
     from wavo.speech.live.stream import Stream
-    from wavo.speech.transcriber import Moonshine, SegmentIterator, Transcriber, Whisper, load
+    from wavo.speech.loading import Moonshine, Whisper, load
+    from wavo.speech.transcriber import SegmentIterator, Transcriber
     from wavo.text.completion import Completion
     from wavo.text.language_model import Generation, LanguageModel
 
@@ -61,7 +62,8 @@ _NAMES_BY_MODULE = {  # each is imported on first use, so that `wavo --help` doe
     "output.writers": ("OUTPUT_FORMATS", "format_transcript", "write_transcript"),
     "speech.live.listener": ("Listener",),
     "speech.live.stream": ("Stream",),
-    "speech.transcriber": ("Moonshine", "SegmentIterator", "Transcriber", "Whisper", "load"),
+    "speech.loading": ("Moonshine", "Whisper", "load"),
+    "speech.transcriber": ("SegmentIterator", "Transcriber"),
     "text.completion": ("Completion",),
     "text.language_model": ("Generation", "LanguageModel"),
 }

@@ -16,8 +16,8 @@ from benchmarks.manifests import error_rate, read_manifest
 from wavo.formats.gguf import read_gguf
 from wavo.languages import LanguageChoice
 from wavo.speech.chunking.chunk import Chunk, vad_frames
+from wavo.speech.loading import transcriber_of
 from wavo.speech.recognize.stretches import stretches_of, utterances_of
-from wavo.speech.transcriber import transcriber_of
 
 pytest_plugins = ["other_languages", "stand_in_hub"]
 

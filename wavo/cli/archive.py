@@ -31,8 +31,9 @@ from wavo.formats.model_file import ModelFile
 from wavo.hub.catalog import Kind
 from wavo.hub.resolve import is_default, open_multilingual, open_speech_model
 from wavo.languages import LanguageChoice, checked_languages
+from wavo.speech.loading import transcriber_of
 from wavo.speech.options import checked_options
-from wavo.speech.transcriber import OpenFile, transcriber_of
+from wavo.speech.transcriber import OpenFile
 
 _LISTING_SECONDS = 1.0  # the longest wait for the listing, whose size decides the number of workers
 _BAR_SECONDS = 0.25  # between redraws of the progress bar

@@ -18,26 +18,7 @@ _PLAIN_ENDING = re.compile(r"(?! ?(?:etc|inc|ltd|co|corp|approx)\.)(?:[^.]|\.(?=
 _DOTTED_LETTERS = re.compile(r"\W*(?:[^\W\d_]{1,3}\.){2,}")  # as in "z.B." and "t.ex."
 _NUMBER_AND_DOT = re.compile(r"\W*\d{1,3}\.(?:\d{1,2}\.)?")  # "3." or "3.10."; a year may well end a sentence
 # Languages that write an ordinal as a number and a dot, as in the German "3. Oktober".
-_DOTTED_ORDINALS = (
-    "bs",
-    "cs",
-    "da",
-    "de",
-    "et",
-    "fi",
-    "fo",
-    "hr",
-    "hu",
-    "is",
-    "lv",
-    "nn",
-    "no",
-    "pl",
-    "sk",
-    "sl",
-    "sr",
-    "tr",
-)
+_DOTTED_ORDINALS = "bs cs da de et fi fo hr hu is lv nn no pl sk sl sr tr".split()  # noqa: SIM905
 # The library lists these, but in speech they are mostly plain words, unless a number follows.
 _ALSO_WORDS = {"de": ("art.",), "es": ("no.", "mar."), "fr": ("art.",), "it": ("no.", "me."), "nl": ("al.",)}
 

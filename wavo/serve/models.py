@@ -48,7 +48,7 @@ class Served:
 
     def fitness(self, languages: Sequence[str], task: str) -> tuple[bool, ...]:
         """A sort key: whether it has the task, knows any of the languages, and knows all ("auto" needs several)."""
-        codes = set(map(wavo.language_code, languages)) - {""}
+        codes = _codes(languages)
         knows_all = all(len(self.languages) > 1 if code in _UNSPECIFIED else code in self.languages for code in codes)
         return task in self.tasks, self.supports_any(languages), knows_all
 
@@ -133,8 +133,12 @@ class Served:
         return model
 
 
+def _codes(languages: Sequence[str]) -> set[str]:
+    return set(map(wavo.language_code, languages)) - {""}
+
+
 def _is_unspecified(languages: Sequence[str]) -> bool:
-    codes = set(map(wavo.language_code, languages)) - {""}
+    codes = _codes(languages)
     return not codes or not codes.isdisjoint(_UNSPECIFIED)
 
 

@@ -1,4 +1,4 @@
-"""The public speech model: `Transcriber`, its class for each family, and `load`."""
+"""The public speech model, `Transcriber`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, ClassVar, Self, Unpack
+from typing import TYPE_CHECKING, Self, Unpack
 
 import numpy as np
 
@@ -16,14 +16,13 @@ from wavo.audio.recording import Audio, Recording, is_encoded_file
 from wavo.audio.samples import NO_SAMPLES, Block, checked_rate
 from wavo.audio.tracks import checked_track
 from wavo.backends import Device
-from wavo.engine.loaded_model import LoadedModel, checked_threads
+from wavo.engine.loaded_model import LoadedModel
 from wavo.engine.request import Wakeups
 from wavo.engine.runners.autoregressive import AutoregressiveRunner, Network
 from wavo.errors import AudioError, ModelError, UsageError
 from wavo.formats.model_file import ModelFile
-from wavo.hub.catalog import CATALOG, DEFAULT_WHISPER, Kind
-from wavo.hub.resolve import is_default, open_multilingual, open_speech_model
-from wavo.languages import ENGLISH, NAMES, UNDETERMINED, LanguageChoice, checked_languages
+from wavo.hub.catalog import CATALOG, DEFAULT_WHISPER
+from wavo.languages import ENGLISH, NAMES, UNDETERMINED, LanguageChoice
 from wavo.models import load_speech_model
 from wavo.notices import Notice
 from wavo.output.segment import Segment
@@ -76,7 +75,7 @@ class Transcriber(LoadedModel):
         self._tokenizer = Tokenizer(file)
         self._loaded_for = fitted_languages(file.name, model, languages, hands_over=bool(multilingual))
         self._multilingual = multilingual and Deferred(
-            lambda: Whisper(multilingual(), device, LanguageChoice(), threads)
+            lambda: Transcriber(multilingual(), device, LanguageChoice(), threads)
         )
         self._key_terms = functools.lru_cache(_TERM_LISTS_KEPT)(functools.partial(KeyTerms, self._tokenizer))
         network = Network(model.decoder, model.end_tokens, model.encoder)
@@ -384,58 +383,3 @@ class SegmentIterator:
     def close(self) -> None:
         """Stops the work."""
         self._results.close()
-
-
-class _Family(Transcriber):
-    _kind: ClassVar[Kind]
-
-    @classmethod
-    def load(
-        cls,
-        path_or_name: str | os.PathLike[str] | None = None,
-        device: Device = "auto",
-        *,
-        language: str | Sequence[str] | None = None,
-        threads: int | None = None,
-    ) -> Self:
-        """As `wavo.load`, for this family."""
-        threads = checked_threads(threads)
-        languages = checked_languages(language)
-        return cls(open_speech_model(path_or_name, languages, cls._kind), device, languages, threads)
-
-
-class Moonshine(_Family):
-    """Moonshine tiny or base, or a streaming Moonshine."""
-
-    _kind = "moonshine"
-
-
-class Whisper(_Family):
-    """Whisper of any size, or a fine-tune of one."""
-
-    _kind = "whisper"
-
-
-def load(
-    model: str | os.PathLike[str] | None = None,
-    device: Device = "auto",
-    *,
-    language: str | Sequence[str] | None = None,
-    threads: int | None = None,
-) -> Transcriber:
-    """Loads a speech model: a GGUF file, a name, or a checkpoint folder. With none: the default for `language`.
-
-    With neither, Moonshine reads English, and a Whisper is loaded when other speech first comes.
-    `threads` is for the CPU; by default it is what the process may use.
-    """
-    threads = checked_threads(threads)
-    languages = checked_languages(language)
-    multilingual = open_multilingual if is_default(model, languages) else None
-    return transcriber_of(open_speech_model(model, languages), languages, multilingual, device, threads)
-
-
-def transcriber_of(
-    file: ModelFile, languages: LanguageChoice, multilingual: OpenFile | None, device: Device, threads: int | None
-) -> Transcriber:
-    """Loads a model from a file that is open already, perhaps on another machine."""
-    return (Whisper if file.architecture == "whisper" else Moonshine)(file, device, languages, threads, multilingual)

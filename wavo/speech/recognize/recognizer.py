@@ -195,9 +195,8 @@ class Recognizer:
         assert self.model.detector
         languages = {token: language for language, token in self.model.detector.tokens.items()}
         tokens = candidates.tokens[:, : len(languages)].tolist()  # the detector's bias ranks language tokens first
-        discounted = [
-            token for token, code in languages.items() if code in _CATCH_ALLS - {*self.decoding.languages.codes}
-        ]
+        catch_alls = _CATCH_ALLS.difference(self.decoding.languages.codes)
+        discounted = [token for token, code in languages.items() if code in catch_alls]
         scores = candidates.logprobs[:, : len(languages)] - _CATCH_ALL_DISCOUNT * np.isin(tokens, discounted)
         probabilities = np.exp(scores - np.logaddexp.reduce(scores, axis=1, keepdims=True)).tolist()
         rows = zip(tokens, probabilities, strict=True)

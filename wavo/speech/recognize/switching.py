@@ -232,7 +232,7 @@ class ChunkPlan:
 
 def _words_in(chunk: Chunk, hypotheses: Sequence[Hypothesis]) -> list[TimedWord]:
     words = (word for hypothesis in hypotheses for word in hypothesis.words)
-    return [word for word in words if chunk.start <= (word.start + word.end) / 2 < chunk.end]
+    return [word for word in words if chunk.start <= word.middle < chunk.end]
 
 
 def _is_doubtful(utterance: Utterance, reading: Sequence[Hypothesis]) -> bool:

@@ -19,10 +19,10 @@ def stitch(old: Sequence[TimedWord], new: Sequence[TimedWord], start: float, end
     if not (old and new and start < end):
         return [*old, *new]
     if old[-1].language != new[0].language:  # the old chunk heard too little of the new language to know it
-        return [*(word for word in old if _middle(word) < start), *new]
+        return [*(word for word in old if word.middle < start), *new]
     centre = (start + end) / 2
     # For speed, only the few words in or near the overlap are compared.
-    old_middles, new_middles = list(map(_middle, old)), list(map(_middle, new))
+    old_middles, new_middles = [word.middle for word in old], [word.middle for word in new]
     earliest = min(new_middles) - _SAME_WORD_SECONDS
     latest = max(old_middles) + _SAME_WORD_SECONDS
     old_near = [(index, time) for index, time in enumerate(old_middles) if time > earliest]
@@ -37,9 +37,9 @@ def stitch(old: Sequence[TimedWord], new: Sequence[TimedWord], start: float, end
         _, old_index, new_index = min(matches)
         return [*old[:old_index], _merged(old[old_index], new[new_index]), *new[new_index + 1 :]]
     handover = min(max(centre, new[0].start), old[-1].end)  # the centre, unless only one chunk has words there
-    kept = [word for word in old if _middle(word) < handover]
+    kept = [word for word in old if word.middle < handover]
     # The new words take over where the kept ones end, if that is before the handover, so that none between is lost.
-    return [*kept, *(word for word in new if not kept or _middle(word) >= min(handover, kept[-1].end))]
+    return [*kept, *(word for word in new if not kept or word.middle >= min(handover, kept[-1].end))]
 
 
 def _merged(old: TimedWord, new: TimedWord) -> TimedWord:
@@ -47,7 +47,3 @@ def _merged(old: TimedWord, new: TimedWord) -> TimedWord:
     closing = new.text[len(_CLOSING.sub("", new.text, count=1)) :]
     # It starts as in the old chunk and ends as in the new. Their times may differ, so the start is capped at the end.
     return replace(new, text=_CLOSING.sub("", old.text, count=1) + closing, start=min(old.start, new.end))
-
-
-def _middle(word: TimedWord) -> float:
-    return (word.start + word.end) / 2

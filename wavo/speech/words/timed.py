@@ -43,6 +43,10 @@ class TimedWord:
     speaker: str | None = None  # set by `annotate`
 
     @property
+    def middle(self) -> float:
+        return (self.start + self.end) / 2
+
+    @property
     def letters(self) -> str:
         return letters_of(self.text)
 
