@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 import soundfile
 
-from wavo import Moonshine
+from wavo import load
 from wavo.backends.cpu import thread_count
 from wavo.graph.weights import Floats
 from wavo.speech.chunking.chunk import Chunk
@@ -46,7 +46,7 @@ def chunks_of(samples: Floats, overlapping: bool = False) -> Iterator[Chunk]:
 
 class Wavo:
     def __init__(self, model: Path, device: str) -> None:
-        self.model = Moonshine.load(model, device)
+        self.model = load(model, device)
         self.name = f"wavo, {self.model.device}"
 
     def one_pass(self, samples: Floats) -> str:

@@ -16,7 +16,7 @@ from wavo.backends.webgpu.device import Pace
 from wavo.engine.runners.autoregressive.slots import Sequence, token_rows
 from wavo.formats.gguf import read_gguf
 from wavo.models import load_speech_model
-from wavo.nn.decoder import DecoderState
+from wavo.nn.decoder import Decoder, DecoderState
 from wavo.nn.sampler import GREEDY
 
 _FIRST_RESULT = """import time
@@ -42,7 +42,9 @@ def step_time(path: Path) -> dict[str, float]:
     figures = {}
     with contextlib.closing(WebGpuBackend(list_adapters()[0])) as backend:
         device = backend.device
-        state, steps = DecoderState(load_speech_model(read_gguf(path)).decoder, backend), backend.steps_per_run
+        decoder = load_speech_model(read_gguf(path)).decoder
+        assert isinstance(decoder, Decoder)
+        state, steps = DecoderState(decoder, backend), backend.steps_per_run
 
         def drivers_seconds() -> float:
             return float(device.process.ask("processor_time")[0])

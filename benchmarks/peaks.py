@@ -117,7 +117,7 @@ def _needs(backend: NativeBackend, work: Callable[[], object]) -> dict[str, coll
 
     def counting(program: NativeProgram, tables: Mapping[Rows, RowTable], *inputs: Any, **options: Any) -> Any:
         outputs = run(program, tables, *inputs, **options)
-        steps = int((outputs.result()[0][0, ::2] != ops.NOT_SAMPLED).sum()) if program._blanks else 1
+        steps = _steps_taken(outputs.result()[0]) if program._blanks else 1
         for op in program._ops:
             needs[describe(op)].update(
                 {name: steps * amount for name, amount in _need(op, tables[op.out.rows], backend).items()}
@@ -129,6 +129,10 @@ def _needs(backend: NativeBackend, work: Callable[[], object]) -> dict[str, coll
     return needs
 
 
+def _steps_taken(sampled: np.typing.NDArray[np.float32]) -> int:
+    return int((sampled[0].reshape(ops.MAX_STEPS, -1)[:, 0] != ops.NOT_SAMPLED).sum())
+
+
 def _need(op: ops.Op, rows: RowTable, backend: NativeBackend) -> dict[str, int]:
     if isinstance(op, ops.Chain) and op.linear:
         weights = weights_of(op, backend.target)
@@ -137,11 +141,13 @@ def _need(op: ops.Op, rows: RowTable, backend: NativeBackend) -> dict[str, int]:
             "int16" if weights[0][1].in_pairs else "float": products,
             "memory": sum(weight.blocks.nbytes for weight, _ in weights),
         }
+    if isinstance(op, ops.Convolve):
+        return {"float": len(rows) * op.bands * op.filters.kernel.size}
     if isinstance(op, ops.Lstm):
         return {"float": len(rows) * op.weight.rows * op.weight.width}
     if isinstance(op, ops.Attend):
         low, high = op.heads.visible(rows)
         key_bytes = 2 * op.heads.kv_count * slot_bytes(op.heads.size, op.cache.is_compact)
-        products = 2 * int((high - low).sum()) * op.heads.count * op.heads.size
+        products = (3 if op.relative else 2) * int((high - low).sum()) * op.heads.count * op.heads.size
         return {"float": products} if op.out.rows.dense else {"memory": int((high - low).sum()) * key_bytes}
     return {}

@@ -59,11 +59,21 @@ fn attend(first_row: u32, first: u32, stop: u32, head: u32, thread: u32) {
         workgroupBarrier();
 #for r in QUERIES
         var products$r = vec4f();
+#if RELATIVE
+        let distance$r = i32(start + x) - table.rows[min(first_row + member$r, table.stop - 1u)].slot;
+#endif
 #endfor
         for (var quad = 0u; quad < HEAD_QUADS; quad++) {
             let keys = transpose(four_slots(x, quad));
 #for r in QUERIES
             products$r = add_products(products$r, query_tile[member$r * STRIDE + quad], keys);
+#if RELATIVE
+            products$r += vec4f(1.0) * mat4x4f(
+#for k in 4
+                position_terms(query_tile[member$r * STRIDE + quad], distance$r + 8 * $k, head, quad),
+#endfor
+            );
+#endif
 #endfor
         }
         let slots = vec4u(start + x) + vec4u(0u, 8u, 16u, 24u);

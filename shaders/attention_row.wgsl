@@ -77,6 +77,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
             var products = vec4f();
 #for q in HEAD_QUADS
             products = fma(query[$q], load_key(slot, head, ${q}u), products);
+#if RELATIVE
+            products += position_terms(query[$q], i32(slot) - table.rows[row].slot, head, ${q}u);
+#endif
 #endfor
             scores[thread] = scores_of(vec4f(dot(products, vec4f(1.0)))).x;
         }

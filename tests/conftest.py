@@ -154,6 +154,11 @@ def whisper_path(size, type_name="q8_0"):
 
 
 @pytest.fixture(scope="session")
+def parakeet_path():
+    return once("parakeet.gguf", lambda path: wavo("convert", "parakeet", "-o", path))
+
+
+@pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     """The path of a small one with random weights."""
     import random_models  # transformers is slow to import

@@ -99,6 +99,28 @@ def whisper_v3():
     return seeded(transformers.WhisperForConditionalGeneration(config))
 
 
+def parakeet():
+    """With the published head size, and the vocabulary of `small_sentencepiece` before the blank."""
+    sizes = {"hidden_size": 256, "intermediate_size": 96, "num_hidden_layers": 2, "subsampling_conv_channels": 12}
+    design = {"attention_bias": False, "convolution_bias": False, "scale_input": False, "num_mel_bins": 128}
+    encoder = {**sizes, **design, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.ParakeetTDTConfig(
+        encoder_config=encoder, vocab_size=321, blank_token_id=320, decoder_hidden_size=32, durations=[0, 1, 2, 3, 4]
+    )
+    model = seeded(transformers.ParakeetForTDT(config))
+    generator = torch.Generator().manual_seed(1)
+    for layer in model.encoder.layers:
+        layer.conv.norm.running_mean.normal_(0, 0.3, generator=generator)
+        layer.conv.norm.running_var.uniform_(0.5, 2, generator=generator)
+    # Left alone, the predictor would hardly count, and no step would be a blank.
+    model.decoder.embedding.weight.data *= 20
+    model.decoder.decoder_projector.weight.data *= 6
+    model.joint.head.bias.data[320] += 2.5
+    model.generation_config.decoder_start_token_id = 320
+    model.generation_config.suppress_tokens = list(range(321, 326))  # the durations
+    return model
+
+
 def sentencepiece(size):
     """The first tokens of Moonshine's real vocabulary, which is Llama 2's."""
     tokens = parse_tokenizer((VOICE_ASSETS / "tiny-en" / "tokenizer.bin").read_bytes(), "tokenizer.bin")

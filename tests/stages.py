@@ -20,10 +20,10 @@ def stages_and_logits(path, backend, clip, tokens):
     """The encoder's named stages, and the logits after each of the tokens."""
     model = load_speech_model(read_gguf(path))
     clip = np.pad(clip, (0, max(model.window - len(clip), 0)))
-    encoder, state = model.encoder.record(incremental=False), DecoderState(model.decoder, backend)
+    encoder, state = model.encoder.record(backend, incremental=False), DecoderState(model.decoder, backend)
     sequence = Sequence(range(len(tokens)), frames=model.encoder.frames(len(clip)))
     state.store_audio(encoder.output)
     state.reserve(len(tokens), sequence.frames)
     program = backend.compile(encoder.output.tape, list(encoder.stages.values()))
-    stages = dict(zip(encoder.stages, program.run(*encoder.feed(backend, [clip])), strict=True))
+    stages = dict(zip(encoder.stages, program.run(*encoder.feed([clip])), strict=True))
     return stages | {"logits": state.logits(token_rows([(sequence, 0, tokens)])).result()}

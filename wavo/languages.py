@@ -31,6 +31,10 @@ NAMES = {  # Whisper's languages, as OpenAI's API names them
     "tk": "turkmen", "tl": "tagalog", "tr": "turkish", "tt": "tatar", "uk": "ukrainian", "ur": "urdu", "uz": "uzbek",
     "vi": "vietnamese", "yi": "yiddish", "yo": "yoruba", "yue": "cantonese", "zh": "chinese",
 }  # fmt: skip
+PARAKEET_LANGUAGES = (
+    "bg", "cs", "da", "de", "el", "en", "es", "et", "fi", "fr", "hr", "hu", "it", "lt", "lv", "mt", "nl", "pl", "pt",
+    "ro", "ru", "sk", "sl", "sv", "uk",
+)  # fmt: skip
 _CODES = {name: code for code, name in NAMES.items()} | {  # with other names, and the codes of standard varieties
     "arb": "ar", "burmese": "my", "castilian": "es", "cmn": "zh", "deutsch": "de", "español": "es", "farsi": "fa",
     "fil": "tl", "filipino": "tl", "flemish": "nl", "français": "fr", "haitian": "ht", "italiano": "it", "jp": "ja",
@@ -67,6 +71,11 @@ def _code_of_tag(tag: str) -> str:
 
         primary = langcodes.Language.get(primary).language or primary  # for ISO 639-2, and codes that were withdrawn
     return _CODES.get(primary, primary)
+
+
+def name_of(code: str) -> str:
+    """The language's name in English, for a message."""
+    return NAMES[code].title() if code in NAMES else repr(code)
 
 
 def is_language(code: str) -> bool:
@@ -135,5 +144,6 @@ def language_refusal(name: str, known: Collection[str], wanted: str) -> UsageErr
         return UsageError(f"{name}: its language is {next(iter(known))!r:.20}, not {wanted!r:.40}")
     near = difflib.get_close_matches(wanted, [NAMES[code] for code in known if code in NAMES], 1)
     hint = f"did you mean {near[0].title()}?" if near else 'give a code such as "de", a name in English, or "auto"'
-    hint = "whisper-large-v3-turbo does" if wanted in NAMES else hint
+    if wanted in NAMES:
+        hint = f"{'whisper-large-v3-turbo' if wanted == 'yue' else 'whisper-base'} does"
     return UsageError(f"{name}: it knows no language {wanted!r:.40}; {hint}")

@@ -23,12 +23,20 @@ fn apply_gelu_tanh(x: vec4f) -> vec4f {
     return 0.5 * x * (1.0 + apply_tanh(0.79788456 * (x + 0.044715 * x * x * x)));
 }
 
+fn apply_sigmoid(x: vec4f) -> vec4f {
+    return 1.0 / (1.0 + exp(select(-x, vec4f(80.0), x < vec4f(-80.0))));
+}
+
 fn apply_silu(x: vec4f) -> vec4f {
     return x / (1.0 + exp(min(-x, vec4f(80.0))));
 }
 
 fn apply_gelu_sigmoid(x: vec4f) -> vec4f {
     return apply_silu(1.702 * x) / 1.702;
+}
+
+fn apply_half(x: vec4f) -> vec4f {
+    return 0.5 * x;
 }
 
 fn apply_square(x: vec4f) -> vec4f {

@@ -46,6 +46,19 @@ fn load_value(slot: u32, head: u32, quad: u32) -> vec4f {
     return load_key(slot, head, KV_HEADS * HEAD_QUADS + quad);
 }
 
+#if RELATIVE
+@bind var<storage, read> embeddings: array<vec2u>;  // of the distances from -REACH to REACH, in f16
+@bind var<storage, read> position_bias: array<vec4f>;
+
+// One quad's terms of (query + bias) · the embedding of the distance to a key. A key beyond REACH is never seen.
+fn position_terms(query: vec4f, distance: i32, head: u32, quad: u32) -> vec4f {
+    let slot = u32(clamp(distance, -i32(REACH), i32(REACH)) + i32(REACH));
+    let stored = embeddings[place_in_blocks(slot, head * HEAD_QUADS + quad, HEADS * HEAD_QUADS)];
+    let embedding = vec4f(unpack2x16float(stored.x), unpack2x16float(stored.y));
+    return (query + position_bias[head * HEAD_QUADS + quad]) * embedding;
+}
+#endif
+
 // From four products of a query and a key.
 fn scores_of(products: vec4f) -> vec4f {
 #if SOFT_CAP

@@ -126,7 +126,7 @@ def test_workers_that_lose_their_gpu_go_on(fault, tiny_path, speech, tmp_path):
             import gpus
             from wavo import backends
             from wavo.engine import placement
-            from wavo.engine.runners.autoregressive.encoding import Encoding
+            from wavo.engine.runners.encoding import Encoding
             placement.LARGE_MODEL_BYTES, backends.list_adapters = 0, gpus.as_hardware
             backends.may_have_gpu, run, fault = lambda: True, Encoding.run_part, os.environ["WAVO_TEST_FAULT"]
             Encoding.run_part = lambda *given: (run(*given), pathlib.Path(fault).write_text("lose"))

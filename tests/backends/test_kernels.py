@@ -112,6 +112,45 @@ def test_beams_that_share_their_audio(gpu, size):
     assert [launch.group_rows for launch in launches if launch.kernel == "attention_beams"] == [4]
 
 
+def test_convolutions_and_instance_norm(backend):
+    for arguments in (([2], 4, 4), ([50, 3, 2, 9], 128, 32), ([7, 300], 20, 36)):
+        known.subsampling(case := known.Case(), *arguments)
+        assert known.difference(backend, case) < TOLERANCE
+
+
+@pytest.mark.parametrize("size", [16, 128])
+def test_relative_positions(backend, size):
+    for lengths in ([1], [33, 1, 17], [200, 40]):
+        known.relative_attention(case := known.Case(), ops.Heads(2, 2, size, size**-0.5), lengths)
+        assert known.difference(backend, case) < TOLERANCE
+
+
+@pytest.mark.parametrize("is_biased", [False, True])
+def test_a_transducers_steps(backend, is_biased):
+    for count, tokens in ((1, 3), (7, 8193), (70, 40)):
+        known.transducer(case := known.Case(), count, 36, tokens, is_biased)
+        assert known.difference(backend, case) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("token", "duration", "expected"),
+    [(0, 0, [0, 0, 1] * 2), (2, 0, [1, 1]), (1, 1, [1, 1]), (0, 3, [3])],  # 2 is the blank
+)
+def test_a_transducer_moves_on_after_a_blank_or_too_many_tokens_and_stops_at_its_end(
+    backend, token, duration, expected
+):
+    case = known.Case(steps=8)
+    rows = case.rows(table(1, source=5, source_end=7), dense=False)
+    logits, durations = case.input(rows, 3), case.input(rows, 4)
+    case.inputs[logits][:] = np.eye(3)[token]
+    case.inputs[durations][:] = np.eye(4)[duration]
+    case.add_output(ops.Transduce(logits.like(3 * ops.MAX_STEPS), logits, durations, max_symbols=3))
+    steps = case.run(backend)[0].view(ops.EMISSION)[0, : case.steps]
+    taken = steps[steps["token"] != ops.NOT_SAMPLED]
+    assert taken["duration"].tolist() == expected and set(taken["token"]) == {token}
+    np.testing.assert_allclose(taken["logprob"], 1 - np.log(np.e + 2), atol=1e-5)
+
+
 def test_warping_and_the_dynamic_range(backend):
     for arguments in (([1], [1]), ([300, 2], [40, 1100]), ([7] * 5, [200] * 5)):
         known.warp(case := known.Case(), *arguments)

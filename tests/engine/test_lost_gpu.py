@@ -18,7 +18,7 @@ from conftest import ROOT, WORDS, python, words_of
 from wavo import DeviceError, LanguageModel, Moonshine, WavoWarning
 from wavo.backends.webgpu.device import Device
 from wavo.engine.loaded_model import scheduler_of
-from wavo.engine.runners.autoregressive.encoding import Encoding
+from wavo.engine.runners.encoding import Encoding
 from wavo.nn.decoder import DecoderState
 
 
@@ -108,7 +108,7 @@ def test_the_command_finishes_its_files(fault, tiny_path, speech, tmp_path):
         from wavo import backends, cli
         from wavo.engine import placement
         placement.LARGE_MODEL_BYTES = 0
-        from wavo.engine.runners.autoregressive.encoding import Encoding
+        from wavo.engine.runners.encoding import Encoding
         backends.may_have_gpu, backends.list_adapters, run = lambda: True, gpus.as_hardware, Encoding.run_part
         Encoding.run_part = lambda *given: (run(*given), pathlib.Path(os.environ["WAVO_TEST_FAULT"]).write_text("lose"))
         sys.stderr = sys.stdout

@@ -11,7 +11,7 @@ import pytest
 from wavo import LanguageModel, Moonshine
 from wavo.engine.loaded_model import scheduler_of
 from wavo.engine.request import Request, Wakeups
-from wavo.engine.runners.autoregressive.encoding import Encoding
+from wavo.engine.runners.encoding import Encoding
 from wavo.nn.decoder import DecoderState
 
 

@@ -135,7 +135,7 @@ def test_logits_that_are_not_finite_never_become_text(tiny_path, speech, device,
 
 
 def test_names_and_languages(tiny_path):
-    assert sum(entry.is_speech for entry in catalog.CATALOG.values()) == 27
+    assert sum(entry.is_speech for entry in catalog.CATALOG.values()) == 28
     best = {language: catalog.best_moonshine(language).name for language in ("ar", "ja", "ko", "uk", "vi", "zh")}
     assert best == {language: f"moonshine-base-{language}" for language in best} | {"zh": "moonshine-tiny-zh"}
     with pytest.raises(ModelError, match=r"did you mean moonshine-streaming-small\?"):

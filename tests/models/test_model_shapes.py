@@ -125,14 +125,14 @@ def streaming_path(tmp_path_factory):
 @pytest.mark.parametrize(("block", "length"), [(1, 700), (79, 2000), (321, 5000), (4096, 20000), (16000, 40001)])
 def test_incremental_encoding_equals_one_shot(streaming_path, backend, speech, block, length):
     model, clip = load_speech_model(read_gguf(streaming_path)), speech[6000 : 6000 + length]
-    whole, growing = model.encoder.record(False), model.encoder.record(True)
-    (expected,) = backend.compile(whole.output.tape, [whole.output]).run(*whole.feed(backend, [clip]))
+    whole, growing = model.encoder.record(backend, False), model.encoder.record(backend, True)
+    (expected,) = backend.compile(whole.output.tape, [whole.output]).run(*whole.feed([clip]))
     program, frames = backend.compile(growing.output.tape, [growing.output]), np.full_like(expected, np.nan)
     # The software adapter takes single samples only over the end, which holds the edge of a frame.
     first = length - 90 if block == 1 and backend.name != "cpu" else block
     known = 0
     for stop in [*range(first, length, block), length]:
-        tables, inputs = growing.feed(backend, [clip[:stop]], known)
+        tables, inputs = growing.feed([clip[:stop]], known)
         frames[tables[growing.output.rows]["slot"]], known = program.run(tables, inputs)[0], stop
     np.testing.assert_allclose(frames, expected, atol=2e-4)
 

@@ -21,7 +21,7 @@ from wavo.formats.convert import read_source
 from wavo.formats.gguf import read_gguf
 from wavo.hub import client
 from wavo.hub.checkpoints import download_source
-from wavo.models import load_speech_model, mel
+from wavo.models import load_speech_model
 
 NEAR_TIE = 0.05
 
@@ -61,8 +61,10 @@ def assert_stages_match(oracle, path, backend, clip, tokens):
 @pytest.mark.parametrize("samples", [1, 161, 16_000, 479_900, 480_000])
 def test_mel_features_equal_transformers(backend, reading, samples):
     encoder, clip = load_speech_model(read_gguf(whisper_path("tiny"))).encoder, reading[20_000:][:samples]
-    tape = mel.LogMelTape(encoder.mel)
-    (ours,) = backend.compile(tape.output.tape, [tape.output]).run(*tape.feed([clip], [3000]))
+    tape = encoder.record(backend, incremental=False)
+    features = tape.stages["mel"]
+    program = backend.compile(features.tape[: [op.out for op in features.tape].index(features) + 1], [features])
+    (ours,) = program.run(*tape.feed([np.pad(clip, (0, 480_000 - samples))]))
     np.testing.assert_allclose(ours, features_of(clip)[0].T, atol=2e-4)
 
 

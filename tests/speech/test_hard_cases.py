@@ -12,7 +12,7 @@ from test_accuracy import DICKENS, clips_of
 from benchmarks import hard_cases, skipped
 from benchmarks.manifests import error_rate
 from wavo import UsageError, WavoWarning
-from wavo.engine.runners.autoregressive.encoding import EncoderState
+from wavo.engine.runners.encoding import EncoderState
 from wavo.models.moonshine import MoonshineModel
 
 pytestmark = pytest.mark.slow

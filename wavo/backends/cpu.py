@@ -13,25 +13,27 @@ from typing import TYPE_CHECKING
 from wavo.backends.records import Records
 from wavo.errors import DeviceError, UsageError, reason, warn
 from wavo.graph.backend import Backend
-from wavo.graph.weights import TENSOR_TYPES, TensorType
+from wavo.graph.weights import TENSOR_TYPES
 
 if TYPE_CHECKING:
     from wavo.backends.native.targets import Target
 
 
 _NUMPY = "numpy"  # the value of WAVO_CPU that turns native code off
+_BASICS = "known answers"  # the checks that every model needs
+CONVOLUTIONS = "convolutions"  # those of the ops that come with two-dimensional convolutions
 MAX_THREADS = 256
 _DEFAULT_MAX_THREADS = 16  # a decoder step is too little work to share among more
 
 
-def open_cpu(threads: int | None = None, tensor_types: Collection[TensorType] = ()) -> Backend:
-    """Returns the CPU back end. Its kernels are checked the first time that they meet each of `tensor_types`."""
+def open_cpu(threads: int | None = None, needs: Collection[str] = ()) -> Backend:
+    """Returns the CPU back end. Its kernels are checked when first met by each need: a tensor type, or CONVOLUTIONS."""
     try:
         targets = native_targets()
     except DeviceError:  # not the user's doing, and `wavo doctor` reports it
         targets = []
     for target in targets:
-        if all(_passes(target, kind) for kind in (None, *tensor_types)):
+        if all(_passes(target, need) for need in (_BASICS, *needs)):
             from wavo.backends.native import NativeBackend
 
             return NativeBackend(target, thread_count(threads))
@@ -62,34 +64,33 @@ def native_targets() -> list[Target]:
 
 def check_thoroughly(target: Target) -> list[str]:
     """Runs every known-answer check, saves whether they passed, and returns what went wrong."""
-    found = _check(target, kind=None, thorough=True)
-    if not found:  # the thorough checks include those of every tensor type
-        for kind in TENSOR_TYPES:
-            _records_of(target).set(_key(kind), True)
+    found = _check(target, _BASICS, thorough=True)
+    if not found:  # the thorough checks include those of every need
+        for need in (CONVOLUTIONS, *(kind.name for kind in TENSOR_TYPES)):
+            _records_of(target).set(need, True)
     return found
 
 
-def _passes(target: Target, kind: TensorType | None) -> bool:
-    """Whether the kernels for one tensor type pass their checks; or, with None, whether all the other kernels do."""
-    return _records_of(target).passes(_key(kind), lambda: _check(target, kind))
+def _passes(target: Target, need: str) -> bool:
+    return _records_of(target).passes(need, lambda: _check(target, need))
 
 
-def _check(target: Target, kind: TensorType | None, thorough: bool = False) -> list[str]:
+def _check(target: Target, need: str, thorough: bool = False) -> list[str]:
     from wavo.backends import known_answers
     from wavo.backends.native import NativeBackend
 
-    checks = known_answers.type_checks(kind) if kind else known_answers.cpu_checks(thorough)
+    checks = {
+        _BASICS: known_answers.cpu_checks(thorough),
+        CONVOLUTIONS: known_answers.conformer_checks(),
+        **{kind.name: known_answers.type_checks(kind) for kind in TENSOR_TYPES},
+    }[need]
     try:
         with contextlib.closing(NativeBackend(target, threads=2)) as backend:
             found = known_answers.failures(backend, checks)
     except (DeviceError, RuntimeError) as error:  # LLVM raises the second. Either may not recur, so save no verdict
         return [reason(error)]
-    _records_of(target).set(_key(kind), not found)
+    _records_of(target).set(need, not found)
     return found
-
-
-def _key(kind: TensorType | None) -> str:
-    return kind.name if kind else "known answers"
 
 
 def _records_of(target: Target) -> Records:

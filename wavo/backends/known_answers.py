@@ -5,7 +5,7 @@ Sizes and values are arbitrary unless a comment says why. Many sizes are awkward
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -94,15 +94,15 @@ def gated(case: Case, kind: TensorType, count: int, width: int, columns: int, de
     case.outputs.append(ops.Linear(weights, case.floats(2 * columns), gate="silu")(x))
 
 
-def rounded_linear(case: Case, count: int, width: int, columns: int) -> None:
+def rounded_linear(case: Case, count: int, width: int, columns: int, kind: TensorType = F32) -> None:
     """Adds a product with roundable weights. Each 32 share a scale: one such group is zeros, one has an outlier."""
-    weight = case.weight(F32, columns, width)
-    values = weight.blocks.view(np.float32)
+    weight = case.weight(kind, columns, width)
+    values = weight.blocks.view(f"f{kind.block_bytes}")
     values[0, :32] = 0
     values[1, :32] = values[1, :32] / 1000
     values[1, 7] = -0.25
     x = case.input(case.rows(packed([count]), dense=True), width)
-    case.outputs.append(ops.Linear((Roundable(F32, weight.blocks),))(x))
+    case.outputs.append(ops.Linear((Roundable(kind, weight.blocks),))(x))
 
 
 def embed(case: Case, kind: TensorType, tokens: int, width: int) -> None:
@@ -124,6 +124,57 @@ def stem(case: Case, lengths: list[int], width: int) -> None:  # an encoder's st
     x = ops.record(ops.GroupNorm(x.like(width), x, sequences, case.floats(width), case.floats(width), 1e-5))
     frames = case.rows(strided([-(-length // 2) for length in lengths], lengths, stride=2, padding=1), dense=True)
     case.outputs += [x, ops.Linear((case.weight(F32, 20, 3 * width),))(ops.gather(x, 3, frames, case.tape))]
+
+
+def subsampling(case: Case, lengths: list[int], bands: int, channels: int) -> None:
+    """Adds an instance norm, and each kind of convolution: of one channel, depthwise and full; strided and not."""
+
+    def filters(taps: int, band_taps: int, depth: int, **settings: Any) -> ops.Filters:
+        return ops.Filters(case.floats(taps, band_taps, depth, channels), case.floats(channels), **settings)
+
+    x = case.input(case.rows(packed(lengths), dense=True), bands)
+    x = ops.record(ops.InstanceNorm(x.like(bands), x, case.rows(spans(lengths), dense=False), epsilon=0.01))
+    halved = case.rows(strided([-(-length // 2) for length in lengths], lengths, stride=2), dense=True)
+    first = filters(3, 3, 1, activation="relu", band_stride=2)(x, halved)
+    depthwise = filters(9, 1, 1, activation="silu", is_depthwise=True)(first)
+    case.outputs += [x, first, depthwise, filters(3, 3, channels, band_stride=2)(depthwise)]
+
+
+def relative_attention(case: Case, heads: ops.Heads, lengths: list[int]) -> None:
+    width = heads.count * heads.size
+    relative = ops.RelativePositions(
+        ops.Cache(width, heads.size, is_compact=True), max(lengths) - 1, case.floats(width)
+    )
+    case.slots[relative.embeddings] = relative.slots
+    embeddings = case.input(case.rows(packed([relative.slots]), dense=True), width)
+    case.inputs[embeddings] = case.inputs[embeddings].astype(np.float16).astype(np.float32)  # exact in a 16-bit cache
+    ops.Store(relative.embeddings)(embeddings)
+    cache = case.cache(heads.cache_width, sum(lengths), heads.size)
+    queries = ops.Store(cache)(case.input(case.rows(packed(lengths), dense=True), width + cache.width))
+    case.add_output(ops.Attend(queries.like(width), queries, cache, heads, relative=relative))
+
+
+def transducer(case: Case, count: int, size: int, tokens: int, is_biased: bool) -> None:
+    """Adds steps of a small transducer, whose choices depend on its frame, its last token and its LSTM's state."""
+    case.steps = 4
+    sequences = made_up.transducer_rows(count)
+    sequences["source_end"] += 2 * case.steps  # no row ends early, since a back end may then leave out all rows' steps
+    frame_count = sequences["source_end"].max()
+    frames = case.cache(size, frame_count)
+    recurrent, cells = case.cache(4 * size, 2 * count), case.cache(size, 2 * count)
+    ops.Store(frames)(case.input(case.rows(packed([frame_count]), dense=True), size))
+    rows = case.rows(sequences, dense=False)
+    inputs = ops.record(
+        ops.Embed(ops.Tensor(rows, 4 * size, case.tape), case.weight(F32, tokens, 4 * size), scale=20.0)
+    )
+    hidden = ops.record(ops.LstmStep(inputs.like(size), inputs, recurrent, cells))
+    ops.Store(recurrent)(ops.Linear((case.weight(F32, 4 * size, size),))(hidden))
+    x = hidden + ops.gather(frames, 1, rows, case.tape)
+    favours_blank = 2.5 * np.eye(tokens, dtype=np.float32)[-1]
+    logits = ops.Linear((case.weight(F32, tokens, size),), favours_blank)(x)
+    durations = ops.Linear((case.weight(F32, 3, size),))(x)
+    out = x.like(ops.width_of(ops.EMISSION, ops.MAX_STEPS))
+    case.add_output(ops.Transduce(out, logits, durations, 2, _edges(case, tokens) if is_biased else None))
 
 
 def attention(
@@ -302,6 +353,13 @@ def shared_checks() -> Iterator[Check]:
     yield "dynamic range", dynamic_range, ([130, 7], 36)
 
 
+def conformer_checks() -> Iterator[Check]:
+    yield "instance norm and convolutions", subsampling, ([21, 2, 7], 28, 12)
+    yield "attention with relative positions", relative_attention, (ops.Heads(2, 2, 36, 1 / 6), [110, 3])
+    yield "rounded float16 weights", rounded_linear, (13, 96, 67, F16)
+    yield "transducer", transducer, (5, 20, 101, True)
+
+
 def _sampling_checks() -> Iterator[Check]:
     yield "sampling with a bias", sample, (1001,)
     yield "candidates", candidates, (1001, 5)
@@ -314,7 +372,7 @@ def function_checks() -> Iterator[Check]:
 
 
 def gpu_checks(thorough: bool) -> Iterator[Check]:
-    """Yields a GPU's checks. The quick ones reach every kernel; the thorough ones every tensor type and function."""
+    """Yields a GPU's checks. The quick ones reach the usual kernels; the thorough ones all, in every tensor type."""
     for kind in TENSOR_TYPES if thorough else (Q8_0,):
         yield from type_checks(kind)
         yield f"matvec {kind.name}", gated, (kind, 5, 512, 18, False)
@@ -324,12 +382,13 @@ def gpu_checks(thorough: bool) -> Iterator[Check]:
     yield from function_checks() if thorough else [("tanh", activation, ("tanh",))]
     if thorough:
         yield from _sampling_checks()
+        yield from conformer_checks()
     else:  # the thorough checks have covered experts already, in `type_checks(MXFP4)`
         yield "experts", experts, (Q8_0, 2, 32, 3, 2)
 
 
 def cpu_checks(thorough: bool) -> Iterator[Check]:
-    """Yields the CPU's checks. The quick ones leave out `type_checks`, which run when a model first has that type."""
+    """Yields the CPU's checks. The quick ones leave out those that run when a model first needs them."""
     yield from shared_checks()
     yield "rounded weights", rounded_linear, (13, 96, 67)
     yield "rounded attention", attention, (ops.Heads(2, 2, 36, 1 / 6), [70, 3], True)
@@ -337,6 +396,7 @@ def cpu_checks(thorough: bool) -> Iterator[Check]:
     yield "spectrum", spectrum, (35, 256, 128)
     yield "LSTM", lstm, (4, 128)
     if thorough:
+        yield from conformer_checks()
         yield "gate", gated, (Q8_0, 5, 256, 18, False)
         yield from function_checks()
         yield from _sampling_checks()

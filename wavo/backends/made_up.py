@@ -44,6 +44,13 @@ def beam_slots(count: int) -> int:
     return -(-count // BEAMS) * (_PROMPT + BEAMS * _MAX_TOKENS)
 
 
+def transducer_rows(count: int) -> Table:
+    """Returns the rows of `count` sequences: some at their start, some near their end or their limit of symbols."""
+    row = np.arange(count)
+    slot = 2 * row + row % 2  # each sequence has two
+    return table(count, position=(row + 1) % 3, slot=slot, source_end=1 + 4 * (row % 4), symbols=9 * (row % 2))
+
+
 def searches(count: int, candidates: int) -> NDArray[np.void]:
     records = np.zeros(count, SEARCH)
     firsts = records[::BEAMS]  # a search's settings lie in the row of its first beam
@@ -81,6 +88,8 @@ def error_of(op: ops.Op, rows: Table, steps: int, actual: Floats, right: Floats)
     match op:
         case ops.Sample():  # each step has a pair: (token, log-probability)
             return float(np.abs(actual - right).reshape(len(rows), -1, 2)[:, written].max())
+        case ops.Transduce():
+            return records_error(actual.view(ops.EMISSION)[:, written], right.view(ops.EMISSION)[:, written])
         case ops.Candidates():
             return records_error(actual.view(CANDIDATE), right.view(CANDIDATE))
         case ops.BeamStep():

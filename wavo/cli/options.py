@@ -93,7 +93,7 @@ def add_decoding_arguments(parser: argparse.ArgumentParser, default_beam_size: s
     group.add_argument("--keyterm-boost", type=float, metavar="B", help="how strongly they are favoured (default: 1.5)")
     prompt = "for Whisper: text whose style and spellings it is to follow"
     group.add_argument("--initial-prompt", type=utf8, metavar="TEXT", help=prompt)
-    beams = f"readings weighed side by side, from 1 (greedy) to 15 (default: {default_beam_size})"
+    beams = f"readings weighed side by side, from 1 (greedy) to 15 (default: {default_beam_size}); not for Parakeet"
     group.add_argument("--beam-size", type=int, metavar="N", help=beams)
 
 

@@ -5,7 +5,7 @@ import logging
 
 from wavo import backends
 from wavo.backends import Auto, Device
-from wavo.backends.cpu import open_cpu, usable_processors
+from wavo.backends.cpu import CONVOLUTIONS, open_cpu, usable_processors
 from wavo.errors import DeviceError, DeviceMemoryError, reason, warn
 from wavo.formats.model_file import ModelFile
 from wavo.graph.backend import Backend
@@ -21,7 +21,8 @@ class Placement:
         self._device = backends.checked_device(device)
         self._threads = threads
         self._cores = threads or usable_processors()
-        self._tensor_types = {tensor.type for tensor in file.tensors.values() if len(tensor.shape) > 1}
+        self._needs = {tensor.type.name for tensor in file.tensors.values() if len(tensor.shape) > 1}
+        self._needs |= {CONVOLUTIONS for tensor in file.tensors.values() if len(tensor.shape) == 4}
         self._is_automatic = isinstance(self._device, Auto)
         self._model_key = file.shapes_key  # the same for all models that use the same kernels
         self._cpu: Backend | None = None
@@ -87,7 +88,7 @@ class Placement:
         return self._open_cpu()
 
     def _open_cpu(self) -> Backend:
-        self._cpu = self._cpu or open_cpu(self._threads, self._tensor_types)  # it checks its kernels on those types
+        self._cpu = self._cpu or open_cpu(self._threads, self._needs)  # it checks its kernels for those
         return self._cpu
 
     def _shrink(self, error: DeviceMemoryError) -> bool:

@@ -36,6 +36,7 @@ class Request:
     padding: int = 0  # zeros after the audio, which the encoder sees, but on which no token's frames can lie
     prompt: Sequence[int] = ()
     spoken_prompt: int = 0  # how many of the prompt's last tokens are spoken in the audio too
+    prompt_samples: int = 0  # at the audio's start, in which they are spoken; a transducer gives no tokens for those
     # "candidates" are the likeliest few next tokens under the logit bias, and "logits" are those of the next token.
     output: Literal["tokens", "tokens and frames", "candidates", "logits"] = "tokens"
     # For "candidates", after a prompt of one token: a row of them is given for each range of frames, seeing only those.
@@ -45,7 +46,7 @@ class Request:
     draft: Sequence[int] = ()  # a guess at the answer, which is checked in one pass and changes no token
     beams: int = 0  # if not 0, the width of a beam search, which has no draft and gives all its tokens at its end
     bonus: Bonus = Bonus()  # noqa: RUF009 (it is a tuple)
-    min_tokens: int = 0  # before an end token is allowed; only for a beam search
+    min_tokens: int = 0  # before an end token is allowed; only for a beam search, or as 1 for a transducer
 
     max_tokens: int = 0
     stop_rules: StopRules = StopRules()  # noqa: RUF009
@@ -103,7 +104,7 @@ class RequestState:
     @property
     def decoded_share(self) -> float:
         """The share of its token budget that has been used."""
-        return self.steps / max(self.request.max_tokens, 1)
+        return min(self.steps / max(self.request.max_tokens, 1), 1.0)
 
     @property
     def has_work(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from wavo.graph.ops import Cache, Op, Tensor
 from wavo.graph.rows import Rows, Table
-from wavo.graph.weights import Bytes, Floats
+from wavo.graph.weights import Bytes, Floats, Weight
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -96,6 +96,10 @@ class Backend(Protocol):
 
         `most`, if given, is about how many slots the cache may need later, so that a back end can plan its growth.
         """
+
+    def unload(self, weights: Collection[Weight]) -> None:
+        """May free its copies of weights that no program will use again."""
+        return
 
     def tune_if_due(self) -> None:
         """Tunes the kernels, if that is due. It is called between a job's steps, where a pause harms nobody."""

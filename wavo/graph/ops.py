@@ -18,7 +18,9 @@ from wavo.graph.rows import Rows, Table
 from wavo.graph.search import CANDIDATE
 from wavo.graph.weights import Floats, Weight
 
-Function = Literal["tanh", "asinh", "gelu", "gelu_tanh", "gelu_sigmoid", "silu", "relu", "square", "log10"]
+Function = Literal[
+    "tanh", "sigmoid", "asinh", "gelu", "gelu_tanh", "gelu_sigmoid", "silu", "relu", "half", "square", "log10"
+]
 LEAST_POWER = 1e-10  # the function "log10" first raises any smaller value to this
 MAX_STEPS = 16  # tokens that one run may sample for each row
 ROPE_STEPS = 1 << 10  # entries in each of the RoPE table's two levels; see `Rotary.rotations`
@@ -47,6 +49,8 @@ DRAW = np.dtype(
         ("uniforms", np.float32, MAX_STEPS),  # for each step, the cumulative probability at which a token is drawn
     ]
 )
+# What one step of a transducer gives. All are floats, so that NOT_SAMPLED can fill the steps that a run left out.
+EMISSION = np.dtype([("token", np.float32), ("logprob", np.float32), ("duration", np.float32)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,6 +126,33 @@ class Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         return x.through(linear=self)
+
+
+@dataclass(frozen=True, eq=False)
+class Filters:
+    """A convolution over time and frequency, then any activation. A row is a moment: [bands, channels].
+
+    Windows are centred, and read zeros beyond the bands and the sequence. The row table has the stride in time.
+    """
+
+    kernel: Floats  # [taps in time, taps in frequency, input channels, channels]; both numbers of taps are odd
+    bias: Floats
+    activation: Function | None = None
+    band_stride: int = 1
+    is_depthwise: bool = False  # each channel reads only itself, so the kernel has one input channel
+
+    @property
+    def channels(self) -> int:
+        return len(self.bias)
+
+    @property
+    def in_channels(self) -> int:
+        return self.channels if self.is_depthwise else int(self.kernel.shape[2])
+
+    def __call__(self, x: Tensor, rows: Rows | None = None) -> Tensor:
+        """With no `rows`, the output has those of `x`, and the stride in time is 1."""
+        bands = -(-x.width // self.in_channels // self.band_stride)
+        return record(Convolve(Tensor(rows or x.rows, bands * self.channels, x.tape), x, self))
 
 
 @dataclass(frozen=True)
@@ -234,6 +265,33 @@ class Embed(_Op):
 
 
 @dataclass(frozen=True)
+class Convolve(_Unary):
+    filters: Filters
+
+    @property
+    def in_bands(self) -> int:
+        return self.source.width // self.filters.in_channels
+
+    @property
+    def bands(self) -> int:
+        return self.out.width // self.filters.channels
+
+    @property
+    def window_columns(self) -> tuple[str, str, str]:
+        """The table's columns that have a window's middle row in the source, and its sequence's [start, end) there."""
+        is_strided = self.source.rows is not self.out.rows
+        return ("source", "source_start", "source_end") if is_strided else ("slot", "start", "end")
+
+
+@dataclass(frozen=True)
+class InstanceNorm(_Unary):
+    """For each column of each sequence: (x - mean) / (deviation + epsilon), where the variance is over n - 1 rows."""
+
+    sequences: Rows  # one row for each sequence, with its start and end
+    epsilon: float
+
+
+@dataclass(frozen=True)
 class GroupNorm(_Unary):
     """GroupNorm with one group: the mean and variance are over all channels and rows of a sequence."""
 
@@ -282,6 +340,19 @@ class Heads:
         return np.maximum(table["start"], slot - self.behind), np.minimum(table["end"], slot + self.ahead + 1)
 
 
+@dataclass(frozen=True, eq=False)
+class RelativePositions:
+    """Transformer-XL's term of a score: (query + bias) · embedding of the distance. It is scaled as the key's is."""
+
+    embeddings: Cache  # compact; slot `reach` + d has all heads' for a key that lies d slots after the query
+    reach: int  # the greatest distance either way
+    bias: Floats
+
+    @property
+    def slots(self) -> int:
+        return 2 * self.reach + 1
+
+
 @dataclass(frozen=True)
 class Attend(_Op):
     source: Tensor
@@ -290,10 +361,12 @@ class Attend(_Op):
     sinks: Floats | None = None  # attention sinks: for each head, an extra score that only joins the softmax's sum
     lineage: Cache | None = None  # for beams: says which slots hold a row's earlier keys; see `search.py`
     is_roundable: bool = False  # a back end may round its inputs to 16 bits, as the model's weights are rounded
+    relative: RelativePositions | None = None  # only for dense rows, whose slots follow one another in each sequence
 
     @property
     def reads(self) -> Operands:
-        return [self.source, self.cache, self.lineage] if self.lineage else [self.source, self.cache]
+        embeddings = self.relative.embeddings if self.relative else None
+        return [operand for operand in (self.source, self.cache, self.lineage, embeddings) if operand]
 
 
 @dataclass(frozen=True)
@@ -440,6 +513,52 @@ class BeamStep(_Op):
 
 
 @dataclass(frozen=True)
+class LstmStep(_Op):
+    """One LSTM step for each row, which is a sequence of its own. The output is the hidden state.
+
+    A sequence has two slots: the step reads its state from `slot ^ 1`, and writes the next to `slot`. So it takes
+    effect only if the row then changes slots. At position 0 the state is zero.
+    """
+
+    source: Tensor  # the input's share of the gates i, f, g, o
+    recurrent: Cache  # the hidden state's share of those, which a later op must store
+    cells: Cache
+
+    @property
+    def reads(self) -> Operands:
+        return [self.source, self.recurrent, self.cells]
+
+    @property
+    def writes(self) -> Operands:
+        return [self.out, self.cells]
+
+
+@dataclass(frozen=True)
+class Transduce(_Op):
+    """A greedy step of a token-and-duration transducer (TDT): a token or the blank, and how many frames to go on by.
+
+    An output row has an EMISSION for each step. The op writes one, and advances the row so that the tape can run again
+    without the host: `source`, its frame, by the duration; and after a token its `token`, `position`, `state` and
+    `slot`. A row has ended at `source_end`, and a back end may then leave out its later steps, or all rows'.
+
+    The logits alone decide on the blank, unless a logit bias is against it. The bias then chooses among the tokens.
+    """
+
+    source: Tensor  # the logits of the tokens, and last the blank's
+    durations: Tensor  # the logits of the durations 0, 1, 2 and so on
+    max_symbols: int  # tokens at one frame; after the last of them, as after a blank, the duration is at least 1
+    edges: Tensor | None = None
+
+    @property
+    def blank(self) -> int:
+        return self.source.width - 1
+
+    @property
+    def reads(self) -> Operands:
+        return [tensor for tensor in (self.source, self.durations, self.edges) if tensor]
+
+
+@dataclass(frozen=True)
 class Level(_Unary):
     """Automatic gain control for the VAD: each row is a window of samples at an even level. Only the CPU has it.
 
@@ -484,9 +603,10 @@ class Lstm(_Op):
         return [self.source, self.initial]
 
 
-TokenOp = Sample | Candidates | BeamStep  # those that choose tokens
+TokenOp = Sample | Candidates | BeamStep | Transduce  # those that choose tokens
+SequenceOp = InstanceNorm | GroupNorm | DynamicRange | Warp  # those that take a whole sequence at once
 VadOp = Level | Spectrum | Lstm  # only the CPU has these
-Op = Chain | Embed | GroupNorm | DynamicRange | Attend | AttentionMap | Warp | Experts | Mix | TokenOp | VadOp
+Op = Chain | Embed | Convolve | Attend | AttentionMap | Experts | Mix | LstmStep | SequenceOp | TokenOp | VadOp
 
 
 def width_of(layout: np.dtype[np.void], count: int = 1) -> int:
@@ -518,6 +638,9 @@ def describe(op: Op) -> str:
         return f"linear {op.in_width} → {op.linear.columns}, {rows}" if op.linear else f"row-wise, {rows}"
     if isinstance(op, Experts):
         return f"experts {op.in_width} → {op.linear.columns // op.scores.width}, {rows}"
+    if isinstance(op, Convolve):
+        taps, band_taps = op.filters.kernel.shape[:2]
+        return f"{'depthwise ' * op.filters.is_depthwise}convolution {taps}×{band_taps}"
     if isinstance(op, Attend):
         return f"{'cross' if op.heads.cross else 'self'}-attention, {rows}"
     return " ".join(re.findall("[A-Z][a-z]*", type(op).__name__)).lower()

@@ -20,10 +20,11 @@ COLUMNS = (
     "fork",  # for a beam: the end of the prompt's slots, which all the beams share; see `search.py`
     "audio_start",  # cross-attention sees the slots [audio_start, audio_end) of its cache
     "audio_end",
-    "source",  # for a convolution: the first of the input rows that this row gathers
+    "source",  # for a convolution: the first of the input rows that this row gathers; or the middle one, in `Convolve`
     "source_start",  # rows before this one gather as zero: a convolution's left padding
     "source_end",  # rows from this one on gather as zero too: the right padding
     "step",  # how many tokens the row has sampled in this run
+    "symbols",  # how many tokens a transducer has emitted at its current frame
     "state",  # the state of the row's logit bias; see EDGE in `ops.py`
     "fallback_state",  # the bias's state whose edges are used for a token that has no edge in `state`
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import mmap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
 Bytes = NDArray[np.uint8]
+
+_HUGE_PAGE = 2 << 20  # bytes; reading one byte of a mapped file may bring in so many around it
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Weight:
         return int(self.blocks.shape[1]) // self.type.block_bytes * self.type.block_values
 
     def __getitem__(self, rows: slice | NDArray[Any]) -> Weight:
-        return Weight(self.type, self.blocks[rows])
+        return replace(self, blocks=self.blocks[rows])
 
     def floats(self) -> Floats:
         out = np.empty((self.rows, self.width), np.float32)
@@ -97,9 +99,10 @@ class Weight:
             owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
         if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
             offset = self.blocks.ctypes.data - np.frombuffer(owner, np.uint8).ctypes.data
-            into_page = offset % mmap.PAGESIZE
+            start = offset // _HUGE_PAGE * _HUGE_PAGE
+            stop = -(-(offset + self.blocks.nbytes) // _HUGE_PAGE) * _HUGE_PAGE
             with contextlib.suppress(OSError):  # locked pages cannot be released
-                owner.madvise(mmap.MADV_DONTNEED, offset - into_page, self.blocks.nbytes + into_page)
+                owner.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
 
 class Roundable(Weight):

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 from typing import Literal
 
 from wavo.errors import ModelError
-from wavo.languages import NAMES
+from wavo.languages import NAMES, PARAKEET_LANGUAGES
 
-Kind = Literal["moonshine", "whisper", "text"]
+Kind = Literal["moonshine", "whisper", "parakeet", "text"]
 
 TYPES = ("q8_0", "f16", "f32")
 DEFAULT_SPEECH = ("moonshine-base", "moonshine-tiny")  # the first is fetched if neither is on the machine
 DEFAULT_WHISPER = "whisper-base"
 DEFAULT_TEXT = "smollm2-135m"
+_PARAKEET = "parakeet-tdt-0.6b-v3"
+_SHORT_NAMES = {"parakeet": _PARAKEET}
 
 
 @dataclass(frozen=True)
@@ -78,22 +80,28 @@ _ENTRIES = [
         Entry(f"whisper-{size}", "whisper", *facts, export=f"openai/whisper-{size}")
         for size, facts in _WHISPERS.items()
     ),
+    Entry(_PARAKEET, "parakeet", PARAKEET_LANGUAGES, 740, 1.93, export=f"nvidia/{_PARAKEET}"),
     Entry(DEFAULT_TEXT, "text", _ENGLISH, 271, error_rate=None, checkpoint="HuggingFaceTB/SmolLM2-135M-Instruct"),
     Entry("gpt2", "text", _ENGLISH, 548, error_rate=None, checkpoint="openai-community/gpt2"),
 ]
 CATALOG = {entry.name: entry for entry in _ENTRIES}
 
 
+def entry_named(name: str) -> Entry | None:
+    """Returns the entry that has this name, or this short name, in any case."""
+    return CATALOG.get(_SHORT_NAMES.get(name.lower(), name.lower()))
+
+
 def look_up(name: str) -> tuple[Entry, str | None]:
     """Returns the entry that NAME or NAME:TYPE means, and the type if one is given."""
     base, tensor_type = split_type(name)
-    if base.lower() not in CATALOG:
-        sized = [key for key in CATALOG if key.partition("-")[2] == base.lower()]  # as in `--model small`
-        similar = difflib.get_close_matches(base.lower(), CATALOG, 1) or [key for key in CATALOG if base.lower() in key]
-        near = sized or similar[:1]
-        hint = f"did you mean {' or '.join(near)}?" if near else "`wavo models` lists the names"
-        raise ModelError(f"{name}: no such file or model; {hint}")
-    return CATALOG[base.lower()], tensor_type
+    if entry := entry_named(base):
+        return entry, tensor_type
+    sized = [key for key in CATALOG if key.partition("-")[2] == base.lower()]  # as in `--model small`
+    similar = difflib.get_close_matches(base.lower(), [*CATALOG, *_SHORT_NAMES], 1)
+    near = sized or similar or [key for key in CATALOG if base.lower() in key][:1]
+    hint = f"did you mean {' or '.join(near)}?" if near else "`wavo models` lists the names"
+    raise ModelError(f"{name}: no such file or model; {hint}")
 
 
 def split_type(name: str) -> tuple[str, str | None]:

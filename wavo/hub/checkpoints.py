@@ -53,6 +53,8 @@ def _optional_files(repository: str, folder: Path) -> tuple[str, ...]:
         return ()
     if (kind := read_config(folder, repository).text("model_type")) in MOONSHINE_TYPES:
         return (CARD,)
+    if kind == "parakeet_tdt":
+        return ("processor_config.json",)
     if kind == "whisper":
         return ("generation_config.json",)
     return _TOKENIZER_SETTINGS, "generation_config.json", "chat_template.jinja"

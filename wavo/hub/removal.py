@@ -52,7 +52,7 @@ def remove(name: str) -> int:
 def _plan_for(name: str) -> _Plan:
     plan = _Plan()
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
-    if name.partition(":")[0].lower() in catalog.CATALOG:
+    if catalog.entry_named(name.partition(":")[0]):
         entry, tensor_type = catalog.look_up(name)
         for repository in filter(None, (entry.repository, entry.export)):  # the model may have come from either
             _add_from_repository(plan, repository, tensor_type)

@@ -98,7 +98,7 @@ def read_located(path: Path, name: str) -> ModelFile:
 
 def catalog_entry(source: Source) -> catalog.Entry | None:
     """Returns the catalog's entry for a name, so that a model of the wrong kind can be refused before it is fetched."""
-    return catalog.CATALOG.get(source.partition(":")[0].lower()) if isinstance(source, str) else None
+    return catalog.entry_named(source.partition(":")[0]) if isinstance(source, str) else None
 
 
 def is_default(source: Source | None, languages: LanguageChoice) -> bool:
@@ -147,8 +147,9 @@ def _open_named(source: Source, language: str | None, kind: Kind | None) -> Mode
 
 
 def _require_kind(name: str, found: str, wanted: Kind | None) -> None:
-    if wanted and found != wanted and found in ("moonshine", "whisper"):
-        raise ModelError(f"{name}: it is a {found.title()} model; use {found.title()}.load, or wavo.load for either")
+    if wanted and found != wanted and found in ("moonshine", "whisper", "parakeet"):
+        own = "" if found == "parakeet" else f"{found.title()}.load, or "  # Parakeet has no class of its own
+        raise ModelError(f"{name}: it is a {found.title()} model; use {own}wavo.load for any")
 
 
 def _open_default_for(language: str | None, kind: Kind | None) -> ModelFile:
@@ -188,7 +189,7 @@ def _short_name(source: str) -> str:
     if os.path.exists(path):  # noqa: PTH110
         return path.resolve().name if path.is_dir() else path.stem
     name = source.partition(":")[0]
-    return name.lower() if name.lower() in catalog.CATALOG else name.rpartition("/")[2]
+    return entry.name if (entry := catalog.entry_named(name)) else name.rpartition("/")[2]
 
 
 def _default_speech_model() -> tuple[Path, str]:

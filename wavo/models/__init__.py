@@ -1,11 +1,16 @@
 """One file per model family: its shapes, tensor names and layers."""
 
 from wavo.formats.model_file import ModelFile
-from wavo.models import gemma2, gpt2, gpt_oss, llama, moonshine, moonshine_streaming, whisper
+from wavo.models import gemma2, gpt2, gpt_oss, llama, moonshine, moonshine_streaming, parakeet, whisper
 from wavo.models.speech import SpeechModel
 from wavo.nn.decoder import Decoder
 
-SPEECH = {"moonshine": moonshine.load, "moonshine_streaming": moonshine_streaming.load, "whisper": whisper.load}
+SPEECH = {
+    "moonshine": moonshine.load,
+    "moonshine_streaming": moonshine_streaming.load,
+    "whisper": whisper.load,
+    "parakeet": parakeet.load,
+}
 TEXT = {"llama": llama.load, "gemma2": gemma2.load, "gpt2": gpt2.load, "gpt-oss": gpt_oss.load}
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from wavo.formats.model_file import MAX_LAYERS, ModelFile
 from wavo.graph.ops import MAX_POSITIONS, UNLIMITED, Activation, Function, Heads, Linear, Norm, Rotary
-from wavo.graph.weights import Roundable, Weight
+from wavo.graph.weights import Floats, Roundable, Weight
 from wavo.nn.layers import Conv, CrossAttention, Layer, Module, SelfAttention, rotary, sequence
 
 _MAX_HEAD_SIZE = 256  # the largest that the kernels take
@@ -26,6 +26,15 @@ def _attention_matrices(file: ModelFile, names: Sequence[str], heads: Heads, wid
     kv_inner = heads.kv_count * heads.size
     shapes = (inner, width), (kv_inner, width), (kv_inner, width), (width, inner)
     return tuple(file.matrix(f"{name}.weight", *shape) for name, shape in zip(names, shapes, strict=True))
+
+
+def batch_norm(file: ModelFile, name: str, channels: int) -> tuple[Floats, Floats]:
+    """Returns the scale and the shift that a batch norm comes to, with its running statistics."""
+    parts = ("weight", "bias", "running_mean", "running_var")
+    weight, bias, mean, variance = (file.floats(f"{name}.{part}", channels) for part in parts)
+    with np.errstate(all="ignore"):  # a damaged file gives NaN, which a request then reports
+        scale = weight / np.sqrt(variance + np.float32(1e-5))
+        return scale, bias - mean * scale
 
 
 def halves_paired(weight: Weight, head_size: int) -> Weight:
@@ -80,10 +89,15 @@ class SpeechLoader:
     def linear(self, name: str, rows: int, width: int) -> Linear:
         return Linear((self.file.matrix(f"{name}.weight", rows, width),), self.file.floats(f"{name}.bias", rows))
 
+    def roundable(self, floats: Weight) -> Weight:
+        """Lets a back end round the weight, if the model's other weights are rounded."""
+        return Roundable(floats.type, floats.blocks) if self.file.is_quantised else floats
+
+    def kernel(self, name: str, channels: int, inputs: int, taps: int) -> Weight:
+        return self.roundable(self.file.kernel(f"{name}.weight", channels, inputs, taps))
+
     def conv(self, name: str, channels: int, inputs: int, taps: int, *after: Module) -> Conv:
-        kernel = self.file.kernel(f"{name}.weight", channels, inputs, taps)
-        if self.file.is_quantised:
-            kernel = Roundable(kernel.type, kernel.blocks)  # floats that a back end may round, as the rest is rounded
+        kernel = self.kernel(name, channels, inputs, taps)
         return Conv(taps, sequence(Linear((kernel,), self.file.floats(f"{name}.bias", channels)), *after))
 
     def mlp(self, block: str) -> Module:

@@ -1,46 +1,44 @@
-"""Whisper's front end, as ops: a log-mel spectrogram."""
+"""A log-mel spectrogram, as ops."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from wavo.graph.ops import Activation, DynamicRange, Linear, Tensor, gather, record
+from wavo.graph.ops import Activation, Linear, Tensor, gather
 from wavo.graph.rows import Rows, Table, plain, spans, strided
 from wavo.graph.weights import Floats, Weight
 
 WINDOW, HOP = 400, 160  # samples
 _ROW = 80  # samples in each row of the input; a window and a hop are both whole rows
-_RANGE = 8.0  # powers of ten that are kept below a chunk's greatest power
-_SCALE, _SHIFT = 0.25, 1.0  # Whisper then takes each logarithm x to (x + 4) / 4
 
 
 class LogMel:
-    """The Fourier transform and the mel filters as matrix products. The transform costs 1% of the encoder."""
+    """The Fourier transform and the mel filters as matrix products, which cost at most 1% of an encoder."""
 
-    def __init__(self, window: Floats, filters: Floats) -> None:  # `filters` is [bands, frequencies]
-        angles = 2 * np.pi / WINDOW * np.outer(np.arange(WINDOW // 2 + 1), np.arange(WINDOW))
-        # The sines of the first and last frequency are zero. Without them there are as many outputs as samples.
-        self.fourier = Linear((Weight.from_floats(np.concatenate([np.cos(angles), np.sin(angles[1:-1])]) * window),))
-        self.bands = Linear((Weight.from_floats(np.hstack([filters, filters[:, 1:-1]])),))  # takes cos² and sin² parts
+    def __init__(self, window: Floats, filters: Floats, offset: float = 0.0) -> None:
+        """`filters` is [bands, frequencies], which sets the transform's size. `offset` is added to each power."""
+        bands, frequencies = filters.shape
+        angles = np.pi / (frequencies - 1) * np.outer(np.arange(frequencies), np.arange(WINDOW))
+        basis = np.concatenate([np.cos(angles), np.sin(angles[1:-1])])  # the first and last frequency have no sine
+        self.fourier = Linear((Weight.from_floats(basis * window),))
+        by_square = Weight.from_floats(np.hstack([filters, filters[:, 1:-1]]))  # takes the cos² and sin² parts
+        self.bands = Linear((by_square,), np.full(bands, offset, np.float32))
 
 
 class LogMelTape:
     def __init__(self, mel: LogMel) -> None:
         self._samples = Tensor(Rows(dense=True), _ROW)
-        self._chunks = Rows()
+        self.chunks = Rows()  # one row for each chunk, with its frames
         windows = gather(self._samples, WINDOW // _ROW, Rows(dense=True), self._samples.tape)
-        powers = mel.bands(Activation("square")(mel.fourier(windows)))
-        logarithms = Activation("log10")(powers)
-        self.output = record(DynamicRange(powers.like(powers.width), logarithms, self._chunks, _RANGE, _SCALE, _SHIFT))
+        self.output = Activation("log10")(mel.bands(Activation("square")(mel.fourier(windows))))
 
-    def feed(self, chunks: Sequence[Floats], frames: Sequence[int]) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
-        """Returns a run's tables and inputs. Each chunk is zero-padded to its `frames`, and its ends are reflected."""
-        filled = (np.pad(chunk, (0, count * HOP - len(chunk))) for chunk, count in zip(chunks, frames, strict=True))
-        sources = [np.pad(chunk, WINDOW // 2, "reflect").reshape(-1, _ROW) for chunk in filled]
-        source_lengths = list(map(len, sources))
+    def feed(self, padded: Sequence[Floats]) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
+        """Returns a run's tables and inputs. Each chunk is whole hops, with half a window of padding at each end."""
+        frames = [(len(chunk) - WINDOW) // HOP for chunk in padded]
+        source_lengths = [len(chunk) // _ROW for chunk in padded]
         tables = {
             self._samples.rows: plain(sum(source_lengths)),
             self.output.rows: strided(frames, source_lengths, HOP // _ROW),
-            self._chunks: spans(frames),
+            self.chunks: spans(frames),
         }
-        return tables, {self._samples: np.concatenate(sources, dtype=np.float32)}
+        return tables, {self._samples: np.concatenate(padded, dtype=np.float32).reshape(-1, _ROW)}

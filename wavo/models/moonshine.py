@@ -62,14 +62,15 @@ class MoonshineEncoder:
     def frames(self, samples: int) -> int:
         return _stem_lengths(samples)[-1]
 
-    def record(self, incremental: bool) -> "EncoderTape":
-        return EncoderTape(self)
+    def record(self, backend: Backend, incremental: bool) -> "EncoderTape":
+        return EncoderTape(self, backend)
 
 
 class EncoderTape:
     """The encoder's ops. GroupNorm and attention both span the whole chunk, so nothing carries over between runs."""
 
-    def __init__(self, encoder: MoonshineEncoder) -> None:
+    def __init__(self, encoder: MoonshineEncoder, backend: Backend) -> None:
+        self._backend = backend
         self._samples = Tensor(Rows(dense=True), _STRIDES[0])
         self._chunks = Rows()
         self._conv_rows = [Rows(dense=True) for _ in encoder.convs]
@@ -89,7 +90,7 @@ class EncoderTape:
         self.stages = {"group_norm": normed, "stem": stem, "encoder": self.output}  # for comparison with others
 
     def feed(
-        self, backend: Backend, chunks: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
+        self, chunks: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
     ) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
         first, second, third = zip(*(_stem_lengths(len(chunk)) for chunk in chunks), strict=True)  # output lengths
         sample_rows = [length + 1 for length in first]  # the first kernel spans two rows
@@ -97,7 +98,7 @@ class EncoderTape:
         for chunk, rows in zip(chunks, np.split(samples, np.cumsum(sample_rows)[:-1]), strict=True):
             rows[-1] = 0  # the chunk may not fill its last row
             rows.reshape(-1)[: len(chunk)] = chunk[: rows.size]
-        backend.reserve(self._cache, sum(third))
+        self._backend.reserve(self._cache, sum(third))
         tables = {
             self._samples.rows: plain(sum(sample_rows)),
             self._chunks: spans(first),
@@ -164,6 +165,7 @@ class MoonshineModel:
 
     detector: LanguageDetector | None = None
     is_unsure_of_other_languages = True  # so low confidence is a sign that another language is spoken
+    can_search = True
     can_translate = False
     max_prompt_tokens = 0  # it takes no earlier text
     single_pass_bias: LogitBias | None = None
@@ -173,7 +175,7 @@ class MoonshineModel:
     longest_pause = 2.0  # seconds of pause that end a chunk
     margin = 0.5  # seconds of quiet to keep before and after speech
     retries = 3  # how many times to decode a failed chunk again
-    attention_lead = 0.05  # seconds by which a token's cross-attention comes before its sound
+    frame_lead = 0.05  # seconds by which a token's cross-attention comes before its sound
 
     def __init__(self, file: ModelFile, encoder: Encoder, decoder: Decoder, pass_budget: Callable[[int], int]) -> None:
         self.encoder = encoder

@@ -70,8 +70,8 @@ class Encoder:
     def frames(self, samples: int) -> int:
         return -(-samples // _FRAME)
 
-    def record(self, incremental: bool) -> "EncoderTape":
-        return EncoderTape(self, incremental)
+    def record(self, backend: Backend, incremental: bool) -> "EncoderTape":
+        return EncoderTape(self, backend, incremental)
 
 
 class EncoderTape:
@@ -81,7 +81,8 @@ class EncoderTape:
     `incremental`, nothing need outlast a layer, and all layers share their caches.
     """
 
-    def __init__(self, encoder: Encoder, incremental: bool) -> None:
+    def __init__(self, encoder: Encoder, backend: Backend, incremental: bool) -> None:
+        self._backend = backend
         self._incremental = incremental
         self._windows = Tensor(Rows(dense=not incremental), _WINDOW)
         self._conv_rows = [Rows(dense=not incremental) for _ in encoder.convs]
@@ -127,7 +128,7 @@ class EncoderTape:
         return gather(cache, taps=1, rows=rows, tape=x.tape)
 
     def feed(
-        self, backend: Backend, chunks: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
+        self, chunks: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
     ) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
         # These count the current stage's rows. Only an incremental run, of one chunk, has `settled` ones in its cache.
         lengths = [-(-len(chunk) // _WINDOW) for chunk in chunks]
@@ -137,7 +138,7 @@ class EncoderTape:
         fresh = [np.pad(chunk[settled * _WINDOW :], (0, -len(chunk) % _WINDOW)) for chunk in chunks]
         tables = {self._windows.rows: _shifted(packed(lengths)[settled:], first, first)}
         for rows, cache in zip(self._conv_rows, self._conv_caches, strict=True):
-            backend.reserve(cache, first + sum(lengths))
+            self._backend.reserve(cache, first + sum(lengths))
             source_lengths = lengths
             lengths = [-(-length // _STRIDE) for length in lengths]
             settled = -(-settled // _STRIDE)
@@ -145,7 +146,7 @@ class EncoderTape:
             tables[rows] = _shifted(outputs, first // _STRIDE, first)
             first //= _STRIDE
         for cache in self._layer_caches:
-            backend.reserve(cache, first + sum(lengths))
+            self._backend.reserve(cache, first + sum(lengths))
         frames = _shifted(packed(lengths), first, first)
         for rows, ahead in self._layer_rows:
             settled = max(settled - ahead, 0)  # the last `ahead` frames see keys that have changed

@@ -11,6 +11,7 @@ from wavo.graph.weights import Floats
 from wavo.nn.decoder import Decoder
 from wavo.nn.encoder import Encoder
 from wavo.nn.sampler import LogitBias
+from wavo.nn.transducer import Transducer
 
 _TARGET_RMS = 0.06  # about as loud as most recorded speech
 
@@ -32,10 +33,10 @@ class LanguageDetector(NamedTuple):
 
 class SpeechModel(Protocol):
     encoder: Encoder
-    decoder: Decoder
     languages: tuple[str, ...]  # language codes; empty if the file states none
-    detector: LanguageDetector | None  # None unless the model has several languages
+    detector: LanguageDetector | None  # None unless the model can tell which language is spoken
     is_unsure_of_other_languages: bool  # whether low log-probabilities are a sign that another language is spoken
+    can_search: bool  # whether it has beam search, and so takes a bonus for certain tokens
     can_translate: bool  # into English
     max_prompt_tokens: int  # of earlier text to condition on; 0 if the model takes none
     end_tokens: tuple[int, ...]
@@ -46,7 +47,10 @@ class SpeechModel(Protocol):
     longest_pause: float  # seconds; a longer pause ends a chunk
     margin: float  # seconds of quiet to keep before and after speech
     retries: int  # how many times to decode a failed chunk again
-    attention_lead: float  # seconds by which a token's cross-attention comes before its sound
+    frame_lead: float  # seconds by which a token's frames come before its sound
+
+    @property
+    def decoder(self) -> Decoder | Transducer: ...
 
     def prompt(self, language: str, translates: bool, prompt_tokens: Sequence[int]) -> tuple[int, ...]: ...
 

@@ -9,7 +9,7 @@ from wavo.audio.samples import SAMPLE_RATE
 from wavo.formats.language import is_code
 from wavo.formats.model_file import ModelFile
 from wavo.graph.backend import Backend
-from wavo.graph.ops import Activation, Linear, Tensor
+from wavo.graph.ops import Activation, DynamicRange, Linear, Tensor, record
 from wavo.graph.rows import Rows, Table, strided
 from wavo.graph.weights import Floats
 from wavo.languages import language_code
@@ -30,6 +30,8 @@ _FRONT_END: dict[str, str | int] = {
     "hop_length": mel.HOP,
     "normalize": "whisper_logmel",
 }
+_RANGE = 8.0  # powers of ten that are kept below a chunk's greatest power
+_SCALE, _SHIFT = 0.25, 1.0  # Whisper then takes each logarithm x to (x + 4) / 4
 _SUPPRESSION = 100.0  # taken off a logit: more than any gap, but finite, so language tokens keep their order
 _MIN_RMS = 0.003  # quieter audio is amplified, since little of Whisper's training audio was so quiet
 _PADDING = int(0.3 * SAMPLE_RATE)  # samples of leading silence that each retry adds
@@ -80,18 +82,22 @@ class WhisperEncoder:
     def frames(self, samples: int) -> int:
         return -(-samples // self.frame_samples)
 
-    def record(self, incremental: bool) -> "EncoderTape":
-        return EncoderTape(self)
+    def record(self, backend: Backend, incremental: bool) -> "EncoderTape":
+        return EncoderTape(self, backend)
 
 
 class EncoderTape:
-    def __init__(self, encoder: WhisperEncoder) -> None:
+    def __init__(self, encoder: WhisperEncoder, backend: Backend) -> None:
+        self._backend = backend
         self._encoder = encoder
         self._mel = mel.LogMelTape(encoder.mel)
         self._conv_rows = [Rows(dense=True) for _ in encoder.convs]
         self._cache = encoder.layers[0].self_attention.heads.new_cache()  # one KV cache for all layers
 
-        x = self._mel.output
+        log_mel = self._mel.output
+        x = features = record(
+            DynamicRange(log_mel.like(log_mel.width), log_mel, self._mel.chunks, _RANGE, _SCALE, _SHIFT)
+        )
         for conv, rows in zip(encoder.convs, self._conv_rows, strict=True):
             x = conv(x, rows, x.tape)
         x = stem = with_positions(x, encoder.positions)
@@ -100,16 +106,17 @@ class EncoderTape:
             x = layer(x, self._cache)
             self.splits.append(x)
         self.output = encoder.final_norm(x)
-        self.stages = {"mel": self._mel.output, "stem": stem, "encoder": self.output}  # for comparison with others
+        self.stages = {"mel": features, "stem": stem, "encoder": self.output}  # for comparison with others
 
     def feed(
-        self, backend: Backend, chunks: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
+        self, chunks: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
     ) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
         # `unchanged` and `first_slot` matter only to an incremental encoder.
         frames = [self._encoder.frames(len(chunk)) for chunk in chunks]
         mel_frames = [_STRIDE * count for count in frames]
-        tables, inputs = self._mel.feed(chunks, mel_frames)
-        backend.reserve(self._cache, sum(frames))
+        whole_frames = (np.pad(chunk, (0, -len(chunk) % self._encoder.frame_samples)) for chunk in chunks)
+        tables, inputs = self._mel.feed([np.pad(chunk, mel.WINDOW // 2, "reflect") for chunk in whole_frames])
+        self._backend.reserve(self._cache, sum(frames))
         tables[self._conv_rows[0]] = strided(mel_frames, mel_frames, stride=1, padding=_TAPS // 2)
         tables[self._conv_rows[1]] = strided(frames, mel_frames, _STRIDE, padding=_TAPS // 2)
         return tables, inputs
@@ -126,11 +133,12 @@ def _output_bias(file: ModelFile) -> Floats:
 class WhisperModel:
     """Whisper as a `SpeechModel`: its prompt, its language tokens and its limits."""
 
+    can_search = True
     shortest_chunk = SAMPLE_RATE // 10  # samples
     longest_pause = 6.0  # seconds of pause that end a chunk; long, since every chunk costs a full window to encode
     margin = 1.0  # seconds of quiet to keep before and after speech
     retries = 3  # how many times to decode a failed chunk again
-    attention_lead = 0.0  # seconds to add to the times that cross-attention gives to words
+    frame_lead = 0.0  # seconds to add to the times that cross-attention gives to words
 
     def __init__(self, file: ModelFile, encoder: Encoder, decoder: Decoder) -> None:
         self.encoder = encoder

@@ -15,7 +15,7 @@ class EncoderTape(Protocol):
     stages: dict[str, Tensor]  # named points on the way, to compare with other implementations
 
     def feed(
-        self, backend: Backend, chunks: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
+        self, chunks: Sequence[Floats], unchanged: int = 0, first_slot: int = 0
     ) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]:
         """The front end: returns a run's tables and inputs for these samples, and makes room in the tape's caches.
 
@@ -31,4 +31,4 @@ class Encoder(Protocol):
 
     def frames(self, samples: int) -> int: ...
 
-    def record(self, incremental: bool) -> EncoderTape: ...
+    def record(self, backend: Backend, incremental: bool) -> EncoderTape: ...

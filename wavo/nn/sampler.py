@@ -74,14 +74,31 @@ class LogitBias:
         """The index in `table` of the first edge of the state to which these tokens lead."""
         place = self._start
         for token in history:
-            following = self._follow(place, token)
-            place = (self._follow(0, token) or 0) if following is None else following
+            edge = self._edge(place, token)
+            edge = self._edge(0, token) if edge is None else edge
+            place = 0 if edge is None else int(edge["next_state"])
         return place
 
-    def _follow(self, place: int, token: int) -> int | None:
+    def earnings(self, tokens: Sequence[int]) -> Floats:
+        """The bias that each token earns for good. That of a phrase which is left unfinished does not count."""
+        earned = np.zeros(len(tokens), np.float32)
+        place = self._start
+        settled = 0  # tokens whose bias can no longer be refunded
+        for index, token in enumerate(tokens):
+            edge = self._edge(place, token)
+            if edge is None:
+                earned[settled:index] = 0
+                edge = self._edge(0, token)
+            place = 0 if edge is None else int(edge["next_state"])
+            earned[index] = 0 if edge is None else edge["bias"]
+            settled = settled if self.table["refund"][place] else index + 1
+        earned[settled:] = 0
+        return earned
+
+    def _edge(self, place: int, token: int) -> np.void | None:
         edges = self.table[place : self.table["stop"][place]]
         index = bisect.bisect_left(edges["token"], token)
-        return int(edges["next_state"][index]) if index < len(edges) and edges["token"][index] == token else None
+        return edges[index] if index < len(edges) and edges["token"][index] == token else None
 
 
 def _places(sorted_states: Ints, states: Ints) -> NDArray[np.int64]:
@@ -112,6 +129,23 @@ GREEDY = SamplingParams()
 NO_BIAS = LogitBias(Edges.of({}))
 
 
+class BiasInput:
+    """A tape's input that holds the logit biases of all its rows, end to end."""
+
+    def __init__(self, vocabulary_size: int) -> None:
+        self.edges = Tensor(Rows(), width_of(EDGE, _ROW_EDGES))
+        self._vocabulary_size = vocabulary_size
+
+    def feed(self, rows: Table, samplings: Sequence[SamplingParams]) -> tuple[Table, Table, Floats]:
+        """Returns `rows` with states that index the joined biases; and the row table and the values of `edges`."""
+        biases = [sampling.bias or NO_BIAS for sampling in samplings]
+        edges, firsts = _joined(frozenset(biases), self._vocabulary_size)
+        rows = rows.copy()
+        rows["fallback_state"] = [firsts[bias] for bias in biases]  # where each bias's state 0 lies
+        rows["state"] += rows["fallback_state"]
+        return rows, table(len(edges)), edges
+
+
 class Variant(NamedTuple):
     """What a program does with the logits. Each is compiled when first needed, so greedy rows pay for nothing else."""
 
@@ -133,7 +167,7 @@ class Sampler:
         self._lineage = lineage  # for beam search: the lineage table that the tape's self-attention reads
         self._draws = logits.like(width_of(DRAW))  # an input: each row's sampling parameters and random numbers
         self._searches = logits.like(width_of(SEARCH))  # an input: the settings of each beam search
-        self._edges = Tensor(Rows(), width_of(EDGE, _ROW_EDGES))  # an input: the tables of the logit biases
+        self._biases = BiasInput(logits.width)
         self._programs: dict[Variant, Program] = {}
 
     def program(self, variant: Variant) -> Program:
@@ -153,12 +187,12 @@ class Sampler:
             done = int(np.count_nonzero((tokens != NOT_SAMPLED).any(axis=0)))  # the steps that ran
             return tokens[:, :done].astype(np.int32), logprobs[:, :done]
 
-        pairs, _ = self._submit(variant, _with_states(rows, samplings, histories), samplings, inputs, steps)
+        pairs, _ = self._submit(variant, with_states(rows, samplings, histories), samplings, inputs, steps)
         return pairs.then(sampled)
 
     def candidates(self, rows: Table, samplings: Sequence[SamplingParams]) -> Pending[Sampled]:
         variant = Variant(candidates=min(MAX_CANDIDATES, self._logits.width))
-        records, _ = self._submit(variant, _with_states(rows, samplings, [()] * len(rows)), samplings, {}, steps=1)
+        records, _ = self._submit(variant, with_states(rows, samplings, [()] * len(rows)), samplings, {}, steps=1)
         return records.then(lambda floats: (floats.view(CANDIDATE)["token"], floats.view(CANDIDATE)["logprob"]))
 
     def search(
@@ -185,21 +219,17 @@ class Sampler:
         steps: int,
     ) -> tuple[Pending[Floats], Ints]:
         """Submits a run, with all rows' logit biases in one table. Also returns where each row's bias begins in it."""
-        tables = {self._logits.rows: rows}
+        tables = {}
         if any(sampling.bias for sampling in samplings):
             variant = variant._replace(is_biased=True)
-            biases = [sampling.bias or NO_BIAS for sampling in samplings]
-            inputs[self._edges], firsts = _joined(frozenset(biases), self._logits.width)
-            rows = rows.copy()
-            rows["fallback_state"] = [firsts[bias] for bias in biases]  # where each bias's state 0 lies
-            rows["state"] += rows["fallback_state"]
-            tables = {self._logits.rows: rows, self._edges.rows: table(len(inputs[self._edges]))}
-        outputs = self.program(variant).submit(tables, inputs, steps)
+            edges = self._biases.edges
+            rows, tables[edges.rows], inputs[edges] = self._biases.feed(rows, samplings)
+        outputs = self.program(variant).submit({self._logits.rows: rows, **tables}, inputs, steps)
         return outputs.then(lambda tensors: tensors[0]), rows["fallback_state"]
 
     def _final_ops(self, variant: Variant) -> list[ops.Op]:
         logits = self._logits
-        edges = self._edges if variant.is_biased else None
+        edges = self._biases.edges if variant.is_biased else None
         if not variant.candidates:
             draws = self._draws if variant.is_sampled else None
             return [ops.Sample(logits.like(2 * MAX_STEPS), logits, self._end_tokens, edges, draws)]
@@ -211,7 +241,8 @@ class Sampler:
         return [best, ops.BeamStep(out, best.out, self._searches, self._lineage, self._end_tokens, edges)]
 
 
-def _with_states(rows: Table, samplings: Sequence[SamplingParams], histories: Histories) -> Table:
+def with_states(rows: Table, samplings: Sequence[SamplingParams], histories: Histories) -> Table:
+    """The rows, each in the state of its own logit bias to which its history leads."""
     if not any(sampling.bias for sampling in samplings):
         return rows
     rows = rows.copy()

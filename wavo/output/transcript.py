@@ -26,6 +26,7 @@ class Transcript:
             seconds = collections.defaultdict[str, float](float)
             for segment in self.segments:
                 seconds[segment.language] += segment.end - segment.start
+            seconds[UNDETERMINED] = -1.0  # it counts only if no language is named
             object.__setattr__(self, "language", max(seconds, key=seconds.__getitem__))
 
     @property

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import wavo
 from wavo.audio.recording import Audio
-from wavo.engine.runners.autoregressive import MAX_SEQUENCES
+from wavo.engine.runners.overlapped import MAX_SEQUENCES
 from wavo.errors import AudioError
 from wavo.notices import Notice, warn_of
 from wavo.output.segment import Segment

@@ -65,4 +65,5 @@ def transcriber_of(
     file: ModelFile, languages: LanguageChoice, multilingual: OpenFile | None, device: Device, threads: int | None
 ) -> Transcriber:
     """Loads a model from a file that is open already, perhaps on another machine."""
-    return (Whisper if file.architecture == "whisper" else Moonshine)(file, device, languages, threads, multilingual)
+    family = {"whisper": Whisper, "parakeet": Transcriber}.get(file.architecture, Moonshine)
+    return family(file, device, languages, threads, multilingual)

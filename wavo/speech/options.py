@@ -202,7 +202,7 @@ def fitted_languages(name: str, model: SpeechModel, choice: LanguageChoice, hand
     If it `hands_over` what is not English to the multilingual model, it has that model's languages too.
     """
     if not choice.codes:
-        default = (ENGLISH, AUTO) if hands_over else (AUTO,) if model.detector else model.languages[:1]
+        default = (ENGLISH, AUTO) if hands_over else (AUTO,) if len(model.languages) > 1 else model.languages
         return LanguageChoice(default)
     known = CATALOG[DEFAULT_WHISPER].languages if hands_over else model.languages
     for code in choice.codes:

@@ -18,12 +18,16 @@ from wavo.audio.tracks import checked_track
 from wavo.backends import Device
 from wavo.engine.loaded_model import LoadedModel
 from wavo.engine.request import Wakeups
+from wavo.engine.runners import NewRunner
 from wavo.engine.runners.autoregressive import AutoregressiveRunner, Network
+from wavo.engine.runners.transducer import TransducerRunner
 from wavo.errors import AudioError, ModelError, UsageError
 from wavo.formats.model_file import ModelFile
 from wavo.hub.catalog import CATALOG, DEFAULT_WHISPER
 from wavo.languages import ENGLISH, NAMES, UNDETERMINED, LanguageChoice
 from wavo.models import load_speech_model
+from wavo.models.speech import SpeechModel
+from wavo.nn.transducer import Transducer
 from wavo.notices import Notice
 from wavo.output.segment import Segment
 from wavo.output.transcript import Transcript
@@ -43,7 +47,7 @@ from wavo.speech.options import (
     prompt_tokens_of,
     require_abilities,
 )
-from wavo.speech.recognize.keyterms import KeyTerms
+from wavo.speech.recognize.keyterms import SEEKING_FACTOR, KeyTerms
 from wavo.speech.recognize.recognizer import Recognizer
 from wavo.tokens.tokenizer import Tokenizer
 
@@ -78,8 +82,7 @@ class Transcriber(LoadedModel):
             lambda: Transcriber(multilingual(), device, LanguageChoice(), threads)
         )
         self._key_terms = functools.lru_cache(_TERM_LISTS_KEPT)(functools.partial(KeyTerms, self._tokenizer))
-        network = Network(model.decoder, model.end_tokens, model.encoder)
-        super().__init__(file, functools.partial(AutoregressiveRunner, network), device, threads)
+        super().__init__(file, runner_of(model), device, threads)
 
     @property
     def name(self) -> str:
@@ -123,7 +126,7 @@ class Transcriber(LoadedModel):
         vad: False keeps what is not speech.
         single_pass: runs the bare model over the whole input, with no splitting, levelling or retry.
         word_timestamps: fills in each segment's `words`.
-        beam_size: the number of beams in the search; 4 by default, and 1 is greedy.
+        beam_size: the number of beams in the search; 4 by default, and 1 is greedy. Parakeet is always greedy.
         keyterms, keyterm_boost: names and phrases to listen for, and how strongly they are favoured.
         language: the one spoken, by its code or its name in English; or several to choose from; or "auto" for any.
         task, prompt: for Whisper, "translate" gives English; a prompt is text whose style and spellings it follows.
@@ -294,7 +297,8 @@ class Transcriber(LoadedModel):
         @functools.cache
         def key_terms(follows_space: bool) -> KeyTerms | None:  # whether the language has a space before each word
             terms = decoding.keyterms
-            return self._key_terms(terms, decoding.keyterm_boost, follows_space) if terms else None
+            boost = decoding.keyterm_boost * (1 if self._model.can_search else SEEKING_FACTOR)
+            return self._key_terms(terms, boost, follows_space) if terms else None
 
         @functools.cache
         def for_other_languages() -> Recognizer | None:
@@ -352,6 +356,12 @@ class Transcriber(LoadedModel):
                 yield index, transcript
                 index += 1
                 segments = []
+
+
+def runner_of(model: SpeechModel) -> NewRunner:
+    if isinstance(model.decoder, Transducer):
+        return functools.partial(TransducerRunner, model.encoder, model.decoder)
+    return functools.partial(AutoregressiveRunner, Network(model.decoder, model.end_tokens, model.encoder))
 
 
 def _require_many(audios: object) -> None:

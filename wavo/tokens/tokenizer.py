@@ -40,8 +40,11 @@ class Tokenizer:
     """A model's tokenizer. Tables over the whole vocabulary are built on first use, since transcribing needs none."""
 
     def __init__(self, file: ModelFile) -> None:
-        if file.text("general.architecture", "").startswith("moonshine"):
-            file = _as_llama_vocabulary(file)
+        architecture = file.text("general.architecture", "")
+        if architecture.startswith("moonshine"):
+            file = _moonshine_vocabulary(file)
+        elif architecture == "parakeet":
+            file = _parakeet_vocabulary(file)
         self._file = file
         self._pieces = file.texts(_KEY + "tokens")
         self._types = file.integers(_KEY + "token_type", [NORMAL] * len(self._pieces))
@@ -184,7 +187,7 @@ class _WholeTokens:
         return next((piece for piece in candidates if piece in self._tokens), None)
 
 
-def _as_llama_vocabulary(file: ModelFile) -> ModelFile:
+def _moonshine_vocabulary(file: ModelFile) -> ModelFile:
     """Returns a Moonshine file's pieces under the keys that a Llama file would give them.
 
     The file's token types are ignored, since all Moonshine models use the same ranges of ids. Its merges are ignored
@@ -195,7 +198,18 @@ def _as_llama_vocabulary(file: ModelFile) -> ModelFile:
     types[_FIRST_BYTE:_FIRST_TEXT] = BYTE
     types[_FIRST_TEXT:_FIRST_CONTROL] = NORMAL
     special_ids = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    keys = {"model": "llama", "tokens": pieces, "token_type": types, **special_ids}
+    return _llama_vocabulary(file, tokens=pieces, token_type=types, **special_ids)
+
+
+def _parakeet_vocabulary(file: ModelFile) -> ModelFile:
+    """Likewise for Parakeet. Its files give markers, such as <|nospeech|>, and the digits the type of added text."""
+    pieces = file.texts("tokenizer.ggml.tokens")
+    types = np.array([CONTROL if re.fullmatch("<.+>", piece) else NORMAL for piece in pieces])
+    return _llama_vocabulary(file, tokens=pieces, token_type=types, unknown_token_id=0)
+
+
+def _llama_vocabulary(file: ModelFile, **keys: object) -> ModelFile:
+    keys["model"] = "llama"
     return ModelFile(file.name, {f"tokenizer.ggml.{key}": value for key, value in keys.items()}, {})
 
 

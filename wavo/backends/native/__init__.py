@@ -1,6 +1,6 @@
 """The native back end: every op as machine code, generated for this processor and these shapes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from wavo.backends.native.memory import Buffers
 from wavo.backends.native.pool import Pool
@@ -10,7 +10,7 @@ from wavo.backends.native.targets import Target
 from wavo.graph import ops
 from wavo.graph.backend import Budget, Interrupt, Memory
 from wavo.graph.fusion import fuse
-from wavo.graph.weights import Bytes
+from wavo.graph.weights import Bytes, Weight
 
 _RUN_BYTES = 600 << 20  # weight bytes that a run reads after its first step, so a large model streams token by token
 
@@ -46,6 +46,9 @@ class NativeBackend:
 
     def reserve(self, cache: ops.Cache, slots: int, most: int = 0) -> None:
         self.buffers.reserve_cache(cache, slots, most)  # `most` is how many slots the cache may grow to, if known
+
+    def unload(self, weights: Collection[Weight]) -> None:
+        self.buffers.unload(weights)
 
     def tune_if_due(self) -> None:
         pass  # only a GPU has kernels to tune

@@ -26,8 +26,10 @@ def check_shapes(op: ops.Op) -> None:
         case ops.GroupNorm():
             _require(op.source.rows is op.out.rows and op.source.width == op.out.width, "a group norm's source")
             _require_vectors(op.out.width, op.weight, op.bias)
-        case ops.DynamicRange():
-            _require(op.source.rows is op.out.rows and op.source.width == op.out.width, "a dynamic range's source")
+        case ops.InstanceNorm() | ops.DynamicRange():
+            _require(op.source.rows is op.out.rows and op.source.width == op.out.width, "a sequence's source")
+        case ops.Convolve():
+            _check_convolve(op)
         case ops.Warp():
             _require(op.source.rows is op.paths.rows is op.out.rows, "a warp's rows")
             _require((op.paths.width, op.out.width) == (2 * op.source.width, 2) and op.smoothing >= 0, "a warp")
@@ -46,6 +48,8 @@ def check_shapes(op: ops.Op) -> None:
                     is_causal = not (heads.cross or op.out.rows.dense) and heads.behind == ops.UNLIMITED
                     holds_nodes = op.lineage.width == ops.width_of(NODE)
                     _require(is_causal and not op.cache.is_compact and holds_nodes, "attention by lineage")
+                if op.relative:
+                    _check_relative(op, op.relative)
         case ops.Experts():
             _check_experts(op)
         case ops.Mix():
@@ -64,6 +68,15 @@ def check_shapes(op: ops.Op) -> None:
             _require(op.source.width == ops.width_of(CANDIDATE, op.candidates), "the beams' candidates")
             widths = ops.width_of(SEARCH), ops.width_of(NODE), ops.width_of(BEAM, ops.MAX_STEPS)
             _require((op.searches.width, op.lineage.width, op.out.width) == widths, "the beams' records")
+        case ops.LstmStep():
+            size = op.out.width
+            _require(op.source.rows is op.out.rows and op.source.width == 4 * size, "an LSTM's gates")
+            _require((op.recurrent.width, op.cells.width) == (4 * size, size), "an LSTM's state")
+            _require(not any(cache.head_size or cache.is_compact for cache in ops.caches(op.reads)), "an LSTM's state")
+        case ops.Transduce():
+            _require(op.source.rows is op.durations.rows is op.out.rows, "a transducer's rows")
+            _require(op.blank > 0 and op.durations.width > 0, "a transducer's logits")
+            _require(op.out.width == ops.width_of(ops.EMISSION, ops.MAX_STEPS), "a transducer's emissions")
         case ops.Level():
             context = op.source.width  # samples; a window is context, a hop of new samples, and as much padding
             _require(op.hop % context == 0 and op.hop > 0 and op.out.width == op.hop + 2 * context, "a window")
@@ -104,6 +117,23 @@ def _check_chain(op: ops.Chain) -> None:
         _require(is_whole and rotary.head_size % 2 == 0 and 2 * len(rotary.frequencies) <= rotary.head_size, "a rotary")
 
 
+def _check_convolve(op: ops.Convolve) -> None:
+    filters = op.filters
+    kernel = filters.kernel
+    _require(kernel.ndim == 4 and kernel.dtype == np.float32 and kernel.flags.c_contiguous, "a convolution's kernel")
+    depth = 1 if filters.is_depthwise else filters.in_channels
+    _require(kernel.shape[2:] == (depth, filters.channels), "a convolution's kernel")
+    _require_vectors(filters.channels, filters.bias)
+    _require(op.source.width % filters.in_channels == op.out.width % filters.channels == 0, "a convolution's bands")
+
+
+def _check_relative(op: ops.Attend, relative: ops.RelativePositions) -> None:
+    embeddings = relative.embeddings
+    _require(op.out.rows.dense and not op.heads.cross and embeddings.is_compact, "relative positions")
+    _require((embeddings.width, embeddings.head_size) == (op.source.width, op.heads.size), "relative positions")
+    _require_vectors(op.source.width, relative.bias)
+
+
 def _check_experts(op: ops.Experts) -> None:
     linear = op.linear
     experts = op.scores.width
@@ -121,11 +151,13 @@ class RunBounds:
     """The limits that a tape sets on the row tables and inputs of each run."""
 
     def __init__(self, fused: Sequence[ops.Op]) -> None:
-        advancing = [op for op in fused if isinstance(op, ops.Sample | ops.BeamStep)]  # they advance their rows
+        # These advance their rows.
+        advancing = [op for op in fused if isinstance(op, ops.Sample | ops.BeamStep | ops.Transduce)]
         self._advancing = {op.out.rows: op for op in advancing}
         _require(len(self._advancing) == len(advancing), "the steps")
-        self._vocab_sizes = {op.out: op.source.width for op in fused if isinstance(op, ops.Sample | ops.Candidates)}
-        self._biased = [op for op in fused if isinstance(op, ops.Sample | ops.Candidates | ops.BeamStep) and op.edges]
+        choosing = [op for op in fused if isinstance(op, ops.TokenOp)]
+        self._vocab_sizes = {op.out: op.source.width for op in choosing if not isinstance(op, ops.BeamStep)}
+        self._biased = [op for op in choosing if op.edges]
         self._limits = {limit for op in fused for limit in _limits(op)}
         self.reads_inputs = bool(advancing or self._biased)  # whether `check` depends on more than the row tables
 
@@ -148,6 +180,11 @@ class RunBounds:
             if isinstance(op, ops.Sample):
                 last["token"] = op.source.width - 1  # the greatest id that could be sampled
                 advance(last, steps - 1)
+            elif isinstance(op, ops.Transduce):
+                last["token"] = op.blank
+                last["slot"] ^= 1
+                last["source"] = np.maximum(last["source"], last["source_end"])
+                last["step"] += steps - 1
             else:
                 last["token"] = self._vocab_sizes.get(op.source, ops.UNLIMITED) - 1
                 steps_left = _steps_left(op, last, inputs[op.searches], slots_of(op.lineage))
@@ -169,7 +206,7 @@ class RunBounds:
 
 
 def _check_bias(
-    op: ops.Sample | ops.Candidates | ops.BeamStep,
+    op: ops.TokenOp,
     tokens: int,  # the size of the vocabulary
     tables: Mapping[Rows, Table],
     inputs: Mapping[ops.Tensor, Floats],
@@ -220,7 +257,10 @@ def _limits(op: ops.Op) -> Iterator[tuple[Any, ...]]:
                 yield _check_column, rows, "position", 1 - ops.MAX_POSITIONS, ops.MAX_POSITIONS
         case ops.Embed():
             yield _check_column, rows, op.column, 0, op.weight.rows
-        case ops.GroupNorm() | ops.DynamicRange():
+        case ops.Convolve():
+            yield _check_column, rows, op.window_columns[1], 0, ops.UNLIMITED
+            yield _check_end, rows, op.window_columns[2], op.source.rows
+        case ops.InstanceNorm() | ops.GroupNorm() | ops.DynamicRange():
             yield _check_sequences, op.sequences, rows
         case ops.Warp():
             yield _check_sequences, op.sequences, rows
@@ -229,9 +269,13 @@ def _limits(op: ops.Op) -> Iterator[tuple[Any, ...]]:
             yield _check_keys, rows, op.heads, op.cache, ops.UNLIMITED
             if op.lineage:
                 yield from ((_check_lineage, rows, cache) for cache in (op.cache, op.lineage))
+            if op.relative:
+                yield _check_distances, rows, op.relative.reach, op.relative.embeddings
         case ops.AttentionMap():
             yield _check_keys, rows, op.heads, op.cache, op.out.width
-        case ops.Sample() | ops.BeamStep():
+        case ops.LstmStep():
+            yield from ((_check_slot_pairs, rows, cache) for cache in (op.recurrent, op.cells))
+        case ops.Sample() | ops.BeamStep() | ops.Transduce():
             yield _check_column, rows, "step", 0, ops.MAX_STEPS
         case ops.Spectrum():
             yield _check_frames, rows, len(op.window) // op.hop, op.source.width // op.hop, op.source.rows
@@ -252,6 +296,21 @@ def _check_lineage(table: Table, slots: int) -> None:
     _check_column(table, "slot", 0, slots)
     # A beam's past is the `end` entries of the lineage that stop at its slot, so they must not begin before entry 0.
     _require((table["slot"].astype(np.int64) + 1 >= table["end"]).all(), "a beam's slot")
+
+
+def _check_distances(table: Table, reach: int, slots: int) -> None:
+    _require(slots > 2 * reach and (table["end"].astype(np.int64) - table["start"]).max() <= reach + 1, "a distance")
+    _require(((table["start"] <= table["slot"]) & (table["slot"] < table["end"])).all(), "a row's slot")
+    goes_on = np.diff(table["start"]) == 0  # whether the next row is of the same sequence
+    _require((np.diff(table["slot"])[goes_on] == 1).all() and not np.diff(table["end"])[goes_on].any(), "a row's slot")
+
+
+def _check_slot_pairs(table: Table, slots: int) -> None:
+    _check_column(table, "slot", 0, slots // 2 * 2)
+
+
+def _check_end(table: Table, column: str, rows: int) -> None:
+    _check_column(table, column, 0, rows + 1)
 
 
 def _check_frames(table: Table, frame_hops: int, row_hops: int, rows: int) -> None:  # two lengths, in hops

@@ -3,18 +3,18 @@
 import itertools
 import mmap
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from wavo.backends.native.kernels.parts.blocks import GROUP, I16, I16_SPAN, Layout
+from wavo.backends.native.kernels.parts.blocks import GROUP, I12, I16, I16_SPAN, Layout
 from wavo.backends.native.kernels.parts.caches import SPARE_SLOTS, slot_bytes
 from wavo.backends.native.targets import Target
 from wavo.errors import DeviceMemoryError
 from wavo.graph import ops
 from wavo.graph.backend import Memory
 from wavo.graph.ops import Cache
-from wavo.graph.weights import Bytes, Floats, Roundable, Weight
+from wavo.graph.weights import F16, Bytes, Floats, Roundable, Weight
 
 _LINE = 64  # bytes in a cache line
 _PACK_BYTES = 4 << 20  # bytes packed at a time, so that the file's pages and their copy are never both wholly in memory
@@ -53,6 +53,10 @@ class Buffers:
         for ((weight, layout), size), start in zip(sizes.items(), starts, strict=False):
             pack_weight(slab[start : start + size], weight, layout, self._target)
             self.packed_weights[weight, layout] = slab[start : start + size]
+
+    def unload(self, weights: Collection[Weight]) -> None:
+        for key in [key for key in self.packed_weights if key[0] in weights]:
+            del self.packed_weights[key]
 
     def slots(self, cache: Cache) -> int:
         return self.caches[cache].shape[1] - SPARE_SLOTS if cache in self.caches else 0
@@ -102,7 +106,7 @@ def weights_of(op: ops.Op, target: Target) -> list[tuple[Weight, Layout]]:
     elif isinstance(op, ops.Embed | ops.Lstm):
         weights = [op.weight]
     if target.has_integer_products and all(isinstance(each, Roundable) and not each.width % GROUP for each in weights):
-        return [(weight, Layout(I16, weight.width, in_pairs=True)) for weight in weights]  # floats, rounded to 16 bits
+        return [(each, Layout(I12 if each.type == F16 else I16, each.width, in_pairs=True)) for each in weights]
     in_pairs = target.has_integer_products and all(weight.type.is_quantised for weight in weights)
     return [(weight, Layout(weight.type, -(-weight.width // GROUP) * GROUP, in_pairs)) for weight in weights]
 
@@ -116,13 +120,14 @@ def pack_weight(zeros: Bytes, weight: Weight, layout: Layout, target: Target) ->
     height = target.panel  # the weight's rows in a panel
     size = weight.type.block_bytes
     panels = zeros.reshape(-1, height * layout.row_bytes)
-    step_bytes = _ROUNDED_BYTES if layout.type == I16 else _PACK_BYTES
+    rounded = {I16: _as_i16, I12: _as_i12}.get(layout.type)
+    step_bytes = _ROUNDED_BYTES if rounded else _PACK_BYTES
     step = max(step_bytes // panels.shape[1], 1)  # panels at a time
     for first in range(0, len(panels), step):
         portion = weight[first * height : (first + step) * height]
         part = panels[first : first + step]
-        if layout.type == I16:
-            _interleave(_as_i16(portion.floats())[:, None], part[:, None], layout.unit, height)
+        if rounded:
+            _interleave(rounded(portion.floats())[:, None], part[:, None], layout.unit, height)
         elif size % layout.unit:  # an odd size: each block's first byte is stored apart, so the rest form whole pairs
             source = portion.blocks.reshape(portion.rows, -1, size)
             blocks = part.reshape(len(part), -1, size * height)
@@ -147,6 +152,22 @@ def _as_i16(values: Floats) -> Bytes:
         blocks = np.empty(len(spans), [("scale", np.float32), ("codes", np.int16, I16_SPAN)])
         blocks["scale"] = scales
         blocks["codes"] = np.rint(spans, out=spans)
+    return blocks.view(np.uint8).reshape(len(values), -1)
+
+
+def _as_i12(values: Floats) -> Bytes:
+    """Rounds to wavo's own I12, which is as fine as float16 and smaller. `parts/tensor_types.py` has its layout."""
+    groups = values.reshape(-1, GROUP)
+    with np.errstate(all="ignore"):  # as in `_as_i16`
+        # A group's dot product of such codes with 16-bit inputs just fits 32 bits.
+        scales = np.maximum(np.abs(groups.T, order="C").max(axis=0) / (2**11 - 1), 1e-30)
+        groups /= scales[:, None]
+        codes = np.rint(groups, out=groups).astype(np.int16)
+    blocks = np.empty(len(groups), [("scale", np.float32), ("high", np.int8, GROUP), ("low", np.uint8, GROUP // 2)])
+    blocks["scale"] = scales
+    blocks["high"] = codes >> 4
+    nibbles = codes.astype(np.uint8) & 15
+    blocks["low"] = nibbles[:, : GROUP // 2] | nibbles[:, GROUP // 2 :] << 4
     return blocks.view(np.uint8).reshape(len(values), -1)
 
 

@@ -93,7 +93,7 @@ class NativeProgram(Program):
         backend.pool.reserve_scratch(max((stage.kernel.scratch_bytes(target) for stage in self._stages), default=0))
         self._plan = BufferPlan(list(map(Use.of, fused)), outputs)
         # What the outputs of the ops that choose tokens are filled with, to mark the steps that a run skips.
-        self._blanks = {op.out: ops.NOT_SAMPLED for op in fused if isinstance(op, ops.Sample)}
+        self._blanks = {op.out: ops.NOT_SAMPLED for op in fused if isinstance(op, ops.Sample | ops.Transduce)}
         self._blanks |= {op.out: NOT_RUN for op in fused if isinstance(op, ops.BeamStep)}
         self._bounds = bounds.RunBounds(fused)
         self._frozen: dict[Rows, Table] = {}  # the last run's tables, if they are read-only and need no new check

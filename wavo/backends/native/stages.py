@@ -15,15 +15,17 @@ from wavo.backends.native.kernels.attention_row import AttentionRow
 from wavo.backends.native.kernels.attention_tile import AttentionMap, AttentionTile
 from wavo.backends.native.kernels.beam_step import BeamStep
 from wavo.backends.native.kernels.chain import Chain, Epilogue
+from wavo.backends.native.kernels.convolve import TASK_POSITIONS, Convolve
 from wavo.backends.native.kernels.embed import Embed
 from wavo.backends.native.kernels.experts import Experts, Mix
-from wavo.backends.native.kernels.norms import DynamicRange, GroupNorm
+from wavo.backends.native.kernels.norms import DynamicRange, GroupNorm, InstanceNorm
 from wavo.backends.native.kernels.parts import caches
 from wavo.backends.native.kernels.parts.blocks import GROUP, Layout
 from wavo.backends.native.kernels.parts.tensor_types import WITH_MINIMUM
 from wavo.backends.native.kernels.prepare import Inputs, Prepare
 from wavo.backends.native.kernels.product import Product
 from wavo.backends.native.kernels.sample import Candidates, Sample
+from wavo.backends.native.kernels.transducer import LstmStep, Transduce
 from wavo.backends.native.kernels.vad import Level, Lstm, Spectrum
 from wavo.backends.native.kernels.warp import Warp
 from wavo.backends.native.language.control import Kernel
@@ -74,6 +76,11 @@ def _by_rows(task_rows: int, tasks_each: int = 1) -> Callable[[int], Split]:
     return lambda count: Split(-(-count // task_rows) * tasks_each)  # `-(-a // b)` divides and rounds up
 
 
+@functools.cache
+def _by_positions(bands: int) -> Callable[[int], Split]:
+    return lambda count: Split(-(-count * bands // TASK_POSITIONS))
+
+
 def split_compact_stores(fused: Sequence[ops.Op]) -> Iterator[ops.Op]:
     """Gives each store into a compact cache an op of its own."""
     for op in fused:
@@ -100,6 +107,11 @@ def stage_of(op: ops.Op, machine: Machine) -> Stage:
             ((weight, layout),) = weights_of(op, machine.target)
             arguments["panels"] = machine.packed_weights[weight, layout]
             return Stage(Embed(layout, op.out.width, op.scale, op.column), rows, arguments, _by_rows(1))
+        case ops.Convolve():
+            return _convolve(op)
+        case ops.InstanceNorm():
+            arguments["source"] = op.source
+            return Stage(InstanceNorm(op.out.width, op.epsilon), op.sequences, arguments, _by_rows(1))
         case ops.GroupNorm():
             arguments |= {"source": op.source, "weight": op.weight, "bias": op.bias}
             return Stage(GroupNorm(op.out.width, op.epsilon), op.sequences, arguments, _by_rows(1))
@@ -128,6 +140,13 @@ def stage_of(op: ops.Op, machine: Machine) -> Stage:
         case ops.BeamStep():
             arguments |= {"source": op.source, "searches": op.searches, "edges": op.edges, "lineage": op.lineage}
             return Stage(BeamStep(op.candidates, op.end_tokens, bool(op.edges)), rows, arguments, _by_rows(1))
+        case ops.LstmStep():
+            arguments |= {"source": op.source, "recurrent": op.recurrent, "cells": op.cells}
+            return Stage(LstmStep(op.out.width), rows, arguments, _by_rows(1))
+        case ops.Transduce():
+            arguments |= {"source": op.source, "durations": op.durations, "edges": op.edges}
+            transduce = Transduce(op.blank, op.durations.width, op.max_symbols, bool(op.edges))
+            return Stage(transduce, rows, arguments, _by_rows(1))
         case ops.Level():
             arguments |= {"source": op.source, "peak": op.peak}
             level = Level(op.source.width, op.hop, op.lopsided, op.release, op.least, op.target)
@@ -144,9 +163,10 @@ def stage_of(op: ops.Op, machine: Machine) -> Stage:
 
 
 def is_rounded(op: ops.Attend, target: Target) -> bool:
-    """Whether the op runs in 16-bit integers: only an encoder's attention may, with no window, soft cap or sinks."""
+    """Whether the op runs in 16-bit integers: only an encoder's attention may, and only in its plainest form."""
     heads = op.heads
-    is_plain = op.sinks is None and heads == ops.Heads(heads.count, heads.kv_count, heads.size, heads.scale)
+    has_plain_heads = heads == ops.Heads(heads.count, heads.kv_count, heads.size, heads.scale)
+    is_plain = has_plain_heads and op.sinks is None and not op.relative
     is_allowed = op.is_roundable and target.has_integer_products
     return is_allowed and op.out.rows.dense and is_plain and not op.cache.is_compact
 
@@ -166,14 +186,44 @@ def _attention(op: ops.Attend | ops.AttentionMap, target: Target) -> Stage:
         kernel = AttentionRounded(heads)
         task_rows = TILES * target.panel
     elif op.out.rows.dense:  # many rows of each sequence, as in a prompt
-        kernel = AttentionTile(heads, is_compact, op.sinks is not None)
+        relative = op.relative
+        kernel = AttentionTile(heads, is_compact, op.sinks is not None, relative.reach if relative else None)
         task_rows = target.panel
-        arguments["sinks"] = op.sinks
+        arguments |= {
+            "sinks": op.sinks,
+            "embeddings": relative.embeddings if relative else None,
+            "embedding_slots": Slots(relative.embeddings) if relative else None,
+            "position_bias": relative.bias if relative else None,
+        }
     else:
         kernel = AttentionRow(heads, is_compact, op.sinks is not None, op.lineage is not None)
         task_rows = 1
         arguments |= {"sinks": op.sinks, "lineage": op.lineage}
     return Stage(kernel, op.out.rows, arguments, _by_rows(task_rows, tasks))
+
+
+def _convolve(op: ops.Convolve) -> Stage:
+    filters = op.filters
+    kernel = Convolve(
+        taps=filters.kernel.shape[0],
+        band_taps=filters.kernel.shape[1],
+        band_stride=filters.band_stride,
+        in_bands=op.in_bands,
+        bands=op.bands,
+        in_channels=filters.in_channels,
+        channels=filters.channels,
+        is_depthwise=filters.is_depthwise,
+        activation=filters.activation,
+        window_columns=op.window_columns,
+    )
+    arguments: dict[str, Argument] = {
+        "source": op.source,
+        "zeros": np.zeros(filters.in_channels, np.float32),
+        "kernel": filters.kernel,
+        "bias": filters.bias,
+        "out": op.out,
+    }
+    return Stage(kernel, op.out.rows, arguments, _by_positions(op.bands))
 
 
 def _spectrum(op: ops.Spectrum, target: Target) -> Stage:

@@ -1,5 +1,6 @@
 """Defines each op in plain NumPy. Those that sample or search are in `tokens.py`."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from wavo.backends.reference.tokens import beam_step, candidates, sample
+from wavo.backends.reference.tokens import beam_step, candidates, sample, transduce
 from wavo.graph import ops
 from wavo.graph.rows import Rows, Table, packed
 from wavo.graph.search import NODE
@@ -31,6 +32,10 @@ class Run:
                 return self._chain(op, table, values)
             case ops.Embed():
                 return op.weight[table[op.column]].floats() * np.float32(op.scale)
+            case ops.Convolve():
+                return _convolve(op, table, values[op.source])
+            case ops.InstanceNorm():
+                return _instance_norm(op, self.tables[op.sequences], values[op.source])
             case ops.GroupNorm():
                 return _group_norm(op, self.tables[op.sequences], values[op.source])
             case ops.DynamicRange():
@@ -38,7 +43,8 @@ class Run:
             case ops.Attend(lineage=ops.Cache() as lineage):
                 return _attend_by_lineage(op, values[op.source], self.caches[op.cache], table, self.caches[lineage])
             case ops.Attend():
-                return _attend(op, values[op.source], self.caches[op.cache], table)
+                embeddings = self.caches[op.relative.embeddings] if op.relative else None
+                return _attend(op, values[op.source], self.caches[op.cache], table, embeddings)
             case ops.AttentionMap():
                 return _attention_map(op, values[op.source], self.caches[op.cache], table)
             case ops.Warp():
@@ -58,6 +64,12 @@ class Run:
                 edges = values[op.edges] if op.edges else None
                 nodes = self.caches[op.lineage]
                 beam_step(op, table, values[op.source], values[op.searches], edges, nodes, self._step_output(op.out))
+                return self._step_output(op.out)
+            case ops.LstmStep():
+                return _lstm_step(table, values[op.source], self.caches[op.recurrent], self.caches[op.cells])
+            case ops.Transduce():
+                edges = values[op.edges] if op.edges else None
+                transduce(op, table, values[op.source], values[op.durations], edges, self._step_output(op.out))
                 return self._step_output(op.out)
             case ops.Level():
                 return _level(op, values[op.source].reshape(-1), self.caches[op.peak])
@@ -106,6 +118,31 @@ def _rotated(x: Floats, table: Table, rotary: ops.Rotary) -> Floats:
     return pairs.view(np.float32).reshape(x.shape)
 
 
+def _convolve(op: ops.Convolve, table: Table, x: Floats) -> Floats:
+    filters = op.filters
+    taps, band_taps = filters.kernel.shape[:2]
+    middle, start, end = (table[column] for column in op.window_columns)
+    padded = np.pad(x.reshape(len(x), op.in_bands, -1), ((0, 0), (band_taps // 2, band_taps // 2), (0, 0)))
+    out = np.tile(filters.bias, (len(table), op.bands, 1))
+    for tap in range(taps):
+        rows = middle + tap - taps // 2
+        is_inside = (start <= rows) & (rows < end)
+        moments = np.where(is_inside[:, None, None], padded[rows * is_inside], 0)
+        for band_tap, weights in enumerate(filters.kernel[tap]):
+            inputs = moments[:, band_tap :: filters.band_stride][:, : op.bands]
+            out += inputs * weights[0] if filters.is_depthwise else inputs @ weights
+    out = out.reshape(len(table), op.out.width)
+    return _FUNCTIONS[filters.activation](out) if filters.activation else out
+
+
+def _instance_norm(op: ops.InstanceNorm, sequences: Table, x: Floats) -> Floats:
+    out = np.empty_like(x)
+    for rows in map(slice, sequences["start"], sequences["end"]):
+        own = x[rows].astype(np.float64)
+        out[rows] = (own - own.mean(axis=0)) / (own.std(axis=0, ddof=1) + op.epsilon)
+    return out
+
+
 def _group_norm(op: ops.GroupNorm, sequences: Table, x: Floats) -> Floats:
     out = np.empty_like(x)
     for rows in map(slice, sequences["start"], sequences["end"]):
@@ -145,20 +182,47 @@ def _lstm(recurrent: Floats, inputs: Floats, initial: Floats) -> Floats:
     states = np.empty((len(inputs), initial.size), np.float32)
     hidden, cell = initial.reshape(2, -1)
     for row, gates in enumerate(inputs):
-        i, f, g, o = (gates + recurrent @ hidden).reshape(4, -1)
-        cell = _sigmoid(f) * cell + _sigmoid(i) * np.tanh(g)
-        hidden = _sigmoid(o) * np.tanh(cell)
+        hidden, cell = _lstm_cell(gates + recurrent @ hidden, cell)
         states[row] = np.concatenate([hidden, cell])
     return states
 
 
-def _attend(op: ops.Attend, queries: Floats, cache: Floats, table: Table) -> Floats:
+def _lstm_step(table: Table, inputs: Floats, recurrent: Floats, cells: Floats) -> Floats:
+    before = table["slot"] ^ 1
+    has_begun = table["position"][:, None] > 0
+    gates = inputs + np.where(has_begun, recurrent[before], 0)
+    hidden, cells[table["slot"]] = _lstm_cell(gates, np.where(has_begun, cells[before], 0))
+    return hidden
+
+
+def _lstm_cell(gates: Floats, cell: Floats) -> tuple[Floats, Floats]:
+    """Returns the next hidden state and cell."""
+    i, f, g, o = np.split(gates, 4, axis=-1)
+    cell = _sigmoid(f) * cell + _sigmoid(i) * np.tanh(g)
+    return _sigmoid(o) * np.tanh(cell), cell
+
+
+def _attend(op: ops.Attend, queries: Floats, cache: Floats, table: Table, embeddings: Floats | None = None) -> Floats:
     out = np.empty_like(queries)
     heads = op.heads
-    for rows, slots, weights in _attention_weights(queries, cache, table, heads, op.sinks):
+    position_products = None
+    if op.relative and embeddings is not None:
+        position_products = functools.partial(_position_products, op, queries + op.relative.bias, embeddings, table)
+    for rows, slots, weights in _attention_weights(queries, cache, table, heads, op.sinks, position_products):
         values = cache[slots].reshape(-1, 2, heads.kv_count, 1, heads.size)[:, 1].transpose(1, 2, 0, 3)
         out[rows] = (weights @ values).transpose(2, 0, 1, 3).reshape(-1, heads.count * heads.size)
     return out
+
+
+def _position_products(
+    op: ops.Attend, queries: Floats, embeddings: Floats, table: Table, rows: slice, slots: slice
+) -> Floats:
+    """Returns each query's product with the embedding of its distance to each key: [heads, rows, slots]."""
+    assert op.relative
+    shape = -1, op.heads.count, op.heads.size
+    by_distance = queries[rows].reshape(shape).swapaxes(0, 1) @ embeddings.reshape(shape).transpose(1, 2, 0)
+    distances = np.arange(slots.start, slots.stop) - table["slot"][rows, None]
+    return np.take_along_axis(by_distance, op.relative.reach + distances[None], axis=2)
 
 
 def _attend_by_lineage(op: ops.Attend, queries: Floats, cache: Floats, table: Table, lineage: Floats) -> Floats:
@@ -179,7 +243,12 @@ def _attention_map(op: ops.AttentionMap, queries: Floats, cache: Floats, table: 
 
 
 def _attention_weights(
-    queries: Floats, cache: Floats, table: Table, heads: ops.Heads, sinks: Floats | None = None
+    queries: Floats,
+    cache: Floats,
+    table: Table,
+    heads: ops.Heads,
+    sinks: Floats | None = None,
+    position_products: Callable[[slice, slice], Floats] | None = None,
 ) -> Iterator[tuple[slice, slice, Floats]]:
     """Yields rows of one sequence, the slots they see, and the softmax: [KV heads, heads of each, rows, slots]."""
     low, high = heads.visible(table)
@@ -191,6 +260,8 @@ def _attention_weights(
         keys = cache[slots].reshape(-1, 2, heads.kv_count, 1, heads.size)[:, 0].transpose(1, 2, 3, 0)
         by_head = queries[rows].reshape(rows.stop - rows.start, heads.kv_count, -1, heads.size).transpose(1, 2, 0, 3)
         scores = by_head @ keys * heads.scale
+        if position_products:
+            scores += position_products(rows, slots).reshape(scores.shape) * heads.scale
         if heads.soft_cap:
             scores = heads.soft_cap * np.tanh(scores / heads.soft_cap)
         slot = np.arange(slots.start, slots.stop)
@@ -216,12 +287,14 @@ def _erf(x: Floats) -> Floats:
 
 _FUNCTIONS: dict[ops.Function, Callable[[Floats], Floats]] = {
     "tanh": np.tanh,
+    "sigmoid": _sigmoid,
     "asinh": np.arcsinh,
     "gelu": lambda x: x * (1 + _erf(x / 2**0.5)) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x))) / 2,
     "gelu_sigmoid": lambda x: x * _sigmoid(1.702 * x),
     "silu": lambda x: x * _sigmoid(x),
     "relu": lambda x: np.maximum(x, 0),
+    "half": lambda x: x * np.float32(0.5),
     "square": np.square,
     "log10": lambda x: np.log10(np.maximum(x, ops.LEAST_POWER)),
 }

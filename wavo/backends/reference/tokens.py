@@ -40,6 +40,31 @@ def candidates(op: ops.Candidates, table: Table, logits: Floats, edges: Floats |
     return out.view(np.float32)
 
 
+def transduce(
+    op: ops.Transduce, table: Table, logits: Floats, durations: Floats, edges: Floats | None, out: Floats
+) -> None:
+    for row, row_logits, row_durations, emissions in zip(table, logits, durations, out.view(ops.EMISSION), strict=True):
+        step = row["step"]
+        row["step"] += 1
+        if row["source"] >= row["source_end"]:
+            emissions[step] = ops.NOT_SAMPLED
+            continue
+        scores = _biased(row_logits, row, edges)
+        token = int(row_logits.argmax())
+        if token != op.blank or scores[op.blank] < row_logits[op.blank]:
+            token = int(scores[: op.blank].argmax())
+            row["token"] = token
+            _, row["state"] = _follow(row, edges, token)
+            row["position"] += 1
+            row["slot"] ^= 1
+        must_move = token == op.blank or row["symbols"] + 1 >= op.max_symbols
+        duration = max(int(row_durations.argmax()), int(must_move))
+        row["source"] += duration
+        row["symbols"] = 0 if duration else row["symbols"] + 1
+        is_finite = np.isfinite(row_logits).all()
+        emissions[step] = (token if is_finite else ops.NOT_FINITE), _log_softmax(row_logits)[token], duration
+
+
 def _follow(row: np.void, edges: Floats | None, token: int) -> tuple[float, int]:
     """Returns what the token adds to a beam's score, and the next state of the logit bias."""
     if edges is None:

@@ -21,6 +21,7 @@ _SEEDS = 3  # tries, of which one must pass: a near-tie between two tokens may f
 _FRAMES = 141  # audio frames in a check: more keys than a workgroup takes at once
 _DENSE_ROWS = 70  # rows in a check of the encoder or of prefill: more than one tile
 _BEAM_ROWS = 11  # rows in a check of beams: several searches
+_WITH_WEIGHTS = ops.Chain | ops.Embed | ops.Convolve | ops.Experts | ops.GroupNorm | ops.Attend
 _BLOCK_VALUES = 4 << 20  # the most values of a matrix that NumPy holds as floats at a time
 
 
@@ -45,7 +46,12 @@ class Rehearsal:
                 is_audio = isinstance(op, ops.Attend | ops.AttentionMap) and op.heads.cross
                 slots = int(self.tables[op.out.rows]["audio_end" if is_audio else "end"].max())
                 self.slots[cache] = max(self.slots.get(cache, 0), in_whole_blocks(slots))
-            if isinstance(op, ops.GroupNorm | ops.DynamicRange | ops.Warp):
+            if isinstance(op, ops.Attend) and op.relative:
+                self.slots[op.relative.embeddings] = in_whole_blocks(op.relative.slots)
+            if isinstance(op, ops.LstmStep | ops.Transduce):
+                self.tables[op.out.rows] = made_up.transducer_rows(count)
+                self.slots |= dict.fromkeys(ops.caches(op.reads), in_whole_blocks(max(2 * count, count + frames)))
+            if isinstance(op, ops.SequenceOp):
                 # Only Warp reads `audio_end`. Its source has a column for each frame, which limits their number.
                 self.tables[op.sequences] = spans(lengths, audio_end=min(frames, op.source.width))
             if isinstance(op, ops.BeamStep):
@@ -133,7 +139,7 @@ def _error(rehearsal: Rehearsal, stage: Stage, random: np.random.Generator) -> f
     rehearsal.fill(caches)
     outputs = rehearsal.program([stage], list(makers)).run(rehearsal.tables, inputs)
     expected = _reference(stage, rehearsal, inputs, caches)
-    with_weights = [op for op in stage.ops if isinstance(op, ops.Chain | ops.Embed | ops.Experts | ops.GroupNorm)]
+    with_weights = [op for op in stage.ops if isinstance(op, _WITH_WEIGHTS)]
     if not all(np.isfinite(expected[operand]).all() for op in with_weights for operand in op.writes):
         return 0.0  # the weights are at fault, not the GPU; a request that meets them gets an error
     errors = [

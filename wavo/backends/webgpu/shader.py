@@ -22,7 +22,7 @@ import numpy as np
 
 from wavo.errors import DeviceError, UsageError, reason
 from wavo.fs import write_atomically
-from wavo.graph.ops import DRAW, EDGE
+from wavo.graph.ops import DRAW, EDGE, EMISSION
 from wavo.graph.rows import ROW
 from wavo.graph.search import BEAM, CANDIDATE, NODE, SEARCH
 
@@ -34,6 +34,7 @@ _RECORDS = {
     "Row": ROW,
     "Edge": EDGE,
     "Draw": DRAW,
+    "Emission": EMISSION,
     "Candidate": CANDIDATE,
     "Search": SEARCH,
     "Node": NODE,

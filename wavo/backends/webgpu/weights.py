@@ -147,6 +147,12 @@ class Vectors:
 
     def __init__(self) -> None:
         self._packed: dict[object, tuple[Vector, Constants]] = {}
+        self._of_filters: dict[ops.Filters, Vector] = {}
+
+    def kernel_and_bias(self, filters: ops.Filters) -> Vector:
+        if filters not in self._of_filters:
+            self._of_filters[filters] = Vector(np.concatenate([filters.kernel.ravel(), filters.bias]))
+        return self._of_filters[filters]
 
     def pack(
         self, norm: ops.Norm | None, linear: ops.Linear | None, rotary: ops.Rotary | None

@@ -22,13 +22,13 @@ def add_convert_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT.gguf", help="the file to write")
     add_overwrite_argument(parser)
     parser.add_argument("--type", type=str.lower, choices=catalog.TYPES, help="default: q8_0 for speech, f16 for text")
-    languages = "a speech model's (default: what its config, model card or name states); auto keeps all of a Whisper's"
+    languages = "a speech model's (default: what its config, model card or name states); auto keeps all that it has"
     parser.add_argument("--language", type=language_code, help=languages)
 
 
 def run_convert(arguments: argparse.Namespace) -> None:
     source = arguments.source
-    entry = catalog.CATALOG.get(source)
+    entry = catalog.entry_named(source)
     if Path(source).is_dir():
         folder = Path(source)
     elif entry and (repository := entry.checkpoint or entry.export):  # a named model has its source in one of these

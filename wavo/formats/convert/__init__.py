@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from wavo.errors import ModelError
-from wavo.formats.convert import gpt2, llama, moonshine, moonshine_onnx, moonshine_voice, whisper
+from wavo.formats.convert import gpt2, llama, moonshine, moonshine_onnx, moonshine_voice, parakeet, whisper
 from wavo.formats.convert.checkpoint import INDEX, SINGLE, read_checkpoint, read_config
-from wavo.formats.language import labelled, language_of
+from wavo.formats.language import KEY, labelled, language_of
 from wavo.formats.model_file import ModelFile
 from wavo.languages import AUTO, NAMES, language_refusal
 
@@ -13,6 +13,7 @@ MOONSHINE_TYPES = ("moonshine", "moonshine_streaming")
 _CONVERTERS = {
     **dict.fromkeys(MOONSHINE_TYPES, moonshine.convert),
     "whisper": whisper.convert,
+    "parakeet_tdt": parakeet.convert,
     **dict.fromkeys(("llama", "mistral"), llama.convert),
     "gpt2": gpt2.convert,
 }
@@ -25,7 +26,9 @@ def read_source(folder: Path, name: str, language: str | None = None) -> ModelFi
         if language not in (None, AUTO, *NAMES):
             raise language_refusal(name, NAMES, str(language))
         return model if language == AUTO else labelled(model, language or whisper.only_language(model, folder))
-    if model.architecture not in MOONSHINE_TYPES:
+    if model.architecture == "parakeet" and model.texts(KEY):  # the same holds for a multilingual Parakeet
+        return model if language == AUTO else labelled(model, language)
+    if model.architecture not in (*MOONSHINE_TYPES, "parakeet"):
         return model
     if language == AUTO:
         raise language_refusal(name, (), AUTO)

@@ -59,6 +59,8 @@ def parse_safetensors(data: Buffer, name: str) -> dict[str, StoredTensor]:
     header = data[8 : min(base, 8 + MAX_JSON_BYTES + 1)]  # a byte over the limit is enough for `parse_json` to refuse
     for key, entry in parse_json(header, name).items():
         match entry:
+            case {"dtype": "I64", "shape": []}:
+                pass  # a counter from training, such as a batch norm's
             case {"dtype": str(kind), "shape": list(shape), "data_offsets": [int(start), int(stop)]}:
                 if kind not in _TYPES:
                     raise ModelError(f"{name}: tensor {key:.80} has unsupported type {kind:.20}")

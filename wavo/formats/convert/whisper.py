@@ -8,8 +8,8 @@ import numpy as np
 
 from wavo.formats import token_types
 from wavo.formats.convert.checkpoint import integer_array, read_json, renamed, tokens_in
+from wavo.formats.mel_filters import slaney_filters
 from wavo.formats.model_file import ModelFile, StoredTensor
-from wavo.graph.weights import Floats
 from wavo.languages import language_code
 
 _NAMES = {  # patterns and replacements that, applied in order, turn transformers' tensor names into GGUF's
@@ -57,7 +57,7 @@ def convert(checkpoint: ModelFile, folder: Path) -> ModelFile:
     languages = [piece.strip("<|>") for piece in tokens.pieces[special["sot"] + 1 : special["translate"]]]
     is_tied = checkpoint.flag("tie_word_embeddings", True)
     tensors = renamed(checkpoint, _NAMES | ({r"^dec\.lm_head.*": ""} if is_tied else {}))
-    tensors["frontend.mel_filterbank"] = StoredTensor.from_floats(_mel_filters(bands))
+    tensors["frontend.mel_filterbank"] = StoredTensor.from_floats(slaney_filters(bands, _WINDOW))
     tensors["frontend.window"] = StoredTensor.from_floats(np.hanning(_WINDOW + 1)[:-1].astype(np.float32))
 
     lists = ("suppress_tokens", "begin_suppress_tokens", "alignment_heads")
@@ -147,12 +147,3 @@ def _front_end(config: ModelFile) -> dict[str, Any]:
         "f_min": 0.0,
         "f_max": _RATE / 2,
     }
-
-
-def _mel_filters(bands: int) -> Floats:
-    """Returns triangular filters of equal area on Slaney's scale: 15 mels up to 1 kHz, then 27 per factor of 6.4."""
-    mels = np.linspace(0, 15 + 27 * np.log(_RATE / 2 / 1000) / np.log(6.4), bands + 2)
-    edges = np.where(mels < 15, mels * 1000 / 15, 1000 * 6.4 ** ((mels - 15) / 27))
-    frequencies = np.fft.rfftfreq(_WINDOW, 1 / _RATE)
-    corners = np.lib.stride_tricks.sliding_window_view(edges, 3)  # each triangle's start, peak and end, in Hz
-    return np.array([np.interp(frequencies, at, (0, 2 / (at[2] - at[0]), 0)) for at in corners], np.float32)

@@ -1,6 +1,7 @@
 """Writes a model as GGUF, one tensor at a time."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from wavo.graph.weights import F16, F32, Q8_0, TensorType
 
 _TYPES = {"f32": F32, "f16": F16, "q8_0": Q8_0}
 _FILE_TYPES = {F32: 0, F16: 1, Q8_0: 7}  # llama.cpp's values of general.file_type
-_KEPT_EXACT = ("enc.conv.", "enc.pos_emb.", "dec.pos_emb.", "frontend.", "position_embd.")  # prefixes of tensor names
+_KEPT_EXACT = re.compile(r"^(enc\.(pre_encode\.)?conv|(enc|dec)\.pos_emb|frontend|position_embd)\.|depthwise|pos_bias")
 
 
 def write_gguf(model: ModelFile, path: Path, type_name: str | None, overwrite: bool = True) -> None:
@@ -37,6 +38,7 @@ def write_gguf(model: ModelFile, path: Path, type_name: str | None, overwrite: b
             writer.write_ti_data_to_file()
             for name, tensor in model.tensors.items():
                 values = tensor.floats()
+                tensor.weight().release_pages()  # or the whole checkpoint would come to lie in memory
                 # NaN fails this test too. Q8_0 is held to float16's range as well, since its scales are float16.
                 if not np.abs(values).max() < (np.inf if types[name] == F32 else np.finfo(np.float16).max):
                     model.refuse(f"tensor {name:.80} holds values that are not finite in {types[name].name}")
@@ -48,7 +50,7 @@ def write_gguf(model: ModelFile, path: Path, type_name: str | None, overwrite: b
 def _stored_type(model: ModelFile, name: str, wanted: TensorType) -> TensorType:
     """Returns `wanted`, but F32 for vectors and `_KEPT_EXACT`, and F16 if a row is not a whole number of blocks."""
     tensor = model.tensors[name]
-    if len(tensor.shape) == 1 or name.startswith(_KEPT_EXACT):
+    if len(tensor.shape) == 1 or _KEPT_EXACT.search(name):
         return F32
     return F16 if tensor.shape[-1] % wanted.block_values else wanted
 

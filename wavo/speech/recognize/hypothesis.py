@@ -1,6 +1,6 @@
 """The model's transcription of one chunk, and its check against voice activity detection (VAD)."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -31,6 +31,11 @@ class Hypothesis:
     spoken: str = UNDETERMINED  # the language of its speech, which differs in a translation
     is_unconfirmed: bool = False  # its language is in doubt, and the model that would check it cannot be had
     sounds_like: str | None = None  # the language that the chunk is surely in, if it was decoded in another
+
+    def with_words(self, words: list[TimedWord]) -> "Hypothesis":
+        """Returns this hypothesis with other words, and their tokens."""
+        tokens = [token for word in words for token in word.tokens]
+        return replace(self, words=words, tokens=tokens, logprobs=[each for word in words for each in word.logprobs])
 
     def checked_against_vad(self) -> "Hypothesis":
         """Returns this hypothesis, or an empty one if the model's and the VAD's confidence together are too low.

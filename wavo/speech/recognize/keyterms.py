@@ -1,18 +1,25 @@
-"""Key terms: a logit bias towards their tokens."""
+"""Key terms: a logit bias towards their tokens, and what stands in for beam search where a model has none."""
 
 import array
+import difflib
+import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from wavo.graph.weights import Floats
 from wavo.nn.sampler import Edges, LogitBias
 from wavo.speech.words.respelling import Respeller, is_common_word, is_everyday_word
-from wavo.speech.words.timed import letters_of
+from wavo.speech.words.timed import TimedWord, in_sequence, letters_of, with_closing_of
 from wavo.tokens.tokenizer import Tokenizer
 
 _SHORT_LIST = 100  # terms; with more, the boost of each term's first token is reduced
+# A greedy reading that seeks the terms has this many times the boost. It then finds most, but garbles many words that
+# only begin alike.
+SEEKING_FACTOR = 3.0
 _LEAST_LETTERS = 3  # before a term's number; fewer are not worth favouring
 _FROM_NUMBER = re.compile(r"\W*\d.*")
 _MARK_AFTER_PREFIX = re.compile(r"\w{1,3}[-'][a-z]+")  # as in "re-sign" and "we'll"
@@ -23,10 +30,38 @@ class KeyTerms:
         """Builds the logit bias. `follows_space` is whether the language has a space before every word."""
         forms = (form for term in terms for form in _forms(tokenizer, term))
         # Most words begin as some term of a long list does, and those false starts would crowd out the right beam.
-        first_boost = boost * math.sqrt(_SHORT_LIST / max(len(terms), _SHORT_LIST))
+        discount = math.sqrt(_SHORT_LIST / max(len(terms), _SHORT_LIST))
         spellings = (tokens for form in forms for tokens in _spellings(tokenizer, form, follows_space))
-        self.bias = LogitBias(_trie(spellings, first_boost, boost))
+        self.bias = LogitBias(_trie(spellings, discount * boost, boost))
+        # Against a plain reading, a term that was sought counts with twice the caller's boost; in a long list, once.
+        self._earned_share = max(2 * discount, 1) / SEEKING_FACTOR
         self.respeller = Respeller(tokenizer, terms)
+
+    def merged(self, plain: Sequence[TimedWord], seeking: Sequence[TimedWord]) -> list[TimedWord]:
+        """Joins a reading with no bias and one that sought the terms.
+
+        Wherever they differ, the one wins that beam search would prefer: by its log-probability, and the bias that its
+        whole terms earn.
+        """
+        letters = [word.letters for word in plain], [word.letters for word in seeking]
+        plain_scores, seeking_scores = self._scores(plain), self._scores(seeking)
+        words = list[TimedWord]()
+        for kind, first, stop, other, other_stop in difflib.SequenceMatcher(
+            None, *letters, autojunk=False
+        ).get_opcodes():
+            own, found = plain[first:stop], seeking[other:other_stop]
+            logprob, earned = seeking_scores[other:other_stop].sum(axis=0)
+            if kind == "replace" and earned and logprob + earned > plain_scores[first:stop].sum():
+                words += [*found[:-1], replace(found[-1], text=with_closing_of(own[-1].text, found[-1].text))]
+            else:
+                words += own
+        return in_sequence(words)
+
+    def _scores(self, words: Sequence[TimedWord]) -> Floats:
+        """For each word, its log-probability and the bias that it earns."""
+        earnings = iter(self._earned_share * self.bias.earnings([token for word in words for token in word.tokens]))
+        scores = [(sum(word.logprobs), sum(itertools.islice(earnings, len(word.tokens)))) for word in words]
+        return np.array(scores, np.float32).reshape(-1, 2)
 
 
 def _forms(tokenizer: Tokenizer, term: str) -> set[str]:

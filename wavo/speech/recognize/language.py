@@ -2,7 +2,7 @@
 
 import collections
 
-from wavo.languages import ENGLISH, NAMES, UNDETERMINED
+from wavo.languages import AUTO, ENGLISH, UNDETERMINED, name_of
 from wavo.notices import Notice
 from wavo.speech.chunking.chunk import Chunk
 from wavo.speech.recognize.hypothesis import Hypothesis
@@ -11,6 +11,7 @@ from wavo.speech.recognize.questions import Attempt, EncoderCache, LanguageQuery
 from wavo.speech.recognize.recognizer import Recognizer
 from wavo.speech.recognize.stretches import likeliest
 from wavo.speech.recognize.switching import ChunkPlan, Decode, Outcome, any_allowed, labelled
+from wavo.speech.recognize.text_language import labelled_by_text
 from wavo.speech.words.timed import Span
 
 
@@ -21,15 +22,18 @@ class LanguageId:
         self._recognizer = recognizer
         self._choice = choice = recognizer.decoding.languages
         self.can_switch = not choice.only and bool(recognizer.model.detector or recognizer.multilingual)
+        self._goes_by_text = len(recognizer.model.languages) > 1 and not recognizer.model.detector
         # `multilingual` is a second model, to which an English one hands other speech. Such a pair begins in English.
-        detects_by_itself = self.can_switch and not recognizer.multilingual
+        detects_by_itself = (self.can_switch and not recognizer.multilingual) or (
+            self._goes_by_text and not choice.only
+        )
         is_unknown = detects_by_itself or not choice.codes
         self.first_choice = UNDETERMINED if is_unknown else choice.only or ENGLISH  # before any speech is heard
         self.language = self.first_choice  # of the latest final words
         self._outcomes: dict[str | None, Outcome] = {}  # of the latest chunk of each speaker
         self._seconds = collections.defaultdict[str, float](float)  # of each spoken language
         self._others: dict[tuple[str, str], Span] = {}  # by the language that was heard, and the one it was read as
-        self._mismatch = LanguageMismatch(self.first_choice)
+        self._mismatch = LanguageMismatch(None if self._goes_by_text else self.first_choice)
         # Whether doubtful speech may have gone unchecked by a second model. Only then is a mismatch worth a notice.
         self._is_unconfirmed = not recognizer.multilingual
 
@@ -42,6 +46,8 @@ class LanguageId:
 
         The attempt's context, draft and encoded audio serve only if the whole chunk is in the attempt's language.
         """
+        if self._goes_by_text:
+            return self._labelled_by_text(attempt, decode)
         if not self.can_switch:
             return self._in_given_language(attempt, decode)
         return ChunkPlan(self._recognizer, attempt, decode, self._next_outcome(attempt.chunk)).run(self.language)
@@ -50,6 +56,8 @@ class LanguageId:
         """Runs `decode` on the whole chunk, in the attempt's language, or else in the one that seems likeliest."""
         if attempt.is_single_pass:  # the bare model gets no notice, unless the caller may expect any language of it
             self._is_unconfirmed = bool(self._recognizer.multilingual)
+        if self._goes_by_text:
+            return (yield from self._labelled_by_text(attempt, decode))
         language = self.first_choice if attempt.language == UNDETERMINED else attempt.language
         if language == UNDETERMINED and self.can_switch:
             attempt = attempt._replace(encoder_cache=EncoderCache())
@@ -64,20 +72,30 @@ class LanguageId:
     def add(self, hypothesis: Hypothesis) -> None:
         """Takes a final hypothesis into account."""
         chunk = hypothesis.chunk
-        if hypothesis.words:
+        if hypothesis.words and hypothesis.spoken != UNDETERMINED:
             self.language = hypothesis.spoken
             self._seconds[hypothesis.spoken] += hypothesis.words[-1].end - hypothesis.words[0].start
         if hypothesis.sounds_like:
-            key = hypothesis.sounds_like, hypothesis.spoken
-            start, end = self._others.get(key, (chunk.start, 0.0))
-            self._others[key] = start, max(end, chunk.end)
+            self._add_other(hypothesis.sounds_like, hypothesis.spoken, chunk.start, chunk.end)
+        for word in hypothesis.words if self._goes_by_text else ():
+            if word.language != UNDETERMINED and not self._choice.allows(word.language):
+                self._add_other(word.language, word.language, word.start, word.end)
         if self._recognizer.model.is_unsure_of_other_languages:
             self._mismatch.add(hypothesis)
             self._is_unconfirmed |= hypothesis.is_unconfirmed
 
     def notices(self) -> list[Notice]:
-        misread = [_misread_notice(*languages, *span) for languages, span in self._others.items()]
+        describe = _written_notice if self._goes_by_text else _misread_notice
+        misread = [describe(*languages, *span) for languages, span in self._others.items()]
         return (self._mismatch.notices() if self._is_unconfirmed else []) + misread
+
+    def _add_other(self, heard: str, read_as: str, start: float, end: float) -> None:
+        first, last = self._others.get((heard, read_as), (start, end))
+        self._others[heard, read_as] = first, max(last, end)
+
+    def _labelled_by_text(self, attempt: Attempt, decode: Decode) -> Plan:
+        languages = self._recognizer.model.languages
+        return [labelled_by_text(each, languages, attempt.language) for each in (yield from decode(attempt))]
 
     def _next_outcome(self, chunk: Chunk) -> Outcome:
         latest = self._outcomes.get(chunk.speaker) or Outcome(self.first_choice)
@@ -99,7 +117,17 @@ class LanguageId:
 
 def _misread_notice(heard: str, read_as: str, start: float, end: float) -> Notice:
     message = (
-        f"speech between {start:.0f} and {end:.0f} s sounds like {NAMES.get(heard, heard).title()}, but was read "
+        f"speech between {start:.0f} and {end:.0f} s sounds like {name_of(heard)}, but was read "
         f"as {read_as}, so its text may be translated or invented"
     )
     return language_notice(message, start, end, remedy=heard)
+
+
+def _written_notice(heard: str, read_as: str, start: float, end: float) -> Notice:
+    """For a model that writes whichever of its languages it hears."""
+    subject = f"speech between {start:.0f} and {end:.0f} s"
+    if heard == read_as:
+        message = f"{subject} was written in {name_of(heard)}, since this model cannot be held to a language"
+        return language_notice(message, start, end, remedy=None)
+    message = f"{subject} may be {name_of(heard)}, which the model lacks, so its text may be invented"
+    return language_notice(message, start, end, remedy=AUTO)

@@ -1,4 +1,4 @@
-"""Notices speech that a model of one language has probably misread, where no other model can check it."""
+"""Notices speech that a model has probably misread for lack of its language, where no other can check it."""
 
 from wavo.languages import AUTO
 from wavo.notices import Notice, NoticeKind
@@ -15,14 +15,16 @@ _CONFIDENT_SHARE = 0.25  # with this share of tokens in confident chunks, not al
 
 
 class LanguageMismatch:
-    """Finds speech in another language than a monolingual model's, by its tokens' negative log-likelihood.
+    """Finds speech in a language that the model lacks, by its tokens' negative log-likelihood.
 
     The model then writes fluent text that nobody said, and only its low confidence shows it. The whole recording is
     judged by its mean, and its parts by a CUSUM: a running sum of the NLL above the drift, from 0 to the threshold.
     """
 
-    def __init__(self, language: str) -> None:
-        self._language = language
+    def __init__(self, language: str | None) -> None:  # the model's only one, or None if it has many
+        self._lacking = (
+            f"another language than the model's ({language})" if language else "a language that the model lacks"
+        )
         self._tokens = 0
         self._confident_tokens = 0
         self._nll = 0.0
@@ -59,14 +61,11 @@ class LanguageMismatch:
         return [self._notice(f"the speech from {start:.0f} to {end:.0f} s", start, end) for start, end in parts]
 
     def _notice(self, subject: str, start: float, end: float) -> Notice:
-        message = (
-            f"{subject} is probably in another language than the model's ({self._language}), or too unclear, so its "
-            "text may be invented"
-        )
+        message = f"{subject} is probably in {self._lacking}, or too unclear, so its text may be invented"
         return language_notice(message, start, end, remedy=AUTO)
 
 
-def language_notice(message: str, start: float, end: float, remedy: str) -> Notice:
-    return Notice(
-        kind=NoticeKind.LANGUAGE, message=message, start=round(start, 3), end=round(end, 3), remedy={"language": remedy}
-    )
+def language_notice(message: str, start: float, end: float, remedy: str | None) -> Notice:
+    """`remedy` is the `language` that would help."""
+    options = {"language": remedy} if remedy else {}
+    return Notice(kind=NoticeKind.LANGUAGE, message=message, start=round(start, 3), end=round(end, 3), remedy=options)

@@ -9,11 +9,13 @@ from wavo.speech.chunking.chunk import vad_frames
 from wavo.speech.chunking.vad import POSSIBLE
 from wavo.speech.recognize import punctuation, skipped_speech
 from wavo.speech.recognize.hypothesis import Hypothesis
-from wavo.speech.recognize.questions import Attempt, Plan, Steps, decode, pause
+from wavo.speech.recognize.questions import Attempt, EncoderCache, Plan, Steps, decode, pause
 from wavo.speech.recognize.recognizer import Recognizer
+from wavo.speech.words.segments import sentences
 from wavo.speech.words.timed import mean_logprob
 
 _CONFIDENT_LOGPROB = -0.3  # the mean for each token of a good reading
+_NO_VOICE = 0.95  # the probability of no speech around a word, at which it was not said
 _TIGHT_MARGIN = vad_frames(0.1)  # VAD frames kept on each side of speech that gave no words
 
 
@@ -55,6 +57,8 @@ def _recover_skipped_speech(
 
 
 def _decode_and_retry(recognizer: Recognizer, attempts: Sequence[Attempt]) -> Plan:
+    if not recognizer.model.can_search:  # `_with_terms_sought` may decode the same encoded audio again
+        attempts = [attempt._replace(encoder_cache=attempt.encoder_cache or EncoderCache()) for attempt in attempts]
     results = []
     for attempt, hypothesis in zip(attempts, (yield from decode(attempts)), strict=True):
         results += yield from _retry_if_failed(recognizer, attempt, hypothesis)
@@ -67,9 +71,8 @@ def _retry_if_failed(recognizer: Recognizer, attempt: Attempt, first: Hypothesis
     hypothesis = first.checked_against_vad()
     if attempt.context.tokens and (first.truncated or not first.words):  # the context may have misled it
         return (yield from _decode_and_retry(recognizer, [Attempt(chunk, attempt.language)]))
-    if not first.tokens and chunk.is_cropped_word and not attempt.retry:  # a lone word: forbid the empty answer
-        (guess,) = yield from decode_once(attempt._replace(min_tokens=1))
-        return [guess if guess.words and not guess.truncated else hypothesis]
+    if not first.tokens and chunk.is_cropped_word:  # it is too short to halve
+        return [(yield from _forced(recognizer, attempt)) or hypothesis]
     if hypothesis.truncated and not first.tokens and not attempt.retry:  # halves lose context, so try the whole again
         whole = yield from _forced(recognizer, attempt)
         if whole and mean_logprob(whole.words) > _CONFIDENT_LOGPROB:
@@ -81,24 +84,52 @@ def _retry_if_failed(recognizer: Recognizer, attempt: Attempt, first: Hypothesis
     # Words are forced if the model gave none. If it gave some that the check refused, only for certain speech.
     if not hypothesis.tokens and (chunk.has_certain_speech or not first.tokens):
         return [(yield from _forced(recognizer, attempt)) or hypothesis]
+    if not recognizer.model.can_search:
+        return [(yield from _with_terms_sought(recognizer, attempt, _without_fillers(hypothesis)))]
     hypothesis = yield from punctuation.with_any_mark(recognizer, attempt, hypothesis)
     return [(yield from punctuation.with_runs_broken(recognizer, attempt.language, hypothesis))]
 
 
-def _forced(recognizer: Recognizer, attempt: Attempt) -> Steps[Hypothesis | None]:
-    """Decodes speech that gave no words again: cropped, unpadded, and with the empty answer forbidden.
+def _without_fillers(hypothesis: Hypothesis) -> Hypothesis:
+    """Drops each lone word, such as Parakeet's "Yeah.", where the VAD finds no voice. Only its times are so exact."""
+    kept = [words for words in sentences(hypothesis.words) if words[1:] or words[0].no_speech_probability < _NO_VOICE]
+    return hypothesis.with_words([word for words in kept for word in words])
 
-    The more quiet there is around a word or two, or around thin speech, the likelier Moonshine is to say nothing.
+
+def _with_terms_sought(recognizer: Recognizer, attempt: Attempt, hypothesis: Hypothesis) -> Steps[Hypothesis]:
+    """Adds the key terms that a second reading finds, since a greedy one cannot go back on a term begun in error."""
+    terms = recognizer.terms(attempt.language)
+    if not (terms and hypothesis.words):
+        return hypothesis
+    (seeking,) = yield from decode([attempt._replace(seeks_terms=True)])
+    return hypothesis.with_words(terms.merged(hypothesis.words, seeking.words))
+
+
+def _forced(recognizer: Recognizer, attempt: Attempt) -> Steps[Hypothesis | None]:
+    """Decodes speech that gave no words again, with the empty answer forbidden. Returns its words if credible."""
+    cropped = attempt if attempt.chunk.is_cropped_word else _cropped(recognizer, attempt)
+    if not cropped:
+        return None
+    forced = cropped._replace(min_tokens=1)
+    (guess,) = yield from decode([forced])
+    if attempt.chunk.is_cropped_word:  # somebody cut it out to be read, so any guess is better than none
+        guess = guess.checked_against_vad()
+        return guess if guess.words and not guess.truncated else None
+    if not guess.is_credible_guess:
+        return None
+    return replace((yield from punctuation.with_any_mark(recognizer, forced, guess)), chunk=attempt.chunk)
+
+
+def _cropped(recognizer: Recognizer, attempt: Attempt) -> Attempt | None:
+    """An attempt at the chunk's speech alone, unpadded; or None if it has none.
+
+    The more quiet there is around a word or two, or around thin speech, the likelier a model is to say nothing.
     """
     chunk = attempt.chunk
     voiced = np.flatnonzero(chunk.voice > POSSIBLE).tolist()
     if not voiced:
         return None
     stop = None if chunk.overlap else voiced[-1] + _TIGHT_MARGIN  # a part that stopped early would lose the overlap
-    cropped = chunk.part(max(voiced[0] - _TIGHT_MARGIN, 0), stop)
+    speech = chunk.part(max(voiced[0] - _TIGHT_MARGIN, 0), stop)
     unpadded = recognizer.model.retries  # Moonshine's last retry has no padding
-    attempt = Attempt(cropped, attempt.language, retry=unpadded, is_prompted=False, min_tokens=1)
-    (guess,) = yield from decode([attempt])
-    if not guess.is_credible_guess:
-        return None
-    return replace((yield from punctuation.with_any_mark(recognizer, attempt, guess)), chunk=chunk)
+    return Attempt(speech, attempt.language, retry=unpadded, is_prompted=False)

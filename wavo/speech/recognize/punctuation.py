@@ -27,8 +27,8 @@ _MARGIN = vad_frames(0.1)  # VAD frames on each side of a run that is read again
 
 def with_any_mark(recognizer: Recognizer, attempt: Attempt, hypothesis: Hypothesis) -> Steps[Hypothesis]:
     """Decodes text that has no punctuation again, with a bonus for a first mark. The model then writes the rest."""
-    is_english = recognizer.decoding.written(attempt.language) == ENGLISH
-    if not is_english or hypothesis.truncated or len(hypothesis.words) < _LEAST_WORDS or _has_mark(hypothesis):
+    may_retry = recognizer.model.can_search and recognizer.decoding.written(attempt.language) == ENGLISH
+    if not may_retry or hypothesis.truncated or len(hypothesis.words) < _LEAST_WORDS or _has_mark(hypothesis):
         return hypothesis
     for score in _MARK_BONUSES:
         (again,) = yield from decode([attempt._replace(bonus=_bonus(recognizer, score))])

@@ -43,6 +43,7 @@ class Attempt(NamedTuple):
     context: Context = Context()
     draft: Sequence[int] = ()  # a guess at the tokens, which only speeds decoding up
     bonus: Bonus = Bonus()  # a score for the first use of certain tokens, such as punctuation
+    seeks_terms: bool = False  # without beam search, only such an attempt favours the key terms
     min_tokens: int = 0  # before the model may end
     encoder_cache: EncoderCache | None = None
 

@@ -163,7 +163,7 @@ class Recognizer:
         else:
             budget = min(model.token_budget(length), model.decoder.max_positions - len(context_tokens))
             terms = self.terms(attempt.language)
-            bias = terms.bias if terms else None
+            bias = terms.bias if terms and (model.can_search or attempt.seeks_terms) else None
         # `max_positions` is the longest transcript in training, so only the context's words count against it above.
         # `decoder.context` is the hard limit on all tokens, the whole prompt included; only learned positions set one.
         budget = min(budget, model.decoder.context - len(prompt))
@@ -171,6 +171,7 @@ class Recognizer:
         return Request(
             prompt=prompt,
             spoken_prompt=len(context_tokens),
+            prompt_samples=len(attempt.context.samples),
             output="tokens and frames" if attempt.is_aligned else "tokens",
             sampling=SamplingParams(bias=bias),
             draft=attempt.draft[:budget],
@@ -219,9 +220,9 @@ class Recognizer:
         return Hypothesis(chunk, tokens, logprobs, words, truncated)
 
     def _spans(self, decoded: Decoded, lead_in: int) -> list[Span]:
-        """Each token's start and end, in seconds of the chunk. Its attention is `attention_lead` before its sound."""
+        """Each token's start and end, in seconds of the chunk. Its frames are `frame_lead` before its sound."""
         frames = np.stack([decoded.start_frames, decoded.end_frames], axis=1)
-        seconds = (frames * self.model.encoder.frame_samples - lead_in) / SAMPLE_RATE + self.model.attention_lead
+        seconds = (frames * self.model.encoder.frame_samples - lead_in) / SAMPLE_RATE + self.model.frame_lead
         spans: list[Span] = seconds.tolist()
         return spans
 

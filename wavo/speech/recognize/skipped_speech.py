@@ -1,6 +1,5 @@
 """Finds speech that the model skipped between a hypothesis's words, and merges in the words decoded from it."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -142,14 +141,8 @@ def merged(hypothesis: Hypothesis, stretch: Chunk, parts: Sequence[Hypothesis]) 
     before = [word for word in hypothesis.words if word.start + word.end < stretch.start + stretch.end]  # by middles
     after = hypothesis.words[len(before) :]
     found = _without_repeats(before, [word for part in credible for word in part.words], after)
-    words = in_sequence([*before, *found, *after])
-    return replace(
-        hypothesis,
-        tokens=list(itertools.chain.from_iterable(word.tokens for word in words)),
-        logprobs=list(itertools.chain.from_iterable(word.logprobs for word in words)),
-        words=words,
-        unread=sorted([*hypothesis.unread, *unread, *(span for part in credible for span in part.unread)]),
-    )
+    unread += [*hypothesis.unread, *(span for part in credible for span in part.unread)]
+    return replace(hypothesis.with_words(in_sequence([*before, *found, *after])), unread=sorted(unread))
 
 
 def _is_credible(words: Sequence[TimedWord]) -> bool:

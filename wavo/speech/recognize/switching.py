@@ -107,7 +107,12 @@ class ChunkPlan:
         foreign = [hypothesis for hypothesis in hypotheses if hypothesis.spoken != ENGLISH]
         as_foreign = mean_logprob([word for hypothesis in foreign for word in hypothesis.words])
         as_english = [word for hypothesis in foreign for word in _words_in(hypothesis.chunk, self._english)]
-        is_brief = sum(hypothesis.chunk.speech_seconds for hypothesis in foreign) < _LONGEST_ACCENT_SECONDS
+        spans = [(hypothesis.chunk.start, hypothesis.chunk.end) for hypothesis in foreign]
+        speeches = (utterance.speech for utterance in self._utterances)  # unlike those chunks, always judged by the VAD
+        seconds = sum(
+            each.speech_seconds for each in speeches if any(start <= each.start < end for start, end in spans)
+        )
+        is_brief = seconds < _LONGEST_ACCENT_SECONDS
         is_garbled = as_foreign < min(_GARBLED_LOGPROB, mean_logprob(as_english) - _BETTER_LOGPROB)
         return is_brief and is_garbled and bool(as_english)
 

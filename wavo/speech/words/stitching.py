@@ -4,14 +4,12 @@ The model ends a sentence wherever its audio ends, and garbles a word that is cu
 passes from one to the next at a word that both have decoded, well inside both.
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from wavo.speech.words.timed import TimedWord
+from wavo.speech.words.timed import TimedWord, with_closing_of
 
 _SAME_WORD_SECONDS = 0.35  # by which two chunks may differ on the middle of one word
-_CLOSING = re.compile(r"\W*$")  # the punctuation at a word's end
 
 
 def stitch(old: Sequence[TimedWord], new: Sequence[TimedWord], start: float, end: float) -> list[TimedWord]:
@@ -44,6 +42,5 @@ def stitch(old: Sequence[TimedWord], new: Sequence[TimedWord], start: float, end
 
 def _merged(old: TimedWord, new: TimedWord) -> TimedWord:
     """The word with its case from the old chunk, which has what precedes it, and its punctuation from the new."""
-    closing = new.text[len(_CLOSING.sub("", new.text, count=1)) :]
     # It starts as in the old chunk and ends as in the new. Their times may differ, so the start is capped at the end.
-    return replace(new, text=_CLOSING.sub("", old.text, count=1) + closing, start=min(old.start, new.end))
+    return replace(new, text=with_closing_of(new.text, old.text), start=min(old.start, new.end))

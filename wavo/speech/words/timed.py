@@ -1,7 +1,8 @@
-"""Makes timed words of tokens. A word's times are the span of its cross-attention, trimmed to where there is sound."""
+"""Makes timed words of tokens. A word's times are the span of its tokens' frames, trimmed to where there is sound."""
 
 import bisect
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -19,6 +20,7 @@ from wavo.tokens.words import split_words
 
 Span = tuple[float, float]  # start and end, in seconds
 
+_CLOSING = re.compile(r"\W*$")  # the punctuation at a word's end
 _TICK = 0.01  # seconds: the resolution of word times
 _PAUSE_TICKS = 15  # the shortest pause, which is longer than the closure of a stop consonant
 _LEAST_TICKS = 2  # the shortest word
@@ -33,7 +35,7 @@ class TimedWord:
     text: str  # with the space before it
     start: float
     end: float
-    attended: Span  # the span of its cross-attention, before pauses are trimmed off
+    attended: Span  # the span of its tokens' frames, before pauses are trimmed off
     tokens: list[int]
     logprobs: list[float]
     no_speech_probability: float
@@ -87,6 +89,11 @@ def timed_words(
 def letters_of(text: str) -> str:
     """The text's letters and digits in lower case, by which two decodings of a word are compared."""
     return "".join(filter(str.isalnum, text)).lower()
+
+
+def with_closing_of(other: str, text: str) -> str:
+    """The word's text, with the punctuation that ends the other in place of its own."""
+    return _CLOSING.sub("", text, count=1) + other[len(_CLOSING.sub("", other, count=1)) :]
 
 
 def text_of(words: Sequence[TimedWord]) -> str:

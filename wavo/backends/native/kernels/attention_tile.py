@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from wavo.backends.native.kernels.parts.caches import Slot, keys_and_values
-from wavo.backends.native.kernels.parts.functions import MASKED, capped, exp, sink_weight
+from wavo.backends.native.kernels.parts.functions import MASKED, capped, exp, lane_numbers, sink_weight
 from wavo.backends.native.kernels.parts.records import Table
 from wavo.backends.native.kernels.parts.tiles import add_outer_product, lines_to_rows, new_tile, rows_to_lines
 from wavo.backends.native.language.arrays import Bytes, Floats
@@ -62,6 +62,11 @@ def _sequences(table: Table, heads: Heads, first: Value, stop: Value) -> Iterato
         start.set(end)
 
 
+def _most_keys(target: Target) -> int:
+    """The most that are multiplied at once: the distances between a tile of queries and a chunk, in whole tiles."""
+    return CHUNK + target.panel + target.tile_rows
+
+
 @dataclass(frozen=True)
 class _Queries:
     heads: Heads
@@ -69,7 +74,7 @@ class _Queries:
 
     @staticmethod
     def scratch_lines(heads: Heads, target: Target) -> int:  # the length of `scratch`
-        return heads.size + 2 + -(-CHUNK * heads.size // target.panel)
+        return heads.size + 2 + -(-_most_keys(target) * heads.size // target.panel)
 
     @property
     def chunk_buffer(self) -> Floats:
@@ -91,24 +96,62 @@ class _Queries:
             most.set(maximum(most, high))
         return least, most
 
-    def score(self, keys: Slot, first_key: Value, length: Value, scores: Lines, highest: Variable) -> None:
-        """Writes a line of scores for each key, padded to whole tiles, and raises `highest` to each query's best."""
+    def multiply(self, keys: Slot, length: Value, products: Lines) -> None:
+        """Writes a line of products with the queries for each of `length` keys, padded to whole tiles."""
         size = self.heads.size
         height = target().tile_rows
-        floats = (keys + first_key).as_floats(length, self.chunk_buffer)
+        floats = keys.as_floats(length, self.chunk_buffer)
         for key in loop(0, length, height):
             tile = new_tile(height)
             for dimension in loop(0, size):
                 column = floats + (key * size + dimension)
                 add_outer_product(tile, lambda row: column[row * size], self.scratch.halves(dimension))  # noqa: B023
             for row, sums in enumerate(tile):
-                scores.set_line(key + row, *sums)
+                products.set_line(key + row, *sums)
+
+    def score(self, first_key: Value, length: Value, scores: Lines, highest: Variable) -> None:
+        """Caps and masks the products with some keys, in place, and raises `highest` to each query's best."""
+        size = self.heads.size
         low, high = (self.scratch.after(size + line).load(0, Type("i32", target().panel)) for line in (0, 1))
         for key in loop(0, length):
             slot = (first_key + key).to("i32")
             line = select((low <= slot) & (high > slot), capped(scores.line(key), self.heads.soft_cap), MASKED)
             scores.set_line(key, line)
             highest.set(maximum(highest, line))
+
+
+@dataclass(frozen=True)
+class _Distances:
+    """Scores a tile of queries by their distances to the keys; see `ops.RelativePositions`."""
+
+    queries: _Queries  # with the bias added
+    products: Lines  # scratch
+
+    @staticmethod
+    def scratch_lines(heads: Heads, target: Target) -> int:  # with room for `add_scores` to read past the products
+        return _Queries.scratch_lines(heads, target) + _most_keys(target) + target.panel
+
+    def load(self, plain: _Queries, bias: Floats) -> None:
+        for dimension in loop(0, plain.heads.size):
+            line = multiply_add(bias[dimension], plain.heads.scale, plain.scratch.line(dimension))
+            self.queries.scratch.set_line(dimension, line)
+
+    def add_scores(self, embeddings: Slot, count: Value, length: Value, scores: Lines) -> None:
+        """Adds `count` queries' scores for `length` keys. `embeddings` begins with the last query's to the first key.
+
+        Every query is multiplied by every distance. Query q's product for key k then lies in line k + (count - 1 - q),
+        so each lane is shifted by its own number of lines, one bit of that number at a time.
+        """
+        panel = target().panel
+        products = self.products
+        self.queries.multiply(embeddings, length + count - 1, products)
+        shifts = maximum((count - 1).to("i32") - lane_numbers(panel), 0)  # spare lanes repeat the last query
+        for bit in (1 << power for power in range(panel.bit_length() - 1)):
+            is_shifted = (shifts & bit).differs(0)
+            for line in loop(0, length + count - 1):
+                products.set_line(line, select(is_shifted, products.line(line + bit), products.line(line)))
+        for key in loop(0, length):
+            scores.set_line(key, scores.line(key) + products.line(key))
 
 
 def filled_line(number: float) -> Variable:
@@ -133,9 +176,11 @@ class AttentionTile(Kernel):
     heads: Heads
     is_compact: bool  # whether the cache holds 16-bit integers
     has_sinks: bool = False  # whether each head's softmax has one more score, which has no value
+    reach: int | None = None  # of the relative positions, if there are any
 
     def scratch_bytes(self, target: Target) -> int:
-        return 4 * target.panel * (self.heads.size + CHUNK + 1 + _Queries.scratch_lines(self.heads, target))
+        lines = self.heads.size + CHUNK + 1 + _Queries.scratch_lines(self.heads, target)
+        return 4 * target.panel * (lines + (0 if self.reach is None else _Distances.scratch_lines(self.heads, target)))
 
     def write(
         self,
@@ -146,6 +191,9 @@ class AttentionTile(Kernel):
         cache: Bytes,
         slots: Value,  # allocated to each head of the cache
         sinks: Floats,
+        embeddings: Bytes,  # of the relative positions
+        embedding_slots: Value,
+        position_bias: Floats,
         out: Floats,
     ) -> None:
         """Computes one head's attention for one tile of rows, with an online softmax."""
@@ -155,6 +203,8 @@ class AttentionTile(Kernel):
         scores = sums.after(heads.size)
         rescale = scores.after(CHUNK)  # one line: the factor for the earlier sums when a chunk raises `highest`
         queries = _Queries(heads, rescale.after(1))
+        query_lines = _Queries.scratch_lines(heads, target())
+        distances = _Distances(_Queries(heads, rescale.after(1 + query_lines)), rescale.after(1 + 2 * query_lines))
         tiles = (count + panel - 1) // panel
         head = task.number // tiles
         top = task.number % tiles * panel  # the tile's first row
@@ -163,13 +213,19 @@ class AttentionTile(Kernel):
         for first, rows in _sequences(table, heads, top, minimum(top + panel, count)):
             place = (first * heads.count + head) * heads.size
             low, high = queries.load(table, first, rows, source + place)
+            if self.reach is not None:
+                distances.load(queries, position_bias + head * heads.size)
             highest, total = filled_line(MASKED), filled_line(0)
             for dimension in loop(0, heads.size):
                 sums.set_line(dimension, total)  # zeros
             for key in loop(low, high, CHUNK):
                 length = minimum(high - key, CHUNK)
                 before = Variable(highest)  # a copy, since `score` raises `highest`
-                queries.score(keys, key, length, scores, highest)
+                queries.multiply(keys + key, length, scores)
+                if self.reach is not None:
+                    slot = head * embedding_slots + self.reach + key - table.get(first + rows - 1, "slot")
+                    distances.add_scores(Slot(embeddings, heads.size, is_compact=True) + slot, rows, length, scores)
+                queries.score(key, length, scores, highest)
                 rescale.set_line(0, exp(before - highest))
                 total.set(total * rescale.line(0))
                 exponentiate(scores, length, highest, total)
@@ -217,7 +273,7 @@ class AttentionMap(Kernel):
         top = task.number * target().panel
         sums = task.scratch.view(Lines)
         scores = sums.after(self.width)
-        queries = _Queries(heads, scores.after(self.width + CHUNK))  # spare lines, as `score` pads its output
+        queries = _Queries(heads, scores.after(self.width + CHUNK))  # spare lines, as `multiply` pads its output
         for first, rows in _sequences(table, heads, top, minimum(top + target().panel, count)):
             for key in loop(0, self.width):
                 sums.set_line(key, filled_line(0))
@@ -226,7 +282,8 @@ class AttentionMap(Kernel):
                 low, high = queries.load(table, first, rows, source + (first * heads.count + head) * heads.size)
                 highest, total = filled_line(MASKED), filled_line(0)
                 for key in loop(low, high, CHUNK):
-                    queries.score(keys, key, minimum(high - key, CHUNK), scores.after(key - low), highest)
+                    queries.multiply(keys + key, minimum(high - key, CHUNK), scores.after(key - low))
+                queries.score(low, high - low, scores, highest)
                 exponentiate(scores, high - low, highest, total)
                 inverse_total = 1 / total
                 for key in loop(0, high - low):

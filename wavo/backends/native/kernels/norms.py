@@ -1,4 +1,4 @@
-"""GroupNorm, and the dynamic range of Whisper's log-mel. A task covers all the rows and channels of one sequence."""
+"""Norms over a whole sequence, and the dynamic range of Whisper's log-mel. A task has one sequence."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,29 @@ from wavo.backends.native.kernels.parts.records import Table
 from wavo.backends.native.language.arrays import Floats
 from wavo.backends.native.language.control import Kernel, Task, loop, strips
 from wavo.backends.native.language.values import Type, Variable, constant, maximum, multiply_add, sqrt
+
+
+@dataclass(frozen=True)
+class InstanceNorm(Kernel):
+    width: int
+    epsilon: float
+
+    def write(self, task: Task, table: Table, source: Floats, out: Floats) -> None:
+        start, end = table.get(task.number, "start"), table.get(task.number, "end")
+        count = (end - start).to("float")
+        for at, lanes in strips(self.width):
+            # The sums are doubles, so that a column that never changes has exactly its own value as its mean.
+            total = Variable(constant(0, Type("double", lanes)))
+            for row in loop(start, end):
+                total += source.vector(row * self.width + at, lanes).to("double")
+            mean = (total / count.to("double")).to("float")
+            squares = Variable(constant(0, Type("float", lanes)))
+            for row in loop(start, end):
+                centred = source.vector(row * self.width + at, lanes) - mean
+                squares.set(multiply_add(centred, centred, squares))
+            factor = 1 / (sqrt(squares / (count - 1)) + self.epsilon)
+            for row in loop(start, end):
+                out[row * self.width + at] = (source.vector(row * self.width + at, lanes) - mean) * factor
 
 
 @dataclass(frozen=True)

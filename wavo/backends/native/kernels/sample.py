@@ -5,7 +5,7 @@ import operator
 from dataclasses import dataclass
 
 from wavo.backends.native.kernels.parts.functions import EXP_LIMIT, exp, lane_numbers
-from wavo.backends.native.kernels.parts.logits import edge_padded, highest_of, is_among, softmax_of
+from wavo.backends.native.kernels.parts.logits import first_with, highest_of, is_among, softmax_of
 from wavo.backends.native.kernels.parts.records import CandidateList, Edges, Records, Table
 from wavo.backends.native.kernels.prepare import copy
 from wavo.backends.native.language.arrays import Floats, Words
@@ -144,7 +144,7 @@ class Sample(Kernel):
         if self.is_biased:
             edges.add_bias(state, fallback, logits, scores)
             best = highest_of(scores, self.tokens)
-        token = Variable(_first_token_with(best, scores, self.tokens))
+        token = Variable(first_with(best, scores, self.tokens))
         if self.is_sampled:
             with when((draws.get(row, "temperature") > 0) & softmax.is_finite):
                 token.set(draws.token(row, step, scores, self.tokens, best))
@@ -158,14 +158,6 @@ class Sample(Kernel):
             table.set(row, "state", next_state)
         table.advance(row)
         return is_among(token, self.end_tokens)
-
-
-def _first_token_with(score: Value, scores: Floats, tokens: int) -> Value:
-    first = Variable(constant(tokens - 1, Type("i32", target().lanes)))  # a valid id, even if NaN matches none
-    for at, count in strips(tokens):
-        ids = edge_padded(lane_numbers(count)) + (at.to("i32") if isinstance(at, Value) else at)
-        first.set(select(edge_padded(scores.vector(at, count)).equals(score), minimum(first, ids), first))
-    return -(-first).max().to("i64")  # the least lane
 
 
 @dataclass(frozen=True)

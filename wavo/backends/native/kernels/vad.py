@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from wavo.backends.native.kernels.parts.functions import exp, log, mean_and_variance, sigmoid, tanh
+from wavo.backends.native.kernels.parts.functions import exp, log, lstm_cell, mean_and_variance
 from wavo.backends.native.kernels.parts.records import Table
 from wavo.backends.native.kernels.parts.tiles import lines_to_rows, rows_to_lines
 from wavo.backends.native.language.arrays import Bytes, Floats, Words
@@ -143,10 +143,6 @@ class Lstm(Kernel):
                 row_bytes = 2 * size  # of the weight, which is F16
                 call(product, panels + column * row_bytes, before, 1, recurrent + column)
             for at in loop(0, size, target().lanes):
-                i, f, g, o = (  # the input, forget, cell and output gates
-                    source.vector(row * (4 * size) + gate * size + at) + recurrent.vector(gate * size + at)
-                    for gate in range(4)
-                )
-                cell = sigmoid(f) * before.vector(size + at) + sigmoid(i) * tanh(g)
-                state[size + at] = cell
-                state[at] = sigmoid(o) * tanh(cell)
+                places = [gate * size + at for gate in range(4)]
+                gates = [source.vector(row * (4 * size) + place) + recurrent.vector(place) for place in places]
+                state[at], state[size + at] = lstm_cell(gates, before.vector(size + at))

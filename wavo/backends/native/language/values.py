@@ -82,6 +82,9 @@ class Value:
     def __or__(self, other: Operand) -> Value:
         return _arithmetic("or", None, self, other)
 
+    def __xor__(self, other: Operand) -> Value:
+        return _arithmetic("xor", None, self, other)
+
     def __lshift__(self, other: Operand) -> Value:
         return _arithmetic("shl", None, self, other)
 

@@ -1,13 +1,14 @@
 """Chooses a tape's kernels and buffers. A quad is four values; a shard is the part of a matrix in one buffer."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from wavo.backends.webgpu.kernels import attention, tokens
-from wavo.backends.webgpu.kernels.chains import ROW_LANES, SUMMARY_TOKENS, Chains, experts, mix
-from wavo.backends.webgpu.kernels.launch import Alternatives, Launch, Resource, Stage
+from wavo.backends.webgpu.kernels.chains import ROW_LANES, SUMMARY_TOKENS, THREADS, Chains, experts, mix
+from wavo.backends.webgpu.kernels.launch import MEMORY_BOUND, Alternatives, Launch, Resource, Stage
 from wavo.backends.webgpu.weights import Shard, Vector
 from wavo.graph import ops
 from wavo.graph.fusion import count_uses
@@ -33,6 +34,10 @@ def _dispatches(op: ops.Op, chains: Chains) -> list[Alternatives]:
             return chains.dispatches(op)
         case ops.Embed():
             return [(tokens.embed(op, shard, chains),) for shard in chains.shards.split((op.weight,))]
+        case ops.Convolve():
+            return [(_convolve(op, chains),)]
+        case ops.InstanceNorm():
+            return [(_instance_norm(op, chains),)]
         case ops.GroupNorm():
             return [(launch,) for launch in _group_norm(op, chains)]
         case ops.DynamicRange():
@@ -53,6 +58,10 @@ def _dispatches(op: ops.Op, chains: Chains) -> list[Alternatives]:
             return [(tokens.candidates(op),)]
         case ops.BeamStep():
             return [(tokens.beam_step(op),)]
+        case ops.LstmStep():
+            return [(_lstm_step(op),)]
+        case ops.Transduce():
+            return [(tokens.transduce(op),)]
         case ops.Level() | ops.Spectrum() | ops.Lstm():
             raise TypeError(f"only the CPU has {ops.describe(op)}")
 
@@ -90,6 +99,46 @@ def _with_next_input(stages: list[Stage], outputs: Sequence[ops.Tensor], chains:
     (launch,) = last.dispatches[-1]
     looping = Stage([*last.ops, embed], [*last.dispatches[:-1], (tokens.then_embedding(launch, embed, shard, chains),)])
     return [replace(first, is_first_step_only=True), *stages[1:-1], looping]
+
+
+def _convolve(op: ops.Convolve, chains: Chains) -> Launch:
+    filters = op.filters
+    taps, band_taps, depth, _ = filters.kernel.shape
+    span = math.gcd(op.bands, 4)  # a thread's bands
+    constants = {
+        **dict(zip(("MIDDLE", "START", "END"), op.window_columns, strict=True)),
+        "THREADS": THREADS,
+        "TAPS": taps,
+        "BAND_TAPS": band_taps,
+        "BAND_STRIDE": filters.band_stride,
+        "IN_BANDS": op.in_bands,
+        "BANDS": op.bands,
+        "SPAN": span,
+        "INPUT": "f32" if filters.in_channels == 1 else "vec4f",
+        "IN_LOADS": -(-filters.in_channels // 4),
+        "MIXES_CHANNELS": depth > 1,
+        "QUADS": filters.channels // 4,
+        "FIRST_BIAS": filters.kernel.size // 4,
+        "ACTIVATION": filters.activation or "",
+    }
+    buffers: dict[str, Resource] = {"source": op.source, "out": op.out}
+    buffers["kernel_and_bias"] = chains.vectors.kernel_and_bias(filters)
+    groups = -(-op.out.width // (4 * span * THREADS))
+    work = 2.0 * MEMORY_BOUND * op.bands * filters.kernel.size
+    return Launch("convolve", constants, buffers, op.out.rows, groups=groups, work=work)
+
+
+def _lstm_step(op: ops.LstmStep) -> Launch:
+    quads = op.out.width // 4
+    buffers: dict[str, Resource] = {"source": op.source, "recurrent": op.recurrent, "cells": op.cells, "out": op.out}
+    constants = {"THREADS": THREADS, "QUADS": quads}
+    return Launch("lstm_step", constants, buffers, op.out.rows, groups=-(-quads // THREADS))
+
+
+def _instance_norm(op: ops.InstanceNorm, chains: Chains) -> Launch:
+    quads = op.source.width // 4
+    constants = {**chains.tuning.lane_sum(THREADS, lanes=THREADS), "QUADS": quads, "EPSILON": op.epsilon}
+    return Launch("instance_norm", constants, {"source": op.source, "out": op.out}, op.sequences, groups=quads)
 
 
 def _group_norm(op: ops.GroupNorm, chains: Chains) -> list[Launch]:

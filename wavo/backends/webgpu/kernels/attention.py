@@ -20,8 +20,14 @@ def attend(op: ops.Attend, tuning: Tuning) -> Launch:
     if op.sinks is not None:
         buffers = {**launch.buffers, "sinks": Vector(op.sinks)}
         launch = replace(launch, constants={**launch.constants, "SINKS": True}, buffers=buffers)
-    if op.out.rows.dense and op.heads.size <= _LARGEST_TILED_HEAD:
-        return _for_many_rows(launch, op.heads.size // 4, tuning)
+    quads = op.heads.size // 4
+    if op.relative:  # `attention_tile` lacks it, so where no block fits, rows go one by one
+        launch = _with_relative(launch, op.relative)
+        if queries := _block_queries(quads, tuning):
+            return _in_blocks(launch, quads, queries)
+    elif op.out.rows.dense and op.heads.size <= _LARGEST_TILED_HEAD:
+        queries = _block_queries(quads, tuning)
+        return _in_blocks(launch, quads, queries) if queries > 1 else _in_tiles(launch, quads)
     constants = {**launch.constants, "THREADS": tuning.attention_threads, "LOADS": _VALUE_LOADS}
     if op.out.rows.beams and op.heads.cross and op.sinks is None and op.heads.size <= _LARGEST_SHARED_HEAD:
         key_work = launch.key_work * MEMORY_BOUND / 2  # a rough discount, as four rows share each read of a key
@@ -35,14 +41,29 @@ def attend(op: ops.Attend, tuning: Tuning) -> Launch:
     )
 
 
-def _for_many_rows(launch: Launch, quads: int, tuning: Tuning) -> Launch:
-    """Returns the launch for dense rows. A thread has as many of the tuning's queries as workgroup memory allows."""
+def _with_relative(launch: Launch, relative: ops.RelativePositions) -> Launch:
+    return replace(
+        launch,
+        constants={**launch.constants, "RELATIVE": True, "REACH": relative.reach},
+        buffers={**launch.buffers, "embeddings": relative.embeddings, "position_bias": Vector(relative.bias)},
+        key_work=2 * launch.key_work,  # one more product, whose operand no other row shares
+    )
+
+
+def _block_queries(quads: int, tuning: Tuning) -> int:
+    """As many of the tuning's queries for each thread as workgroup memory allows, which may be none."""
     queries = tuning.thread_queries  # `attention_block` has 16 × queries rows, and 8 threads share each
-    while queries > 1 and _block_bytes(16 * queries, quads) > tuning.workgroup_bytes:
+    while queries and _block_bytes(16 * queries, quads) > tuning.workgroup_bytes:
         queries //= 2
-    if queries > 1:
-        constants = {**launch.constants, "QUERIES": queries, "SUM_QUADS": -(-quads // 8)}
-        return replace(launch, kernel="attention_block", constants=constants, group_rows=16 * queries)
+    return queries
+
+
+def _in_blocks(launch: Launch, quads: int, queries: int) -> Launch:
+    constants = {**launch.constants, "QUERIES": queries, "SUM_QUADS": -(-quads // 8)}
+    return replace(launch, kernel="attention_block", constants=constants, group_rows=16 * queries)
+
+
+def _in_tiles(launch: Launch, quads: int) -> Launch:
     shares = {"QUERY_QUADS": -(-quads // 2), "SUM_QUADS": -(-quads // 4)}  # a thread's part of the query and the sum
     return replace(launch, constants={**launch.constants, **shares}, group_rows=32)  # `attention_tile` takes 32 rows
 

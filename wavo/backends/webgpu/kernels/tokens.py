@@ -49,7 +49,20 @@ def beam_step(op: ops.BeamStep) -> Launch:
     return Launch("beam_step", constants, buffers | {"lineage": op.lineage, "out": op.out}, op.out.rows)
 
 
-def _ranking(kernel: str, op: ops.Sample | ops.Candidates, is_edited: bool) -> Launch:
+def transduce(op: ops.Transduce) -> Launch:
+    launch = _ranking("transduce", op, is_edited=op.edges is not None)
+    constants = {
+        **launch.constants,
+        "DURATIONS": op.durations.width,
+        "MAX_SYMBOLS": op.max_symbols,
+        "MAX_STEPS": ops.MAX_STEPS,
+        "NOT_SAMPLED": float(ops.NOT_SAMPLED),
+        "ADVANCED": True,  # it writes the row table
+    }
+    return replace(launch, constants=constants, buffers={**launch.buffers, "durations": op.durations})
+
+
+def _ranking(kernel: str, op: ops.Sample | ops.Candidates | ops.Transduce, is_edited: bool) -> Launch:
     """Returns a launch that uses `shaders/parts/ranking.wgsl`. If `is_edited`, it works on a copy of the logits."""
     constants: Constants = {
         "TOKENS": op.source.width,

@@ -8,6 +8,7 @@ import numpy as np
 from wavo.audio.samples import SAMPLE_RATE
 from wavo.engine.request import Decoded, RequestState
 from wavo.engine.runners.autoregressive.slots import Sequence, last_rows, token_rows
+from wavo.engine.runners.overlapped import Run
 from wavo.graph.backend import Pending
 from wavo.graph.ops import NOT_FINITE
 from wavo.graph.rows import spans, table
@@ -17,7 +18,6 @@ from wavo.nn.decoder import DecoderState
 from wavo.nn.sampler import Sampled
 
 Batch = dict[RequestState, Sequence]
-Run = Pending[list[RequestState]]  # gives the requests whose logits were not finite
 
 
 def prefill(decoder: DecoderState, batch: Batch) -> Run:

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wavo.engine.request import Decoded, Request, RequestState
-from wavo.engine.runners.autoregressive.runs import Batch, Run
+from wavo.engine.runners.autoregressive.runs import Batch
 from wavo.engine.runners.autoregressive.slots import Sequence
+from wavo.engine.runners.overlapped import Run
 from wavo.graph import search
 from wavo.graph.rows import joined, table
 from wavo.nn.decoder import DecoderState

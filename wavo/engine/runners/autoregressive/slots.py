@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wavo.engine.request import Decoded, Request, RequestState
+from wavo.engine.runners.encoding import AudioSequence, first_gap, shared_length
 from wavo.graph.ops import MAX_STEPS
 from wavo.graph.rows import Table, table
-from wavo.graph.weights import Floats
 from wavo.nn.decoder import DecoderState
 
 _TOKENS_AHEAD = 256  # slots taken at a time for tokens to come
@@ -21,18 +21,13 @@ _SINK_TOKENS = 16  # a full context keeps its first tokens, since attention lean
 
 
 @dataclass(eq=False)
-class Sequence:
+class Sequence(AudioSequence):
     """A running request's place in the caches, and how far it has come."""
 
     slots: range  # in the token caches
-    audio_slots: range = range(0)  # in the audio caches
-    encoder_slots: range = range(0)  # in an incremental encoder's caches
-    frames: int = 0  # how many of the audio slots it sees
     tokens: list[int] = field(default_factory=list)  # the tokens in the context, the prompt's included
     cached: int = 0  # how many of them have their keys and values
-    encoded: Floats | None = None  # the samples that the audio slots stand for
     beam_steps: list[NDArray[np.void]] = field(default_factory=list)  # each run's BEAM records, as [beams, steps]
-    decoded: Decoded | None = None  # once its tokens are chosen; their frames may be still to come
     step_slots: list[int] = field(default_factory=list)  # for alignment: the slot of each step that led to `decoded`
 
     @property
@@ -73,13 +68,6 @@ def last_rows(sequences: Iterable[Sequence]) -> Table:
     return token_rows((sequence, len(sequence.tokens) - 1, sequence.tokens[-1:]) for sequence in sequences)
 
 
-def shared_length(first: list[int] | Floats, second: list[int] | Floats) -> int:
-    """The length of the common prefix, for which what is cached for one also holds for the other."""
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(np.not_equal(first[:length], second[:length]))
-    return int(differences[0]) if len(differences) else length
-
-
 class SlotPools:
     """Gives each sequence its ranges of the caches. A slot is free unless a running or a kept sequence has it."""
 
@@ -98,10 +86,10 @@ class SlotPools:
             limit = min(int(_BACKLOGS_SHARE * limit), self._decoder.backend.budget.batch_frames)
         # Slots that are kept for owners push the gap further out, but are not to count against the limit.
         limit += sum(len(sequence.audio_slots) for sequence in self._kept.values())
-        return _first_gap((sequence.audio_slots for sequence in self._sequences()), frames).stop <= limit
+        return first_gap((sequence.audio_slots for sequence in self._sequences()), frames).stop <= limit
 
     def has_token_room(self, count: int) -> bool:
-        return _first_gap((sequence.slots for sequence in self._sequences()), count).stop <= self._most_slots
+        return first_gap((sequence.slots for sequence in self._sequences()), count).stop <= self._most_slots
 
     def open(self, state: RequestState, frames: int) -> None:
         """Gives the request a sequence: its owner's last, if there is one. After a fault it may have tokens already."""
@@ -155,16 +143,16 @@ class SlotPools:
         others = self._sequences(but=sequence)
         count = max(sequence.frames, growing_to)
         sequence.encoded = None
-        sequence.audio_slots = _first_gap((other.audio_slots for other in others), count)
+        sequence.audio_slots = first_gap((other.audio_slots for other in others), count)
         if growing_to:  # a stream's audio, whose incremental encoder has caches of its own
-            sequence.encoder_slots = _first_gap((other.encoder_slots for other in others), count)
+            sequence.encoder_slots = first_gap((other.encoder_slots for other in others), count)
         self._decoder.reserve(frames=sequence.audio_slots.stop, most=self._most_slots)
 
     def _take_token_slots(self, sequence: Sequence, count: int) -> None:
         before = sequence.slots
         cached = sequence.cached
         sequence.cached = 0  # so that nothing counts as cached if the move fails
-        sequence.slots = _first_gap((other.slots for other in self._sequences(but=sequence)), count)
+        sequence.slots = first_gap((other.slots for other in self._sequences(but=sequence)), count)
         self._decoder.reserve(tokens=sequence.slots.stop, most=self._most_slots)
         if cached and sequence.slots.start != before.start:
             self._decoder.move(before[:cached], sequence.slots[:cached])
@@ -180,15 +168,6 @@ class SlotPools:
         if moved and not self._decoder.decoder.positions:  # only RoPE can shift keys; learned positions need a prefill
             self._decoder.move(moved, sequence.slots[sinks : sinks + len(moved)], shift=-dropped)
             sequence.cached += len(moved)
-
-
-def _first_gap(taken: Iterable[range], count: int) -> range:  # the first `count` free slots in a row
-    start = 0
-    for slots in sorted(filter(None, taken), key=lambda slots: slots.start):
-        if slots.start - start >= count:
-            break
-        start = slots.stop
-    return range(start, start + count)
 
 
 def slots_for_search(request: Request) -> int:

@@ -12,8 +12,10 @@ from wavo.graph.weights import TensorType
 
 GROUP = 32  # values that are multiplied between two applications of a scale
 I16_SPAN = GROUP // 2  # values that share a scale in I16
-# wavo's own type, to which some float weights are rounded. A block is two spans: each a float scale, then 16-bit codes.
+# wavo's own types, to which some float32 and float16 weights are rounded. A block of I16 is two spans: each a float
+# scale, then 16-bit codes.
 I16 = TensorType("I16", -1, GROUP, 2 * (4 + 2 * I16_SPAN))  # the fields: name, GGML's id, a block's values, its bytes
+I12 = TensorType("I12", -2, GROUP, 4 + GROUP * 12 // 8)
 
 
 @dataclass(frozen=True)

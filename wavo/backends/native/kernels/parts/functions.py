@@ -74,6 +74,13 @@ def tanh(x: Value) -> Value:
     return select(abs(x) < 0.2, near_zero, 1 - _over_one_plus_exp(constant(2.0), 2 * x))
 
 
+def lstm_cell(gates: Sequence[Value], cell: Value) -> tuple[Value, Value]:
+    """The next hidden state and cell, from the input, forget, cell and output gates."""
+    i, f, g, o = gates
+    cell = sigmoid(f) * cell + sigmoid(i) * tanh(g)
+    return sigmoid(o) * tanh(cell), cell
+
+
 def capped(x: Value, cap: float) -> Value:
     """The soft cap, cap × tanh(x / cap). A cap of 0 leaves x as it is."""
     return tanh(x * (1 / cap)) * cap if cap else x
@@ -99,12 +106,14 @@ def _over_one_plus_exp(numerator: Value, x: Value) -> Value:
 
 FUNCTIONS: dict[Function, Callable[[Value], Value]] = {
     "tanh": tanh,
+    "sigmoid": sigmoid,
     "asinh": asinh,
     "gelu": lambda x: _gelu(x, _EXACT_GELU),
     "gelu_tanh": lambda x: _gelu(x, _TANH_GELU),
     "gelu_sigmoid": lambda x: _over_one_plus_exp(x, -1.702 * x),  # GELU's usual approximation, x sigmoid(1.702 x)
     "silu": lambda x: _over_one_plus_exp(x, -x),
     "relu": lambda x: maximum(x, 0),
+    "half": lambda x: x * 0.5,
     "square": lambda x: x * x,
     "log10": lambda x: log(maximum(x, LEAST_POWER)) * math.log10(math.e),
 }

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from wavo.backends.native.kernels.parts.functions import exp, log
+from wavo.backends.native.kernels.parts.functions import exp, lane_numbers, log
 from wavo.backends.native.language.arrays import Floats
 from wavo.backends.native.language.control import strips, when
-from wavo.backends.native.language.values import Type, Value, Variable, constant, maximum, zeros
+from wavo.backends.native.language.values import Type, Value, Variable, constant, maximum, minimum, select, zeros
 from wavo.backends.native.language.writer import target
 
 _NEGLIGIBLE = 25.0  # logits this far below the highest may be skipped: a million of them would add about 1e-5
@@ -38,6 +38,15 @@ def highest_of(scores: Floats, count: int) -> Value:
     for at, lanes in strips(count):
         highest.set(maximum(highest, edge_padded(scores.vector(at, lanes))))
     return highest.max()
+
+
+def first_with(score: Value, scores: Floats, count: int) -> Value:
+    """The first index that has this score."""
+    first = Variable(constant(count - 1, Type("i32", target().lanes)))  # a valid index, even if NaN matches none
+    for at, lanes in strips(count):
+        indices = edge_padded(lane_numbers(lanes)) + (at.to("i32") if isinstance(at, Value) else at)
+        first.set(select(edge_padded(scores.vector(at, lanes)).equals(score), minimum(first, indices), first))
+    return -(-first).max().to("i64")  # the least lane
 
 
 def edge_padded(x: Value) -> Value:

@@ -1,4 +1,4 @@
-"""Decodes weights in GGML's tensor types, and in wavo's own I16. Each value is scale × code - minimum.
+"""Decodes weights in GGML's tensor types, and in wavo's own I16 and I12. Each value is scale × code - minimum.
 
 A block is a type's unit of storage. It has one group of 32 values, or eight in a K-quant. Each function decodes group
 number `group` of its block, as one or two `Span`s. Offsets are in bytes, and follow the type's struct in GGML.
@@ -44,6 +44,13 @@ def i16(block: Block, group: Value) -> list[Span]:  # not GGML's: convolutions' 
         return Span([lambda at: block.unit(start + 4 + 2 * at, "i32")], I16_SPAN, block.unit(start, "float"))
 
     return [span(0), span(I16.block_bytes // 2)]
+
+
+def i12(block: Block, group: Value) -> list[Span]:  # a float scale, the codes' high bytes, then low nibbles as in Q4_0
+    def code(half: int, at: Value) -> Value:
+        return (block.bytes(4 + 16 * half + at, signed=True) << 4) | ((block.bytes(36 + at) >> (4 * half)) & 15)
+
+    return [Span(_halves(code), 16, (block.integer(0, 2) | (block.integer(2, 2) << 16)).bits_as("float"))]
 
 
 def q4_0(block: Block, group: Value) -> list[Span]:
@@ -131,6 +138,6 @@ def _k_factors(block: Block, group: Value) -> tuple[Value, Value]:
 
 DECODERS = {
     decoder.__name__.upper(): decoder
-    for decoder in (f32, f16, bf16, i16, q8_0, q4_0, q4_1, q5_0, q5_1, q4_k, q5_k, q6_k, mxfp4)
+    for decoder in (f32, f16, bf16, i16, i12, q8_0, q4_0, q4_1, q5_0, q5_1, q4_k, q5_k, q6_k, mxfp4)
 }
 WITH_MINIMUM = ("Q4_1", "Q5_1", "Q4_K", "Q5_K")  # the types whose spans have a minimum

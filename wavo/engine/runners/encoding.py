@@ -1,22 +1,49 @@
-"""Runs the encoder into the sequences' audio slots: at once, or in parts between which live work can come."""
+"""Runs an encoder into the sequences' audio slots: at once, or in parts between which live work can come."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from wavo.engine.request import Request, RequestState
-from wavo.engine.runners.autoregressive.slots import Sequence, shared_length
+from wavo.engine.request import Decoded, Request, RequestState
 from wavo.graph.backend import Backend, Program
 from wavo.graph.ops import Tensor, gather
 from wavo.graph.rows import Rows, Table, table
 from wavo.graph.weights import Floats
-from wavo.nn.decoder import DecoderState
 from wavo.nn.encoder import Encoder, EncoderTape
+
+
+@dataclass(eq=False, kw_only=True)
+class AudioSequence:
+    """What any runner keeps of a running request: where its encoded audio lies, if it has any, and its answer."""
+
+    audio_slots: range = range(0)  # in the audio caches
+    encoder_slots: range = range(0)  # in an incremental encoder's caches
+    frames: int = 0  # how many of the audio slots it sees
+    encoded: Floats | None = None  # the samples that the audio slots stand for
+    decoded: Decoded | None = None  # once its tokens are chosen; their frames may be still to come
+
+
+def first_gap(taken: Iterable[range], count: int) -> range:
+    """The first `count` free slots in a row."""
+    start = 0
+    for slots in sorted(filter(None, taken), key=lambda slots: slots.start):
+        if slots.start - start >= count:
+            break
+        start = slots.stop
+    return range(start, start + count)
+
+
+def shared_length(first: list[int] | Floats, second: list[int] | Floats) -> int:
+    """The length of the common prefix, for which what is cached for one also holds for the other."""
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(np.not_equal(first[:length], second[:length]))
+    return int(differences[0]) if len(differences) else length
 
 
 class _Parts(NamedTuple):
@@ -31,21 +58,23 @@ class _Parts(NamedTuple):
 class EncoderState:
     """An encoder's programs on a back end."""
 
-    def __init__(self, encoder: Encoder, decoder: DecoderState) -> None:
-        self._encoder = encoder
-        self._decoder = decoder
+    def __init__(self, encoder: Encoder, backend: Backend, store_audio: Callable[[Tensor], None]) -> None:
+        """`store_audio` records the ops that put encoded frames in the audio caches."""
+        self.encoder = encoder
+        self._backend = backend
+        self._store_audio = store_audio
         self._at_once = self._compile(*self._record(incremental=False), boundaries=[])
 
-    def begin(self, batch: Mapping[RequestState, Sequence], in_parts: bool) -> Encoding:
+    def begin(self, batch: Mapping[RequestState, AudioSequence], in_parts: bool) -> Encoding:
         """Starts to encode a batch. A sequence that uses the incremental encoder must be alone in its batch."""
         if next(iter(batch.values())).encoder_slots:
-            return Encoding(self._incremental, self._decoder.backend, batch)
-        return Encoding(self._in_parts if in_parts else self._at_once, self._decoder.backend, batch)
+            return Encoding(self._incremental, batch)
+        return Encoding(self._in_parts if in_parts else self._at_once, batch)
 
     @cached_property
     def _in_parts(self) -> _Parts:
         tape = self._at_once.tape
-        layers = self._decoder.backend.budget.encoder_layers  # in each part
+        layers = self._backend.budget.encoder_layers  # in each part
         boundaries = tape.splits[layers - 1 :: layers]
         return self._compile(tape, self._at_once.placed, boundaries) if boundaries else self._at_once
 
@@ -54,9 +83,9 @@ class EncoderState:
         return self._compile(*self._record(incremental=True), boundaries=[])
 
     def _record(self, incremental: bool) -> tuple[EncoderTape, Rows]:
-        tape = self._encoder.record(incremental)
+        tape = self.encoder.record(self._backend, incremental)
         placed = Rows(dense=tape.output.rows.dense)
-        self._decoder.store_audio(gather(tape.output, taps=1, rows=placed, tape=tape.output.tape))
+        self._store_audio(gather(tape.output, taps=1, rows=placed, tape=tape.output.tape))
         return tape, placed
 
     def _compile(self, tape: EncoderTape, placed: Rows, boundaries: list[Tensor]) -> _Parts:
@@ -64,7 +93,7 @@ class EncoderState:
         outputs = [op.out for op in ops]
         edges = [0, *(outputs.index(tensor) + 1 for tensor in boundaries), len(ops)]
         programs = [
-            self._decoder.backend.compile(ops[first:stop], outputs=boundaries[index : index + 1])
+            self._backend.compile(ops[first:stop], outputs=boundaries[index : index + 1])
             for index, (first, stop) in enumerate(itertools.pairwise(edges))
         ]
         return _Parts(tape, placed, boundaries, programs)
@@ -73,7 +102,7 @@ class EncoderState:
 class Encoding:
     """Some requests' audio on its way through the encoder."""
 
-    def __init__(self, parts: _Parts, backend: Backend, batch: Mapping[RequestState, Sequence]) -> None:
+    def __init__(self, parts: _Parts, batch: Mapping[RequestState, AudioSequence]) -> None:
         self.batch = batch
         self._parts = parts
         self._parts_done = 0
@@ -81,7 +110,7 @@ class Encoding:
         sequence = next(iter(batch.values()))  # one that builds on earlier samples is alone in its batch
         unchanged = 0 if sequence.encoded is None else shared_length(sequence.encoded, chunks[0])
         sequence.encoded = None  # a run that fails leaves nothing to build on
-        self._tables, self._inputs = parts.tape.feed(backend, chunks, unchanged, sequence.encoder_slots.start)
+        self._tables, self._inputs = parts.tape.feed(chunks, unchanged, sequence.encoder_slots.start)
 
     @property
     def is_done(self) -> bool:
