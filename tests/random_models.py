@@ -112,10 +112,18 @@ def parakeet():
     for layer in model.encoder.layers:
         layer.conv.norm.running_mean.normal_(0, 0.3, generator=generator)
         layer.conv.norm.running_var.uniform_(0.5, 2, generator=generator)
-    # Left alone, the predictor would hardly count, and no step would be a blank.
+    # Left alone, every step would choose alike. Let the frame and the last tokens sway it, and some steps be blanks.
     model.decoder.embedding.weight.data *= 20
     model.decoder.decoder_projector.weight.data *= 6
-    model.joint.head.bias.data[320] += 2.5
+    with torch.no_grad():
+        features = torch.randn(1, 100, 1, generator=generator).repeat_interleave(8, 1).expand(-1, -1, 128)
+        frames = model.encoder_projector(model.encoder(features).last_hidden_state[0])
+        model.encoder_projector.bias -= frames.mean(0)
+        for parameter in model.encoder_projector.parameters():
+            parameter /= frames.std(0).mean()
+        model.joint.head.weight -= model.joint.head.weight.mean(dim=1, keepdim=True)
+        model.joint.head.weight[321:] *= 0.5
+        model.joint.head.bias[320:] += torch.tensor([4.0, 0.8, 0.7, 0.0, 0.3, -0.5])  # the blank, and each duration
     model.generation_config.decoder_start_token_id = 320
     model.generation_config.suppress_tokens = list(range(321, 326))  # the durations
     return model

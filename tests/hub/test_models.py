@@ -82,7 +82,7 @@ def test_vectors_and_kernels_may_have_any_type(tiny_path):
 @pytest.mark.parametrize(
     ("metadata", "cause"),
     [
-        ({"general.architecture": "parakeet"}, "architecture 'parakeet' is not supported"),
+        ({"general.architecture": "canary"}, "architecture 'canary' is not supported"),
         ({"stt.frontend.type": "mel"}, "frontend.type is 'mel'"),
         ({"stt.frontend.sample_rate": 8000}, "sample_rate is 8000"),
         ({"stt.moonshine.encoder.activation": "relu"}, "activation is 'relu'"),

@@ -74,11 +74,13 @@ def test_features_and_encoder_equal_transformers(oracle, random_path, backend, s
 @pytest.mark.parametrize("device", ["cpu", "gpu", "numpy"])
 def test_a_batchs_tokens_and_frames_equal_transformers(oracle, random_path, speech, gpu, device):
     backend = {"cpu": open_cpu, "gpu": lambda: gpu, "numpy": ReferenceBackend}[device]()
-    clips = [speech[:70_000], speech[30_000:31_500], speech[50_000:99_999]]  # the CPU's strips end within two
+    # The CPU's strips end within two of these. None has ten tokens at a frame, after which transformers never moves on.
+    clips = [speech[50_000:99_999], speech[30_000:31_500], speech[40_000:110_000]]
     blanks = 0
     for clip, ours in zip(clips, decoded(random_path, backend, clips), strict=True):
         features = features_of(clip)
-        theirs = oracle.generate(input_features=features, attention_mask=torch.ones(features.shape[:2], dtype=bool))
+        mask = torch.ones(features.shape[:2], dtype=bool)
+        theirs = oracle.generate(input_features=features, attention_mask=mask, max_new_tokens=500)
         tokens, durations = theirs.sequences[0, 1:].numpy(), theirs.durations[0, 1:].numpy()
         frames = np.cumsum(durations) - durations
         assert ours.tokens.tolist() == tokens[tokens != BLANK].tolist()

@@ -158,8 +158,9 @@ def transducer(case: Case, count: int, size: int, tokens: int, is_biased: bool) 
     """Adds steps of a small transducer, whose choices depend on its frame, its last token and its LSTM's state."""
     case.steps = 4
     sequences = made_up.transducer_rows(count)
+    sequences["position"] = 0  # the LSTM's caches hold nothing yet
     sequences["source_end"] += 2 * case.steps  # no row ends early, since a back end may then leave out all rows' steps
-    frame_count = sequences["source_end"].max()
+    frame_count = int(sequences["source_end"].max())
     frames = case.cache(size, frame_count)
     recurrent, cells = case.cache(4 * size, 2 * count), case.cache(size, 2 * count)
     ops.Store(frames)(case.input(case.rows(packed([frame_count]), dense=True), size))
@@ -372,17 +373,17 @@ def function_checks() -> Iterator[Check]:
 
 
 def gpu_checks(thorough: bool) -> Iterator[Check]:
-    """Yields a GPU's checks. The quick ones reach the usual kernels; the thorough ones all, in every tensor type."""
+    """Yields a GPU's checks. The quick ones reach every kernel; the thorough ones every tensor type and function."""
     for kind in TENSOR_TYPES if thorough else (Q8_0,):
         yield from type_checks(kind)
         yield f"matvec {kind.name}", gated, (kind, 5, 512, 18, False)
     yield "matvec F16, one row", linear, (F16, 1, 288, 35, False)
     yield from shared_checks()
+    yield from conformer_checks()
     yield "attention of beams", attention, (ops.Heads(2, 2, 36, 1 / 6, cross=True), [4, 2, 5], False, False, True)
     yield from function_checks() if thorough else [("tanh", activation, ("tanh",))]
     if thorough:
         yield from _sampling_checks()
-        yield from conformer_checks()
     else:  # the thorough checks have covered experts already, in `type_checks(MXFP4)`
         yield "experts", experts, (Q8_0, 2, 32, 3, 2)
 

@@ -526,7 +526,7 @@ class LstmStep(_Op):
 
     @property
     def reads(self) -> Operands:
-        return [self.source, self.recurrent, self.cells]
+        return [self.source, self.recurrent]
 
     @property
     def writes(self) -> Operands:

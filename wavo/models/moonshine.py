@@ -33,6 +33,7 @@ def load(file: ModelFile) -> SpeechModel:
 
 class MoonshineEncoder:
     frame_samples = math.prod(_STRIDES)
+    frame_cost = 1
     max_samples = _MAX_SECONDS * SAMPLE_RATE
     is_incremental = False
 

@@ -31,6 +31,7 @@ def load(file: ModelFile) -> SpeechModel:
 
 class Encoder:
     frame_samples = _FRAME
+    frame_cost = 1
     is_incremental = True
 
     def __init__(self, file: ModelFile, decoder_width: int, positions: int) -> None:

@@ -112,6 +112,7 @@ class ConformerBlock:
 
 class FastConformer:
     frame_samples = 2**_HALVINGS * mel.HOP
+    frame_cost = 2  # a frame is much longer and wider than those of other models
     max_samples = _MAX_FRAMES * frame_samples
     is_incremental = False
 

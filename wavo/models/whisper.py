@@ -57,6 +57,7 @@ def load(file: ModelFile) -> SpeechModel:
 
 class WhisperEncoder:
     frame_samples = _STRIDE * mel.HOP
+    frame_cost = 1
     is_incremental = False
 
     def __init__(self, file: ModelFile) -> None:

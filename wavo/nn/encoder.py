@@ -26,6 +26,7 @@ class EncoderTape(Protocol):
 
 class Encoder(Protocol):
     frame_samples: int  # samples for each output frame
+    frame_cost: int  # as how many each of those counts in a back end's budget
     max_samples: int  # in one chunk
     is_incremental: bool  # whether it can encode a growing chunk without computing its earlier frames again
 

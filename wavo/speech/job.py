@@ -167,7 +167,7 @@ class Job:
         return (
             max(len(self._pending), len(self._recordings)) < _BATCHES_PENDING * MAX_SEQUENCES
             and sum(self._pending.values()) < _BATCHES_PENDING * budget.batch_frames
-            and self._backlog() < RUNS_AHEAD * budget.encoder_frames
+            and self._backlog() < RUNS_AHEAD * self._recognizer.run_frames
         )
 
     def _backlog(self) -> int:

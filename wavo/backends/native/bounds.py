@@ -72,7 +72,9 @@ def check_shapes(op: ops.Op) -> None:
             size = op.out.width
             _require(op.source.rows is op.out.rows and op.source.width == 4 * size, "an LSTM's gates")
             _require((op.recurrent.width, op.cells.width) == (4 * size, size), "an LSTM's state")
-            _require(not any(cache.head_size or cache.is_compact for cache in ops.caches(op.reads)), "an LSTM's state")
+            _require(
+                not any(cache.head_size or cache.is_compact for cache in (op.recurrent, op.cells)), "an LSTM's state"
+            )
         case ops.Transduce():
             _require(op.source.rows is op.durations.rows is op.out.rows, "a transducer's rows")
             _require(op.blank > 0 and op.durations.width > 0, "a transducer's logits")

@@ -50,7 +50,7 @@ class Rehearsal:
                 self.slots[op.relative.embeddings] = in_whole_blocks(op.relative.slots)
             if isinstance(op, ops.LstmStep | ops.Transduce):
                 self.tables[op.out.rows] = made_up.transducer_rows(count)
-                self.slots |= dict.fromkeys(ops.caches(op.reads), in_whole_blocks(max(2 * count, count + frames)))
+                self.slots |= dict.fromkeys(ops.caches(op.reads + op.writes), in_whole_blocks(2 * count + frames))
             if isinstance(op, ops.SequenceOp):
                 # Only Warp reads `audio_end`. Its source has a column for each frame, which limits their number.
                 self.tables[op.sequences] = spans(lengths, audio_end=min(frames, op.source.width))

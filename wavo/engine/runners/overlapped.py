@@ -40,7 +40,7 @@ class OverlappedRunner(ABC, Generic[S]):
     @property
     def _encoder_frames(self) -> int:
         """The frames in one run of the encoder."""
-        return self._backend.budget.encoder_frames
+        return self._backend.budget.encoder_frames // (self._encoder.encoder.frame_cost if self._encoder else 1)
 
     @abstractmethod
     def _has_slots(self, state: RequestState, peers: list[RequestState]) -> bool:

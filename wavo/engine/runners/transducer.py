@@ -18,7 +18,6 @@ from wavo.nn.encoder import Encoder
 from wavo.nn.sampler import Edges, LogitBias, SamplingParams
 from wavo.nn.transducer import Transducer, TransducerState
 
-_FRAME_COST = 2  # a conformer's frame counts as this many in a back end's budget, since it is so much wider
 _RUNS_IN_HAND = 3  # encoder runs' worth of a long job that is decoded together; more would only delay its text
 
 
@@ -79,10 +78,6 @@ class TransducerRunner(OverlappedRunner[_Sequence]):
         self._decoder = TransducerState(transducer, backend)
         self._kept: weakref.WeakKeyDictionary[object, _Sequence] = weakref.WeakKeyDictionary()  # by owner
         super().__init__(backend, streams, EncoderState(encoder, backend, self._decoder.store_audio), running={})
-
-    @property
-    def _encoder_frames(self) -> int:
-        return super()._encoder_frames // _FRAME_COST
 
     def _has_slots(self, state: RequestState, peers: list[RequestState]) -> bool:
         frames = self._frames(state) + sum(self.running[peer].frames for peer in peers)

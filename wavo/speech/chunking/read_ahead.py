@@ -160,7 +160,7 @@ class ReadAhead:
         # An open file is an Iterator too. Any other, such as a generator of blocks, is the caller's own code.
         if isinstance(audio, Iterator) and not chunk_reader.recording.is_file:
             return Reading(chunk_reader, chunk_reader.cuts(), may_overlap=False)  # so it stays on the caller's thread
-        run_samples = self._recognizer.scheduler.budget.encoder_frames * model.encoder.frame_samples
+        run_samples = self._recognizer.run_frames * model.encoder.frame_samples
         ahead = math.ceil(RUNS_AHEAD * run_samples / (model.longest_chunk * SAMPLE_RATE)) + 1  # chunks; 1 is in use
         # An open file or a pipe may be listed twice, so it is read to its end before the next recording is opened.
         is_pipe = isinstance(audio, str | os.PathLike) and not os.path.isfile(audio)  # noqa: PTH113

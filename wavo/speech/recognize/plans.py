@@ -92,6 +92,8 @@ def _retry_if_failed(recognizer: Recognizer, attempt: Attempt, first: Hypothesis
 
 def _without_fillers(hypothesis: Hypothesis) -> Hypothesis:
     """Drops each lone word, such as Parakeet's "Yeah.", where the VAD finds no voice. Only its times are so exact."""
+    if hypothesis.chunk.is_cropped_word:  # the VAD may notice it only when it is over
+        return hypothesis
     kept = [words for words in sentences(hypothesis.words) if words[1:] or words[0].no_speech_probability < _NO_VOICE]
     return hypothesis.with_words([word for words in kept for word in words])
 

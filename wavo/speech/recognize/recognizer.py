@@ -78,6 +78,11 @@ class Recognizer:
         longest = self.model.longest_chunk + _OVERRUN_SECONDS
         return encoder.frames(int(longest * SAMPLE_RATE)) if self.is_live and encoder.is_incremental else 0
 
+    @property
+    def run_frames(self) -> int:
+        """The frames in one run of the encoder."""
+        return self.scheduler.budget.encoder_frames // self.model.encoder.frame_cost
+
     def terms(self, spoken: str) -> KeyTerms | None:  # the key terms, as spelt in the text of this spoken language
         return self.key_terms(marks_words(self.decoding.written(spoken)))
 
