@@ -104,9 +104,7 @@ class _StandIn:
 
 
 def _drive(folder: Path) -> None:
-    outputs = Outputs(
-        folder=folder / "out", skips_existing=False, overwrite=False, style=Style(keeps_words=False, layout={})
-    )
+    outputs = Outputs(folder=folder / "out", skips_existing=False, overwrite=False, style=Style())
     stand_in: Any = _StandIn
     with cluster.connected(cluster.LOCAL, "cpu", model_bytes=0):
         began, processor = time.perf_counter(), time.process_time()

@@ -97,7 +97,7 @@ def _time(folder: Path, model: Path, answers: Answers, run: _Run) -> float:
         folder=folder / "out" / run.subfolder,
         skips_existing=False,
         overwrite=True,
-        style=Style(keeps_words=False, layout={}),
+        style=Style(),
     )
     allotments = [Allotment("cpu", len(run.cores) // run.workers)] * run.workers
     began = time.perf_counter()

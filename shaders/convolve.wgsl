@@ -28,11 +28,13 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 #for b in SPAN
     var sum$b = kernel_and_bias[FIRST_BIAS + quad];
 #endfor
-    let top = table.rows[row].$MIDDLE - i32(TAPS / 2u);
-    let stop = min(top + i32(TAPS), table.rows[row].$END);
-    for (var in_row = max(top, table.rows[row].$START); in_row < stop; in_row++) {
+    for (var time_tap = 0u; time_tap < TAPS; time_tap++) {
+        let in_row = table.rows[row].$MIDDLE + (i32(time_tap) - i32(TAPS / 2u)) * i32(DILATION);
+        if in_row < table.rows[row].$START || in_row >= table.rows[row].$END {
+            continue;
+        }
         for (var band_tap = 0u; band_tap < BAND_TAPS; band_tap++) {
-            let tap = u32(in_row - top) * BAND_TAPS + band_tap;
+            let tap = time_tap * BAND_TAPS + band_tap;
 #for b in SPAN
             let band$b = i32((first_band + ${b}u) * BAND_STRIDE + band_tap) - i32(BAND_TAPS / 2u);
 #endfor

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import snapshots
+from transcripts import said, transcript_of
 
 from benchmarks import random_gpt_oss
-from wavo import LanguageModel, ModelError
+from wavo import OUTPUT_FORMATS, LanguageModel, ModelError, format_transcript, read_transcript, write_transcript
 from wavo.audio import wav
 from wavo.audio.wav import Pipe
 from wavo.formats import llama2c
@@ -46,6 +47,14 @@ EXPORT_CONFIG |= {
 BETWEEN_GRAPHS = b"<decoder>"
 BETWEEN_FILES = b"<file>"
 SNAPSHOT = snapshots.small()
+
+
+def transcript_file(data):
+    """Whatever is read must also be written."""
+    with warnings.catch_warnings(action="ignore"):
+        transcript = read_transcript(io.BytesIO(data))
+    for name in (*OUTPUT_FORMATS, "md"):
+        write_transcript(transcript, io.BytesIO(), name)
 
 
 def gguf_file(data):
@@ -356,6 +365,8 @@ _WAV = (
     + bytes(80)
 )
 
+_TALK = transcript_of(said("Good <b>morning</b>, all.", 1, "1"), said("שלום & hi.", 2, "Ada"), said("Yes.", 9, "1"))
+
 # Name: the target, and a function that makes its seeds.
 TARGETS = {
     "gguf": (
@@ -391,5 +402,6 @@ TARGETS = {
     "llama-folder": (llama_folder, lambda: [f"{json.dumps(LLAMA_CONFIG)}\n{json.dumps(TOKENIZER_JSON)}".encode()]),
     "whisper-folder": (whisper_folder, lambda: [_whisper_files()]),
     "snapshot": (snapshot_files, lambda: [BETWEEN_FILES.join(SNAPSHOT.values())]),
+    "transcript": (transcript_file, lambda: [format_transcript(_TALK, it).encode() for it in ("json", "srt", "vtt")]),
     "wav": (wav_file, lambda: [_WAV]),
 }

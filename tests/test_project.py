@@ -161,7 +161,7 @@ TRANSCRIBES = re.compile(r"wavo (transcribe|listen)|\.(transcribe|iter_segments|
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if any(blocks_of(page, kind) for kind in INTERPRETERS)], ids=lambda page: page.name
 )
-def test_the_examples_run(page, tiny_path, tmp_path):
+def test_the_examples_run(page, tiny_path, speaker_weights, tmp_path):
     """Blocks marked `sh` and `python`. Those marked `shell` install, or need a microphone or Moonshine's hub."""
     folder, generated = tmp_path / "work", tmp_path / "generated"
     (folder / "interviews/ada").mkdir(parents=True)

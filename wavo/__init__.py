@@ -1,4 +1,4 @@
-"""Local speech-to-text with Moonshine and Whisper, and text generation, on any GPU or none.
+"""Local speech-to-text with Moonshine, Parakeet and Whisper, and text generation, on any GPU or none.
 
 The names in `__all__` are the public API; no submodule is.
 """
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from wavo.output.reader import read_transcript
     from wavo.output.segment import Event, Segment, Word
     from wavo.output.transcript import Transcript
-    from wavo.output.writers import OUTPUT_FORMATS, format_transcript, write_transcript
+    from wavo.output.writers import DOCUMENT_FORMATS, OUTPUT_FORMATS, format_transcript, write_transcript
     from wavo.speech.live.listener import Listener
     from wavo.speech.live.stream import Stream
     from wavo.speech.loading import Moonshine, Whisper, load
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = [
+    "DOCUMENT_FORMATS",
     "OUTPUT_FORMATS",
     "AudioError",
     "Completion",
@@ -59,7 +60,7 @@ _NAMES_BY_MODULE = {  # each is imported on first use, so that `wavo --help` doe
     "output.reader": ("read_transcript",),
     "output.segment": ("Event", "Segment", "Word"),
     "output.transcript": ("Transcript",),
-    "output.writers": ("OUTPUT_FORMATS", "format_transcript", "write_transcript"),
+    "output.writers": ("DOCUMENT_FORMATS", "OUTPUT_FORMATS", "format_transcript", "write_transcript"),
     "speech.live.listener": ("Listener",),
     "speech.live.stream": ("Stream",),
     "speech.loading": ("Moonshine", "Whisper", "load"),

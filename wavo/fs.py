@@ -24,6 +24,7 @@ from wavo.errors import OutputError, reason, warn
 _SCRATCH = re.compile(r"\.[0-9a-f]{16}\.partial")  # the name of a file that `replacing` is writing
 _SCRATCH_SECONDS = 2  # a scratch file that does not change for this long is abandoned
 _LONGEST_NAME_BYTES = 255
+_SYSTEM_FOLDERS = ("$RECYCLE.BIN", "$Recycle.Bin", "System Volume Information", "lost+found", "__MACOSX", "@eaDir")
 _BACKUP_SUFFIX = re.compile(r"\.~([0-9]{1,9})~\Z")  # as in "talk.srt.~1~"
 
 
@@ -58,6 +59,11 @@ def target_of(path: Path) -> Path:
         if not stat.S_ISREG(path.stat().st_mode):  # a rename would replace a device or a pipe, not write to it
             raise OutputError(f"{path}: cannot write: it is not a regular file")
     return Path(os.path.realpath(path))
+
+
+def is_hidden(name: str) -> bool:
+    """Whether a name is the system's own, or begins with one dot. Several dots are an ellipsis."""
+    return name in _SYSTEM_FOLDERS or (name.startswith(".") and not name.startswith(".."))
 
 
 def is_among(path: Path, files: Iterable[str | os.PathLike[str] | int]) -> bool:

@@ -16,6 +16,7 @@ class NoticeKind(StrEnum):
     NO_SPEECH = "no_speech"
     TRACK = "track"  # which of several tracks was read
     CHANNELS = "channels"  # the channels may have been mixed, split or read wrongly
+    SPEAKERS = "speakers"  # fewer were found than were stated
     LANGUAGE = "language"  # the speech or the track's tag is in another language
 
 

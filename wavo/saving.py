@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -62,10 +63,25 @@ def unfinished(segments: list[wavo.Segment], source: str | None) -> wavo.Transcr
 class Style:
     """The command line's options for the content of every output file."""
 
-    keeps_words: bool  # whether JSON has the words' times; subtitles always use them
-    layout: Mapping[str, int]  # the keywords `max_line_width` and `max_line_count`, for subtitles
+    keeps_words: bool = False  # whether JSON has the words' times; subtitles always use them
+    layout: Mapping[str, int] = field(default_factory=dict)  # any `max_line_width` and `max_line_count`
+    speaker_names: Sequence[str] = ()
+
+    def named(self, transcript: wavo.Transcript, name: str) -> wavo.Transcript:
+        """The transcript with its speakers' names. Speaker "2" gets the second; unnumbered ones go by first word."""
+        found = list(dict.fromkeys(segment.speaker for segment in transcript.segments if segment.speaker))
+        is_numbered = all(speaker.isdecimal() for speaker in found)
+        speakers = map(str, range(1, len(self.speaker_names) + 1)) if is_numbered else found
+        names = {speaker: new for speaker, new in zip(speakers, self.speaker_names, strict=False) if new}
+        if self.speaker_names and len(found) != len(self.speaker_names) and transcript.text and not transcript.partial:
+            counts = f"it has {len(found) or 'no'} speaker{'s' * (len(found) != 1)}"
+            warnings.warn(f"{name}: {counts}, but the names are for {len(self.speaker_names)}", wavo.WavoWarning, 1)
+        segments = [replace(each, speaker=names.get(each.speaker or "", each.speaker)) for each in transcript.segments]
+        return replace(transcript, segments=segments) if names else transcript
 
     def text(self, transcript: wavo.Transcript, output_format: str) -> str:
+        """What is printed for the format. Markdown stands in for DOCX."""
+        output_format = "md" if output_format == "docx" else output_format
         return wavo.format_transcript(self._shown(transcript, output_format), output_format, **self.layout)
 
     def write(self, transcript: wavo.Transcript, path: Path, output_format: str, overwrite: bool) -> None:

@@ -115,8 +115,7 @@ def test_the_quick_checks_reach_every_kernel(gpu, monkeypatch):
     used, pipeline = set(), gpu.device.pipeline
     monkeypatch.setattr(gpu.device, "pipeline", lambda built: used.add(built.kernel) or pipeline(built))
     assert known_answers.failures(gpu, known_answers.gpu_checks(thorough=False)) == []
-    only_if_tuned = {"attention_block"}  # the tuner checks a candidate before it takes it
-    assert used == {path.stem for path in (ROOT / "shaders").glob("*.wgsl")} - only_if_tuned
+    assert used == {path.stem for path in (ROOT / "shaders").glob("*.wgsl")}
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """OpenAI's REST API, through its own SDK and others' clients."""
 
+import itertools
 import json
 import re
 import shutil
@@ -25,6 +26,17 @@ AUDIO = SAMPLE.read_bytes()
 def create(server):
     with sdk(server) as client:
         yield lambda **fields: client.audio.transcriptions.create(**{"model": "whisper-1", "file": SAMPLE} | fields)
+
+
+def test_diarized_json(create, conversation):
+    fields = {"file": conversation, "model": "gpt-4o-transcribe-diarize", "response_format": "diarized_json"}
+    answer = create(**fields, chunking_strategy="auto")
+    assert isinstance(answer, openai.types.audio.TranscriptionDiarized)
+    assert [speaker for speaker, _ in itertools.groupby(each.speaker for each in answer.segments)] == list("ABAB")
+    assert answer.text == " ".join(each.text for each in answer.segments)
+    events = list(create(**fields, stream=True))
+    assert [each.to_dict() for each in events if each.type.endswith("segment")] == answer.to_dict()["segments"]
+    assert (events[-1].type, events[-1].text) == ("transcript.text.done", answer.text)
 
 
 def test_json_and_text(create, speech):
@@ -109,7 +121,7 @@ def test_harmless_fields_change_nothing(create):
     [
         ({"language": "de"}, "language"),
         ({"languages": ["de", "fr"]}, "language"),
-        ({"response_format": "diarized_json"}, "response_format"),
+        ({"response_format": "xml"}, "response_format"),
         ({"response_format": "srt", "stream": True}, "response_format"),
         ({"timestamp_granularities": ["letter"]}, "timestamp_granularities"),
         ({"known_speaker_names": ["Ann"]}, "known_speaker_names"),

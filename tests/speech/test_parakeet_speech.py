@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::wavo.WavoWarning")
 
 
 def labelled(text, expected="und", logprob=-0.05):
-    fields = {"attended": (0, 0), "tokens": [1], "logprobs": [logprob], "no_speech_probability": 0}
+    fields = {"attended": (0, 0), "tokens": [1, 1], "logprobs": [logprob] * 2, "no_speech_probability": 0}
     words = [
         TimedWord(text=f" {word}", start=at / 3, end=(at + 1) / 3, **fields) for at, word in enumerate(text.split())
     ]
@@ -39,6 +39,7 @@ def labelled(text, expected="und", logprob=-0.05):
         ("Domani mattina ci alzeremo presto e andremo al mercato.", ["it"]),
         ("Jutro rano pojedziemy pociągiem do Krakowa.", ["pl"]),
         ("Sutra ujutro idemo vlakom u Zagreb jer tjedan dana nismo vidjeli obitelj.", ["hr"]),
+        ("We should write all of that down. Um yeah, go for it, mate. Um N E Z.", ["en"] * 3),
         ("No.", ["und"]),
         ("Maria Schmidt.", ["und"]),
     ],
@@ -88,6 +89,22 @@ def test_key_terms_cut_the_errors_by_a_quarter(parakeet):
     *_, without = scored(parakeet, "utterances")
     *_, listed = scored(parakeet, "terms", terms=None)  # the same clips, each with its own list
     assert without <= 4.4 and listed <= 0.75 * without
+
+
+@pytest.mark.slow
+def test_a_strong_boost_replaces_only_what_sounds_alike_and_raises_no_doubt(parakeet):
+    jfk = shared("speech/jfk.wav")
+    assert parakeet.transcribe(jfk, keyterms=["APAC"], keyterm_boost=10).text == parakeet.transcribe(jfk).text
+    name = "Giancarlo Fisichella"
+    result = parakeet.transcribe(shared("speech/languages/fleurs-pt-002.ogg"), keyterms=[name], keyterm_boost=3)
+    assert name in result.text and (result.language, result.notices) == ("pt", [])
+
+
+@pytest.mark.slow
+def test_one_sentence_in_a_language_that_it_lacks_gets_a_notice(parakeet, speech):
+    mandarin = soundfile.read(shared("faults/mandarin.flac"), dtype="float32")[0]
+    (notice,) = parakeet.transcribe(np.concatenate([speech, mandarin, speech])).notices
+    assert "the model lacks" in notice.message and 8 < notice.start < notice.end < 14
 
 
 @pytest.mark.slow

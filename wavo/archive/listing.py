@@ -11,7 +11,7 @@ from urllib.request import url2pathname
 
 from wavo.archive.tasks import Found, Outcome, Task
 from wavo.errors import UsageError, reason
-from wavo.fs import open_text
+from wavo.fs import is_hidden, open_text
 
 _SORTED_AT_ONCE = 2000  # entries; a larger folder is sorted in parts of this size, to bound the memory
 _LONGEST_LINE = 32_767  # characters: the longest path of any system
@@ -28,7 +28,6 @@ _DOCUMENTS = "pdf|rtf|docx?|xlsx?|pptx?|od[tsp]|pages|numbers|key|epub|db|sqlite
 _PICTURES = "jpe?g|png|gif|bmp|tiff?|webp|heic|ico|psd|thm"
 _OTHERS = "zip|gz|tgz|bz2|xz|zst|tar|7z|rar|iso|dmg|exe|dll|pyc|lnk|aup3?|pkf?|sfk|asd|reapeaks|part|crdownload"
 _NOT_MEDIA = re.compile(rf"(\.({_TEXT}|{_DOCUMENTS}|{_PICTURES}|{_OTHERS})|~)\Z", re.IGNORECASE)
-_HIDDEN_PREFIXES = (".", "~$", "$RECYCLE.BIN", "System Volume Information", "lost+found", "__MACOSX", "@eaDir")
 _BINARY = re.compile(rb"[\x00-\x08\x0e-\x1a]")  # control characters that a text file does not have
 
 
@@ -40,7 +39,7 @@ def walk(folder: Task, ancestors: tuple[Path, ...] = ()) -> Iterator[Found]:
     try:
         for entry in _entries(folder.source):
             task = Task(entry.path, f"{folder.name}/{entry.name}" if folder.name else entry.name, folder.formats)
-            if entry.name.startswith(_HIDDEN_PREFIXES):
+            if is_hidden(entry.name):
                 yield entry.path
             elif _is_folder(entry):
                 yield from walk(task, (*ancestors, real_path))
@@ -65,7 +64,8 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 def _may_be_a_recording(entry: os.DirEntry[str]) -> bool:
     """Whether to try a file. In doubt it is tried, so that one that cannot be opened is reported."""
-    if _NOT_MEDIA.search(entry.name):
+    is_office_lock = entry.name.startswith("~$") and not _MEDIA.search(entry.name)
+    if is_office_lock or _NOT_MEDIA.search(entry.name):
         return False
     try:
         if not entry.is_file():  # a pipe or a device would never end

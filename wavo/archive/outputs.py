@@ -28,6 +28,7 @@ class Outputs:
 
     def save(self, task: Task, transcript: Transcript, error: str | None = None) -> Outcome:
         """Writes each format that is not done already. Raises only for an error that every other file would meet."""
+        transcript = self.style.named(transcript, task.source)
         saved = []
         unsaved = ""  # the text of the outputs that could not be written
         for output_format, path in zip(task.formats, self.paths(task), strict=True):

@@ -81,7 +81,7 @@ def _check(target: Target, need: str, thorough: bool = False) -> list[str]:
 
     checks = {
         _BASICS: known_answers.cpu_checks(thorough),
-        CONVOLUTIONS: known_answers.conformer_checks(),
+        CONVOLUTIONS: known_answers.convolutional_checks(),
         **{kind.name: known_answers.type_checks(kind) for kind in TENSOR_TYPES},
     }[need]
     try:

@@ -140,6 +140,17 @@ def subsampling(case: Case, lengths: list[int], bands: int, channels: int) -> No
     case.outputs += [x, first, depthwise, filters(3, 3, channels, band_stride=2)(depthwise)]
 
 
+def dense_layer(case: Case, lengths: list[int], width: int) -> None:
+    """Adds a dilated convolution, gated by each sequence's mean and appended to its input; and the result's moments."""
+    x = case.input(case.rows(packed(lengths), dense=True), width)
+    sequences = case.rows(spans(lengths), dense=False)
+    centred = ops.record(ops.InstanceNorm(x.like(width), x, sequences, epsilon=None))
+    new = ops.Filters(case.floats(3, 1, width, width), case.floats(width), dilation=2)(centred)
+    gates = ops.record(ops.Pool(ops.Tensor(sequences, width, case.tape), x))
+    case.add_output(ops.Append(x.like(2 * width + 4), x, width - 4, new, gates))
+    case.add_output(ops.Pool(gates.like(2 * width), new))
+
+
 def relative_attention(case: Case, heads: ops.Heads, lengths: list[int]) -> None:
     width = heads.count * heads.size
     relative = ops.RelativePositions(
@@ -354,8 +365,10 @@ def shared_checks() -> Iterator[Check]:
     yield "dynamic range", dynamic_range, ([130, 7], 36)
 
 
-def conformer_checks() -> Iterator[Check]:
+def convolutional_checks() -> Iterator[Check]:
+    """Yields the checks of the ops that only Parakeet and the speaker network have."""
     yield "instance norm and convolutions", subsampling, ([21, 2, 7], 28, 12)
+    yield "pooling and appending", dense_layer, ([75, 2, 7], 20)
     yield "attention with relative positions", relative_attention, (ops.Heads(2, 2, 36, 1 / 6), [110, 3])
     yield "rounded float16 weights", rounded_linear, (13, 96, 67, F16)
     yield "transducer", transducer, (5, 20, 101, True)
@@ -379,7 +392,7 @@ def gpu_checks(thorough: bool) -> Iterator[Check]:
         yield f"matvec {kind.name}", gated, (kind, 5, 512, 18, False)
     yield "matvec F16, one row", linear, (F16, 1, 288, 35, False)
     yield from shared_checks()
-    yield from conformer_checks()
+    yield from convolutional_checks()
     yield "attention of beams", attention, (ops.Heads(2, 2, 36, 1 / 6, cross=True), [4, 2, 5], False, False, True)
     yield from function_checks() if thorough else [("tanh", activation, ("tanh",))]
     if thorough:
@@ -397,7 +410,7 @@ def cpu_checks(thorough: bool) -> Iterator[Check]:
     yield "spectrum", spectrum, (35, 256, 128)
     yield "LSTM", lstm, (4, 128)
     if thorough:
-        yield from conformer_checks()
+        yield from convolutional_checks()
         yield "gate", gated, (Q8_0, 5, 256, 18, False)
         yield from function_checks()
         yield from _sampling_checks()

@@ -1,7 +1,6 @@
 """`wavo transcribe` on an archive (folders and lists of recordings): running the job, its progress and its summary."""
 
 import argparse
-import collections
 import contextlib
 import functools
 import importlib.util
@@ -13,7 +12,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, TextIO
 
 import wavo
@@ -30,6 +28,7 @@ from wavo.formats.gguf import read_gguf
 from wavo.formats.model_file import ModelFile
 from wavo.hub.catalog import Kind
 from wavo.hub.resolve import is_default, open_multilingual, open_speech_model
+from wavo.hub.speaker_model import open_speaker_model
 from wavo.languages import LanguageChoice, checked_languages
 from wavo.speech.loading import transcriber_of
 from wavo.speech.options import checked_options
@@ -87,6 +86,7 @@ def _run_on_workers(job: ArchiveJob, arguments: argparse.Namespace) -> None:
     )
     multilingual = open_multilingual if _is_default(arguments) else None
     languages = checked_languages(arguments.language)
+    _fetched_speakers(arguments)  # once, and not by each worker
     load = functools.partial(_load_in_worker, replace(file, tensors={}), languages, multilingual)
     with console.showing_log(options.log_level(arguments)), _showing_progress(job):
         if len(allotments) > 1:
@@ -128,13 +128,21 @@ def _fetched_multilingual(arguments: argparse.Namespace) -> ModelFile | None:
         return None
 
 
+def _fetched_speakers(arguments: argparse.Namespace) -> ModelFile | None:
+    with console.showing_log(logging.INFO):
+        return open_speaker_model() if arguments.speakers else None
+
+
 def _run_on_ray(job: ArchiveJob, arguments: argparse.Namespace) -> None:
     threads = checked_threads(arguments.threads)
     file = _model_file(arguments)
     other = _fetched_multilingual(arguments)
     multilingual = (lambda: other) if other else None
-    load = functools.partial(transcriber_of, file, checked_languages(arguments.language), multilingual)
-    model_bytes = file.tensor_bytes + (other.tensor_bytes if other else 0)
+    voices = _fetched_speakers(arguments)
+    speakers = (lambda: voices) if voices else open_speaker_model
+    languages = checked_languages(arguments.language)
+    load = functools.partial(transcriber_of, file, languages, multilingual, speakers=speakers)
+    model_bytes = sum(each.tensor_bytes for each in (file, other, voices) if each)
     with (
         console.showing_log(logging.INFO),
         contextlib.redirect_stdout(sys.stderr),  # Ray reports a worker's death on stdout
@@ -151,7 +159,7 @@ def _list_recordings(arguments: argparse.Namespace, named_files: set[str]) -> It
     archive_formats = chosen or ("json",)
     files = [name for name in arguments.files if name in named_files]
     stems = destination.distinct_stems(files, arguments.output_dir, file_formats, may_be_own_input=False)
-    roots = _folders_by_name([name for name in arguments.files if name not in named_files])
+    roots = destination.folders_by_name([name for name in arguments.files if name not in named_files])
     return itertools.chain(
         (Task(name, stem, file_formats) for name, stem in zip(files, stems, strict=True)),
         *(listing.walk(Task(folder, name, archive_formats)) for name, folder in roots.items()),
@@ -163,20 +171,6 @@ def _print_if_passed_over(item: Found) -> Found:
     if isinstance(item, str):  # a listing gives a bare path for what is hidden or not audio
         console.say(f"wavo: passed over {item}")
     return item
-
-
-def _folders_by_name(given: list[str]) -> dict[str, str]:
-    """Maps the name of a subfolder of the outputs to the input folder that fills it. A lone folder's name is empty."""
-    by_name = collections.defaultdict[str, dict[str, str]](dict)  # name -> real path -> the path as it was given
-    for folder in given:
-        by_name[Path(os.path.abspath(folder)).name].setdefault(os.path.realpath(folder), folder)  # noqa: PTH100
-    roots = {}
-    for name, namesakes in by_name.items():
-        first, *others = namesakes.values()
-        if others:
-            raise wavo.UsageError(f"{first} and {others[0]} have the same name; give a folder that holds them both")
-        roots[name if len(by_name) > 1 else ""] = first
-    return roots
 
 
 def _print_outcome(named_files: set[str], stdout: TextIO, outcome: Outcome) -> None:

@@ -1,27 +1,32 @@
 """Where `transcribe` and `render` put results: plain text, or one input in one format, can go to stdout."""
 
 import argparse
+import collections
 import contextlib
-import inspect
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import wavo
 from wavo.cli.terminal import console
+from wavo.cli.terminal.streams import utf8
 from wavo.saving import Style
+
+_FORMATS = wavo.OUTPUT_FORMATS + wavo.DOCUMENT_FORMATS
 
 
 def add_output_arguments(parser: argparse.ArgumentParser) -> None:
-    formats = f"{', '.join(wavo.OUTPUT_FORMATS)} or all; repeat it, or use commas, for several (default: txt)"
+    documents = " or ".join(wavo.DOCUMENT_FORMATS)
+    formats = f"{', '.join(wavo.OUTPUT_FORMATS)} or all; {documents} for a document; commas for several (default: txt)"
     parser.add_argument("-f", "--output-format", action="extend", type=_formats, metavar="FORMAT", help=formats)
     place = parser.add_mutually_exclusive_group()
     place.add_argument("-o", "--output-dir", type=Path, metavar="FOLDER", help="write files there, not to stdout")
     place.add_argument("--output", type=Path, metavar="FILE", help="write one file, in the format of its extension")
     add_overwrite_argument(parser)
-    parser.add_argument("--max-line-width", type=int, metavar="N", help="subtitle columns (default: %(default)s)")
-    parser.add_argument("--max-line-count", type=int, metavar="N", help="subtitle lines (default: %(default)s)")
-    parser.set_defaults(**inspect.getfullargspec(wavo.format_transcript).kwonlydefaults or {})  # of those two options
+    parser.add_argument("--max-line-width", type=int, metavar="N", help="subtitle columns (default: 42)")
+    parser.add_argument("--max-line-count", type=int, metavar="N", help="subtitle lines (default: 2)")
+    names = "of the speakers, in the order in which they first speak"
+    parser.add_argument("--speaker-names", type=_names, default=[], metavar='"A, B"', help=names)
 
 
 def add_overwrite_argument(parser: argparse.ArgumentParser) -> None:
@@ -29,15 +34,21 @@ def add_overwrite_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def _formats(text: str) -> list[str]:
-    names = list(wavo.OUTPUT_FORMATS) if text.lower() == "all" else text.lower().split(",")
-    if not set(names) <= set(wavo.OUTPUT_FORMATS):
-        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(wavo.OUTPUT_FORMATS)} or all")
+    given = [name.strip() for name in text.lower().split(",")]
+    names = [each for name in given for each in (wavo.OUTPUT_FORMATS if name == "all" else [name])]
+    if not set(names) <= set(_FORMATS):
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(_FORMATS)} or all")
     return names
 
 
+def _names(text: str) -> list[str]:
+    return [" ".join(name.split()) for name in utf8(text).rstrip(", ").split(",")]
+
+
 def checked_style(arguments: argparse.Namespace, keeps_words: bool) -> Style:
-    layout = {"max_line_width": arguments.max_line_width, "max_line_count": arguments.max_line_count}
-    style = Style(keeps_words=keeps_words, layout=layout)  # `keeps_words` is whether JSON has the word times
+    limits = {"max_line_width": arguments.max_line_width, "max_line_count": arguments.max_line_count}
+    layout = {name: limit for name, limit in limits.items() if limit is not None}
+    style = Style(keeps_words=keeps_words, layout=layout, speaker_names=arguments.speaker_names)
     style.text(wavo.Transcript(segments=[], duration=0.0, language="en"), "txt")  # raises now if the layout is bad
     return style
 
@@ -45,7 +56,15 @@ def checked_style(arguments: argparse.Namespace, keeps_words: bool) -> Style:
 class Destination:
     """Prints or saves each input's transcript. The options are checked and the folder is made before any work."""
 
-    def __init__(self, arguments: argparse.Namespace, *, keeps_words: bool, inputs_are_json: bool = False) -> None:
+    def __init__(
+        self,
+        arguments: argparse.Namespace,
+        *,
+        keeps_words: bool,
+        prints_early: bool = False,  # whether plain text goes to stdout segment by segment, through `add`
+        inputs_are_transcripts: bool = False,
+        stems: Sequence[str] | None = None,  # of each input's outputs, within -o; by default those of the inputs
+    ) -> None:
         self._files: list[str] = arguments.files
         if self._files.count("-") > 1:
             raise wavo.UsageError("stdin (-) can be read only once")
@@ -53,21 +72,24 @@ class Destination:
         self._style = checked_style(arguments, keeps_words)
         self._input_ids = [_file_id(name) for name in self._files]
         self._input_id_set = set(self._input_ids) - {None}
-        self._leaves_own_json = inputs_are_json and not arguments.output  # `-f all` must not rewrite the input
+        self._prints_early = prints_early
+        self._leaves_input = inputs_are_transcripts and not arguments.output  # `-f all` must not rewrite the input
 
         self.formats = list(dict.fromkeys(arguments.output_format or ["txt"]))
         self._paths: list[dict[str, Path]] = []  # each input's output paths, by format; empty if all goes to stdout
-        fits_stdout = self.formats == ["txt"] or len(self.formats) == len(self._files) == 1
+        fits_stdout = self.formats == ["txt"] or (
+            len(self.formats) == len(self._files) == 1 and self.formats != ["docx"]
+        )
         if arguments.output:
             self.formats = [_format_of_one_file(arguments)]
             _make_folder(arguments.output.parent)
             self._paths = [{self.formats[0]: arguments.output}]
         elif arguments.output_dir or not fits_stdout:
             folder = arguments.output_dir or Path()
-            if _extension(folder) in wavo.OUTPUT_FORMATS:
+            if _extension(folder) in _FORMATS:
                 console.say(f"wavo: hint: -o names a folder; to write one file, use --output {folder}")
             _make_folder(folder)
-            stems = distinct_stems(self._files, folder, self.formats, may_be_own_input=inputs_are_json)
+            stems = stems or distinct_stems(self._files, folder, self.formats, may_be_own_input=inputs_are_transcripts)
             self._paths = [{name: folder / f"{stem}.{name}" for name in self.formats} for stem in stems]
 
     @property
@@ -80,26 +102,30 @@ class Destination:
 
     def add(self, index: int, segment: wavo.Segment, is_first: bool) -> None:
         """Prints a segment at once if plain text is going to stdout. Every other output waits for `finish`."""
-        if self.is_stdout and self.formats == ["txt"]:
-            if is_first and len(self._files) > 1:
-                console.say(f"{self._files[index]}:")
-            console.output(wavo.format_transcript(wavo.Transcript(segments=[segment], duration=0.0, language="en")))
+        if self.is_stdout and self.formats == ["txt"] and self._prints_early:
+            self._print(index, wavo.Transcript(segments=[segment], duration=0.0), "txt", is_first)
 
     def finish(self, index: int, transcript: wavo.Transcript) -> bool:
         """Writes the transcript in each format that `add` has not printed. Returns whether every file was saved."""
+        transcript = self._style.named(transcript, self._files[index])
         is_saved = True
         for name in self.formats:
             if not self.is_stdout:
                 is_saved &= self._save(index, transcript, name)
-            elif name != "txt":
-                console.output(self._style.text(transcript, name))
+            elif name != "txt" or (transcript.segments and not self._prints_early):
+                self._print(index, transcript, name, is_first=True)
         return is_saved
+
+    def _print(self, index: int, transcript: wavo.Transcript, output_format: str, is_first: bool) -> None:
+        if is_first and len(self._files) > 1:
+            console.say(f"{self._files[index]}:")
+        console.output(self._style.text(transcript, output_format))
 
     def _save(self, index: int, transcript: wavo.Transcript, output_format: str) -> bool:
         path = self._paths[index][output_format]
         existing_id = _file_id(path)
-        if self._leaves_own_json and output_format == "json" and existing_id == self._input_ids[index]:
-            console.say(f"wavo: {path} is the input, and is left as it is")
+        if self._leaves_input and existing_id and existing_id == self._input_ids[index]:
+            console.say(f"wavo: {path} is the input, and is left as it is; --output {path} would replace it")
             return True
         overwrite = self._overwrite and existing_id not in self._input_id_set  # an input always gets a backup
         try:
@@ -122,8 +148,8 @@ def _format_of_one_file(arguments: argparse.Namespace) -> str:
     extension = _extension(arguments.output)
     if len(arguments.files) > 1:
         raise wavo.UsageError(f"--output takes one input, not {len(arguments.files)}; for several, use -o FOLDER")
-    if extension not in wavo.OUTPUT_FORMATS:
-        formats = ", ".join(wavo.OUTPUT_FORMATS)
+    if extension not in _FORMATS:
+        formats = ", ".join(_FORMATS)
         raise wavo.UsageError(f"--output {path}: its extension must be one of {formats}; for a folder, use -o")
     if set(arguments.output_format or []) - {extension}:
         raise wavo.UsageError(f"--output {path} writes {extension} alone; leave out -f, or use -o FOLDER")
@@ -159,6 +185,20 @@ def distinct_stems(files: Sequence[str], folder: Path, formats: Sequence[str], m
         outputs |= wanted
         stems.append(candidate)
     return stems
+
+
+def folders_by_name(given: list[str]) -> dict[str, str]:
+    """Maps the name of a subfolder of the outputs to the input folder that fills it. A lone folder's name is empty."""
+    by_name = collections.defaultdict[str, dict[str, str]](dict)  # name -> real path -> the path as it was given
+    for folder in given:
+        by_name[Path(os.path.abspath(folder)).name].setdefault(os.path.realpath(folder), folder)  # noqa: PTH100
+    roots = {}
+    for name, namesakes in by_name.items():
+        first, *others = namesakes.values()
+        if others:
+            raise wavo.UsageError(f"{first} and {others[0]} have the same name; give a folder that holds them both")
+        roots[name if len(by_name) > 1 else ""] = first
+    return roots
 
 
 def _file_id(file: str | Path) -> tuple[int, int] | None:

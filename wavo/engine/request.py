@@ -38,8 +38,9 @@ class Request:
     spoken_prompt: int = 0  # how many of the prompt's last tokens are spoken in the audio too
     prompt_samples: int = 0  # at the audio's start, in which they are spoken; a transducer gives no tokens for those
     # "candidates" are the likeliest few next tokens under the logit bias, and "logits" are those of the next token.
-    output: Literal["tokens", "tokens and frames", "candidates", "logits"] = "tokens"
+    output: Literal["tokens", "tokens and frames", "candidates", "logits", "embeddings"] = "tokens"
     # For "candidates", after a prompt of one token: a row of them is given for each range of frames, seeing only those.
+    # For "embeddings" likewise; a range that is shorter than the embedder's window is repeated to fill it.
     frame_ranges: Sequence[range] = ()
 
     sampling: SamplingParams = GREEDY
@@ -75,6 +76,7 @@ class Decoded(NamedTuple):
     end_frames: Ints = _NO_INTS
     ending: int = END_TOKEN  # why it ended; see `graph/search.py`
     logits: Floats = _NO_FLOATS
+    embeddings: Floats = _NO_FLOATS
 
 
 @dataclass(eq=False)

@@ -139,6 +139,7 @@ class Filters:
     bias: Floats
     activation: Function | None = None
     band_stride: int = 1
+    dilation: int = 1  # rows from one tap in time to the next
     is_depthwise: bool = False  # each channel reads only itself, so the kernel has one input channel
 
     @property
@@ -288,7 +289,34 @@ class InstanceNorm(_Unary):
     """For each column of each sequence: (x - mean) / (deviation + epsilon), where the variance is over n - 1 rows."""
 
     sequences: Rows  # one row for each sequence, with its start and end
-    epsilon: float
+    epsilon: float | None  # None only subtracts the mean
+
+
+@dataclass(frozen=True)
+class Pool(_Unary):
+    """A row for each sequence: each column's mean and, if the output is twice as wide, its deviation over n - 1."""
+
+    @property
+    def sequences(self) -> Rows:
+        return self.out.rows
+
+    @property
+    def has_deviation(self) -> bool:
+        return self.out.width > self.source.width
+
+
+@dataclass(frozen=True)
+class Append(_Op):
+    """The source's first `kept` columns; then `new`, times its sequence's row of `gates`; then zeros."""
+
+    source: Tensor
+    kept: int
+    new: Tensor
+    gates: Tensor
+
+    @property
+    def reads(self) -> Operands:
+        return [self.source, self.new, self.gates]
 
 
 @dataclass(frozen=True)
@@ -604,9 +632,9 @@ class Lstm(_Op):
 
 
 TokenOp = Sample | Candidates | BeamStep | Transduce  # those that choose tokens
-SequenceOp = InstanceNorm | GroupNorm | DynamicRange | Warp  # those that take a whole sequence at once
+SequenceOp = InstanceNorm | Pool | GroupNorm | DynamicRange | Warp  # those that take a whole sequence at once
 VadOp = Level | Spectrum | Lstm  # only the CPU has these
-Op = Chain | Embed | Convolve | Attend | AttentionMap | Experts | Mix | LstmStep | SequenceOp | TokenOp | VadOp
+Op = Chain | Embed | Convolve | Append | Attend | AttentionMap | Experts | Mix | LstmStep | SequenceOp | TokenOp | VadOp
 
 
 def width_of(layout: np.dtype[np.void], count: int = 1) -> int:

@@ -17,6 +17,7 @@ COLUMNS = (
     "slot",  # where in a cache the row is stored
     "start",  # the row's own sequence has the slots [start, end)
     "end",
+    "sequence",  # its number among the packed ones
     "fork",  # for a beam: the end of the prompt's slots, which all the beams share; see `search.py`
     "audio_start",  # cross-attention sees the slots [audio_start, audio_end) of its cache
     "audio_end",
@@ -83,7 +84,7 @@ def packed(lengths: Sequence[int]) -> Table:
 def spans(lengths: Sequence[int], **columns: ArrayLike) -> Table:
     """One row for each of these sequences, which lie end to end."""
     ends = np.cumsum(lengths)
-    return table(len(lengths), start=ends - lengths, end=ends, **columns)
+    return table(len(lengths), sequence=np.arange(len(lengths)), start=ends - lengths, end=ends, **columns)
 
 
 def strided(lengths: Sequence[int], source_lengths: Sequence[int], stride: int, padding: int = 0) -> Table:

@@ -170,7 +170,7 @@ def _open_default_for(language: str | None, kind: Kind | None) -> ModelFile:
 
 def _default_for(language: str | None, kind: Kind | None) -> str:
     preferred = os.environ.get("WAVO_MODEL")
-    if kind != "moonshine" and preferred and _is_multilingual(preferred):
+    if kind != "moonshine" and preferred and _may_stand_in(preferred, language, kind):
         return preferred
     if kind != "whisper" and (entry := catalog.best_moonshine(str(language))):
         return entry.name
@@ -179,9 +179,15 @@ def _default_for(language: str | None, kind: Kind | None) -> str:
     return catalog.DEFAULT_WHISPER
 
 
-def _is_multilingual(source: str) -> bool:
-    entry = catalog_entry(source)
-    return len(entry.languages if entry else _open_named(source, language=None, kind=None).texts(KEY, [])) > 1
+def _may_stand_in(source: str, language: str | None, kind: Kind | None) -> bool:
+    """Whether it is a multilingual model, of the kind that is wanted, and has the language."""
+    if entry := catalog_entry(source):
+        family, languages = str(entry.kind), list(entry.languages)
+    else:
+        file = _open_named(source, language=None, kind=None)
+        family, languages = file.architecture, file.texts(KEY, [])
+    has_language = family == "whisper" or language in (None, AUTO, *languages)  # a Whisper's refusal is as good as any
+    return len(languages) > 1 and kind in (None, family) and has_language
 
 
 def _short_name(source: str) -> str:

@@ -28,10 +28,10 @@ def _attention_matrices(file: ModelFile, names: Sequence[str], heads: Heads, wid
     return tuple(file.matrix(f"{name}.weight", *shape) for name, shape in zip(names, shapes, strict=True))
 
 
-def batch_norm(file: ModelFile, name: str, channels: int) -> tuple[Floats, Floats]:
+def batch_norm(file: ModelFile, name: str, channels: int, is_affine: bool = True) -> tuple[Floats, Floats]:
     """Returns the scale and the shift that a batch norm comes to, with its running statistics."""
-    parts = ("weight", "bias", "running_mean", "running_var")
-    weight, bias, mean, variance = (file.floats(f"{name}.{part}", channels) for part in parts)
+    mean, variance = (file.floats(f"{name}.running_{part}", channels) for part in ("mean", "var"))
+    weight, bias = (file.floats(f"{name}.{part}", channels) for part in ("weight", "bias")) if is_affine else (1, 0)
     with np.errstate(all="ignore"):  # a damaged file gives NaN, which a request then reports
         scale = weight / np.sqrt(variance + np.float32(1e-5))
         return scale, bias - mean * scale

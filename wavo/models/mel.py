@@ -1,8 +1,10 @@
 """A log-mel spectrogram, as ops."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from wavo.graph.ops import Activation, Linear, Tensor, gather
 from wavo.graph.rows import Rows, Table, plain, spans, strided
@@ -15,12 +17,15 @@ _ROW = 80  # samples in each row of the input; a window and a hop are both whole
 class LogMel:
     """The Fourier transform and the mel filters as matrix products, which cost at most 1% of an encoder."""
 
-    def __init__(self, window: Floats, filters: Floats, offset: float = 0.0) -> None:
-        """`filters` is [bands, frequencies], which sets the transform's size. `offset` is added to each power."""
+    def __init__(self, shaping: NDArray[Any], filters: NDArray[Any], offset: float = 0.0) -> None:
+        """`shaping` is the matrix that a frame is first multiplied by, such as a window on the diagonal.
+
+        `filters` is [bands, frequencies], which sets the transform's size. `offset` is added to each power.
+        """
         bands, frequencies = filters.shape
         angles = np.pi / (frequencies - 1) * np.outer(np.arange(frequencies), np.arange(WINDOW))
         basis = np.concatenate([np.cos(angles), np.sin(angles[1:-1])])  # the first and last frequency have no sine
-        self.fourier = Linear((Weight.from_floats(basis * window),))
+        self.fourier = Linear((Weight.from_floats(basis @ shaping),))
         by_square = Weight.from_floats(np.hstack([filters, filters[:, 1:-1]]))  # takes the cos² and sin² parts
         self.bands = Linear((by_square,), np.full(bands, offset, np.float32))
 

@@ -123,9 +123,7 @@ class FastConformer:
         if bands % 2**_HALVINGS or channels % 4:
             file.refuse(f"{bands} mel bands and {channels} channels are not supported")
         self.width = loader.width
-        self.mel = mel.LogMel(
-            np.hanning(mel.WINDOW).astype(np.float32), slaney_filters(bands, _FFT_SIZE), _POWER_OFFSET
-        )
+        self.mel = mel.LogMel(np.diag(np.hanning(mel.WINDOW)), slaney_filters(bands, _FFT_SIZE), _POWER_OFFSET)
 
         def conv(index: int, depth: int, taps: int, activation: Function | None) -> Filters:
             name = f"enc.pre_encode.conv.{index}"

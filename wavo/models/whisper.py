@@ -71,7 +71,7 @@ class WhisperEncoder:
         if bands % 4:  # kernels read four values at a time
             file.refuse(f"it has {bands} mel bands; only multiples of 4 are supported")
         window = file.floats("frontend.window", mel.WINDOW)
-        self.mel = mel.LogMel(window, file.floats("frontend.mel_filterbank", bands, mel.WINDOW // 2 + 1))
+        self.mel = mel.LogMel(np.diag(window), file.floats("frontend.mel_filterbank", bands, mel.WINDOW // 2 + 1))
         conv0 = loader.conv("enc.conv.0", width, bands, _TAPS, Activation("gelu"))
         conv1 = loader.conv("enc.conv.1", width, width, _TAPS, Activation("gelu"))
         self.convs = [conv0, conv1]

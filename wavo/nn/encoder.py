@@ -33,3 +33,18 @@ class Encoder(Protocol):
     def frames(self, samples: int) -> int: ...
 
     def record(self, backend: Backend, incremental: bool) -> EncoderTape: ...
+
+
+class EmbedderTape(Protocol):
+    output: Tensor  # a row for each window
+
+    def feed(self, windows: Sequence[Floats]) -> tuple[dict[Rows, Table], dict[Tensor, Floats]]: ...
+
+
+class Embedder(Protocol):
+    """An encoder that makes one vector of a whole window of audio."""
+
+    hop: int  # samples in each of the frames by which a request names a window
+    window_samples: int
+
+    def record(self) -> EmbedderTape: ...

@@ -3,14 +3,13 @@
 import bisect
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from wavo.languages import runs_right_to_left, space_of
 from wavo.output.breaks import break_strength, mark_strength
-from wavo.output.segment import Segment, Word, language_of, reconciled, split_text, spread
+from wavo.output.segment import Segment, Word, language_of, timed_words
 
 SHORTEST_MS, LONGEST_MS = 834, 7000  # how long a cue may be on the screen; the shortest is 5/6 s
 CHARACTERS_PER_SECOND = 17  # the reading speed
@@ -53,7 +52,7 @@ class Caption:
 def from_segments(segments: Sequence[Segment], layout: Layout) -> Iterator[Caption]:
     turns = itertools.groupby(segments, key=lambda segment: (segment.speaker, language_of(segment, layout.language)))
     for (speaker, language), turn in turns:
-        words = [word for segment in turn for word in _words_of(segment, language)]
+        words = [word for segment in turn for word in timed_words(segment, language)]
         label = layout.label(speaker)
         for run, next_start in _between_silences(words, language):
             for edges in _best_division(run, next_start, replace(layout, language=language), display_width(label)):
@@ -62,13 +61,6 @@ def from_segments(segments: Sequence[Segment], layout: Layout) -> Iterator[Capti
                 end = round(1000 * max(word.end for word in run[edges[0] : edges[-1]]))
                 is_right_to_left = runs_right_to_left("".join(lines), language)
                 yield Caption(start, end, [label + lines[0], *lines[1:]], speaker, is_right_to_left)
-
-
-def _words_of(segment: Segment, language: str) -> list[Word]:
-    """The segment's timed words. If it has none, its text is split into words that share its time."""
-    words = reconciled(segment, language).words
-    words = words or spread(split_text(space_of(language) + segment.text, language), segment.start, segment.end)
-    return [replace(word, word=re.sub(r"\s+", " ", word.word)) for word in words if word.word.strip()]
 
 
 def _between_silences(words: list[Word], language: str) -> Iterator[tuple[list[Word], float]]:

@@ -18,7 +18,7 @@ from wavo.notices import Notice
 from wavo.output import markers
 from wavo.output.segment import Segment
 from wavo.output.transcript import Transcript
-from wavo.output.writers import Formatter, format_of
+from wavo.output.writers import OUTPUT_FORMATS, Formatter, format_of
 
 _UNKNOWN_SIZE = 0xFFFFFFFF  # the largest size that a WAV's header can hold; readers take it as unknown
 
@@ -56,7 +56,7 @@ class TranscriptFile:
     """A growing transcript, marked partial until it is closed as complete. After a failed write, it changes no more."""
 
     def __init__(self, path: Path, overwrite: bool, language: str, source: str | None, is_translation: bool) -> None:
-        self._formatter = Formatter(format_of(path), language)
+        self._formatter = Formatter(format_of(path, OUTPUT_FORMATS), language)
         self._path = path.absolute()
         self._file = _GrowingFile(path, overwrite)
         self._transcript = Transcript(segments=[], duration=0.0, language=language, source=source, partial=True)

@@ -1,26 +1,32 @@
-"""Reads a JSON transcript of wavo's or openai-whisper's, which a person may have corrected."""
+"""Reads a saved transcript, which a person may have corrected: wavo's or openai-whisper's JSON, or subtitles."""
 
 import collections
+import io
 import itertools
 import json
 import math
 import os
-import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Annotated, Any
 
 import msgspec
 
 from wavo.errors import UsageError, WavoError, reason, warn
+from wavo.fs import open_text
 from wavo.languages import UNDETERMINED, language_code, marks_words
 from wavo.notices import Notice, NoticeKind
+from wavo.output import markers
+from wavo.output.cues import has_cues, read_cues
 from wavo.output.segment import LATEST_SECONDS, Segment, Word, is_reworded, reconciled
-from wavo.output.transcript import Transcript, compression_ratio, valid_unicode
+from wavo.output.transcript import Transcript, compression_ratio, printable
 
 File = str | os.PathLike[str] | IO[bytes] | IO[str]
 
 _MOST_MEGABYTES = 100  # days of speech, with word times
+# No real transcript of that size comes near these. They bound the memory, since an empty object takes only 2 bytes.
+_MOST_SEGMENTS, _MOST_BRACKETS = 500_000, 2_000_000
 _HARMLESS_OVERLAP_SECONDS = 0.5  # one speaker's segments may overlap this much without a warning
 
 # The JSON's shape. An optional key that is null counts as absent, and unknown keys are passed over.
@@ -50,6 +56,7 @@ class _Segment(_Span):
     words: list[_Word] | None = None
     speaker: str | int | None = None
     language: str | None = None
+    lines: list[str] | None = None
     id: Any = None  # this and the next are only compared, in `_shows_correction`, so no value is refused
     compression_ratio: Any = None
 
@@ -63,7 +70,7 @@ class _Notice(msgspec.Struct):
 
 
 class _Document(msgspec.Struct):
-    segments: list[_Segment]
+    segments: Annotated[list[_Segment], msgspec.Meta(max_length=_MOST_SEGMENTS)]
     text: str | None = None
     language: str | None = None
     duration: _Seconds | None = None
@@ -74,13 +81,25 @@ class _Document(msgspec.Struct):
 
 
 def read_transcript(source: File | Mapping[str, Any], /) -> Transcript:
-    """Reads a transcript from JSON, as a path or an open file, or from the dict that `Transcript.to_dict` gives.
+    """Reads JSON, SRT or VTT from a path or an open file; or the dict that `Transcript.to_dict` gives.
 
     Where a segment's text or times disagree with its words, the words are changed to match.
     """
     name = _name_of(source)
+    if isinstance(source, Mapping):
+        return _of_json(source, name)
+    text = _text_of(source, name)
+    if text.lstrip().startswith(("{", "[")) or name.lower().endswith(".json"):
+        return _of_json(_parsed(text, name), name)
+    if not (has_cues(text) or name.lower().endswith((".srt", ".vtt"))):  # silence gives an empty SRT
+        raise WavoError(f"{name}: it is not a transcript in JSON, SRT or VTT")
+    is_partial = isinstance(source, str | os.PathLike) and markers.is_marked(name)
+    return replace(read_cues(text, name, _MOST_SEGMENTS), partial=is_partial)
+
+
+def _of_json(values: object, name: str) -> Transcript:
     try:
-        document = msgspec.convert(source if isinstance(source, Mapping) else _parsed(source, name), _Document)
+        document = msgspec.convert(values, _Document)
     except (msgspec.ValidationError, OverflowError, UnicodeError) as error:
         raise WavoError(f"{name}: {error}") from error
     language = _language(document.language, UNDETERMINED)
@@ -102,6 +121,8 @@ def read_transcript(source: File | Mapping[str, Any], /) -> Transcript:
 
 
 def _name_of(source: File | Mapping[str, Any]) -> str:
+    if isinstance(source, str) and source.lstrip().startswith('{"') and not os.path.exists(source):  # noqa: PTH110
+        raise UsageError("a string is taken for a path; give the text of a transcript as io.StringIO(text)")
     if isinstance(source, str | os.PathLike):
         return os.fspath(source)
     if not (isinstance(source, Mapping) or hasattr(source, "read")):
@@ -110,18 +131,28 @@ def _name_of(source: File | Mapping[str, Any]) -> str:
     return "stdin" if name == 0 else str(name)  # a file opened by descriptor is named by it
 
 
-def _parsed(file: File, name: str) -> object:
+def _text_of(file: File, name: str) -> str:
     try:
         data = _contents(file)
         if len(data) > _MOST_MEGABYTES * 10**6:
-            raise WavoError(f"{name}: a JSON transcript may have at most {_MOST_MEGABYTES} MB")
-        return json.loads(data, strict=False, object_pairs_hook=_with_unique_keys)  # a string may hold a raw line break
-    except json.JSONDecodeError as error:
-        raise WavoError(f"{name}: line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}") from error
+            raise WavoError(f"{name}: a transcript may have at most {_MOST_MEGABYTES} MB")
+        return open_text(io.BytesIO(data), "surrogatepass").read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise WavoError(f"{name}: line {line}: not UTF-8 text; a JSON transcript is needed, saved as UTF-8") from error
-    except (OSError, ValueError, RecursionError) as error:
+        needed = "a transcript in JSON, SRT or VTT is needed, saved as UTF-8"
+        raise WavoError(f"{name}: line {line}: not UTF-8 text; {needed}") from error
+    except (OSError, ValueError) as error:
+        raise WavoError(f"{name}: {reason(error)}") from error
+
+
+def _parsed(text: str, name: str) -> object:
+    if text.count("{") + text.count("[") > _MOST_BRACKETS:
+        raise WavoError(f"{name}: a JSON transcript may have at most {_MOST_BRACKETS:,} objects and lists")
+    try:
+        return json.loads(text, strict=False, object_pairs_hook=_with_unique_keys)  # a string may hold a raw line break
+    except json.JSONDecodeError as error:
+        raise WavoError(f"{name}: line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}") from error
+    except (ValueError, RecursionError) as error:
         raise WavoError(f"{name}: {reason(error)}") from error
 
 
@@ -160,6 +191,7 @@ def _segment(entry: _Segment, language: str) -> Segment:
         speaker=_printable(entry.speaker).strip() or None,
         no_speech_prob=_finite(entry.no_speech_prob, 0.0),
         language=_language(entry.language, language),
+        lines=[" ".join(printable(line).split()) for line in entry.lines or () if printable(line).strip()],
     )
 
 
@@ -178,8 +210,7 @@ def _notice(entry: _Notice) -> Notice:
 
 
 def _printable(value: str | int | None) -> str:
-    """The value as text without control characters, which would break a subtitle or a row of a table."""
-    return "" if value is None else re.sub("[\x00-\x1f\x7f-\x9f]", " ", valid_unicode(str(value)))
+    return "" if value is None else printable(str(value))
 
 
 def _finite(score: float | None, default: float) -> float:

@@ -1,9 +1,8 @@
 """Words and segments, and keeping a segment's words in line with a text or times that somebody has changed."""
 
-import difflib
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 
 from wavo.errors import UsageError
@@ -13,6 +12,7 @@ LATEST_SECONDS = 10**9  # far beyond any recording
 _SLACK_SECONDS = 0.05  # how far a word may extend outside a segment that nobody has retimed
 _LETTERS_PER_LINE = 40  # new text up to a subtitle line's length is always fitted into the time that it replaces
 _MOST_LETTERS_PER_SECOND = 50  # if longer new text would be faster than this, the whole segment is timed anew
+_MOST_COMPARED = 5000  # words at once: half an hour of speech
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,10 @@ class Segment:
     avg_logprob: float = 0.0
     truncated: bool = False  # the model looped or gave up here, and words may be missing
     words: list[Word] = field(default_factory=list)  # empty unless word times were asked for
-    speaker: str | None = None  # "1", "2" and so on, where channels were transcribed separately
+    speaker: str | None = None  # "1", "2" and so on, where voices or channels were told apart; or a name
     no_speech_prob: float = 0.0  # as the voice detector judges it; 0 if that was not used
     language: str = field(default=UNDETERMINED, compare=False)  # of its text; if undetermined, its transcript's
+    lines: list[str] = field(default_factory=list)  # if it was read as a subtitle's cue: its text, as that was wrapped
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +56,10 @@ def checked(segment: Segment) -> Segment:
     if not isinstance(segment.speaker, str | None):
         raise UsageError(f"{name} must have a string as its speaker, not {segment.speaker!r:.40}")
     return segment
+
+
+def speaker_name(speaker: str) -> str:
+    return f"Speaker {speaker}" if speaker.isdecimal() else " ".join(speaker.split())
 
 
 def is_reworded(segment: Segment) -> bool:
@@ -75,6 +80,14 @@ def reconciled(segment: Segment, language: str) -> Segment:
     return segment
 
 
+def timed_words(segment: Segment, language: str) -> list[Word]:
+    """The segment's words, in line with its text. If it has none, its text is split into words that share its time."""
+    segment = reconciled(segment, language)
+    text = space_of(segment.language) + segment.text
+    words = segment.words or spread(split_text(text, segment.language), segment.start, segment.end)
+    return [replace(word, word=re.sub(r"\s+", " ", word.word)) for word in words if word.word.strip()]
+
+
 def _new_words(segment: Segment) -> list[Word]:
     """Times the words of an edited text. Unchanged words keep their times; new ones share the time that they fill."""
     texts = split_text(space_of(segment.language) + " ".join(segment.text.split()), segment.language)
@@ -83,28 +96,38 @@ def _new_words(segment: Segment) -> list[Word]:
         for word in segment.words
         for part in spread(split_text(word.word, segment.language), word.start, word.end, word.probability)
     ]
-    matcher = difflib.SequenceMatcher(None, [_bare(word.word) for word in old], list(map(_bare, texts)), autojunk=False)
-    unchanged = [word for first, _, count in matcher.get_matching_blocks() for word in old[first : first + count]]
+    matches = list(_matches([_bare(word.word) for word in old], list(map(_bare, texts))))
     # Whether the segment was retimed is judged by the words that remain, if any: deleted ones may well lie outside it.
-    if _any_outside(unchanged or old, segment):
+    if _any_outside([old[index] for index, _ in matches] or old, segment):
         old = _fitted(old, segment)
 
     words: list[Word] = []
-    for change, old_first, old_stop, first, stop in matcher.get_opcodes():
-        was = old[old_first:old_stop]  # the timed words that this stretch had
-        now = texts[first:stop]  # the texts that it has after the edit
-        if change == "equal":
-            words += [replace(word, word=text) for word, text in zip(was, now, strict=True)]
-        elif len(was) == len(now):
+    for (old_last, last), (old_next, following) in itertools.pairwise([(-1, -1), *matches, (len(old), len(texts))]):
+        was = old[old_last + 1 : old_next]  # the timed words between two that are unchanged
+        now = texts[last + 1 : following]  # the texts that are there after the edit
+        if len(was) == len(now):
             words += [Word(text, word.start, word.end, probability=1.0) for word, text in zip(was, now, strict=True)]
         else:
-            pause_start = old[old_first - 1].end if old_first else segment.start
-            pause_end = old[old_stop].start if old_stop < len(old) else segment.end
+            pause_start = old[old_last].end if old_last >= 0 else segment.start
+            pause_end = old[old_next].start if old_next < len(old) else segment.end
             start, end = (pause_start, pause_end) if len(now) > len(was) else (was[0].start, was[-1].end)
             if len("".join(now)) > max(_LETTERS_PER_LINE, _MOST_LETTERS_PER_SECOND * (end - start)):
                 return spread(texts, segment.start, segment.end)  # otherwise their cues would flash by unread
             words += spread(now, min(start, end), end)  # a pause ends before it starts if its neighbours overlap
+        if following < len(texts):
+            words.append(replace(old[old_next], word=texts[following]))
     return words
+
+
+def _matches(old: list[str], new: list[str]) -> Iterator[tuple[int, int]]:
+    """Yields the indices in each list of a longest common subsequence. Long lists go part by part, in linear time."""
+    from rapidfuzz.distance import Indel  # slow to import
+
+    parts = max(len(old), len(new)) // _MOST_COMPARED + 1
+    edges = [(len(old) * part // parts, len(new) * part // parts) for part in range(parts + 1)]
+    for (old_first, first), (old_stop, stop) in itertools.pairwise(edges):
+        for block in Indel.editops(old[old_first:old_stop], new[first:stop]).as_matching_blocks():
+            yield from ((old_first + block.a + step, first + block.b + step) for step in range(block.size))
 
 
 def _bare(word: str) -> str:
@@ -135,6 +158,7 @@ def _clamped(words: list[Word], segment: Segment) -> list[Word]:
 
 def split_text(text: str, language: str) -> list[str]:
     """Splits text into words, each with its leading space. In unspaced scripts, a word is a character and its marks."""
+    text = text.rstrip()  # a search would try each of many spaces in turn
     if marks_words(language):
         return re.findall(r"\s*\S+", text)
     words: list[str] = []

@@ -1,12 +1,14 @@
 """Times captions as subtitle cues, by the broadcast rules: brief, but long enough to be read."""
 
+import bisect
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from wavo.languages import runs_right_to_left
 from wavo.output import captions
 from wavo.output.captions import CHARACTERS_PER_SECOND, LONGEST_MS, SHORTEST_MS, Caption, Layout, display_width
-from wavo.output.segment import Segment
+from wavo.output.segment import Segment, language_of
 
 # The last two cues are held back, since a cue's end depends on the two after it: the cue may be extended until the
 # second one starts, and the second one starts early if the third leaves it too little time.
@@ -45,7 +47,7 @@ class Subtitles:
     def unsettled(self, recording_end: float) -> list[Cue]:
         """Returns the remaining cues, timed as if nothing more is said. `recording_end` is in seconds."""
         waiting = self._waiting
-        successors = [_successor(waiting, index) for index in range(len(waiting))]
+        successors = _successors(waiting)
         deadlines = [  # the latest end of each cue, in milliseconds: its successor's start, or the recording's end
             max(1000 * recording_end, caption.end) if later is None else waiting[later].start
             for caption, later in zip(waiting, successors, strict=True)
@@ -59,28 +61,47 @@ class Subtitles:
         return sorted(cues, key=lambda cue: cue.start)
 
 
-def _successor(waiting: list[Caption], index: int) -> int | None:
-    """The index of the caption that replaces this one: the same speaker's next, or one that starts after it ends."""
-    caption = waiting[index]
-    for later in range(index + 1, len(waiting)):
+def as_they_were(segments: Sequence[Segment], layout: Layout) -> Iterator[Cue]:
+    """Yields the cues of a transcript that was read from subtitles. Only a new or reworded segment is laid out."""
+    for segment in segments:
+        start, end = round(1000 * segment.start), round(1000 * segment.end)
+        if segment.lines and "".join("".join(segment.lines).split()) == "".join(segment.text.split()):
+            first, *rest = segment.lines
+            is_right_to_left = runs_right_to_left(segment.text, language_of(segment, layout.language))
+            yield Cue(start, end, [layout.label(segment.speaker) + first, *rest], segment.speaker, is_right_to_left)
+        elif pieces := list(captions.from_segments([segment], layout)):
+            starts = [start, *(piece.start for piece in pieces[1:])]
+            for piece, begins, ends in zip(pieces, starts, [*starts[1:], end], strict=True):
+                yield Cue(begins, ends, piece.lines, piece.speaker, piece.is_right_to_left)
+
+
+def _successors(waiting: list[Caption]) -> list[int | None]:
+    """For each caption, the index of the one that replaces it: its speaker's next, or one that starts after it ends."""
+    starts = [caption.start for caption in waiting]  # in order, if there are several speakers
+    nexts: dict[str | None, int] = {}
+    successors: list[int | None] = []
+    for index, caption in reversed(list(enumerate(waiting))):
         # A cue lasts at least 1 ms, so another speaker who starts at the same moment never replaces it.
-        if waiting[later].speaker == caption.speaker or waiting[later].start >= max(caption.end, caption.start + 1):
-            return later
-    return None
+        after_end = bisect.bisect_left(starts, max(caption.end, caption.start + 1), index + 1)
+        successor = min(nexts.get(caption.speaker, len(waiting)), after_end)
+        successors.append(successor if successor < len(waiting) else None)
+        nexts[caption.speaker] = index
+    return successors[::-1]
 
 
 def _brief_cues(waiting: list[Caption], deadlines: list[float], earliest: int) -> list[Cue]:
     """Returns cues that last as long as their speech, within the limits on duration. None starts before `earliest`."""
     cues = []
     speaker_ends: dict[str | None, int] = {}
+    pause_start = earliest
     for caption, deadline in zip(waiting, deadlines, strict=True):
         start = max(caption.start, speaker_ends.get(caption.speaker, earliest))
         end = max(caption.end, start + SHORTEST_MS)
         end = max(round(min(end, deadline, start + LONGEST_MS)), start + 1)
-        pause_start = max(speaker_ends.values(), default=earliest)
         start = min(start, max(end - SHORTEST_MS, pause_start))  # a cue that is too brief starts early, in the pause
         cues.append(Cue(start, end, caption.lines, caption.speaker, caption.is_right_to_left))
         speaker_ends[caption.speaker] = end
+        pause_start = max(pause_start, end)
     return cues
 
 

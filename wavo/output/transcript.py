@@ -64,6 +64,7 @@ def segment_fields(segment: Segment, index: int, language: str) -> dict[str, Any
         "no_speech_prob": round(segment.no_speech_prob, 4),
         "truncated": segment.truncated,
         **({"words": [asdict(word) for word in segment.words]} if segment.words else {}),
+        **({"lines": list(segment.lines)} if segment.lines else {}),
     }
 
 
@@ -98,3 +99,8 @@ def compression_ratio(text: str) -> float:
 def valid_unicode(text: str) -> str:
     """Replaces lone surrogates, which hold a file name's stray bytes but which UTF-8 and strict JSON parsers refuse."""
     return re.sub("[\ud800-\udfff]", "\ufffd", text)
+
+
+def printable(text: str) -> str:
+    """The text without control characters, which would break a subtitle, a row of a table or a document."""
+    return re.sub("[\x00-\x1f\x7f-\x9f\ufffe\uffff]", " ", valid_unicode(text))

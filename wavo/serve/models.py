@@ -61,7 +61,9 @@ class Served:
         if not self.supports_any(languages):
             message = f"{self.id} transcribes only the language {self.language!r}, not {quoted(languages[0])}"
             if len(self.languages) > 1:
-                message = f'there is no language {quoted(languages[0])} here; give one code to a field, such as "de"'
+                is_code = re.fullmatch("[a-z]{2,3}", wavo.language_code(languages[0])) and "," not in languages[0]
+                advice = f"it has {len(self.languages)}" if is_code else 'give one code to a field, such as "de"'
+                message = f"{self.id} knows no language {quoted(languages[0])}; {advice}"
             raise RefusalError(400, message, param="language", code="unsupported_language")
         language = None if _is_unspecified(languages) else ",".join(self._known(languages)) or None
         return {"keyterms": keyterms, "language": language, "prompt": prompt if self.is_whisper else "", "task": task}
@@ -145,6 +147,8 @@ def _is_unspecified(languages: Sequence[str]) -> bool:
 def find(models: Sequence[Served], name: object, languages: Sequence[str] = (), task: str = "transcribe") -> Served:
     """The served model whose id is `name`. For no name, or an OpenAI model's, it is the first that suits best."""
     if found := next((served for served in models if served.id == name), None):
+        return found
+    if found := next((served for served in models if served.id.partition("-")[0] == name), None):  # as in "parakeet"
         return found
     if not name or _OPENAI_NAMES.fullmatch(str(name)):
         return max(models, key=lambda served: served.fitness(languages, task))

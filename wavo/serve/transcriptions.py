@@ -14,7 +14,7 @@ from wavo.serve.refusal import RefusalError, quoted
 from wavo.serve.service import Service
 from wavo.serve.uploads import Emit, EventStream, Form
 
-_FORMATS = ("json", "text", "srt", "vtt", "verbose_json")
+_FORMATS = ("json", "text", "srt", "vtt", "verbose_json", "diarized_json")
 _BOOLEANS = {"": False, "false": False, "0": False, "true": True, "1": True}
 _SEGMENT_FIELDS = (
     "id", "seek", "start", "end", "text", "tokens", "temperature", "avg_logprob", "compression_ratio", "no_speech_prob",
@@ -30,10 +30,13 @@ async def answer(service: Service, form: Form, task: str = "transcribe") -> Resp
     task = _one_of(("transcribe", "translate"), "task", asked_task or task)
     served = models.find(service.models, form.text("model"), languages, task)
     keywords = served.keywords(form.keyterms, languages, form.text("prompt"), task)
-    _refuse_speakers(form)
+    _refuse_known_speakers(form)
     output_format = _one_of(_FORMATS, "response_format", form.text("response_format") or "json")
     name = "timestamp_granularities"
     granularities = {_one_of(("word", "segment"), name, each) for each in form.texts(name)} or {"segment"}
+
+    is_diarized = output_format == "diarized_json"
+    keywords["speakers"] = is_diarized
 
     async def stream(emit: Emit) -> None:
         deltas = Deltas(served.language)
@@ -43,10 +46,12 @@ async def answer(service: Service, form: Form, task: str = "transcribe") -> Resp
 
         # No word times are needed. Each report of progress sends an empty event, which is a keep-alive.
         transcript = await service.transcribe(served, file, keywords, False, lambda *_: emit({}), on_segment)
+        for event in _diarized_segments(transcript) if is_diarized else ():  # speakers are known only now
+            emit(event)
         emit({"type": "transcript.text.done", "text": transcript.text, **_languages_and_notices(transcript)})
 
     if _flag(form, "stream"):
-        _one_of(("json", "text"), "with stream=true, response_format", output_format)
+        _one_of(("json", "text", "diarized_json"), "with stream=true, response_format", output_format)
         return EventStream(stream)
     needs_words = output_format in ("srt", "vtt") or (output_format == "verbose_json" and "word" in granularities)
     transcript = await service.transcribe(served, file, keywords, needs_words)
@@ -64,11 +69,35 @@ def _response(
     if output_format in ("srt", "vtt"):
         media_type = "text/vtt" if output_format == "vtt" else "text/plain"
         return Response(wavo.format_transcript(transcript, output_format), media_type=media_type)
-    body = {"text": transcript.text, "usage": {"type": "duration", "seconds": round(transcript.duration, 3)}}
+    duration = round(transcript.duration, 3)
+    body: dict[str, Any] = {"text": transcript.text, "usage": {"type": "duration", "seconds": duration}}
     body |= _languages_and_notices(transcript)
-    if output_format != "json":
+    if output_format == "verbose_json":
         body |= _verbose_fields(served, transcript, granularities)
+    elif output_format == "diarized_json":
+        body |= {"task": "transcribe", "duration": duration, "segments": _diarized_segments(transcript)}
     return JSONResponse(body)
+
+
+def _diarized_segments(transcript: wavo.Transcript) -> list[dict[str, Any]]:
+    spoken = [segment for segment in transcript.segments if segment.text]
+    return [
+        {
+            "type": "transcript.text.segment",
+            "id": f"seg_{index}",
+            "start": segment.start,
+            "end": segment.end,
+            "speaker": _letters(int(segment.speaker or 1)),
+            "text": segment.text,
+        }
+        for index, segment in enumerate(spoken)
+    ]
+
+
+def _letters(number: int) -> str:
+    """OpenAI's name for a speaker: A for 1, B for 2, and AA after Z."""
+    before, last = divmod(number - 1, 26)
+    return (_letters(before) if before else "") + chr(ord("A") + last)
 
 
 def _languages_and_notices(transcript: wavo.Transcript) -> dict[str, Any]:
@@ -95,11 +124,12 @@ def _verbose_fields(served: models.Served, transcript: wavo.Transcript, granular
     return fields
 
 
-def _refuse_speakers(form: Form) -> None:
-    """Refuses requests for speaker labels. Other unsupported fields are ignored, as they change no answer's meaning."""
+def _refuse_known_speakers(form: Form) -> None:
+    """Refuses samples of known voices. Other unsupported fields are ignored, as they change no answer's meaning."""
     for name in ("known_speaker_names", "known_speaker_references"):
         if form.texts(name):
-            raise RefusalError(400, "wavo cannot tell speakers apart", param=name, code="unsupported_parameter")
+            message = "wavo cannot recognise a known speaker; diarized_json calls the speakers A, B and so on"
+            raise RefusalError(400, message, param=name, code="unsupported_parameter")
 
 
 def _flag(form: Form, name: str) -> bool:

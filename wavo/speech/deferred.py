@@ -1,4 +1,4 @@
-"""A model that is loaded only when it is first needed: the multilingual one behind an English model."""
+"""A model that is loaded only when it is first needed: the speaker model, or the Whisper behind an English model."""
 
 import logging
 import threading
@@ -14,10 +14,12 @@ _log = logging.getLogger("wavo.choice")
 
 
 class Deferred(Generic[M]):
-    """Any thread may ask for the model. A failure is final, so that no later call waits for the network again."""
+    """Any thread may ask for the model."""
 
-    def __init__(self, load: Callable[[], M]) -> None:
+    def __init__(self, load: Callable[[], M], without_it: str | None = None) -> None:
+        """With `without_it`, which says how work then goes on, a failure is final, so no call waits for it again."""
         self._load = load
+        self._without_it = without_it
         self._lock = threading.Lock()
         self._model: M | None = None
         self._failure: str | None = None
@@ -33,8 +35,10 @@ class Deferred(Generic[M]):
                 try:
                     self._model = self._load()
                 except (ModelError, DeviceError) as error:
+                    if not self._without_it:
+                        raise
                     self._failure = str(error)
-                    _log.info("only English can be read: %s", error)
+                    _log.info("%s: %s", self._without_it, error)
         if self._is_closed:
             self.close()  # it may have been closed while it loaded
             raise UsageError("the model is closed")

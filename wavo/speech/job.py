@@ -15,7 +15,7 @@ import wavo
 from wavo.audio.recording import Audio
 from wavo.engine.runners.overlapped import MAX_SEQUENCES
 from wavo.errors import AudioError
-from wavo.notices import Notice, warn_of
+from wavo.notices import Notice, NoticeKind, warn_of
 from wavo.output.segment import Segment
 from wavo.speech.checkpoint import Checkpoint
 from wavo.speech.chunking.chunk import Chunk
@@ -27,10 +27,12 @@ from wavo.speech.recognize.hypothesis import Hypothesis
 from wavo.speech.recognize.language import LanguageId
 from wavo.speech.recognize.questions import Attempt, EncoderCache, Plan
 from wavo.speech.recognize.recognizer import Recognition, Recognizer
+from wavo.speech.speakers.voices import SpeakerModel, Voices
 from wavo.speech.words.assembly import Assembly
 
 Progress = Callable[[float, float | None], object]  # seconds done, and seconds in all if known
 
+_MOST_UNEMBEDDED_SECONDS = 300  # of audio that waits for the speaker model
 _BATCHES_PENDING = 2  # batches' worth of chunks that may be in hand; finished ones pile up behind a slow one
 
 
@@ -43,6 +45,7 @@ class RecordingEnd(NamedTuple):
     error: AudioError | None
     language: str  # of the text, in case no segment tells
     translated_from: str | None
+    labelled: list[Segment] | None  # if speakers were to be found: all the segments again, now with them
 
 
 @dataclass(eq=False)
@@ -53,6 +56,7 @@ class _ActiveRecording:
     language_id: LanguageId
     assembly: Assembly
     checkpoint: Checkpoint | None
+    voices: Voices | None
     pending: collections.deque[Recognition] = field(default_factory=collections.deque)
     seconds_cut: float = 0.0  # all before this has been submitted, or dropped
     seconds_reported: float = 0.0
@@ -62,9 +66,17 @@ class _ActiveRecording:
 class Job:
     """One call's transcription of recordings. It advances on the caller's thread, only as results are asked for."""
 
-    def __init__(self, recognizer: Recognizer, options: Options, progress: Progress | None, is_watched: bool) -> None:
+    def __init__(
+        self,
+        recognizer: Recognizer,
+        speaker_model: SpeakerModel | None,
+        options: Options,
+        progress: Progress | None,
+        is_watched: bool,
+    ) -> None:
         """If `is_watched`, the caller shows segments early, so the first chunk runs alone to give its text soonest."""
         self._recognizer = recognizer
+        self._speaker_model = speaker_model
         self._options = options
         self._progress = progress
         self._is_first_awaited = is_watched  # until the first chunk is done, no other is submitted
@@ -87,6 +99,8 @@ class Job:
         finally:
             for recognition in self._pending:
                 recognition.cancel()
+            for voices in self._voices():
+                voices.cancel()
 
     def cancel(self) -> None:
         """Makes `run` end soon. Any thread may call it."""
@@ -128,7 +142,11 @@ class Job:
         checkpoint = None
         if options.checkpoints and source and not options.single_pass:
             checkpoint = Checkpoint(options.checkpoints, source, self._settings)
-        return _ActiveRecording(chunk_reader, LanguageId(self._recognizer), Assembly(options), checkpoint)
+        voices = Voices(self._speaker_model, self._recognizer.wakeups) if self._speaker_model else None
+        return _ActiveRecording(chunk_reader, LanguageId(self._recognizer), Assembly(options), checkpoint, voices)
+
+    def _voices(self) -> list[Voices]:
+        return [recording.voices for recording in self._recordings if recording.voices] if self._speaker_model else []
 
     @functools.cached_property
     def _settings(self) -> int:
@@ -145,6 +163,8 @@ class Job:
         recognition = Recognition(self._recognizer, chunk, self._plan(recording, chunk), backlog)
         self._pending[recognition] = self._recognizer.frames(len(chunk.samples))
         recording.pending.append(recognition)
+        if recording.voices:
+            recording.voices.add(chunk)
         self._has_submitted = True
 
     def _plan(self, recording: _ActiveRecording, chunk: Chunk) -> Plan:
@@ -167,6 +187,7 @@ class Job:
         return (
             max(len(self._pending), len(self._recordings)) < _BATCHES_PENDING * MAX_SEQUENCES
             and sum(self._pending.values()) < _BATCHES_PENDING * budget.batch_frames
+            and sum(voices.pending_seconds() for voices in self._voices()) < _MOST_UNEMBEDDED_SECONDS
             and self._backlog() < RUNS_AHEAD * self._recognizer.run_frames
         )
 
@@ -184,7 +205,7 @@ class Job:
                 yield from self._ready_segments(recording)
             # Even with no chunk finished, cutting may have passed more silence, which frees split channels' segments.
             yield from self._ready_segments(recording)
-            if recording.pending or not recording.is_cut:
+            if recording.pending or not recording.is_cut or (recording.voices and recording.voices.pending_seconds()):
                 self._report_progress(recording)
                 return
             yield from recording.assembly.finish()
@@ -215,13 +236,15 @@ class Job:
             seconds = max(recording.seconds_cut - self._options.start, 0.0)
             self._progress(seconds, seconds)
         notices = chunk_reader.notices(recording.assembly.speakers) + language_id.notices()
+        labelled = recording.assembly.with_speakers(recording.voices.windows()) if recording.voices else None
+        notices += _too_few_speakers(labelled or [], self._options.speaker_count or 0)
         warn_of(notices, chunk_reader.recording.name)
         spoken = language_id.most_spoken
         decoding = self._options.decoding
         original = spoken if decoding.translates else None
         source = chunk_reader.recording.source
         return RecordingEnd(
-            recording.seconds_cut, source, notices, chunk_reader.error, decoding.written(spoken), original
+            recording.seconds_cut, source, notices, chunk_reader.error, decoding.written(spoken), original, labelled
         )
 
     def _report_progress(self, recording: _ActiveRecording) -> None:
@@ -234,3 +257,11 @@ class Job:
             recording.seconds_reported = done
             stated = recording.chunk_reader.recording.seconds  # the length that the file claims, if any
             self._progress(done, max(stated - self._options.start, done) if stated else None)
+
+
+def _too_few_speakers(segments: list[Segment], stated: int) -> list[Notice]:
+    found = len({segment.speaker for segment in segments if segment.speaker})
+    if not 0 < found < stated:
+        return []
+    message = f"only {found} of {stated} speakers could be told apart; the others may speak little, or sound alike"
+    return [Notice(kind=NoticeKind.SPEAKERS, message=message, start=segments[0].start, end=segments[-1].end)]

@@ -9,6 +9,7 @@ from wavo.engine.loaded_model import checked_threads
 from wavo.formats.model_file import ModelFile
 from wavo.hub.catalog import Kind
 from wavo.hub.resolve import is_default, open_multilingual, open_speech_model
+from wavo.hub.speaker_model import open_speaker_model
 from wavo.languages import LanguageChoice, checked_languages
 from wavo.speech.transcriber import OpenFile, Transcriber
 
@@ -62,8 +63,13 @@ def load(
 
 
 def transcriber_of(
-    file: ModelFile, languages: LanguageChoice, multilingual: OpenFile | None, device: Device, threads: int | None
+    file: ModelFile,
+    languages: LanguageChoice,
+    multilingual: OpenFile | None,
+    device: Device,
+    threads: int | None,
+    speakers: OpenFile = open_speaker_model,
 ) -> Transcriber:
     """Loads a model from a file that is open already, perhaps on another machine."""
     family = {"whisper": Whisper, "parakeet": Transcriber}.get(file.architecture, Moonshine)
-    return family(file, device, languages, threads, multilingual)
+    return family(file, device, languages, threads, multilingual, speakers)

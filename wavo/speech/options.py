@@ -23,6 +23,7 @@ from wavo.tokens.tokenizer import Tokenizer
 _DEFAULT_BEAMS = 4
 _DEFAULT_BOOST = 1.5  # added to the logit of a key term's first token; its later tokens get more
 _MOST_BOOST = 10.0
+_MOST_SPEAKERS = 100
 _MOST_TERMS = 50_000
 _LONGEST_TERM = 100  # characters
 _MOST_TERM_BYTES = 1_000_000  # of all terms together, in UTF-8; their bias takes up to a hundred times as much
@@ -114,6 +115,7 @@ class Keywords(DecodingKeywords, total=False):
     sample_rate: int
     channel: int | None
     split_channels: bool
+    speakers: bool | int | None
     track: int | None
     start: float | str | None  # seconds, or "MM:SS"
     end: float | str | None
@@ -134,6 +136,8 @@ class Options:
     sample_rate: int
     channel: int | None
     split_channels: bool
+    finds_speakers: bool  # by their voices
+    speaker_count: int | None  # if it is known
     track: int | None
     start: float
     end: float
@@ -158,10 +162,14 @@ def checked_options(given: Keywords) -> Options:
     checkpoints = given.get("checkpoints")
     if not isinstance(checkpoints, str | os.PathLike | None):
         raise UsageError(f"checkpoints must be the path of a folder, not {checkpoints!r:.40}")
+    speakers = given.get("speakers")
+    speaker_count = None if isinstance(speakers, bool | None) else whole_number("speakers", speakers, 1, _MOST_SPEAKERS)
     options = Options(
         sample_rate=checked_rate(given.get("sample_rate", SAMPLE_RATE)),
         channel=checked_channel(given.get("channel")),
         split_channels=given.get("split_channels", False),
+        finds_speakers=bool(speakers),
+        speaker_count=speaker_count,
         track=checked_track(given.get("track")),
         start=0.0 if start is None else seconds("start", start),
         end=math.inf if end is None else seconds("end", end),
@@ -175,6 +183,10 @@ def checked_options(given: Keywords) -> Options:
         raise UsageError(f"end must come after start, but they are {options.end:g} s and {options.start:g} s")
     if options.channel and options.split_channels:
         raise UsageError("channel picks one channel and split_channels reads them all; give only one of the two")
+    if options.finds_speakers and options.split_channels:
+        raise UsageError("speakers tells people apart by voice and split_channels by channel; give only one of the two")
+    if options.finds_speakers and options.single_pass:
+        raise UsageError("single_pass is the bare model, which cannot tell speakers apart")
     if options.single_pass and (options.decoding.beam_size > 1 or options.decoding.keyterms):
         raise UsageError("single_pass is the bare, greedy model, which takes neither a beam_size nor keyterms")
     return options

@@ -24,6 +24,7 @@ from wavo.engine.runners.transducer import TransducerRunner
 from wavo.errors import AudioError, ModelError, UsageError
 from wavo.formats.model_file import ModelFile
 from wavo.hub.catalog import CATALOG, DEFAULT_WHISPER
+from wavo.hub.speaker_model import open_speaker_model
 from wavo.languages import ENGLISH, NAMES, UNDETERMINED, LanguageChoice
 from wavo.models import load_speech_model
 from wavo.models.speech import SpeechModel
@@ -47,8 +48,9 @@ from wavo.speech.options import (
     prompt_tokens_of,
     require_abilities,
 )
-from wavo.speech.recognize.keyterms import SEEKING_FACTOR, KeyTerms
+from wavo.speech.recognize.keyterms import KeyTerms
 from wavo.speech.recognize.recognizer import Recognizer
+from wavo.speech.speakers.voices import SpeakerModel
 from wavo.tokens.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -56,6 +58,7 @@ if TYPE_CHECKING:
 
 OnError = Callable[[int, AudioError], object]
 OnSegment = Callable[[int, Segment], object]
+Results = Generator[Segment | RecordingEnd, None, None]
 OpenFile = Callable[[], ModelFile]
 
 _TERM_LISTS_KEPT = 4  # a long list of key terms takes most of a second to prepare
@@ -71,6 +74,7 @@ class Transcriber(LoadedModel):
         languages: LanguageChoice,
         threads: int | None = None,
         multilingual: OpenFile | None = None,
+        speakers: OpenFile = open_speaker_model,
     ) -> None:
         """Not public: use `load`. An English model hands other speech over to the `multilingual` one, if given."""
         self._model = model = load_speech_model(file)
@@ -79,9 +83,12 @@ class Transcriber(LoadedModel):
         self._tokenizer = Tokenizer(file)
         self._loaded_for = fitted_languages(file.name, model, languages, hands_over=bool(multilingual))
         self._multilingual = multilingual and Deferred(
-            lambda: Transcriber(multilingual(), device, LanguageChoice(), threads)
+            lambda: Transcriber(multilingual(), device, LanguageChoice(), threads),
+            without_it="only English can be read",
         )
-        self._key_terms = functools.lru_cache(_TERM_LISTS_KEPT)(functools.partial(KeyTerms, self._tokenizer))
+        self._speaker_model = Deferred(lambda: SpeakerModel(speakers(), device, threads))
+        key_terms = functools.partial(KeyTerms, self._tokenizer, is_greedy=not model.can_search)
+        self._key_terms = functools.lru_cache(_TERM_LISTS_KEPT)(key_terms)
         super().__init__(file, runner_of(model), device, threads)
 
     @property
@@ -111,6 +118,7 @@ class Transcriber(LoadedModel):
 
     def close(self) -> None:
         super().close()
+        self._speaker_model.close()
         if self._multilingual:
             self._multilingual.close()
 
@@ -122,6 +130,7 @@ class Transcriber(LoadedModel):
         sample_rate: of samples, 16000 by default; a file states its own.
         channel, track: the one to read, counted from 1. By default channels are mixed.
         split_channels: transcribes each channel as a speaker of its own.
+        speakers: True tells them apart by their voices, and a number says how many there are.
         start, end: the part to read, in seconds or as "MM:SS". Times stay those of the whole recording.
         vad: False keeps what is not speech.
         single_pass: runs the bare model over the whole input, with no splitting, levelling or retry.
@@ -168,9 +177,10 @@ class Transcriber(LoadedModel):
     def iter_segments(
         self, audio: Audio, /, *, progress: Progress | None = None, **keywords: Unpack[Keywords]
     ) -> SegmentIterator:
-        """As `transcribe`, but lazily: each segment comes as soon as it is done."""
-        job = self._job(self._options(keywords), plain_callback("progress", progress), is_watched=True)
-        return SegmentIterator(job.run([audio]))
+        """As `transcribe`, but lazily: each segment comes as soon as it is done; with `speakers`, at the end."""
+        options = self._options(keywords)
+        results = self._job(options, plain_callback("progress", progress), is_watched=True).run([audio])
+        return SegmentIterator(_only_labelled(results) if options.finds_speakers else results)
 
     def iter_transcripts(
         self,
@@ -286,7 +296,8 @@ class Transcriber(LoadedModel):
         return Stream(Captioner(recognizer, options, like, start), recognizer.scheduler)
 
     def _job(self, options: Options, progress: Progress | None, is_watched: bool = False) -> Job:
-        return Job(self._recognizer(options.decoding, Wakeups()), options, progress, is_watched)
+        speaker_model = self._speaker_model.get() if options.finds_speakers else None
+        return Job(self._recognizer(options.decoding, Wakeups()), speaker_model, options, progress, is_watched)
 
     def _recognizer(self, decoding: Decoding, wakeups: Wakeups, is_live: bool = False) -> Recognizer:
         """This model's recognizer, or the multilingual model's if the options leave nothing to this one."""
@@ -297,8 +308,7 @@ class Transcriber(LoadedModel):
         @functools.cache
         def key_terms(follows_space: bool) -> KeyTerms | None:  # whether the language has a space before each word
             terms = decoding.keyterms
-            boost = decoding.keyterm_boost * (1 if self._model.can_search else SEEKING_FACTOR)
-            return self._key_terms(terms, boost, follows_space) if terms else None
+            return self._key_terms(terms, decoding.keyterm_boost, follows_space) if terms else None
 
         @functools.cache
         def for_other_languages() -> Recognizer | None:
@@ -344,7 +354,7 @@ class Transcriber(LoadedModel):
                         raise result.error
                     on_error(index, result.error)
                 transcript = Transcript(
-                    segments=segments,
+                    segments=segments if result.labelled is None else result.labelled,
                     duration=result.duration,
                     # Left undetermined, it becomes the language in which the segments last longest.
                     language=UNDETERMINED if segments else result.language,
@@ -364,6 +374,15 @@ def runner_of(model: SpeechModel) -> NewRunner:
     return functools.partial(AutoregressiveRunner, Network(model.decoder, model.end_tokens, model.encoder))
 
 
+def _only_labelled(results: Results) -> Results:
+    """Passes over the early segments, which have no speakers."""
+    with contextlib.closing(results):
+        for result in results:
+            if isinstance(result, RecordingEnd):
+                yield from result.labelled or ()
+                yield result
+
+
 def _require_many(audios: object) -> None:
     is_one = isinstance(audios, str | os.PathLike) or is_encoded_file(audios) or hasattr(audios, "read")
     if is_one or not isinstance(audios, Iterable) or (isinstance(audios, np.ndarray) and audios.ndim < 2):
@@ -373,7 +392,7 @@ def _require_many(audios: object) -> None:
 class SegmentIterator:
     """A recording's segments, as `Transcriber.iter_segments` gives them. Dropping it stops the work."""
 
-    def __init__(self, results: Generator[Segment | RecordingEnd, None, None]) -> None:
+    def __init__(self, results: Results) -> None:
         self.notices: list[Notice] = []  # complete once the segments have ended
         self._results = results
 

@@ -30,6 +30,13 @@ def check_shapes(op: ops.Op) -> None:
             _require(op.source.rows is op.out.rows and op.source.width == op.out.width, "a sequence's source")
         case ops.Convolve():
             _check_convolve(op)
+        case ops.Pool():
+            _require(op.out.width in (op.source.width, 2 * op.source.width), "a pool's output")
+        case ops.Append():
+            _require(
+                op.source.rows is op.new.rows is op.out.rows and op.new.width == op.gates.width, "the appended columns"
+            )
+            _require(0 <= op.kept <= min(op.source.width, op.out.width - op.new.width), "the appended columns")
         case ops.Warp():
             _require(op.source.rows is op.paths.rows is op.out.rows, "a warp's rows")
             _require((op.paths.width, op.out.width) == (2 * op.source.width, 2) and op.smoothing >= 0, "a warp")
@@ -262,8 +269,10 @@ def _limits(op: ops.Op) -> Iterator[tuple[Any, ...]]:
         case ops.Convolve():
             yield _check_column, rows, op.window_columns[1], 0, ops.UNLIMITED
             yield _check_end, rows, op.window_columns[2], op.source.rows
-        case ops.InstanceNorm() | ops.GroupNorm() | ops.DynamicRange():
-            yield _check_sequences, op.sequences, rows
+        case ops.InstanceNorm() | ops.Pool() | ops.GroupNorm() | ops.DynamicRange():
+            yield _check_sequences, op.sequences, op.source.rows
+        case ops.Append():
+            yield _check_column, rows, "sequence", 0, op.gates.rows
         case ops.Warp():
             yield _check_sequences, op.sequences, rows
             yield _check_column, op.sequences, "audio_end", 1, op.source.width + 1  # each sequence's frames

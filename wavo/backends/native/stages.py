@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wavo.backends.native.compiler import address_of
+from wavo.backends.native.kernels import append
 from wavo.backends.native.kernels.attention_rounded import TILES, AttentionRounded
 from wavo.backends.native.kernels.attention_row import AttentionRow
 from wavo.backends.native.kernels.attention_tile import AttentionMap, AttentionTile
@@ -18,7 +19,7 @@ from wavo.backends.native.kernels.chain import Chain, Epilogue
 from wavo.backends.native.kernels.convolve import TASK_POSITIONS, Convolve
 from wavo.backends.native.kernels.embed import Embed
 from wavo.backends.native.kernels.experts import Experts, Mix
-from wavo.backends.native.kernels.norms import DynamicRange, GroupNorm, InstanceNorm
+from wavo.backends.native.kernels.norms import DynamicRange, GroupNorm, InstanceNorm, Pool
 from wavo.backends.native.kernels.parts import caches
 from wavo.backends.native.kernels.parts.blocks import GROUP, Layout
 from wavo.backends.native.kernels.parts.tensor_types import WITH_MINIMUM
@@ -112,6 +113,13 @@ def stage_of(op: ops.Op, machine: Machine) -> Stage:
         case ops.InstanceNorm():
             arguments["source"] = op.source
             return Stage(InstanceNorm(op.out.width, op.epsilon), op.sequences, arguments, _by_rows(1))
+        case ops.Pool():
+            arguments["source"] = op.source
+            return Stage(Pool(op.source.width, op.has_deviation), rows, arguments, _by_rows(1))
+        case ops.Append():
+            arguments |= {"source": op.source, "new": op.new, "gates": op.gates}
+            appending = append.Append(op.source.width, op.kept, op.new.width, op.out.width)
+            return Stage(appending, rows, arguments, _by_rows(append.TASK_ROWS))
         case ops.GroupNorm():
             arguments |= {"source": op.source, "weight": op.weight, "bias": op.bias}
             return Stage(GroupNorm(op.out.width, op.epsilon), op.sequences, arguments, _by_rows(1))
@@ -208,6 +216,7 @@ def _convolve(op: ops.Convolve) -> Stage:
         taps=filters.kernel.shape[0],
         band_taps=filters.kernel.shape[1],
         band_stride=filters.band_stride,
+        dilation=filters.dilation,
         in_bands=op.in_bands,
         bands=op.bands,
         in_channels=filters.in_channels,

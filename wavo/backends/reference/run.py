@@ -36,6 +36,11 @@ class Run:
                 return _convolve(op, table, values[op.source])
             case ops.InstanceNorm():
                 return _instance_norm(op, self.tables[op.sequences], values[op.source])
+            case ops.Pool():
+                return _pool(op, table, values[op.source])
+            case ops.Append():
+                x = np.hstack([values[op.source][:, : op.kept], values[op.new] * values[op.gates][table["sequence"]]])
+                return np.pad(x, ((0, 0), (0, op.out.width - x.shape[1])))
             case ops.GroupNorm():
                 return _group_norm(op, self.tables[op.sequences], values[op.source])
             case ops.DynamicRange():
@@ -125,7 +130,7 @@ def _convolve(op: ops.Convolve, table: Table, x: Floats) -> Floats:
     padded = np.pad(x.reshape(len(x), op.in_bands, -1), ((0, 0), (band_taps // 2, band_taps // 2), (0, 0)))
     out = np.tile(filters.bias, (len(table), op.bands, 1))
     for tap in range(taps):
-        rows = middle + tap - taps // 2
+        rows = middle + (tap - taps // 2) * filters.dilation
         is_inside = (start <= rows) & (rows < end)
         moments = np.where(is_inside[:, None, None], padded[rows * is_inside], 0)
         for band_tap, weights in enumerate(filters.kernel[tap]):
@@ -139,7 +144,15 @@ def _instance_norm(op: ops.InstanceNorm, sequences: Table, x: Floats) -> Floats:
     out = np.empty_like(x)
     for rows in map(slice, sequences["start"], sequences["end"]):
         own = x[rows].astype(np.float64)
-        out[rows] = (own - own.mean(axis=0)) / (own.std(axis=0, ddof=1) + op.epsilon)
+        out[rows] = (own - own.mean(axis=0)) / (1 if op.epsilon is None else own.std(axis=0, ddof=1) + op.epsilon)
+    return out
+
+
+def _pool(op: ops.Pool, sequences: Table, x: Floats) -> Floats:
+    out = np.empty((len(sequences), op.out.width), np.float32)
+    for row, rows in zip(out, map(slice, sequences["start"], sequences["end"]), strict=True):
+        own = x[rows].astype(np.float64)
+        row[:] = np.concatenate([own.mean(axis=0), own.std(axis=0, ddof=1)])[: op.out.width]
     return out
 
 

@@ -107,7 +107,7 @@ def computes_correctly(backend: WebGpuBackend, stage: Stage, from_rows: int) -> 
     """Whether the stage's shaders for `from_rows` rows and more agree with NumPy, on the model's own weights."""
     if stage.rows.beams and stage.thresholds == [0]:  # the same shaders serve any number of rows
         count = _BEAM_ROWS
-    elif stage.rows.dense:
+    elif stage.rows.dense or isinstance(stage.ops[0], ops.Pool):
         count = _DENSE_ROWS
     else:
         count = from_rows + 3 if from_rows else 1  # a little past the threshold; the first variant may be for one row

@@ -15,6 +15,7 @@ COMMANDS = {
         "turn recordings into text or subtitles",
         [
             "wavo transcribe talk.wav",
+            "wavo transcribe interview.m4a --speakers -f docx",
             "wavo transcribe film.mp4 memo.m4a -f srt,json -o transcripts",
             "wavo transcribe interviews -f json,txt -o transcripts --skip-existing",
         ],
@@ -30,7 +31,9 @@ COMMANDS = {
         ["wavo serve", "wavo serve -m moonshine-tiny --port 9000 --wyoming-port 10300"],
     ),
     "render": Command(
-        "make any format from a saved JSON transcript", ["wavo render talk.json -f srt > talk.srt"], has_quiet=True
+        "make any format from saved JSON, SRT or VTT",
+        ["wavo render talk.json -f srt > talk.srt", 'wavo render talk.srt -f md --speaker-names "Ada, Grace"'],
+        has_quiet=True,
     ),
     "generate": Command(
         "continue a prompt with a text model",

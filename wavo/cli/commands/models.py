@@ -17,7 +17,8 @@ from wavo.hub.resolve import is_repository, locate, open_model, read_located
 
 def add_models_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "Error rates are as published: LibriSpeech test-clean if it knows English, else FLEURS; CER is by character."
+        "Error rates are as published: LibriSpeech test-clean if it knows English, else FLEURS; CER is by character. "
+        "Parakeet's name may be shortened to parakeet."
     )
 
 

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import re
 import sys
 import time
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from wavo.cli.terminal.progress_bar import ProgressBar
 
 _CHECKPOINTS = ".wavo-checkpoints"  # a folder among the outputs, from which a stopped recording is resumed
+_WITH_WORD_TIMES = {"srt", "vtt", "md", "docx"}  # the formats whose breaks follow them
 
 
 def add_transcribe_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +31,8 @@ def add_transcribe_arguments(parser: argparse.ArgumentParser) -> None:
     channels = parser.add_mutually_exclusive_group()
     channels.add_argument("--channel", type=int, metavar="N", help="use this channel alone, counted from 1")
     channels.add_argument("--split-channels", action="store_true", help="read each channel as a speaker of its own")
+    speakers = "tell the speakers apart by voice; N is their number, if it is known"
+    parser.add_argument("--speakers", nargs="?", const=True, metavar="N", help=speakers)
     parser.add_argument("--track", type=int, metavar="N", help="the audio track, from 1 (default: by its language)")
     parser.add_argument("--start", metavar="TIME", help="begin there: seconds, MM:SS or H:MM:SS")
     parser.add_argument("--end", metavar="TIME", help="stop there; times stay those of the whole recording")
@@ -51,6 +55,7 @@ def run_transcribe(arguments: argparse.Namespace) -> int:
     if arguments.ray not in (None, "local", "auto") and os.path.exists(arguments.ray):  # noqa: PTH110
         arguments.files = [arguments.ray, *arguments.files]  # argparse took the file after --ray for an address
         arguments.ray = "local"
+    _settle_speakers(arguments)
     if not (arguments.files or arguments.files_from):
         raise wavo.UsageError("name a recording, a folder, or a list with --files-from")
     has_folders = arguments.output_dir and any(map(os.path.isdir, arguments.files))
@@ -61,17 +66,32 @@ def run_transcribe(arguments: argparse.Namespace) -> int:
     return _run_files(arguments)
 
 
+def _settle_speakers(arguments: argparse.Namespace) -> None:
+    """Turns `arguments.speakers` into the keyword's value. Names alone also ask for speakers."""
+    given = arguments.speakers
+    if isinstance(given, str) and re.fullmatch("-?[0-9]{1,9}", given):
+        arguments.speakers = int(given)
+    elif isinstance(given, str):  # argparse took the file after --speakers for their number
+        if arguments.files and not os.path.exists(given):  # noqa: PTH110
+            raise wavo.UsageError(f"--speakers takes their number, not {given!r}; --speaker-names takes names")
+        arguments.files = [given, *arguments.files]
+        arguments.speakers = True
+    elif arguments.speaker_names and not arguments.split_channels:
+        arguments.speakers = True
+
+
 def _keywords(arguments: argparse.Namespace, formats: Sequence[str], folder: Path | None) -> dict[str, Any]:
-    names = ("channel", "split_channels", "track", "start", "end", "vad", "single_pass")
+    names = ("channel", "split_channels", "speakers", "track", "start", "end", "vad", "single_pass")
     return options.decoding_keywords(arguments) | {
         **{name: getattr(arguments, name) for name in names},
-        "word_timestamps": arguments.word_timestamps or not {"srt", "vtt"}.isdisjoint(formats),  # subtitles use them
+        "word_timestamps": arguments.word_timestamps or not _WITH_WORD_TIMES.isdisjoint(formats),
         "checkpoints": folder and folder / _CHECKPOINTS,
     }
 
 
 def _run_files(arguments: argparse.Namespace) -> int:
-    destination = Destination(arguments, keeps_words=arguments.word_timestamps)
+    prints_early = not (arguments.speakers or arguments.speaker_names)  # speakers are known only at the end
+    destination = Destination(arguments, keeps_words=arguments.word_timestamps, prints_early=prints_early)
     keywords = _keywords(arguments, destination.formats, destination.folder)
     # Unbuffered: a thread still waiting on Python's own stdin would abort the interpreter at exit.
     audios = [open(0, "rb", buffering=0, closefd=False) if name == "-" else name for name in arguments.files]  # noqa: SIM115

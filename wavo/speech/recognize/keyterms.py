@@ -17,24 +17,28 @@ from wavo.speech.words.timed import TimedWord, in_sequence, letters_of, with_clo
 from wavo.tokens.tokenizer import Tokenizer
 
 _SHORT_LIST = 100  # terms; with more, the boost of each term's first token is reduced
-# A greedy reading that seeks the terms has this many times the boost. It then finds most, but garbles many words that
-# only begin alike.
-SEEKING_FACTOR = 3.0
+# A greedy reading that seeks the terms has a boost this many times the caller's, up to a limit. It then finds most of
+# them, but garbles many words that only begin alike.
+_SEEKING_FACTOR, _MOST_SEEKING_BOOST = 3.0, 5.0
+_LEAST_LIKENESS = 0.5  # of their letters, for a term that was sought to replace plainly read words
 _LEAST_LETTERS = 3  # before a term's number; fewer are not worth favouring
 _FROM_NUMBER = re.compile(r"\W*\d.*")
 _MARK_AFTER_PREFIX = re.compile(r"\w{1,3}[-'][a-z]+")  # as in "re-sign" and "we'll"
 
 
 class KeyTerms:
-    def __init__(self, tokenizer: Tokenizer, terms: Sequence[str], boost: float, follows_space: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, terms: Sequence[str], boost: float, follows_space: bool, is_greedy: bool = False
+    ) -> None:
         """Builds the logit bias. `follows_space` is whether the language has a space before every word."""
         forms = (form for term in terms for form in _forms(tokenizer, term))
         # Most words begin as some term of a long list does, and those false starts would crowd out the right beam.
         discount = math.sqrt(_SHORT_LIST / max(len(terms), _SHORT_LIST))
         spellings = (tokens for form in forms for tokens in _spellings(tokenizer, form, follows_space))
-        self.bias = LogitBias(_trie(spellings, discount * boost, boost))
+        strength = min(_SEEKING_FACTOR * boost, _MOST_SEEKING_BOOST) if is_greedy else boost
+        self.bias = LogitBias(_trie(spellings, discount * strength, strength))
         # Against a plain reading, a term that was sought counts with twice the caller's boost; in a long list, once.
-        self._earned_share = max(2 * discount, 1) / SEEKING_FACTOR
+        self._earned_share = max(2 * discount, 1) * boost / strength if strength else 0.0
         self.respeller = Respeller(tokenizer, terms)
 
     def merged(self, plain: Sequence[TimedWord], seeking: Sequence[TimedWord]) -> list[TimedWord]:
@@ -50,9 +54,13 @@ class KeyTerms:
             None, *letters, autojunk=False
         ).get_opcodes():
             own, found = plain[first:stop], seeking[other:other_stop]
-            logprob, earned = seeking_scores[other:other_stop].sum(axis=0)
-            if kind == "replace" and earned and logprob + earned > plain_scores[first:stop].sum():
-                words += [*found[:-1], replace(found[-1], text=with_closing_of(own[-1].text, found[-1].text))]
+            scores = seeking_scores[other:other_stop]
+            is_term = scores[:, 1] > 0
+            # A word beside a term may have been garbled in the search, so only the division into words may change then.
+            is_fitting = is_term.any() and _likeness(own, found) >= (_LEAST_LIKENESS if is_term.all() else 1.0)
+            if kind == "replace" and is_fitting and scores.sum() > plain_scores[first:stop].sum():
+                words += [replace(word, is_sought=True) for word in found]
+                words[-1] = replace(words[-1], text=with_closing_of(own[-1].text, found[-1].text))
             else:
                 words += own
         return in_sequence(words)
@@ -62,6 +70,11 @@ class KeyTerms:
         earnings = iter(self._earned_share * self.bias.earnings([token for word in words for token in word.tokens]))
         scores = [(sum(word.logprobs), sum(itertools.islice(earnings, len(word.tokens)))) for word in words]
         return np.array(scores, np.float32).reshape(-1, 2)
+
+
+def _likeness(first: Sequence[TimedWord], second: Sequence[TimedWord]) -> float:
+    letters = ["".join(word.letters for word in words) for words in (first, second)]
+    return difflib.SequenceMatcher(None, letters[0], letters[1]).ratio()
 
 
 def _forms(tokenizer: Tokenizer, term: str) -> set[str]:

@@ -1,8 +1,12 @@
 """Notices speech that a model has probably misread for lack of its language, where no other can check it."""
 
+from collections.abc import Sequence
+
 from wavo.languages import AUTO
 from wavo.notices import Notice, NoticeKind
 from wavo.speech.recognize.hypothesis import Hypothesis
+from wavo.speech.words.segments import sentences
+from wavo.speech.words.timed import TimedWord
 
 # Speech is suspect if its negative log-likelihood (NLL, in nats) exceeds a drift for each token, plus a threshold.
 _LEAST_TOKENS = 12  # needed to judge a whole recording
@@ -25,6 +29,7 @@ class LanguageMismatch:
         self._lacking = (
             f"another language than the model's ({language})" if language else "a language that the model lacks"
         )
+        self._goes_by_sentence = not language  # such a model is sure enough of its own languages for one to stand out
         self._tokens = 0
         self._confident_tokens = 0
         self._nll = 0.0
@@ -35,8 +40,7 @@ class LanguageMismatch:
 
     def add(self, hypothesis: Hypothesis) -> None:
         chunk = hypothesis.chunk
-        count = len(hypothesis.logprobs)
-        nll = -sum(hypothesis.logprobs)
+        count, nll = _tokens_and_nll(hypothesis.words)
         if not count:
             return
         if not self._tokens:
@@ -51,6 +55,8 @@ class LanguageMismatch:
         self._cusum = min(max(self._cusum + nll - _PART_DRIFT * count, 0.0), _PART_THRESHOLD)
         if self._cusum == _PART_THRESHOLD:
             self._parts[self._cusum_start] = chunk.end
+        elif self._goes_by_sentence:
+            self._parts |= {words[0].start: words[-1].end for words in sentences(hypothesis.words) if is_garbled(words)}
 
     def notices(self) -> list[Notice]:
         is_unlikely = self._tokens >= _LEAST_TOKENS and self._nll > _WHOLE_DRIFT * self._tokens + _WHOLE_THRESHOLD
@@ -63,6 +69,17 @@ class LanguageMismatch:
     def _notice(self, subject: str, start: float, end: float) -> Notice:
         message = f"{subject} is probably in {self._lacking}, or too unclear, so its text may be invented"
         return language_notice(message, start, end, remedy=AUTO)
+
+
+def is_garbled(sentence: Sequence[TimedWord]) -> bool:
+    """Whether a sentence may only spell out the sounds of another language."""
+    count, nll = _tokens_and_nll(sentence)
+    return count >= _LEAST_TOKENS and nll > _PART_DRIFT * count + _WHOLE_THRESHOLD
+
+
+def _tokens_and_nll(words: Sequence[TimedWord]) -> tuple[int, float]:
+    logprobs = [logprob for word in words if not word.is_sought for logprob in word.logprobs]
+    return len(logprobs), -sum(logprobs)
 
 
 def language_notice(message: str, start: float, end: float, remedy: str | None) -> Notice:

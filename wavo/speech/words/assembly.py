@@ -8,16 +8,19 @@ from wavo.notices import Notices
 from wavo.output.segment import Segment
 from wavo.speech.options import Options
 from wavo.speech.recognize.hypothesis import Hypothesis
+from wavo.speech.speakers.labelling import with_speakers
+from wavo.speech.speakers.voices import Windows
 from wavo.speech.words import segments
-from wavo.speech.words.annotation import annotate
 from wavo.speech.words.stitching import stitch
 from wavo.speech.words.timed import TimedWord, in_sequence
 
 
 class _Channel:
-    """Takes one channel's words through stitching and annotation, and into sentences."""
+    """Takes one channel's words through stitching, and into sentences."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_words: bool) -> None:
+        self._keeps_words = keeps_words
+        self.given_words: list[TimedWord] = []  # of the segments that have been returned, if they are kept
         self._words: list[TimedWord] = []  # held back, since the next chunk may change their sentences
         self._decoded_until = 0.0  # the latest end of any chunk so far, in seconds
         self._last_word: TimedWord | None = None  # of the segments that have been returned
@@ -31,7 +34,7 @@ class _Channel:
         """Returns the segments that no later chunk can change."""
         chunk = hypothesis.chunk
         stitched = stitch(self._words, hypothesis.words, chunk.start, self._decoded_until)
-        self._words = annotate(stitched, hypothesis)
+        self._words = [replace(word, speaker=chunk.speaker) for word in stitched]
         self._decoded_until = max(self._decoded_until, chunk.end)
         if hypothesis.truncated and not hypothesis.words:  # an empty segment marks the gap
             before = self.finish()
@@ -52,6 +55,8 @@ class _Channel:
         if until < math.inf:  # the last sentence is held back, since the next chunk may go on with it
             sentences = [sentence for sentence in sentences if sentence[0].start < until][:-1]
         count = sum(map(len, sentences))
+        if self._keeps_words:
+            self.given_words += words[:count]
         self._words = words[count:]
         self._last_word = words[count - 1] if count else last
         return list(map(segments.of_words, sentences))
@@ -64,6 +69,7 @@ class Assembly:
         self._options = options
         self._channels: dict[str | None, _Channel] = {}
         self._held: list[Segment] = []  # they wait until no other channel can still give an earlier one
+        self._gaps: list[Segment] = []  # those without words that have been yielded
         self.speakers: set[str | None] = set()  # of the segments that have been yielded
 
     def add(self, hypothesis: Hypothesis, notices: Notices) -> None:
@@ -71,8 +77,8 @@ class Assembly:
         if self._options.single_pass:
             self._held += [segments.whole(hypothesis)] if hypothesis.tokens else []
             return
-        speaker = hypothesis.chunk.speaker
-        self._held += self._channels.setdefault(speaker, _Channel()).add(hypothesis)
+        channel = self._channels.setdefault(hypothesis.chunk.speaker, _Channel(self._options.finds_speakers))
+        self._held += channel.add(hypothesis)
 
     def take(self, pending_from: float) -> Iterator[Segment]:
         """Yields the segments that nothing can now precede. No chunk still to come begins before `pending_from`."""
@@ -83,9 +89,20 @@ class Assembly:
         while self._held and self._held[0].start < horizon:
             segment = self._held.pop(0)
             self.speakers.add(segment.speaker)
-            yield segment if self._options.word_timestamps else replace(segment, words=[])
+            self._gaps += [] if segment.words else [segment]
+            yield self._as_asked(segment)
 
     def finish(self) -> Iterator[Segment]:
         for channel in self._channels.values():
             self._held += channel.finish()
         return self.take(math.inf)
+
+    def with_speakers(self, windows: Windows) -> list[Segment]:
+        """All the segments again, each with one speaker. That is known only once the whole recording is heard."""
+        words = [word for channel in self._channels.values() for word in channel.given_words]
+        labelled = segments.sentences(with_speakers(words, windows, self._options.speaker_count))
+        spoken = map(self._as_asked, map(segments.of_words, labelled))
+        return sorted([*spoken, *self._gaps], key=lambda segment: segment.start)
+
+    def _as_asked(self, segment: Segment) -> Segment:
+        return segment if self._options.word_timestamps else replace(segment, words=[])

@@ -40,9 +40,10 @@ class TimedWord:
     logprobs: list[float]
     no_speech_probability: float
     is_fixed: bool = False  # spelt as a key term was typed
+    is_sought: bool = False  # a key term that the model did not find by itself, so its low probability means nothing
     precedes_loss: bool = False  # words are missing after it, since it ends a hypothesis that was truncated
     language: str = UNDETERMINED
-    speaker: str | None = None  # set by `annotate`
+    speaker: str | None = None  # its channel, or the one whose voice it has
 
     @property
     def middle(self) -> float:

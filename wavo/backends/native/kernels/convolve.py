@@ -23,6 +23,7 @@ class Convolve(Kernel):
     taps: int  # in time
     band_taps: int
     band_stride: int
+    dilation: int
     in_bands: int
     bands: int
     in_channels: int
@@ -66,7 +67,7 @@ class Convolve(Kernel):
         middle, start, end = (table.get(position // self.bands, column) for column in self.window_columns)
         middle_band = position % self.bands * self.band_stride
         for tap in range(self.taps):
-            row = middle + (tap - self.taps // 2)
+            row = middle + (tap - self.taps // 2) * self.dilation
             for band_tap in range(self.band_taps):
                 band = middle_band + (band_tap - self.band_taps // 2)
                 is_inside = (start <= row) & (row < end) & (band >= 0) & (band < self.in_bands)

@@ -1,4 +1,4 @@
-"""Norms over a whole sequence, and the dynamic range of Whisper's log-mel. A task has one sequence."""
+"""Norms and statistics over a whole sequence, and the dynamic range of Whisper's log-mel. A task has one."""
 
 from dataclasses import dataclass
 
@@ -7,30 +7,65 @@ from wavo.backends.native.kernels.parts.logits import highest_of
 from wavo.backends.native.kernels.parts.records import Table
 from wavo.backends.native.language.arrays import Floats
 from wavo.backends.native.language.control import Kernel, Task, loop, strips
-from wavo.backends.native.language.values import Type, Variable, constant, maximum, multiply_add, sqrt
+from wavo.backends.native.language.values import Type, Value, Variable, constant, maximum, multiply_add, sqrt
+
+
+@dataclass(frozen=True)
+class _Columns:
+    """A vector of neighbouring columns, over one sequence's rows."""
+
+    first: Floats  # their address in the source's row 0
+    lanes: int
+    width: int  # of the source
+    start: Value
+    end: Value
+
+    def at(self, row: Value) -> Value:
+        return self.first.vector(row * self.width, self.lanes)
+
+    def mean(self) -> Value:
+        """The sum is in doubles, so that a column that never changes has exactly its own value as its mean."""
+        total = Variable(constant(0, Type("double", self.lanes)))
+        for row in loop(self.start, self.end):
+            total += self.at(row).to("double")
+        return (total / (self.end - self.start).to("double")).to("float")
+
+    def deviation(self, mean: Value) -> Value:
+        squares = Variable(constant(0, Type("float", self.lanes)))
+        for row in loop(self.start, self.end):
+            centred = self.at(row) - mean
+            squares.set(multiply_add(centred, centred, squares))
+        return sqrt(squares / (self.end - self.start - 1).to("float"))
 
 
 @dataclass(frozen=True)
 class InstanceNorm(Kernel):
     width: int
-    epsilon: float
+    epsilon: float | None
 
     def write(self, task: Task, table: Table, source: Floats, out: Floats) -> None:
         start, end = table.get(task.number, "start"), table.get(task.number, "end")
-        count = (end - start).to("float")
         for at, lanes in strips(self.width):
-            # The sums are doubles, so that a column that never changes has exactly its own value as its mean.
-            total = Variable(constant(0, Type("double", lanes)))
+            columns = _Columns(source + at, lanes, self.width, start, end)
+            mean = columns.mean()
+            factor = 1.0 if self.epsilon is None else 1 / (columns.deviation(mean) + self.epsilon)
             for row in loop(start, end):
-                total += source.vector(row * self.width + at, lanes).to("double")
-            mean = (total / count.to("double")).to("float")
-            squares = Variable(constant(0, Type("float", lanes)))
-            for row in loop(start, end):
-                centred = source.vector(row * self.width + at, lanes) - mean
-                squares.set(multiply_add(centred, centred, squares))
-            factor = 1 / (sqrt(squares / (count - 1)) + self.epsilon)
-            for row in loop(start, end):
-                out[row * self.width + at] = (source.vector(row * self.width + at, lanes) - mean) * factor
+                out[row * self.width + at] = (columns.at(row) - mean) * factor
+
+
+@dataclass(frozen=True)
+class Pool(Kernel):
+    width: int
+    has_deviation: bool
+
+    def write(self, task: Task, table: Table, source: Floats, out: Floats) -> None:
+        start, end = table.get(task.number, "start"), table.get(task.number, "end")
+        row = out + task.number * (self.width * (1 + self.has_deviation))
+        for at, lanes in strips(self.width):
+            columns = _Columns(source + at, lanes, self.width, start, end)
+            row[at] = mean = columns.mean()
+            if self.has_deviation:
+                row[self.width + at] = columns.deviation(mean)
 
 
 @dataclass(frozen=True)

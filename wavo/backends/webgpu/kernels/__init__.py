@@ -36,8 +36,10 @@ def _dispatches(op: ops.Op, chains: Chains) -> list[Alternatives]:
             return [(tokens.embed(op, shard, chains),) for shard in chains.shards.split((op.weight,))]
         case ops.Convolve():
             return [(_convolve(op, chains),)]
-        case ops.InstanceNorm():
-            return [(_instance_norm(op, chains),)]
+        case ops.InstanceNorm() | ops.Pool():
+            return [(_moments(op, chains),)]
+        case ops.Append():
+            return [(_append(op),)]
         case ops.GroupNorm():
             return [(launch,) for launch in _group_norm(op, chains)]
         case ops.DynamicRange():
@@ -111,6 +113,7 @@ def _convolve(op: ops.Convolve, chains: Chains) -> Launch:
         "TAPS": taps,
         "BAND_TAPS": band_taps,
         "BAND_STRIDE": filters.band_stride,
+        "DILATION": filters.dilation,
         "IN_BANDS": op.in_bands,
         "BANDS": op.bands,
         "SPAN": span,
@@ -135,10 +138,21 @@ def _lstm_step(op: ops.LstmStep) -> Launch:
     return Launch("lstm_step", constants, buffers, op.out.rows, groups=-(-quads // THREADS))
 
 
-def _instance_norm(op: ops.InstanceNorm, chains: Chains) -> Launch:
+def _append(op: ops.Append) -> Launch:
+    widths = {"SOURCE_QUADS": op.source.width, "KEPT": op.kept, "NEW_QUADS": op.new.width, "QUADS": op.out.width}
+    constants = {"THREADS": THREADS, **{name: width // 4 for name, width in widths.items()}}
+    buffers = {"source": op.source, "added": op.new, "gates": op.gates, "out": op.out}
+    return Launch("append", constants, buffers, op.out.rows, groups=-(-op.out.width // (4 * THREADS)))
+
+
+def _moments(op: ops.InstanceNorm | ops.Pool, chains: Chains) -> Launch:
     quads = op.source.width // 4
-    constants = {**chains.tuning.lane_sum(THREADS, lanes=THREADS), "QUADS": quads, "EPSILON": op.epsilon}
-    return Launch("instance_norm", constants, {"source": op.source, "out": op.out}, op.sequences, groups=quads)
+    constants = {**chains.tuning.lane_sum(THREADS, lanes=THREADS), "QUADS": quads}
+    if isinstance(op, ops.Pool):
+        constants |= {"POOL": True, "DEVIATION": op.has_deviation, "OUT_QUADS": op.out.width // 4}
+    elif op.epsilon is not None:
+        constants |= {"DEVIATION": True, "EPSILON": op.epsilon}
+    return Launch("moments", constants, {"source": op.source, "out": op.out}, op.sequences, groups=quads)
 
 
 def _group_norm(op: ops.GroupNorm, chains: Chains) -> list[Launch]:

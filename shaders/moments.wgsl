@@ -1,4 +1,5 @@
-// Normalises each column over a sequence's rows. A workgroup has one quad of columns of one sequence.
+// Each column's mean and deviation over a sequence's rows. With POOL they are the output; otherwise they normalise the
+// rows. A workgroup has one quad of columns of one sequence.
 
 #include parts/rows
 #include parts/lane_sum
@@ -22,12 +23,27 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         sum += source[at] - pivot;
     }
     let mean = pivot + lane_sum(sum, thread) / count;
+#if DEVIATION
     var squares = vec4f();
     for (var at = span.x + thread * QUADS; at < span.y; at += THREADS * QUADS) {
         squares += (source[at] - mean) * (source[at] - mean);
     }
     let deviation = sqrt(lane_sum(squares, thread) / (count - 1.0));
-    for (var at = span.x + thread * QUADS; at < span.y; at += THREADS * QUADS) {
-        out[at] = (source[at] - mean) / (deviation + EPSILON);
+#endif
+#if POOL
+    if thread == 0u {
+        out[sequence * OUT_QUADS + group.x] = mean;
+#if DEVIATION
+        out[sequence * OUT_QUADS + QUADS + group.x] = deviation;
+#endif
     }
+#else
+    for (var at = span.x + thread * QUADS; at < span.y; at += THREADS * QUADS) {
+#if DEVIATION
+        out[at] = (source[at] - mean) / (deviation + EPSILON);
+#else
+        out[at] = source[at] - mean;
+#endif
+    }
+#endif
 }
