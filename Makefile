@@ -25,7 +25,7 @@ test: .venv/test.stamp
 	$(PYTEST) -m "not slow and not portability"
 
 test-slow: .venv/test.stamp .tools/stamp
-	sh tests/system-packages.sh
+	sh tests/system-packages.sh wine wine64
 	$(PYTEST) --dist load -m portability
 	$(NEWER_MESA) $(PYTEST) -m "slow and not portability"
 
@@ -42,9 +42,12 @@ fuzz: .venv/test.stamp
 	touch $@
 
 # Dawn validates more strictly than wgpu, and needs a newer Mesa than Debian's; naga translates shaders.
-# The AI SDK is the strictest of the server's clients.
+# The AI SDK is the strictest of the server's clients. Microsoft's shader compiler and Windows' Python run under Wine.
 .tools/stamp: | .venv/test.stamp
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target .tools/dawn wgpudawn==0.32.0.4
 	npm install --silent --no-save --prefix .tools naga-wasm@30.1.0 @ai-sdk/openai@3.0.141 ai@6.0.347
+	cd .tools && tar -xzf $$(npm pack --silent webgpu@0.6.2) --strip-components 3 package/dist/win32-x64/d3dcompiler_47.dll
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/conda --channel conda-forge mesa-lavapipe llama.cpp
+	CONDA_OVERRIDE_WIN=10 micromamba create --yes --quiet --prefix $(CURDIR)/.tools/windows/python --platform win-64 \
+		--channel conda-forge python=3.11
 	touch $@

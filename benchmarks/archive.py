@@ -36,29 +36,38 @@ _SHUT_IN = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo u
 _IN_EACH_FOLDER, _STAND_IN_FILES, _COPIES, _ROUNDS = 1000, 20_000, 2, 2
 
 
-def _empty_files(folder: Path, count: int, suffix: str) -> Path:
-    """Hard links, which are far quicker to make."""
+def _copies(original: Path, folder: Path, count: int, name: str, may_link: bool = True) -> Path:
+    """Hard links are far quicker to make. `name` has a place for each one's number."""
     for first in range(0, count, _IN_EACH_FOLDER):
-        (place := folder / str(first)).mkdir(parents=True)
-        (place / f"0{suffix}").touch()
+        (own := folder / str(first) / name.format(0)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(original, own)
         for number in range(1, _IN_EACH_FOLDER):
-            os.link(f"{place}/0{suffix}", f"{place}/{number}{suffix}")
+            (os.link if may_link else shutil.copyfile)(own, f"{folder}/{first}/{name.format(number)}")
     return folder
 
 
-def finished_archive(folder: Path, count: int) -> tuple[Path, Path]:
-    """Its recordings, and their outputs."""
-    return _empty_files(folder / "in", count, ".wav"), _empty_files(folder / "out", count, ".wav.txt")
+def finished_archive(folder: Path, count: int, model: str) -> tuple[Path, Path]:
+    """Its recordings, and their outputs: copies of one that was transcribed, so each is read at the next run."""
+    folder.mkdir(parents=True)
+    soundfile.write(folder / "a.wav", [0.0] * 1600, 16000)
+    subprocess.run([*_TRANSCRIBE, str(folder / "a.wav"), "-m", model, "-o", str(folder), "-q"], check=True)
+    _copies(folder / "a.txt", folder / "out", count, "{}.wav.txt")
+    _copies(folder / ".wavo/a.txt.origin", folder / "out", count, ".wavo/{}.wav.txt.origin", may_link=False)
+    return _copies(folder / "a.wav", folder / "in", count, "{}.wav"), folder / "out"
 
 
-def skipping(folder: Path) -> Figures:
+def skipping(folder: Path, model: str) -> Figures:
     figures: Figures = {}
-    for count in (10_000, 100_000, 400_000):
-        recordings, out = finished_archive(folder / str(count), count)
-        command = [*_TRANSCRIBE, recordings, "-o", out, "-f", "txt", "--skip-existing", "-q"]
-        peak_mib(command)  # which also writes the report
-        began, peak = time.perf_counter(), peak_mib(command)
-        figures[f"{count} files"] = {"seconds": round(time.perf_counter() - began, 1), "peak_mib": round(peak)}
+    for count in (10_000, 100_000):
+        recordings, out = finished_archive(folder / str(count), count, model)
+        time.sleep(3)  # until then, a file's dates are not trusted
+        command = [*_TRANSCRIBE, recordings, "-o", out, "-f", "txt", "--skip-existing", "-q", "-m", model]
+        for run in ("after a copy", "again"):
+            began, peak = time.perf_counter(), peak_mib(command)
+            figures[f"{count} files, {run}"] = {
+                "seconds": round(time.perf_counter() - began, 1),
+                "peak_mib": round(peak),
+            }
         shutil.rmtree(out.parent)
     return figures
 
@@ -104,7 +113,7 @@ class _StandIn:
 
 
 def _drive(folder: Path) -> None:
-    outputs = Outputs(folder=folder / "out", skips_existing=False, overwrite=False, style=Style())
+    outputs = Outputs(folder=folder / "out", skips_existing=False, overwrite=False, style=Style(), settings={})
     stand_in: Any = _StandIn
     with cluster.connected(cluster.LOCAL, "cpu", model_bytes=0):
         began, processor = time.perf_counter(), time.process_time()
@@ -120,7 +129,8 @@ def _drive(folder: Path) -> None:
 
 
 def driver(folder: Path) -> Figures:
-    _empty_files(folder / "in", _STAND_IN_FILES, ".wav")
+    (folder / "empty").touch()
+    _copies(folder / "empty", folder / "in", _STAND_IN_FILES, "{}.wav")
     command = [*_SHUT_IN, sys.executable, "-m", "benchmarks.archive", "--drive", str(folder)]
     return dict(json.loads(subprocess.check_output(command)))
 
@@ -134,7 +144,7 @@ def main() -> None:
     if arguments.drive:
         return _drive(arguments.drive)
     parts: dict[str, Callable[[Path], Figures]] = {
-        "skipping": skipping,
+        "skipping": lambda folder: skipping(folder, arguments.model),
         "driver": driver,
         "workers": lambda folder: workers(folder, arguments.model),
     }

@@ -98,6 +98,7 @@ def _time(folder: Path, model: Path, answers: Answers, run: _Run) -> float:
         skips_existing=False,
         overwrite=True,
         style=Style(),
+        settings={},
     )
     allotments = [Allotment("cpu", len(run.cores) // run.workers)] * run.workers
     began = time.perf_counter()

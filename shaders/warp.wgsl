@@ -50,8 +50,10 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let frames = sequence.audio_end;
 
     for (var diagonal = 0; diagonal < tokens + frames - 1; diagonal++) {
-        for (var token = i32(thread); token < tokens; token += 256) {
-            if token <= diagonal && diagonal - token < frames {
+        // Every thread takes every turn of this loop, or FXC would refuse the barrier after it.
+        for (var first = 0; first < tokens; first += 256) {
+            let token = first + i32(thread);
+            if token < tokens && token <= diagonal && diagonal - token < frames {
                 fill_cell(sequence.start + token, diagonal - token, token == 0);
             }
         }

@@ -23,9 +23,9 @@ def put(path, content):
 
 
 def files_in(folder):
-    """Hidden ones too, but for the report's lock."""
+    """Hidden ones too, but for the report's lock and the outputs' records."""
     found = (os.path.relpath(f"{top}/{name}", folder) for top, _, names in os.walk(folder) for name in names)
-    return sorted(name for name in found if name != ".report.lock")
+    return sorted(name for name in found if name != ".report.lock" and not name.endswith(".origin"))
 
 
 def transcripts_in(folder):

@@ -22,21 +22,16 @@ import pytest
 import soundfile
 import soxr
 from compatibility import hub
-from conftest import ROOT, SAMPLE, VOICE_ASSETS, WORDS, words_of
+from conftest import SAMPLE, VOICE_ASSETS, WORDS, words_of
 from networks import machine
 from servers import post
+from wheels import build_wheel, copy_of_source, run
 
 from benchmarks.server import running_server
 
 pytestmark = pytest.mark.slow
 
 QUESTION = "What is the capital of France?"
-
-
-def run(*command, input=b"", **options):
-    done = subprocess.run(list(map(str, command)), input=input, capture_output=True, **options)
-    assert done.returncode == 0, (done.stdout + done.stderr).decode()
-    return done.stdout.decode()
 
 
 class Installation:
@@ -58,19 +53,7 @@ class Installation:
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    """A copy, since a build leaves files in the tree and would pick up those of the last."""
-    copy = tmp_path_factory.mktemp("source") / "wavo"
-    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__"))
-    shutil.copy(ROOT / ".gitignore", copy)
-    for command in ("init -q", "add .", "-c user.name=test -c user.email=test@localhost commit -qm test"):
-        run("git", *command.split(), cwd=copy)
-    return copy
-
-
-def build_wheel(source, folder):
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", folder, source)
-    (path,) = folder.glob("wavo-*.whl")
-    return path
+    return copy_of_source(tmp_path_factory.mktemp("source"))
 
 
 def files_of(wheel):

@@ -26,6 +26,11 @@ _SCRATCH_SECONDS = 2  # a scratch file that does not change for this long is aba
 _LONGEST_NAME_BYTES = 255
 _SYSTEM_FOLDERS = ("$RECYCLE.BIN", "$Recycle.Bin", "System Volume Information", "lost+found", "__MACOSX", "@eaDir")
 _BACKUP_SUFFIX = re.compile(r"\.~([0-9]{1,9})~\Z")  # as in "talk.srt.~1~"
+_LISTING_REUSE = 20  # times as long as it took to make
+
+_backup_numbers: dict[
+    Path, tuple[float, dict[str, int]]
+] = {}  # of the last folder: until when, and each name's highest
 
 
 def cache_folder() -> Path:
@@ -83,23 +88,49 @@ def replacing(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
     """
     with writing(path):
         target = target_of(path)
-        scratch = target.with_name(f".{os.urandom(8).hex()}.partial")
+        scratch = _scratch_in(target.parent)
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             create(scratch, [], is_private=target.exists()).close()
             yield scratch
             with scratch.open("r+b") as file:  # Windows syncs only a file that is open for writing
                 os.fsync(file.fileno())
-            copy_permissions(target, scratch)
-            if overwrite:
-                scratch.replace(target)
-            elif is_same_content(scratch, target):
-                with contextlib.suppress(OSError):
-                    os.utime(target)  # the file stays, but must look new to tools such as make
-            elif backup := take_name(target, lambda: _link(scratch, target)):
-                keep_if_different(path, backup, scratch)
+            with unprotected(target):
+                copy_permissions(target, scratch)
+                if overwrite:
+                    scratch.replace(target)
+                elif is_same_content(scratch, target):
+                    with contextlib.suppress(OSError):
+                        os.utime(target)  # the file stays, but must look new to tools such as make
+                elif backup := take_name(target, lambda: _link(scratch, target)):
+                    keep_if_different(path, backup, scratch)
+                scratch.unlink(missing_ok=True)  # now, since a link to a protected file is protected too
         finally:
             scratch.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def unprotected(path: Path) -> Iterator[None]:
+    """Windows neither replaces nor deletes a read-only file. So the flag is off for the block, and then set again."""
+    is_protected = os.name == "nt" and path.exists() and not os.access(path, os.W_OK)
+    if is_protected:
+        path.chmod(stat.S_IWRITE)
+    try:
+        yield
+    finally:
+        if is_protected:
+            path.chmod(stat.S_IREAD)
+
+
+def require_writable(folder: Path) -> None:
+    """Raises OSError unless a file can be made there. On Windows, `tempfile` would try 2³¹ names before it gave up."""
+    scratch = _scratch_in(folder)
+    scratch.touch(exist_ok=False)
+    scratch.unlink()
+
+
+def _scratch_in(folder: Path) -> Path:
+    return folder / f".{os.urandom(8).hex()}.partial"
 
 
 def remove_abandoned_scratch(folders: Iterable[Path]) -> None:
@@ -173,8 +204,12 @@ def _link(scratch: Path, target: Path) -> None:
 def with_suffix_added(name: str, suffix: str) -> str:
     """Returns `name + suffix`. A name too long for that is cut, and gets a checksum to keep it distinct."""
     if len(os.fsencode(name + suffix)) > _LONGEST_NAME_BYTES:
-        return f"{name[:50]}-{zlib.crc32(os.fsencode(name)):08x}{suffix}"  # 50 characters are at most 200 bytes
+        return _shortened(name) + suffix
     return name + suffix
+
+
+def _shortened(name: str) -> str:
+    return f"{name[:50]}-{zlib.crc32(os.fsencode(name)):08x}"  # 50 characters are at most 200 bytes
 
 
 def take_name(target: Path, create: Callable[[], object]) -> Path | None:
@@ -215,16 +250,18 @@ def set_aside(target: Path) -> Path | None:
 
 def _last_number(target: Path) -> int:
     """The highest backup number in use, or 0. Gaps are not filled, so a higher number is always a later backup."""
-    try:
-        names = os.listdir(target.parent)  # noqa: PTH208
-    except PermissionError:  # a folder may allow writing but not listing
-        return 0
-    numbers = [
-        int(suffix[1])
-        for suffix in filter(None, map(_BACKUP_SUFFIX.search, names))
-        if suffix.string == with_suffix_added(target.name, suffix[0])
-    ]
-    return max(numbers, default=0)
+    began = time.monotonic()
+    valid_until, numbers = _backup_numbers.get(target.parent, (0.0, {}))
+    if began >= valid_until:
+        numbers = {}
+        with contextlib.suppress(PermissionError):  # a folder may allow writing but not listing
+            for suffix in filter(None, map(_BACKUP_SUFFIX.search, os.listdir(target.parent))):  # noqa: PTH208
+                name = suffix.string[: suffix.start()]
+                numbers[name] = max(numbers.get(name, 0), int(suffix[1]))
+        # A large folder's listing is reused for a while, or replacing all of its files would take quadratic time.
+        _backup_numbers.clear()
+        _backup_numbers[target.parent] = began + _LISTING_REUSE * (time.monotonic() - began), numbers
+    return max(numbers.get(target.name, 0), numbers.get(_shortened(target.name), 0))
 
 
 def keep_if_different(path: Path, backup: Path, new: Path) -> None:

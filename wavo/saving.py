@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -70,12 +71,14 @@ class Style:
     def named(self, transcript: wavo.Transcript, name: str) -> wavo.Transcript:
         """The transcript with its speakers' names. Speaker "2" gets the second; unnumbered ones go by first word."""
         found = list(dict.fromkeys(segment.speaker for segment in transcript.segments if segment.speaker))
-        is_numbered = all(speaker.isdecimal() for speaker in found)
+        is_numbered = any(speaker.isdecimal() for speaker in found)
         speakers = map(str, range(1, len(self.speaker_names) + 1)) if is_numbered else found
         names = {speaker: new for speaker, new in zip(speakers, self.speaker_names, strict=False) if new}
         if self.speaker_names and len(found) != len(self.speaker_names) and transcript.text and not transcript.partial:
-            counts = f"it has {len(found) or 'no'} speaker{'s' * (len(found) != 1)}"
-            warnings.warn(f"{name}: {counts}, but the names are for {len(self.speaker_names)}", wavo.WavoWarning, 1)
+            speakers_found = f"its speakers are {', '.join(found):.100}" if found else "it has no speakers"
+            warnings.warn(
+                f"{name}: {speakers_found}, but the names are for {len(self.speaker_names)}", wavo.WavoWarning, 1
+            )
         segments = [replace(each, speaker=names.get(each.speaker or "", each.speaker)) for each in transcript.segments]
         return replace(transcript, segments=segments) if names else transcript
 
@@ -83,6 +86,18 @@ class Style:
         """What is printed for the format. Markdown stands in for DOCX."""
         output_format = "md" if output_format == "docx" else output_format
         return wavo.format_transcript(self._shown(transcript, output_format), output_format, **self.layout)
+
+    def encoded(self, transcript: wavo.Transcript, output_format: str) -> bytes:
+        shown = self._shown(transcript, output_format)
+        wavo.write_transcript(shown, file := io.BytesIO(), output_format, overwrite=True, **self.layout)
+        return file.getvalue()
+
+    def settings_for(self, output_format: str) -> dict[str, Any]:
+        """Those of these options that change an output in this format."""
+        settings: dict[str, Any] = {"speaker_names": list(self.speaker_names)} if self.speaker_names else {}
+        if output_format == "json" and self.keeps_words:
+            settings["word_timestamps"] = True
+        return settings | (dict(self.layout) if output_format in ("srt", "vtt") else {})
 
     def write(self, transcript: wavo.Transcript, path: Path, output_format: str, overwrite: bool) -> None:
         shown = self._shown(transcript, output_format)

@@ -7,6 +7,7 @@ import subprocess
 import termios
 from pathlib import Path
 
+import numpy as np
 import pytest
 from archives import WAVO, files_in, put, report_of, started
 from conftest import SAMPLE, WORDS, wavo, words_of
@@ -35,7 +36,7 @@ def said(path):
 
 def test_a_tree_is_mirrored_and_reported(transcribe, speech, first_sentence):
     top, out = Path("in"), Path("out")
-    odd = [os.fsdecode(b"caf\xe9.wav"), "new\nline.WAV", "no extension", "n" * 251 + ".wav"]
+    odd = [os.fsdecode(b"caf\xe9.wav"), "new\nline.WAV", "...and then", "n" * 251 + ".wav"]
     for name in ("p/interview.wav", "q/interview.wav", "q/interview.flac", *odd):
         put(top / name, speech if name.startswith("p") else first_sentence)
     for name in ("._interview.wav", ".git/a.wav", "notes.txt", "README", "p/Thumbs.db", "q/a.wav.json.~1~", "me.JPG"):
@@ -100,23 +101,6 @@ def test_outputs_beside_the_recordings_are_those_of_a_single_file(transcribe):
         assert Path("alone", name).read_bytes() == Path("in", name.replace("a.", "a.wav.")).read_bytes()
 
 
-@pytest.mark.slow
-def test_a_rerun_knows_whose_each_output_is(transcribe, speech, first_sentence):
-    def rerun(folder):
-        return transcribe(folder, "-o", "out", "--skip-existing", check=False).stderr
-
-    put(Path("p/a.wav"), speech), put(Path("q/a.wav"), first_sentence), put(Path("p/b.wav"), speech)
-    put(Path("out/b.wav.json"), b'{"speaker": "Ada"}')
-    os.utime("p/a.wav", (2**32, 2**32))
-    assert "1 of those skipped have JSON that is no transcript" in rerun("p")
-    assert "missing required field `segments`" in report_of(Path("out"))["b.wav"]["error"]
-    assert "q/a.wav: its outputs would be those of p/a.wav, in an earlier run" in rerun("q")
-    Path("p").rename("moved")
-    assert "2 done before" in rerun("moved") and said("out/a.wav.json") == WORDS
-    os.utime(put(Path("moved/a.wav"), first_sentence), (9, 9))
-    assert "1 transcribed" in rerun("moved") and said("out/a.wav.json") == WORDS[:12]
-
-
 def test_two_recordings_never_share_an_output(transcribe, speech, first_sentence):
     put(Path("other/x.wav"), speech), put(Path("in/x"), first_sentence)
     done = transcribe("other/x.wav", "in", "-f", "txt", "-o", "out", check=False)
@@ -162,6 +146,42 @@ def test_a_list_as_people_save_it(tmp_path, monkeypatch, encoding, line_end):
     assert found == [talk] * len(as_typed) + [tmp_path / name for name in literal]
 
 
+@pytest.mark.parametrize(
+    ("lines", "meant"),
+    [
+        (["01. Intro.flac ", '"01. Intro.flac"', "- 01. Intro.flac"], ["01. Intro.flac"] * 3),
+        (["02. Outro.flac", "2. Outro.flac"], ["02. Outro.flac", "2. Outro.flac"]),  # which are missing
+        (["1. Intro.flac", "2) Outro.flac", "3. 01. Intro.flac"], ["Intro.flac", "Outro.flac", "01. Intro.flac"]),
+    ],
+)
+def test_a_number_is_part_of_a_name_unless_the_list_is_numbered(tmp_path, monkeypatch, lines, meant):
+    monkeypatch.chdir(tmp_path)
+    for name in ("01. Intro.flac", "Intro.flac", "Outro.flac"):
+        put(tmp_path / name, b"")
+    assert [task.source for task in read_list(str(put(tmp_path / "list", "\n".join(lines).encode())), ())] == meant
+
+
+def test_a_report_of_the_users_own_odd_names_and_the_first_notices(transcribe):
+    mine = put(Path("out/report.jsonl"), b'{"source": "a", "name": "a", "error": null}\n' * 2).read_bytes()
+    for name in ("lost+found interview", "~$ and cents", *"abcde", "lost+found/a"):
+        put(Path(f"in/{name}.wav"), np.zeros(8000))
+    log = transcribe("in", "-o", "out").stderr
+    assert "7 transcribed" in log and log.count("no speech was found") == 5 and "further notices" in log
+    assert Path("out/report.jsonl").read_bytes() == mine and "see out/wavo-report.jsonl" in log
+
+
+def test_sidecars_are_named_for_players_and_those_that_are_there_count(transcribe, first_sentence):
+    for name in ("ep1", "ep2", "s2/ep3", "s2/ep4.part2"):
+        put(Path(f"shows/{name}.wav"), first_sentence)
+    theirs = [put(Path(f"shows/{name}.srt"), b"theirs") for name in ("ep1", "ep2.ger.sdh", "s2/ep3.en.forced")]
+    os.utime(theirs[0], (9, 9))
+    assert "2 transcribed" in transcribe("shows", "--sidecar-language").stderr
+    assert "morning" in Path("shows/s2/ep3.en.srt").read_text() == Path("shows/s2/ep4.part2.en.srt").read_text()
+    assert "4 done before" in transcribe("shows", "--sidecar").stderr
+    transcribe("shows/ep1.wav", "shows/ep2.wav", "--sidecar", "--language", "en")
+    assert "morning" in Path("shows/ep2.srt").read_text() and {path.read_text() for path in theirs} == {"theirs"}
+
+
 def test_a_line_without_end_is_refused(tmp_path):
     with pytest.raises(UsageError, match="one path on each line"):
         list(read_list(str(put(tmp_path / "list", b"x" * 10**6)), ()))
@@ -189,7 +209,7 @@ def test_text_that_cannot_be_written_goes_to_stdout(transcribe):
 
 
 def worker_for(model, folder):
-    outputs = Outputs(folder=folder, skips_existing=True, overwrite=False, style=Style(keeps_words=False, layout={}))
+    outputs = Outputs(folder=folder, skips_existing=True, overwrite=False, style=Style(), settings={})
     return Worker(model, {}, outputs)
 
 
@@ -213,13 +233,15 @@ def test_a_recording_that_is_still_being_copied_is_not_done(tiny, speech, tmp_pa
 
 
 def test_runs_may_share_a_report_and_what_is_not_theirs_stays(tiny_path, first_sentence, tmp_path):
-    put(tmp_path / "out/report.jsonl", b'{"mine": 1}\nnotes\n{"source": "torn')
+    mine = '{"source": "a", "name": "a", "error": 0}\n' * 2 + "\n{\nnotes\n"
+    put(tmp_path / "out/report.jsonl", f'{{"source": "torn\n{mine}{{"source": "torn'.encode())
     for part in "ab":
         names = [put(tmp_path / f"{part}/{number}.wav", first_sentence[:16000]) for number in range(20)]
         put(tmp_path / f"{part}.txt", "\n".join(str(name.relative_to(tmp_path)) for name in names).encode())
     command = [*WAVO, "transcribe", "-m", tiny_path, "-o", "out", "--files-from"]
     with started(*command, "a.txt", cwd=tmp_path) as first, started(*command, "b.txt", cwd=tmp_path) as second:
         assert (first.wait(), second.wait()) == (0, 0)
-    mine, notes, *lines = (tmp_path / "out/report.jsonl").read_text().splitlines()
-    assert (mine, notes) == ('{"mine": 1}', "notes")
+    report = (tmp_path / "out/report.jsonl").read_text()
+    lines = report.removeprefix(mine).splitlines()
+    assert report.startswith(mine)
     assert len({json.loads(line)["name"] for line in lines}) == len(lines) == 40

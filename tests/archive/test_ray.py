@@ -135,6 +135,18 @@ def test_a_worker_for_each_gpu(tiny_path, first_sentence):
     )
 
 
+def test_under_uv_with_no_gpu_given_and_a_memory_monitor_that_kills_every_worker(tiny_path, first_sentence):
+    """Ray would upload the folder, refuse to start with a GPU that is not listed, and retry the batch for ever."""
+    put(Path("hungry/a.wav"), first_sentence)
+    # Ray knows uv by the command line of a parent process.
+    command = ["bash", "-c", 'exec -a uv sh run "$@"', "uv", *WAVO, "transcribe", "hungry", "-o", "starved", "--ray"]
+    put(Path("run"), b'"$@"; exit')
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "RAY_memory_usage_threshold": "0.001"}
+    with machine() as alone:
+        done = alone.run(*command, "-m", tiny_path, env=env, check=False, timeout=200)
+    assert "its worker died 3 times" in done.stderr
+
+
 def test_two_nodes_each_load_the_model_once(cluster, archive):
     done = cluster.head.run(*archive.command, "-o", "two", *cluster.ray, check=False)
     assert "2 workers of 1 core" in done.stderr and is_as_on_one_machine(Path("two"))

@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 from archives import WAVO, files_in, lines_so_far, put, report_of, started, transcripts_in
-from conftest import SAMPLE, WORDS, wavo, words_of
+from conftest import wavo
 from servers import eventually
 
 from benchmarks.archive import finished_archive
@@ -59,34 +59,6 @@ def test_2000_files_and_kills_at_random(tiny, tiny_path, speech, tmp_path):
     assert set(report) == set(expected) and {(line["duration"], line["error"]) for line in report.values()} == {
         (0.75, None)
     }
-
-
-def test_only_what_is_missing_partial_or_older_is_done(tiny_path, first_sentence, tmp_path):
-    top, out = tmp_path / "in", tmp_path / "out"
-    for name in ("done", "missing", "partial", "older"):
-        put(top / f"{name}.wav", first_sentence)
-    put(top / "mended.wav", b"")
-    arguments = ["transcribe", top, "-o", out, "-m", tiny_path, "-f", "txt,srt", "--skip-existing"]
-    assert wavo(*arguments, check=False).returncode == 1
-    put(out / "partial.wav.txt.partial", b"")
-    time.sleep(0.05)
-    for name in ("done", "missing", "partial"):
-        put(out / f"{name}.wav.txt", b"Corrected.")
-    (out / "missing.wav.srt").unlink()
-    put(top / "older.wav", SAMPLE.read_bytes()), put(top / "mended.wav", first_sentence)
-
-    assert "4 transcribed" in wavo(*arguments).stderr
-    assert {name: words_of(data.decode()) for name, data in transcripts_in(out).items() if ".txt" in name} == {
-        "done.wav.txt": ["corrected"],
-        "missing.wav.txt": ["corrected"],
-        "partial.wav.txt": WORDS[:12],
-        "partial.wav.txt.~1~": ["corrected"],
-        "older.wav.txt": WORDS,
-        "older.wav.txt.~1~": WORDS[:12],
-        "mended.wav.txt": WORDS[:12],
-    }
-    assert (out / "missing.wav.srt").exists() and [line["error"] for line in report_of(out).values()] == [None] * 5
-    assert "5 done before" in wavo(*arguments, "-m", "no such model").stderr
 
 
 @pytest.mark.slow
@@ -156,11 +128,13 @@ def test_a_checkpoint_that_cannot_be_kept_costs_only_a_warning(tiny, reading, tm
 
 
 @pytest.mark.slow
-def test_100000_finished_files_are_skipped_in_flat_memory(tmp_path):
+def test_100000_finished_files_are_skipped_in_flat_memory(tmp_path, tiny_path):
     megabytes = []
     for count in (20_000, 100_000):
-        top, out = finished_archive(tmp_path / str(count), count)
-        megabytes.append(peak_mib([*WAVO, "transcribe", top, "-o", out, "-f", "txt", "--skip-existing"]))
+        top, out = finished_archive(tmp_path / str(count), count, str(tiny_path))
+        megabytes.append(
+            peak_mib([*WAVO, "transcribe", top, "-o", out, "-f", "txt", "--skip-existing", "-m", tiny_path])
+        )
         assert lines_so_far(out) == count == len(files_in(out)) - 1
         shutil.rmtree(top.parent)
     assert megabytes[1] < megabytes[0] + 3

@@ -12,6 +12,7 @@ from dataclasses import replace
 import pytest
 from conftest import IS_FULL_SIZE, ROOT, WORDS, python, words_of
 from kernel_cases import HEADS, TUNINGS, looping, query_and_attention, stages
+from wine import Windows, windows_path
 
 from wavo.backends import known_answers as known
 from wavo.backends.webgpu import shader
@@ -129,6 +130,13 @@ def test_dawn_accepts_every_variant(sources, tmp_path):
     python(script, tmp_path / "sources.json", env={"PYTHONPATH": str(TOOLS / "dawn"), "VK_ICD_FILENAMES": str(driver)})
 
 
+def in_node(script, given):
+    command = ["node", "--input-type=module", "-e", script]
+    done = subprocess.run(command, input=json.dumps(given), cwd=TOOLS, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return json.loads(done.stdout)
+
+
 def test_every_variant_translates_and_fits_workgroup_memory(sources):
     script = """
         import { parseWgsl, validate, writeHlsl, writeMsl } from "naga-wasm";
@@ -142,23 +150,51 @@ def test_every_variant_translates_and_fits_workgroup_memory(sources):
             return [isKernel, hlsl.match(/^groupshared .*$/gm) ?? [], hlsl.match(/numthreads\\((\\d+), 1, 1\\)/)[1]];
         })));
     """
-    done = subprocess.run(
-        ["node", "--input-type=module", "-e", script],
-        input=json.dumps(sources),
-        cwd=TOOLS,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-2000:]
     sizes, totals = {"float": 4, "float2": 8, "float4": 16, "half4": 8, "Best": 16, "Running": 32}, []
     sizes |= {"int": 4, "uint": 4, "float4x4": 64, "Extension": 36, "Beam": 40}
-    for is_kernel, shared, threads in json.loads(done.stdout):
+    for is_kernel, shared, threads in in_node(script, sources):
         assert is_kernel and int(threads) <= 256
         totals.append(
             sum(sizes[line.split()[1]] * math.prod(map(int, re.findall(r"\[(\d+)\]", line))) for line in shared)
         )
     print(f"{len(totals)} variants; at most {max(totals)} bytes of workgroup memory")
     assert len(totals) == len(sources) and 12_000 < max(totals) <= 16_384
+
+
+FXC = """if True:
+    import ctypes, json, sys
+    from concurrent.futures import ThreadPoolExecutor
+    compiler = ctypes.WinDLL(sys.argv[1])
+    def error_of(source):
+        code, errors, text = ctypes.c_void_p(), ctypes.c_void_p(), source.encode()
+        arguments = None, None, None, b"main", b"cs_5_1", 1 << 11, 0  # the flag is for strictness
+        results = map(ctypes.byref, (code, errors))
+        if compiler.D3DCompile(text, ctypes.c_size_t(len(text)), *arguments, *results):
+            return ctypes.WINFUNCTYPE(ctypes.c_char_p)(3, "GetBufferPointer")(errors).decode()
+    print(json.dumps(list(ThreadPoolExecutor(2).map(error_of, json.load(open(sys.argv[2]))))))
+"""
+
+
+def test_microsofts_compiler_takes_the_portable_shaders(tmp_path):
+    staged = [stage for tape in tapes() for stage in stages(*tape, Tuning())]
+    built = {launch.built.name: launch.built.source for it in staged for choices in it.dispatches for launch in choices}
+    script = """
+        import { parseWgsl, validate, writeHlsl } from "naga-wasm";
+        import { readFileSync } from "node:fs";
+        console.log(JSON.stringify(JSON.parse(readFileSync(0)).map((source) => {
+            const module = parseWgsl(source);
+            return writeHlsl(module, validate(module), { shaderModel: "5_1" });
+        })));
+    """
+    translated = in_node(script, list(built.values()))
+    # No kernel needs its workgroup memory cleared, and FXC unrolls the clearing.
+    translated = [re.sub(r"(?m)^ {8}\w+ = \(\w+(\[\d+\])*\)0;$", "", source) for source in translated]
+    refused = "[numthreads(1, 1, 1)] void main(uint i : SV_GroupIndex) { undeclared[i] = 1; }"
+    (tmp_path / "hlsl.json").write_text(json.dumps([*translated, refused]))
+    paths = map(windows_path, (TOOLS / "d3dcompiler_47.dll", tmp_path / "hlsl.json"))
+    *errors, refusal = json.loads(Windows(tmp_path).run("-c", FXC, *paths).stdout)
+    assert {name: error for name, error in zip(built, errors, strict=True) if error} == {}
+    assert len(errors) > 100 and "undeclared" in refusal
 
 
 INDEX = r"\[(?:[^][]|\[[^][]*\])*\]"

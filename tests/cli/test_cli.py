@@ -77,7 +77,7 @@ def test_files_in_several_formats_with_clashing_names(tiny_path, speech, tmp_pat
     )
     done = wavo("transcribe", *files[:2], "-m", tiny_path, *options, *files[2:], check=False)
     assert done.returncode == 1 and "gone.wav: No such file" in done.stderr
-    assert {path.name for path in out.iterdir()} == {
+    assert {path.name for path in out.iterdir()} - {".wavo"} == {
         f"{stem}.{kind}" for stem in ("talk", "Talk-2") for kind in ("srt", "txt", "json")
     }
     assert (words_of((out / "talk.txt").read_text()), words_of((out / "Talk-2.txt").read_text())) == (WORDS, WORDS[:12])

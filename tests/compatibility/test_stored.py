@@ -171,7 +171,8 @@ def test_a_partial_transcript_stays_partial_until_it_is_done_again():
     set_dates([shutil.copy(SAMPLE, "talk.wav")], 1_700_000_000)
     set_dates(Path("unfinished").iterdir(), 1_700_000_100)
     run("transcribe talk.wav --device cpu -f json -o unfinished --skip-existing")
-    assert [path.name for path in Path("unfinished").glob("talk*")] == ["talk.json"]  # no marker, and no backup
+    # The marker is gone. Nothing recorded whether the old one was edited, so it gets a backup.
+    assert sorted(path.name for path in Path("unfinished").glob("talk*")) == ["talk.json", "talk.json.~1~"]
     finished = wavo.read_transcript("unfinished/talk.json")
     assert words_of(finished.text) == WORDS and not finished.partial
 

@@ -120,7 +120,7 @@ def test_the_command_finishes_its_files(fault, tiny_path, speech, tmp_path):
     arguments = ("transcribe", *clips, "-m", tiny_path, "-o", tmp_path / "out")
     said = python(script, *arguments, env={"PYTHONPATH": str(ROOT / "tests")})
     assert "lost" in said and said.count("carrying on with the CPU") == 1
-    assert [word for path in sorted(tmp_path.glob("out/*")) for word in words_of(path.read_text())] == WORDS
+    assert [word for path in sorted(tmp_path.glob("out/*.txt")) for word in words_of(path.read_text())] == WORDS
 
 
 @pytest.mark.slow

@@ -5,12 +5,15 @@ import os
 import stat
 import subprocess
 import sys
+import tempfile
+import time
 import warnings
+from types import SimpleNamespace
 
 import pytest
 from transcripts import contents, said, transcript_of
 
-from wavo import OutputError, WavoWarning, write_transcript
+from wavo import OutputError, WavoWarning, fs, write_transcript
 
 
 def write(text, path, *, partial=False, overwrite=False):
@@ -155,3 +158,31 @@ def test_someone_elses_file_with_a_markers_name_is_kept(tmp_path):
     write("part", tmp_path / "a.txt", partial=True)
     write("part", tmp_path / "a.txt")
     assert contents(tmp_path) == {"a.txt": b"part\n", "a.txt.partial.~1~": b"notes"}
+
+
+def test_a_large_folder_is_not_listed_for_each_backup(tmp_path, monkeypatch):
+    (tmp_path / "0.txt.~7~").touch()
+    for number in range(200):
+        (tmp_path / f"{number}.txt").write_text("old")
+    listings, listdir = [], os.listdir
+    # A listing of a million files takes a second or more.
+    monkeypatch.setattr(os, "listdir", lambda folder: listings.append(time.sleep(0.5)) or listdir(folder))
+    with pytest.warns(WavoWarning):
+        for number in (*range(200), 0):
+            fs.write_atomically(tmp_path / f"{number}.txt", os.urandom(8), overwrite=False)
+    assert len(listings) < 5 and (tmp_path / "0.txt.~8~").read_text() == "old" and (tmp_path / "0.txt.~9~").exists()
+
+
+def test_a_folder_that_refuses_writing_is_tried_once(tmp_path, monkeypatch):
+    """On Windows, `tempfile` takes the refusal for a name that is in use."""
+    tries = []
+
+    def refuse(path, *arguments, **more):
+        tries.append(path)
+        assert len(tries) == 1
+        raise PermissionError(13, "Access is denied")
+
+    with monkeypatch.context() as patched, pytest.raises(PermissionError):
+        patched.setattr(os, "open", refuse)
+        patched.setattr(tempfile, "_os", SimpleNamespace(**vars(os) | {"name": "nt"}))
+        fs.require_writable(tmp_path)

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transcripts import said, transcript_of
 
-from wavo import Segment, WavoError, format_transcript, read_transcript, write_transcript
+from wavo import Notice, Segment, WavoError, format_transcript, read_transcript, write_transcript
 
 SRT = "1\n00:00:01,000 --> 00:00:02,500\nGood morning,\nmy dear.\n\n2\n00:01:03,000 --> 00:01:04,000\n42\n\n"
 TALK = transcript_of(said("The mourning train is late.", 1, "1"), said("Then we wait.", 5, "2"))
@@ -36,7 +36,7 @@ def cues(*texts):
         SRT.replace("\n", "\r\n").encode("utf-8-sig"),
         SRT.replace("\n", "\r").encode("utf-16"),
         SRT.rstrip().replace("\n\n", "\n").encode(),
-        ("\n \n" + SRT.replace("\n", " \n\n")).replace("1 \n\n00", "00").replace("2 \n\n00", "00").encode(),
+        ("\n \n" + SRT.replace("\n", " \n\n")).encode(),
         SRT.replace("-->", "–>").replace(",000", ".0").replace(",500", ",500 X1:10 X2:20").encode(),
         SRT.replace("Good", '{\\an8}<font color="red"><I>Good</I>').replace("dear.", "dear.</font>").encode(),
         b"""WEBVTT - a talk
@@ -84,6 +84,9 @@ def test_cues_are_wrapped_anew_only_if_asked_or_reworded():
         (["- Ada: a\n- Grace: b", "Ada: c"], ["Ada", "Grace", "Ada"]),
         (["[SPEAKER_00]: a", "[SPEAKER_01]: b"], ["SPEAKER_00", "SPEAKER_01"]),
         (["the host: a", "the host: b\nRemember: c"], ["the host"] * 2),
+        (["Ada: a", "Grace: b", "Ada: c\nGrace: d", "Listen: e"], ["Ada", "Grace", "Ada", "Grace", "Grace"]),
+        (["Speaker 1:a", "speaker 2: b", "SPEAKER1 : c", "张伟：你好"], ["1", "2", "1", "张伟"]),
+        (["Ada: a", "At 10:30", "Grace: b"], ["Ada", "Ada", "Grace"]),
         (["Note: a", "b", "Note: c"], [None] * 3),
         (["He said: go", "She said: no"], [None] * 2),
         (["Warning: a"], [None]),
@@ -102,6 +105,14 @@ def test_what_wavo_wrote_comes_back_whole(text, name):
     assert format_transcript(replace(result, language="en"), name) == written
 
 
+def test_typed_brackets_a_year_a_broken_word_and_rolling_captions():
+    typed = "It was <5, <inaudible> or >10: a well-known"
+    assert read(f"WEBVTT\n\n00:01.000 --> 00:02.000\n{typed.replace('-', '-' + chr(10))}").text == typed
+    assert read("00:00:01,000 --> 00:00:02,000\nIn\n1984\n00:00:02,000 --> 00:00:03,000\nwe").text == "In 1984 we"
+    rolling = ["hello<00:00:00.500><c> there</c>", "hello there", "hello there\nmy<00:00:02.500><c> friend</c>"]
+    assert read("WEBVTT\n\n" + cues(*rolling)).text == "hello there my friend"
+
+
 def test_the_language_decides_the_spaces():
     result = read(cues("今天的天气很好，\n我们去公园散步吧。"))
     assert (result.language, result.text) == ("zh", "今天的天气很好，我们去公园散步吧。")
@@ -113,7 +124,8 @@ def test_the_language_decides_the_spaces():
         (SRT.replace("00:01:03,000 -->", "00:01:03,000 -").encode(), "line 7: a cue's times"),
         (SRT.replace("00:01:04", "00:01:64").encode(), "line 7: a cue's times"),
         (SRT.replace("00:01:04", "00:01:02").encode(), "line 7: the cue ends before"),
-        (b"Title\n\n" + SRT.encode(), "line 1: this text has no times"),
+        (b"Title\n\n" + SRT.encode(), "line 1: the text here has no times"),
+        (SRT.replace("00:01:03,000 --> 00:01:04,000\n", "").encode(), "line 6: the text here has no times"),
         (SRT.replace("dear", "chère").encode("cp1252"), "line 4: not UTF-8"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -148,3 +160,15 @@ def test_render_mirrors_a_folder_and_takes_the_corrected_file(tmp_path):
     assert written == {"a/talk.wav.md", "a/talk.wav.vtt", "b.md", "b.vtt"}
     assert "**Ada:** The morning train" in (tmp_path / "in/out/a/talk.wav.md").read_text()
     assert spoken(read_transcript(tmp_path / "in/out/b.vtt"))[1] == ("Grace", "Then we wait.")
+
+
+def test_retimed_subtitles_win_keep_the_marks_of_the_json_and_get_a_backup(tmp_path):
+    lost = Notice(kind="damaged", message="audio is missing", start=20, end=30)
+    for name in ("talk.json", "talk.vtt", "talk.srt"):
+        write_transcript(replace(TALK, notices=[lost]), tmp_path / name)
+        os.utime(tmp_path / name, (1, 1))
+    (tmp_path / "talk.srt").write_text(format_transcript(TALK, "srt").replace("00:00:01,000", "00:00:02,000"))
+    wavo("render", tmp_path, "-o", tmp_path, "-f", "md,srt,vtt", "--overwrite")
+    document = (tmp_path / "talk.md").read_text()
+    assert "[0:02] **Speaker 1:** The" in document and "Unread until 0:30" in document
+    assert "00:00:02,000" in (tmp_path / "talk.srt").read_text() and (tmp_path / "talk.vtt.~1~").exists()

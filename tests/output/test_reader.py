@@ -166,3 +166,14 @@ def test_a_huge_file_is_refused(tmp_path):
         file.truncate(10**11)
     with pytest.raises(WavoError, match="at most 100 MB"):
         read_transcript(tmp_path / "film.mp4")
+
+
+def test_a_correction_among_many_alike_words_keeps_the_others_times():
+    alike = said("no no yes " * 10_000)
+    fixed = corrected(transcript_of(alike), text="no yes " * 10_000)
+    assert [word.start for word in fixed.words if word.word == " yes"][:1000] == [1 + 1.5 * at for at in range(1000)]
+
+
+def test_millions_of_empty_segments_are_refused_before_they_are_parsed():
+    with pytest.raises(WavoError, match="at most 2,000,000 objects"):
+        read(b'{"segments": [' + b"{}," * 3_000_000 + b"{}]}")

@@ -154,3 +154,9 @@ def test_the_benchmark_counts_what_it_says():
     cut_off = replace(transcript_of(said("Fine.", 0), said("Everybody waited for", 5, seconds_each=0.3)), duration=5.9)
     assert report([cut_off]) == "2 cues; 1 of 2 lines dangle (50.0%); 1 cues are rushed, 0 with time to spare"
     assert report([]).startswith("0 cues")
+
+
+def test_a_tag_that_is_split_across_cues_stays_text():
+    tag = said('see <font color="red" face="some very long face name here" size="99" and="yet more of it">big</font>')
+    written = format_transcript(transcript_of(tag), "srt", max_line_width=20, max_line_count=1)
+    assert written.count("-->") > 2 and "<f" not in written and "</" not in written

@@ -1,6 +1,7 @@
 """Too much, too slow, and gone."""
 
 import contextlib
+import json
 import os
 import socket
 import time
@@ -9,6 +10,7 @@ from pathlib import Path
 import httpx2
 import numpy as np
 import openai
+import psutil
 import pytest
 import websockets
 from conftest import SAMPLE, WORDS, words_of
@@ -47,13 +49,15 @@ def temporary(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def impatient(tiny_path, temporary):
-    with serving("-m", tiny_path, "--timeout", 2, env={"TMPDIR": str(temporary)}) as running:
+    with serving(
+        "-m", tiny_path, "--timeout", 2, "--max-idle-minutes", 0.1, "--max-live", 2, env={"TMPDIR": str(temporary)}
+    ) as running:
         yield running
 
 
-def begin_upload(server, size, first_bytes=b""):
+def begin_upload(server, size, first_bytes=b"", path="/v1/audio/transcriptions"):
     connection = socket.create_connection(("127.0.0.1", server.port), timeout=60)
-    head = "POST /v1/audio/transcriptions HTTP/1.1\r\nHost: localhost\r\nContent-Type: multipart/form-data; boundary=b"
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: multipart/form-data; boundary=b"
     connection.sendall(f"{head}\r\nContent-Length: {size}\r\n\r\n".encode() + first_bytes)
     return connection
 
@@ -158,11 +162,27 @@ def test_a_trickle_is_a_408_but_a_slow_line_is_not(impatient, temporary):
         assert connection.recv(12) == b"HTTP/1.1 200"
 
 
-def test_a_silent_speaker_gets_their_words_and_is_let_go(impatient, first_sentence):
-    with connect(impatient, turn_detection=None) as connection:
-        append(connection, pcm16(first_sentence, 24000))
-        assert words_of(events_until(connection, COMPLETED)[-1].transcript) == WORDS[:12]
-        assert connection.recv().error.code == "timeout"
+def test_a_muted_caller_is_kept_gives_way_when_it_is_full_and_is_let_go_in_the_end(impatient, first_sentence):
+    until_idle(impatient)
+    with connect(impatient, turn_detection=None) as first, connect(impatient, turn_detection=None) as second:
+        append(first, pcm16(first_sentence, 24000))
+        time.sleep(3.5)
+        append(second, pcm16(first_sentence, 24000))
+        second.input_audio_buffer.commit()
+        assert words_of(events_until(second, COMPLETED)[-1].transcript) == WORDS[:12]
+        with connect(impatient):
+            assert words_of(events_until(first, COMPLETED)[-1].transcript) == WORDS[:12]
+        for connection in (first, second):
+            with pytest.raises(websockets.ConnectionClosedOK, match="idle"):  # with no `error` before it
+                connection.recv()
+
+
+def test_a_client_that_answers_no_ping_is_let_go(impatient, first_sentence):
+    with socket.create_connection(("127.0.0.1", impatient.port), timeout=60) as connection:
+        upgrade = "Upgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: "
+        connection.sendall(f"GET /v1/realtime HTTP/1.1\r\nHost: localhost\r\n{upgrade}{'A' * 22}==\r\n\r\n".encode())
+        heard = bytearray()
+        eventually(lambda: heard.extend(connection.recv(4096)) or b'"code": "timeout"' in heard)
     (events,) = exchange(impatient, (utterance(pcm16(first_sentence))[:-1], "error"))
     assert [event.type for event in events] == ["transcript-start", "transcript-chunk", "error"]
     until_idle(impatient)
@@ -179,3 +199,19 @@ def test_the_work_of_a_client_that_has_left_is_cancelled(impatient, temporary, r
     until_idle(impatient)
     assert impatient.metric("wavo_requests_total", outcome="cancelled") == cancelled + 1
     assert not open_in(impatient, temporary) and len(impatient.log.splitlines()) == 2
+
+
+def test_abandoned_renders_end_and_hold_up_nobody(impatient):
+    segment = {"start": 0, "end": 10**6, "text": "a b " * 2_000_000}
+    field = b'\r\n--b\r\nContent-Disposition: form-data; name="format"\r\n\r\nsrt\r\n--b--\r\n'
+    body = PART + json.dumps({"segments": [segment]}).encode() + field
+    children = psutil.Process(impatient.process.pid).children
+    with contextlib.ExitStack() as clients:
+        for _ in range(4):
+            clients.enter_context(begin_upload(impatient, len(body), body, "/page/render"))
+        eventually(lambda: len(children()) == 2)
+        assert words_of(post(impatient, AUDIO).json()["text"]) == WORDS
+    eventually(lambda: not children(), 5)
+    until_idle(impatient)
+    refused = httpx2.post(f"{impatient.url}/page/render", data={"format": "txt"}, files={"file": bytes(33_000_000)})
+    assert refused.status_code == 400 and "at most 32 MB" in refused.text

@@ -45,8 +45,17 @@ def test_translations(both, server, spanish):
         sdk(server).audio.translations.create(file=SAMPLE, model="whisper-1")
 
 
+def test_no_language_means_any_and_a_whisper_has_other_names(both, spanish):
+    client = sdk(both)
+    assert "cantidad de gente" in client.audio.transcriptions.create(file=spanish.path, model="whisper-1").text
+    for name in ("base", "openai/whisper-base", "Systran/faster-whisper-base"):
+        assert client.models.retrieve(name).id == "whisper-base"
+    with pytest.raises(openai.NotFoundError):
+        client.models.retrieve("openai/whisper-small")
+
+
 def test_realtime_tells_the_language_that_it_heard(both, spanish):
-    with connect(both, transcription={"model": "whisper-base"}, turn_detection=None) as connection:
+    with connect(both, transcription={"model": "gpt-4o-transcribe"}, turn_detection=None) as connection:
         append(connection, pcm16(spanish.samples(), 24000))
         connection.input_audio_buffer.commit()
         done = events_until(connection, COMPLETED)[-1].to_dict()

@@ -1,11 +1,14 @@
 """The Realtime API, through OpenAI's SDK."""
 
 import json
+import os
+import sys
 
 import numpy as np
 import pytest
 import websockets
-from conftest import WORDS, words_of
+from conftest import SAMPLE, WORDS, words_of
+from networks import machine
 from recordings import encoded
 from servers import COMPLETED, DELTA, append, connect, events_so_far, events_until, pcm16
 from websockets.sync.client import connect as connect_bare
@@ -164,3 +167,72 @@ def test_an_unknown_model_is_a_404(server):
         connect_bare(f"ws://127.0.0.1:{server.port}/v1/realtime?model=other")
     assert json.loads(refusal.value.response.body)["error"]["code"] == "model_not_found"
     assert refusal.value.response.status_code == 404
+
+
+def test_the_betas_flat_fields_are_obeyed_and_an_unknown_one_is_refused(server, first_sentence):
+    with connect(server, transcription={"prompt": "a"}) as connection:
+        flat = {
+            "input_audio_format": "g711_ulaw",
+            "turn_detection": None,
+            "input_audio_transcription": {"keywords": ["Old Station"]},
+        }
+        connection.send({"type": "session.update", "session": flat})
+        assert events_until(connection, "session.updated")[-1].session.audio.input.turn_detection is None
+        append(connection, encoded("mulaw", "pcm_mulaw", first_sentence, rate=8000))
+        connection.input_audio_buffer.commit()
+        assert "waiting at the Old Station" in events_until(connection, COMPLETED)[-1].transcript
+        connection.send({"type": "session.update", "session": {"audio": {"input": {"format": {"channels": 2}}}}})
+        assert "channels" in connection.recv().error.message
+
+
+def test_the_live_model_leaves_turns_to_the_client(server, two_turns):
+    with connect(server, transcription={"model": "gpt-live-transcribe"}) as connection:
+        append(connection, pcm16(two_turns, 24000))
+        assert {event.type for event in events_so_far(connection)} == {DELTA}
+
+
+@pytest.mark.parametrize("seconds", [1.6, 1.7, 1.8, 1.9])
+def test_an_update_as_speech_begins_loses_no_word(server, two_turns, seconds):
+    audio, cut = pcm16(two_turns, 24000), 2 * round(24000 * seconds)
+    with connect(server) as connection:
+        append(connection, audio[:cut])
+        connection.session.update(session={"audio": {"input": {"transcription": {"keywords": ["APAC"]}}}})
+        events = events_until(connection, "session.updated")
+        append(connection, audio[cut:])
+        assert transcripts(events + events_so_far(connection)) == [WORDS[:12], WORDS[12:]]
+
+
+@pytest.mark.slow
+def test_livekits_plugin_outlasts_a_muted_caller(tiny_path):
+    """In a network of its own, with its telemetry off."""
+    script = """if True:
+        import asyncio, logging, sys, aiohttp, soundfile
+        from livekit import rtc
+        from livekit.agents import stt
+        from livekit.plugins import openai
+        from benchmarks.server import running_server
+
+        logging.disable()  # it logs a traceback as it connects again
+
+        async def call(url):
+            samples = soundfile.read(sys.argv[2], dtype="int16", frames=59200)[0].tobytes() + bytes(48000)
+            async with aiohttp.ClientSession() as session:
+                plugin = openai.STT(base_url=f"{url}/v1", api_key="unused", use_realtime=True, model="tiny")
+                plugin._session = session  # outside an agent, it has none
+                stream = plugin.stream()
+                for muted in (0, 3, 8):  # longer than --timeout, and then than --max-idle-minutes too
+                    await asyncio.sleep(muted)
+                    stream.push_frame(rtc.AudioFrame(samples, 16000, 1, len(samples) // 2))
+                    while (event := await anext(stream)).type != stt.SpeechEventType.FINAL_TRANSCRIPT:
+                        pass
+                    print(event.alternatives[0].text)
+                await stream.aclose()
+
+        with running_server("-m", sys.argv[1], "--timeout", 1, "--max-idle-minutes", 0.06) as server:
+            asyncio.run(call(server.url))
+    """
+    with machine() as alone:
+        done = alone.run(
+            sys.executable, "-c", script, tiny_path, SAMPLE, env=os.environ | {"OTEL_SDK_DISABLED": "true"}, timeout=120
+        )
+        assert words_of(done.stdout) == WORDS[:12] * 3 and alone.attempts_to_leave() == 0

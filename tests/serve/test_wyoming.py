@@ -2,11 +2,13 @@
 
 import json
 import socket
+import sys
 
 import numpy as np
 import pytest
 import soxr
 from conftest import WORDS, words_of
+from networks import machine, wire
 from servers import exchange, pcm16, until_idle, utterance
 from wyoming.asr import Transcribe
 from wyoming.audio import AudioChunk, AudioStart
@@ -28,7 +30,7 @@ def test_a_transcript_streams_before_the_audio_ends(server, speech, first_senten
     assert [event.type for event in early] == ["transcript-start", "transcript-chunk"]
     assert [event.type for event in late] == ["transcript-chunk", "transcript", "transcript-stop"]
     assert late[1].data == {
-        "text": early[1].data["text"] + late[0].data["text"],
+        "text": late[0].data["text"],  # each chunk is the transcript so far
         "context": {"id": 7},
         "language": "en",
     }
@@ -88,3 +90,23 @@ def test_what_is_no_event(server, data):
 def test_a_client_that_leaves_frees_its_place(server, first_sentence):
     exchange(server, (utterance(pcm16(first_sentence))[:-1], "transcript-start"))
     until_idle(server)
+
+
+@pytest.mark.slow
+def test_it_is_announced_only_off_loopback(tiny_path):
+    script = """if True:
+        import sys, time, zeroconf
+        from benchmarks.server import running_server
+        with zeroconf.Zeroconf() as network, running_server("--wyoming-port", 0, "-m", *sys.argv[1:]) as server:
+            names = []
+            zeroconf.ServiceBrowser(network, "_wyoming._tcp.local.", [lambda name, **more: names.append(name)])
+            time.sleep(2)
+            for name in set(names):
+                found = network.get_service_info("_wyoming._tcp.local.", name)
+                print(*found.parsed_addresses(), found.port == server.wyoming_port)
+    """
+    with machine() as home, machine(beside=home) as other:
+        wire(home, other, ("10.0.0.1", "10.0.0.2"))
+        command = sys.executable, "-c", script, tiny_path
+        assert home.run(*command, "--wyoming-host", "0.0.0.0").stdout == "10.0.0.1 True\n"
+        assert home.run(*command).stdout == ""

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +9,8 @@ import soundfile
 from conftest import SAMPLE, SAMPLE_TEXT, wavo
 
 from wavo import AudioError, NoticeKind, UsageError, WavoWarning, read_transcript
-from wavo.speech.words import assembly
+from wavo.speech.words import segments
+from wavo.speech.words.timed import TimedWord
 
 
 def test_async_callbacks_are_awaited_in_order_before_the_result(tiny):
@@ -83,10 +83,11 @@ def test_a_remedy_is_data_that_works_and_only_the_command_line_words_it_as_a_fla
 
 
 @pytest.mark.parametrize("label", ["speaker", "language"])
-def test_no_segment_mixes_what_the_annotation_stage_tells_apart(tiny, monkeypatch, label):
-    def annotate(words, latest):
-        return [replace(word, **{label: "de" if index < 3 else "fr"}) for index, word in enumerate(words)]
-
-    monkeypatch.setattr(assembly, "annotate", annotate)
-    first, second, _ = tiny.transcribe(SAMPLE).segments
-    assert (first.text, getattr(first, label), getattr(second, label)) == ("The morning train", "de", "fr")
+def test_no_segment_mixes_two_speakers_or_languages(label):
+    fields = {"attended": (0, 0), "tokens": [1], "logprobs": [-0.1], "no_speech_probability": 0}
+    words = [
+        TimedWord(text=f" {text}", start=at / 3, end=(at + 1) / 3, **fields, **{label: "de" if at < 3 else "fr"})
+        for at, text in enumerate(["The", "morning", "train", "is", "late."])
+    ]
+    parts = [(each.text, getattr(each, label)) for each in map(segments.of_words, segments.sentences(words))]
+    assert parts == [("The morning train", "de"), ("is late.", "fr")]

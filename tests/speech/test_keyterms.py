@@ -11,6 +11,8 @@ from test_accuracy import clips_of
 from benchmarks.manifests import error_rate, error_rates_by_term
 from benchmarks.wer import transcripts, unspoken_terms
 from wavo import UsageError
+from wavo.cli.options import decoding_keywords
+from wavo.cli.parsing import parse
 from wavo.formats.gguf import read_gguf
 from wavo.speech.recognize.keyterms import KeyTerms
 from wavo.tokens.tokenizer import Tokenizer
@@ -155,6 +157,11 @@ def test_what_makes_a_list_is_no_part_of_its_terms(tiny_path, tmp_path):
     text = wavo("transcribe", SAMPLE, "-m", tiny_path, "--device", "cpu", *options, "--keyterm-boost", 0).stdout
     assert text.startswith("The Morning Train is WAITING at the Old Station by the RIVER.")
     assert "a WarmCoat" in text and "the WATER." in text
+
+
+def test_a_number_among_plain_terms_is_part_of_its_own():
+    arguments = parse(["transcribe", "--keyterms", "Ada, 1. FC Köln, Grace"])
+    assert decoding_keywords(arguments)["keyterms"] == ["Ada", "1. FC Köln", "Grace"]
 
 
 @pytest.mark.parametrize(("content", "message"), [(" \n", "has no key terms"), ("a, b, c\n", "read as one key term")])

@@ -10,6 +10,7 @@ from typing import Any
 
 from wavo.archive.tasks import Found, Outcome, Task
 from wavo.errors import OutputError, reason
+from wavo.output.transcript import valid_unicode
 
 _WAIT_SECONDS = 0.2  # on Windows, Ctrl-C does not end a wait that has no timeout
 _BATCH_FILES = 128  # the most in a batch
@@ -148,7 +149,8 @@ def with_size_and_date(item: Found) -> Found:
     try:
         status = os.stat(item.source)
     except OSError as error:
-        return Outcome(item, error=f"{item.source}: {reason(error)}")
+        hint = "; if it is from a list, save that as UTF-8" if item.source != valid_unicode(item.source) else ""
+        return Outcome(item, error=f"{item.source}: {reason(error)}{hint}")
     return item._replace(size=status.st_size, modified=status.st_mtime)
 
 

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 from wavo.archive.sizing import gpus_for, workers_on_a_gpu
 from wavo.backends.cpu import usable_processors
+from wavo.backends.webgpu.adapters import visible_gpu_ids
 from wavo.errors import UsageError, WavoError, reason
 
 LOCAL = "local"  # the address that starts a cluster on this machine
@@ -33,15 +34,21 @@ class Share(NamedTuple):
 
 
 @contextlib.contextmanager
-def connected(address: str, device: str, model_bytes: int) -> Iterator[None]:
+def connected(address: str, device: str, model_bytes: int) -> Iterator[list[str]]:
+    """Yields Ray's ids of the GPUs, in the order of `gpus_for`, if wavo starts the cluster and so owns them all."""
     if device not in ("auto", "gpu", "cpu"):
         raise UsageError(f"with --ray, the device is auto, gpu or cpu, not {device!r}; Ray gives each worker its GPU")
     with contextlib.ExitStack() as stack:
         options = {}
+        gpu_ids: list[str] = []
+        os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # under `uv run`, Ray would upload the current folder
         if address == LOCAL:
             os.environ.update(_private_environment(stack.enter_context(socket.socket())))
             store = model_bytes + _SPARE_STORE_BYTES
-            options = {"num_cpus": usable_processors(), "num_gpus": len(gpus_for(device)), "object_store_memory": store}
+            count = len(gpus_for(device))
+            visible = visible_gpu_ids()  # Ray takes its ids from these, and refuses to have more
+            gpu_ids = list(map(str, range(count))) if visible is None else visible[:count]
+            options = {"num_cpus": usable_processors(), "num_gpus": len(gpu_ids), "object_store_memory": store}
         elif address != "auto":
             _require_listener(address)
         import ray  # only now, since Ray reads the environment as it is imported
@@ -53,7 +60,7 @@ def connected(address: str, device: str, model_bytes: int) -> Iterator[None]:
         except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
             raise WavoError(f"cannot use the Ray cluster {address!r}: {reason(error)}") from error
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray's handler would exit before the report is settled
-        yield
+        yield gpu_ids
 
 
 def _private_environment(unused_socket: socket.socket) -> dict[str, str]:

@@ -15,8 +15,9 @@ from wavo.archive.backlog import Backlog, with_size_and_date
 from wavo.archive.outputs import Outputs
 from wavo.archive.pool import WorkerPool
 from wavo.archive.pooled import Progress
-from wavo.archive.report import Report, with_done_marked
+from wavo.archive.report import Report
 from wavo.archive.sizing import Allotment
+from wavo.archive.skipping import Edited, with_done_marked
 from wavo.archive.tasks import Found, Outcome, Task
 from wavo.archive.worker import Load, Orders, Watcher, Worker
 from wavo.errors import OutputError
@@ -29,6 +30,7 @@ class Tally:
     done: int = 0
     failed: int = 0
     failed_in_listing: int = 0  # failures that never became due, such as missing files
+    stopped: int = 0  # by Ctrl-C, with a partial transcript
     with_notices: int = 0  # how many of `done` have a notice
     seconds: float = 0.0  # of audio
     bytes: float = 0.0  # the total size of the recordings that are done or failed
@@ -45,6 +47,7 @@ class ArchiveJob:
         outputs: Outputs,
         keywords: Mapping[str, Any],
         on_outcome: Callable[[Outcome], None],
+        on_edited: Callable[[Edited], None] = lambda edited: None,
     ) -> None:
         """Opens the report and starts the listing. `keywords` are passed to `Transcriber.iter_transcripts`."""
         self._outputs = outputs
@@ -55,7 +58,7 @@ class ArchiveJob:
         self.report = Report(outputs)
         found = map(with_size_and_date, found)
         if outputs.skips_existing:
-            found = with_done_marked(found, outputs, self.report)
+            found = with_done_marked(found, outputs, self.report, on_edited)
         self.backlog = Backlog(found, functools.partial(self._record, was_due=False))
 
     def run_here(self, model: Transcriber, tasks: Iterable[Task]) -> None:
@@ -77,7 +80,9 @@ class ArchiveJob:
             with load(allotments[0].device, allotments[0].threads) as model:
                 self.run_here(model, pool.descriptors)
 
-    def run_on_ray(self, load: Load, device: str, threads: int | None, model_bytes: int) -> None:
+    def run_on_ray(
+        self, load: Load, device: str, threads: int | None, model_bytes: int, own_gpu_ids: Sequence[str] = ()
+    ) -> None:
         """Transcribes the backlog on Ray. Call this inside `cluster.connected`."""
         from wavo.archive.ray_workers import Dispatcher, RayOrders
 
@@ -87,6 +92,7 @@ class ArchiveJob:
             outputs=self._outputs,
             device=device,
             threads=share.cores,
+            own_gpu_ids=own_gpu_ids,
             begun_ns=self.report.begun_ns,
             working_folder=Path.cwd(),
             version=wavo.__version__,
@@ -122,7 +128,8 @@ class ArchiveJob:
         with self._tally_lock:
             tally = self.tally
             tally.done += not outcome.error
-            tally.failed += bool(outcome.error)
+            tally.failed += bool(outcome.error) and not outcome.is_stopped
+            tally.stopped += outcome.is_stopped
             tally.failed_in_listing += not was_due
             tally.with_notices += bool(outcome.notices and not outcome.error)
             tally.seconds += outcome.duration or 0.0

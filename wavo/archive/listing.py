@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
@@ -15,7 +15,8 @@ from wavo.fs import is_hidden, open_text
 
 _SORTED_AT_ONCE = 2000  # entries; a larger folder is sorted in parts of this size, to bound the memory
 _LONGEST_LINE = 32_767  # characters: the longest path of any system
-_BULLET = re.compile(r"^(?:[-*•]|\d+[.)])\s+")
+_BULLET = re.compile(r"^[-*•]\s+")
+_NUMBER = re.compile(r"^\s*([1-9]\d*)[.)]\s+")
 _QUOTED = re.compile(r"""^["“'](.*)["”']$""")
 
 _MEDIA = re.compile(
@@ -82,15 +83,28 @@ def _is_text(entry: os.DirEntry[str]) -> bool:
 
 def read_list(name: str, formats: tuple[str, ...]) -> Iterator[Task]:
     """Lazily yields a task for each path in the list `name` ("-" is stdin). A path may be relative to the list."""
-    for line in _lines(name):
-        tidy = _tidied(line)
+
+    def existing(line: str) -> str | None:
         # Any character may be part of a name, so the line as written is tried before its tidied forms.
-        spellings = filter(None, (line, tidy, unicodedata.normalize("NFC", tidy)))  # macOS lists accents decomposed
+        tidy = _tidied(line), _tidied(_BULLET.sub("", line.replace("\ufeff", "").strip()))
+        spellings = filter(None, (line, *tidy, *(unicodedata.normalize("NFC", each) for each in tidy)))  # for macOS
         paths = (os.path.join(base, path) for path in spellings for base in ("", os.path.dirname(name)))
-        if source := next(filter(os.path.exists, paths), None):
-            yield Task(source, _output_name(source), formats)
-        elif tidy and not tidy.startswith("#"):
-            yield Task(tidy, _output_name(tidy), formats)  # to be reported as missing
+        return next(filter(os.path.exists, paths), None)
+
+    lines = (line for line in _lines(name) if _tidied(line)[:1] not in ("", "#") or existing(line))
+    for line in _without_numbering(lines, existing):
+        source = existing(line) or _tidied(line)  # a missing one is reported later
+        yield Task(source, _output_name(source), formats)
+
+
+def _without_numbering(lines: Iterator[str], existing: Callable[[str], object]) -> Iterator[str]:
+    """Drops the numbers of a list that begins "1." and "2.", unless they belong to the names, as on an album."""
+    opening = list(itertools.islice(lines, 1))
+    if opening and _NUMBER.match(opening[0]):
+        opening += itertools.islice(lines, 1)
+    numbers = [number[1] for line in opening if (number := _NUMBER.match(line)) and not existing(line)]
+    for line in itertools.chain(opening, lines):
+        yield _NUMBER.sub("", line) if numbers == ["1", "2"] and not existing(line) else line
 
 
 def _lines(name: str) -> Iterator[str]:
@@ -107,7 +121,7 @@ def _lines(name: str) -> Iterator[str]:
 
 def _tidied(line: str) -> str:
     """The path without what an editor, a spreadsheet or a file manager puts around it."""
-    path = _BULLET.sub("", line.replace("\ufeff", "").strip()).rstrip(",;").rstrip()
+    path = line.replace("\ufeff", "").strip().rstrip(",;").rstrip()
     path = _QUOTED.sub(lambda found: found[1].replace('""', '"'), path)
     if path.startswith("file:///"):
         return url2pathname(urlsplit(path).path)

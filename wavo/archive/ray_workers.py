@@ -16,12 +16,15 @@ from wavo.archive import cluster, report, sizing
 from wavo.archive.backlog import Backlog
 from wavo.archive.tasks import MOST_DEATHS, Outcome, Task
 from wavo.archive.worker import Answer, Load, Orders, answers
+from wavo.backends import Auto, Device
+from wavo.backends.webgpu.adapters import NVIDIA
 from wavo.errors import DeviceError, WavoError, warn
 from wavo.speech.transcriber import Transcriber
 
 _BATCHES_EACH = 2  # for each worker: one runs and one waits, so that no worker waits for the dispatcher
 _POLL_SECONDS = 0.2
 _COUNT_SECONDS = 5.0  # between counts of the cluster's workers
+_NVIDIA_DRIVER = "/proc/driver/nvidia"
 _DIED = (ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError, ray.exceptions.OutOfMemoryError)
 
 _log = logging.getLogger("wavo")
@@ -32,6 +35,7 @@ _loaded: dict[tuple[str, ...], Transcriber] = {}  # a worker's model, kept betwe
 class RayOrders(Orders):
     device: str
     threads: int
+    own_gpu_ids: Sequence[str]  # as `cluster.connected` gives them
     begun_ns: int  # when the run began, by which a node checks that it sees this run's report
     working_folder: Path  # the dispatcher's
     version: str  # the dispatcher's version of wavo
@@ -63,19 +67,34 @@ def _model(load: Load, orders: RayOrders) -> Transcriber:
         while _loaded:
             _loaded.popitem()[1].close()
         try:
-            _loaded[gpu_ids] = load(_adapter(gpu_ids[0], orders.device) if gpu_ids else "cpu", orders.threads)
+            _loaded[gpu_ids] = load(_device_for(gpu_ids[0], orders) if gpu_ids else "cpu", orders.threads)
         except DeviceError as error:
             raise WavoError(f"{_node()}: {error}") from None  # a DeviceError would only have the worker replaced
     return _loaded[gpu_ids]
 
 
-def _adapter(gpu: str, device: str) -> int:
-    """The adapter index of the GPU that Ray assigned. Ray hides the others from CUDA, but not from Vulkan or Metal."""
-    indexes = sizing.gpus_for(device)
-    if not indexes:
-        raise DeviceError("Ray sees a GPU there, but `wavo devices` does not; install its driver, or use --device cpu")
-    # Ray numbers GPUs in its own way: its id may lie beyond this list, or not be a number at all.
-    return indexes[int(gpu) % len(indexes) if gpu.isdecimal() else 0]
+def _device_for(gpu_id: str, orders: RayOrders) -> Device:
+    """The GPU that Ray has given. If that cannot be told from the others, no GPU is taken."""
+    gpus = sizing.gpus_for(orders.device)
+    is_nvidia = any(adapter.vendor_id == NVIDIA for adapter in gpus.values())
+    if is_nvidia:  # the list has only what Ray has left in CUDA_VISIBLE_DEVICES
+        given = list(gpus)
+    elif gpu_id in orders.own_gpu_ids:
+        given = list(gpus)[orders.own_gpu_ids.index(gpu_id) :][:1]
+    else:  # where NVIDIA's driver is loaded, Ray means one of its GPUs
+        given = list(gpus) if gpu_id == "0" and not os.path.exists(_NVIDIA_DRIVER) else []
+    if len(given) == 1:
+        return Auto(given[0], at_once=True) if orders.device == "auto" else given[0]
+    advice = "in a container, add graphics to NVIDIA_DRIVER_CAPABILITIES; elsewhere, install its Vulkan driver"
+    problem = (
+        f"wavo cannot tell which adapter is Ray's GPU {gpu_id}"
+        if gpus
+        else f"Ray sees a GPU and Vulkan does not; {advice}"
+    )
+    if orders.device != "auto":
+        raise DeviceError(problem)
+    warn(f"{_node()} uses its CPU: {problem}")
+    return "cpu"
 
 
 def _node() -> str:
@@ -85,17 +104,19 @@ def _node() -> str:
 @dataclass
 class _Batch:
     unfinished: list[Task]
-    is_suspect: bool  # whether it is a single file that is being retried after its worker died
+    deaths: int  # of workers that had its files; after the first, each file is a batch by itself
 
 
 class Dispatcher:
-    """Hands a backlog to Ray in batches. Ray places them, and retries a lone file whose worker dies."""
+    """Hands a backlog to Ray in batches. Ray places them; the files of a worker that dies are sent again."""
 
     def __init__(self, load: Load, orders: RayOrders, share: cluster.Share) -> None:
         self._shared = ray.put(load), ray.put(orders)  # Ray brings each to a node once
         self._share = share
-        # By default, Ray would end a GPU's worker after each batch.
-        self._function = ray.remote(num_cpus=share.cores, num_gpus=share.gpus, max_calls=0)(transcribe_batch)
+        # By default, Ray would end a GPU's worker after each batch. With any retries, it would retry for ever a batch
+        # that its memory monitor kills.
+        remote = ray.remote(num_cpus=share.cores, num_gpus=share.gpus, max_calls=0, max_retries=0)
+        self._function = remote(transcribe_batch)
         self._batches: dict[Any, _Batch] = {}  # by Ray's generator of the batch's answers
         self._workers = -1  # how many fit on the cluster; -1 until they are first counted
         self._counted_at = -_COUNT_SECONDS  # so that the first count is due at once
@@ -113,7 +134,7 @@ class Dispatcher:
         while len(self._batches) < capacity:
             if not (tasks := backlog.take_batch(capacity)):
                 return
-            self._submit(tasks, is_suspect=False)
+            self._submit(tasks, deaths=0)
 
     def _count_workers(self) -> int:
         if time.monotonic() > self._counted_at + _COUNT_SECONDS:
@@ -126,10 +147,8 @@ class Dispatcher:
             self._workers = count
         return self._workers
 
-    def _submit(self, tasks: list[Task], is_suspect: bool) -> None:
-        # Two of a suspect's deaths need no retry by Ray: the one in its batch, and that of its first try alone.
-        function = self._function.options(max_retries=MOST_DEATHS - 2 if is_suspect else 0)
-        self._batches[function.remote(*self._shared, tasks)] = _Batch(tasks.copy(), is_suspect)
+    def _submit(self, tasks: list[Task], deaths: int) -> None:
+        self._batches[self._function.remote(*self._shared, tasks)] = _Batch(tasks.copy(), deaths)
 
     def _receive(self, stream: Any) -> Iterator[Outcome]:
         try:
@@ -151,10 +170,10 @@ class Dispatcher:
     def _on_death(self, batch: _Batch) -> Iterator[Outcome]:
         """Resubmits a batch's unfinished files one by one. Ray would retry them all, and give all up because of one."""
         for task in batch.unfinished:
-            if batch.is_suspect:
+            if batch.deaths + 1 == MOST_DEATHS:
                 yield task.given_up()
             else:
-                self._submit([task], is_suspect=True)
+                self._submit([task], batch.deaths + 1)
 
 
 def _explained(error: Exception) -> WavoError:

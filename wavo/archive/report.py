@@ -1,29 +1,38 @@
-"""report.jsonl, which has a line for each recording; and finding which outputs an earlier run has finished."""
+"""report.jsonl, which has a line for each recording."""
 
 import contextlib
 import json
 import os
-import sqlite3
-import time
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 
 from wavo.archive.backlog import scratch_table
 from wavo.archive.outputs import Outputs
-from wavo.archive.tasks import Found, Outcome, Task
+from wavo.archive.tasks import Outcome, Task
 from wavo.errors import OutputError, WavoError, warn
 from wavo.fs import replacing, writing
-from wavo.output import markers
 from wavo.output.reader import read_transcript
 from wavo.output.transcript import notice_fields
 
-_NAME = "report.jsonl"
+_NAME, _SECOND_NAME = "report.jsonl", "wavo-report.jsonl"  # the second is for where the user has a file of that name
 _LOCK_NAME = ".report.lock"
-_LINE_START = b'{"source": '  # how every line that wavo writes begins
+_LINE_START = b'{"source": "'  # how every line that wavo writes begins
+_FIELDS = {"source", "name", "bytes", "modified", "outputs", "duration", "notices", "error"}
+_LONGEST_LINE = 1 << 24  # bytes; a longer first line is not wavo's
 _LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # escaped, as some readers split there
+
+
+class Reported(NamedTuple):
+    """The recording from which an earlier run made the outputs of this name."""
+
+    name: str
+    source: str
+    size: int
+    modified: float
 
 
 class Report:
@@ -31,7 +40,7 @@ class Report:
 
     def __init__(self, outputs: Outputs) -> None:
         self._outputs = outputs
-        self.path = outputs.folder / _NAME
+        self.path = _path_in(outputs.folder)
         if os.path.isfile(outputs.folder):
             raise OutputError(f"{outputs.folder}: cannot write there: it is a file, not a folder")
         with writing(self.path):
@@ -47,14 +56,13 @@ class Report:
         with writing(self.path), self._locked(), self.path.open("ab") as file:
             file.write(_line(outcome))
 
-    def origins(self) -> Iterator[tuple[str, str, int, float]]:
-        """Yields the name of each output so far, with its recording's path, size and modification time."""
+    def recordings(self) -> Iterator[Reported]:
         with self.path.open("rb") as file:
-            for line in file:
-                with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
-                    entry = json.loads(line)
-                    if entry["outputs"]:
-                        yield str(entry["name"]), str(entry["source"]), int(entry["bytes"]), float(entry["modified"])
+            for fields in filter(None, map(_own_fields, file)):
+                with contextlib.suppress(ValueError, TypeError, OverflowError):
+                    if fields["outputs"]:
+                        name, source = str(fields["name"]), str(fields["source"])
+                        yield Reported(name, source, int(fields["bytes"]), float(fields["modified"]))
 
     def settle(self, skipped: Iterable[Task]) -> None:
         """Rewrites the report with one line for each recording, including those that were skipped as done."""
@@ -64,18 +72,26 @@ class Report:
                 table.executemany("REPLACE INTO t VALUES (?, ?, ?)", filter(None, map(_row, file)))
             unreadable = 0
             for task in skipped:  # a kill may have come between writing a transcript and writing its line
-                name = _as_text(task.name)
+                name = as_text(task.name)
                 if not table.execute("SELECT 1 FROM t WHERE key = ? AND is_done", [name]).fetchone():
                     outcome = self._outcome_from_outputs(task)
                     table.execute("REPLACE INTO t VALUES (?, 1, ?)", (name, _line(outcome)))
                     unreadable += bool(outcome.error)
-            with replacing(self.path) as scratch, scratch.open("wb") as settled:
-                settled.writelines(line for (line,) in table.execute("SELECT line FROM t ORDER BY rowid"))
+            self._replace(line for (line,) in table.execute("SELECT line FROM t ORDER BY rowid"))
         if unreadable:
             warn(f"{unreadable:,} of those skipped have JSON that is no transcript; {self.path} names it; move it away")
 
+    def _replace(self, lines: Iterable[bytes]) -> None:
+        try:
+            with replacing(self.path) as scratch, scratch.open("wb") as settled:
+                settled.writelines(lines)
+        except OutputError as error:  # Windows replaces no file that another program has open
+            if not isinstance(error.__cause__, PermissionError):
+                raise
+            warn(f"{self.path} is in use, so it keeps its older lines; of several with one name, the last holds")
+
     def _outcome_from_outputs(self, task: Task) -> Outcome:
-        paths = self._outputs.paths(task)
+        paths = [self._outputs.kept_path(task, each) for each in task.formats]
         if "json" not in task.formats:
             return Outcome(task, paths)
         try:
@@ -95,78 +111,59 @@ class Report:
 
 def _line(outcome: Outcome) -> bytes:
     fields = {
-        "source": _as_text(outcome.task.source),
-        "name": _as_text(outcome.task.name),
+        "source": as_text(outcome.task.source),
+        "name": as_text(outcome.task.name),
         "bytes": outcome.task.size,
         "modified": outcome.task.modified,
-        "outputs": list(map(_as_text, outcome.outputs)),
+        "outputs": list(map(as_text, outcome.outputs)),
         "duration": outcome.duration,
-        "notices": [notice_fields(notice) | {"message": _as_text(notice.message)} for notice in outcome.notices],
-        "error": outcome.error and _as_text(outcome.error),
+        "notices": [notice_fields(notice) | {"message": as_text(notice.message)} for notice in outcome.notices],
+        "error": outcome.error and as_text(outcome.error),
     }
     return f"{json.dumps(fields, ensure_ascii=False).translate(_LINE_ENDS)}\n".encode()
 
 
-def _as_text(name: str) -> str:
+def as_text(name: str) -> str:
     """The name as valid Unicode. A byte that is not UTF-8 is spelt out, as in caf\\xe9."""
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
-def _row(line: bytes) -> tuple[str | None, bool, bytes] | None:
-    """A line's (key, is_done, line), or None if a crash cut it short. A foreign line has no key, so it is kept."""
+def _path_in(folder: Path) -> Path:
+    with contextlib.suppress(OSError), (folder / _NAME).open("rb") as file:
+        first = file.readline(_LONGEST_LINE)
+        if first and not (_own_fields(first) or _is_torn(first)):
+            return folder / _SECOND_NAME
+    return folder / _NAME
+
+
+def _own_fields(line: bytes) -> dict[str, Any] | None:
+    """A line's fields, if wavo wrote it."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(fields := json.loads(line), dict) and fields.keys() == _FIELDS:
+            return fields
+    return None
+
+
+def _is_torn(line: bytes) -> bool:
+    """Whether a crash cut the line short: it begins as wavo's do, but is no JSON."""
     try:
-        fields = json.loads(line)  # the key is its output name; a failure without one is keyed by its source
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return line.startswith(_LINE_START)
+    return False
+
+
+def _row(line: bytes) -> tuple[str | None, bool, bytes] | None:
+    """A line's (key, is_done, line), or None if it is torn. A foreign line has no key, so it is kept."""
+    if fields := _own_fields(line):  # the key is its output name; a failure without one is keyed by its source
         return str(fields["name"] or f"/{fields['source']}"), not fields["error"], line
-    except (KeyError, TypeError, RecursionError):
-        return None, False, line
-    except ValueError:
-        is_torn = _LINE_START.startswith(line.rstrip(b"\n")[: len(_LINE_START)])  # it begins as ours do, but is no JSON
-        return None if is_torn else (None, False, line)
+    return None if _is_torn(line) else (None, False, line)
 
 
 def is_current(folder: Path, begun_ns: int) -> bool:
     """Whether this machine sees the report of the run begun at `begun_ns`, and not another folder of that name."""
     try:
-        with (folder / _NAME).open("rb") as file:  # NFS looks afresh only at a file that is opened
+        with _path_in(folder).open("rb") as file:  # NFS looks afresh only at a file that is opened
             return os.fstat(file.fileno()).st_mtime_ns >= begun_ns
-    except OSError:
-        return False
-
-
-def with_done_marked(found: Iterable[Found], outputs: Outputs, report: Report) -> Iterator[Found]:
-    """Puts each task's finished formats in `kept`. The files decide; the report only says what they were made from."""
-    with contextlib.closing(scratch_table("name TEXT UNIQUE, source TEXT, size INT, modified REAL")) as origins:
-        origins.executemany("REPLACE INTO t VALUES (?, ?, ?, ?)", report.origins())
-        for item in found:
-            yield _with_kept_formats(item, outputs, origins) if isinstance(item, Task) else item
-
-
-def _with_kept_formats(task: Task, outputs: Outputs, origins: sqlite3.Connection) -> Task | Outcome:
-    """The task with its finished formats in `kept`, or a failure if its outputs belong to another recording."""
-    paths = outputs.paths(task)
-    done_since = task.modified  # an output that is older than this is out of date
-    query = "SELECT source, size, modified FROM t WHERE name = ?"
-    for source, size, modified in origins.execute(query, [_as_text(task.name)]).fetchall():
-        if (size, modified) == (task.size, task.modified):  # the outputs were made from this very recording
-            done_since = done_since if done_since < time.time() else 0  # a date in the future is a wrong clock's
-        elif _is_another_file(source, task.source) and any(map(os.path.exists, paths)):
-            return task.clash_with(f"{source}, in an earlier run")
-        elif size != task.size:  # the recording has changed, so no output is kept
-            return task
-    kept = (each for each, path in zip(task.formats, paths, strict=True) if _is_finished(path, done_since))
-    return task._replace(kept=tuple(kept))
-
-
-def _is_another_file(earlier: str, source: str) -> bool:
-    """Whether the paths are two different files. If `earlier` is gone, the recording has only been moved."""
-    try:
-        return not os.path.samefile(earlier, source)
-    except (OSError, ValueError):
-        return False
-
-
-def _is_finished(path: str, since: float) -> bool:
-    try:
-        return os.stat(path).st_mtime >= since and not markers.is_marked(path)  # a marker file means unfinished
     except OSError:
         return False

@@ -9,6 +9,7 @@ import psutil
 from wavo.archive.backlog import Counts
 from wavo.backends import Auto, Device, checked_device, is_automatic, list_adapters, may_have_gpu
 from wavo.backends.cpu import usable_processors
+from wavo.backends.webgpu.adapters import Adapter
 from wavo.errors import DeviceError
 
 MAX_WORKERS = 256
@@ -37,7 +38,7 @@ def allotments_for(
     gpus = []
     if count > 1 and (is_automatic(device) or device == "gpu"):
         with contextlib.suppress(DeviceError):  # the workers will get the same error, and report it
-            gpus = gpus_for(device)
+            gpus = list(gpus_for(device))
     uses_gpu = gpus or not (is_automatic(device) or device == "cpu")
     if not workers and uses_gpu:
         count = min(count, max(len(gpus), 1) * workers_on_a_gpu(model_bytes))
@@ -55,13 +56,13 @@ def workers_on_a_gpu(model_bytes: int) -> int:
     return min(max(_GPU_BYTES // (model_bytes + _GPU_WORKING_BYTES), 1), _MOST_ON_A_GPU)
 
 
-def gpus_for(device: str) -> list[int]:
-    """The indexes in `wavo devices` of the GPUs to use. A GPU is listed once for each API, so only one API is used."""
+def gpus_for(device: str) -> dict[int, Adapter]:
+    """The GPUs to use, by their index in `wavo devices`. A GPU is listed once for each API, so only one API is used."""
     if device == "cpu" or (is_automatic(device) and not may_have_gpu()):
-        return []
+        return {}
     adapters = list_adapters()  # best first; those of the same API and kind as the first are used
     best = [(adapter.api, adapter.kind) for adapter in adapters[:1] if device == "gpu" or not adapter.is_software]
-    return [index for index, adapter in enumerate(adapters) if (adapter.api, adapter.kind) in best]
+    return {index: adapter for index, adapter in enumerate(adapters) if (adapter.api, adapter.kind) in best}
 
 
 def _useful_workers(threads: int | None, model_bytes: int, due: Counts) -> int:

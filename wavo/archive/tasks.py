@@ -41,6 +41,7 @@ class Outcome:
     notices: list[Notice] = field(default_factory=list)
     error: str | None = None
     unsaved: str = ""  # the text of outputs that could not be written
+    is_stopped: bool = False  # whether the error is only that the run was stopped
 
 
 Found = Task | Outcome | str  # what a listing yields: a recording, a failure, or a path that is passed over

@@ -2,8 +2,6 @@
 
 import collections
 import contextlib
-import os
-import stat
 import sys
 import threading
 import warnings
@@ -11,6 +9,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from wavo.archive.origins import Recording
 from wavo.archive.outputs import Outputs
 from wavo.archive.tasks import Outcome, Task
 from wavo.backends import Device
@@ -48,7 +47,7 @@ class Watcher(NamedTuple):
 
 class _StartedTask(NamedTuple):
     task: Task
-    modified_ns: int  # of the recording, when the task was started
+    recording: Recording  # as it was when the task was started
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,7 @@ class Worker:
         def next_source() -> str | None:  # called on the thread that reads ahead
             with lock:
                 if not is_over and (task := next(tasks, None)):
-                    started.append(_StartedTask(task, _modified_ns(task)))
+                    started.append(_StartedTask(task, Recording(task.source)))
                     return task.source
             return None
 
@@ -98,10 +97,11 @@ class Worker:
 
         def on_stop(index: int, segments: list[Segment]) -> None:
             if watcher and isinstance(sys.exception(), KeyboardInterrupt):  # after an error, the task is retried
-                task = started[0].task
+                task, recording = started[0]
                 error = f"{task.source}: it was stopped, so its transcript is partial"
                 with contextlib.suppress(OutputError):
-                    watcher.on_stop(self.outputs.save(task, unfinished(segments, task.source), error))
+                    outcome = self.outputs.save(task, recording, unfinished(segments, task.source), error)
+                    watcher.on_stop(replace(outcome, is_stopped=outcome.error == error))
 
         watcher = self.watcher
         keywords = dict(self.keywords)
@@ -119,13 +119,13 @@ class Worker:
             raise
 
     def _save(self, current: _StartedTask, transcript: Transcript, error: str | None) -> Outcome:
-        task = current.task
-        if not error and _modified_ns(task) != current.modified_ns:  # a stale transcript must not pass for up to date
+        task, recording = current
+        if not error and recording.has_changed:  # a stale transcript must not pass for up to date
             transcript = replace(transcript, partial=True)
             error = f"{task.source}: it changed while it was read"
         if error and not transcript.segments:
             return Outcome(task, notices=transcript.notices, error=error)
-        return self.outputs.save(task, transcript, error)
+        return self.outputs.save(task, recording, transcript, error)
 
 
 def answers(
@@ -137,12 +137,3 @@ def answers(
         warnings.simplefilter("always", WavoWarning)
         for outcome in Worker(load_model(), orders.keywords, orders.outputs, watcher).run(tasks):
             yield Answer(outcome, [str(caught.pop(0).message) for _ in range(len(caught))])
-
-
-def _modified_ns(task: Task) -> int:
-    """The recording's modification time. It is 0 for a missing file, and for a pipe, whose time every write changes."""
-    try:
-        status = os.stat(task.source)
-    except OSError:
-        return 0
-    return status.st_mtime_ns if stat.S_ISREG(status.st_mode) else 0

@@ -1,4 +1,4 @@
-"""`wavo transcribe` on an archive (folders and lists of recordings): running the job, its progress and its summary."""
+"""`wavo transcribe` on an archive (folders and lists of recordings): turns the options into a job, and runs it."""
 
 import argparse
 import contextlib
@@ -8,25 +8,27 @@ import itertools
 import logging
 import os
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, TextIO
+from typing import Any
 
 import wavo
 from wavo.archive import cluster, listing, sizing
 from wavo.archive.job import ArchiveJob
+from wavo.archive.origins import Recording
 from wavo.archive.outputs import Outputs
-from wavo.archive.tasks import Found, Outcome, Task
+from wavo.archive.report import as_text
+from wavo.archive.tasks import Found, Task
 from wavo.arguments import whole_number
 from wavo.backends import Device
 from wavo.cli import destination, options
 from wavo.cli.terminal import console
+from wavo.cli.terminal.archive_progress import Printer, printing_summary, showing_progress
 from wavo.engine.loaded_model import checked_threads
 from wavo.formats.gguf import read_gguf
 from wavo.formats.model_file import ModelFile
-from wavo.hub.catalog import Kind
+from wavo.hub.catalog import CATALOG, DEFAULT_WHISPER, Kind
 from wavo.hub.resolve import is_default, open_multilingual, open_speech_model
 from wavo.hub.speaker_model import open_speaker_model
 from wavo.languages import LanguageChoice, checked_languages
@@ -35,9 +37,6 @@ from wavo.speech.options import checked_options
 from wavo.speech.transcriber import OpenFile
 
 _LISTING_SECONDS = 1.0  # the longest wait for the listing, whose size decides the number of workers
-_BAR_SECONDS = 0.25  # between redraws of the progress bar
-_LINE_SECONDS = 5.0, 60.0  # the first and the longest pause between progress lines
-_WARM_UP_SECONDS = 3.0  # no speed is shown before then, since start-up would dominate it
 
 
 def run(arguments: argparse.Namespace, keywords: Mapping[str, Any]) -> int:
@@ -52,34 +51,58 @@ def run(arguments: argparse.Namespace, keywords: Mapping[str, Any]) -> int:
     if arguments.workers is not None:
         whole_number("--workers", arguments.workers, 0, sizing.MAX_WORKERS)
     checked_options(keywords)  # type: ignore[arg-type]
-    outputs = Outputs(
-        folder=arguments.output_dir,
-        skips_existing=arguments.skip_existing,
-        overwrite=arguments.overwrite,
-        style=destination.checked_style(arguments, arguments.word_timestamps),
-    )
+    with console.showing_log(logging.INFO):
+        file = _model_file(arguments)
+    outputs = _outputs(arguments, keywords, file)
     named_files = {name for name in arguments.files if not os.path.isdir(name)}  # noqa: PTH112
     found = _list_recordings(arguments, named_files)
     if arguments.verbose:
         found = map(_print_if_passed_over, found)
-    job = ArchiveJob(found, outputs, keywords, functools.partial(_print_outcome, named_files, sys.stdout))
-    with _printing_summary(job), job.settling():  # `settling` tidies the report, however the block ends
+    printer = Printer(named_files, arguments.verbose)
+    job = ArchiveJob(found, outputs, keywords, printer.on_outcome, printer.on_edited)
+    with printing_summary(job, printer), job.settling():  # `settling` tidies the report, however the block ends
         if job.backlog.wait():  # false if no recording is left to do, and then no model is loaded
             if arguments.ray:
-                _run_on_ray(job, arguments)
+                _run_on_ray(job, arguments, file)
             elif arguments.workers == 0:
-                with options.load_speech(arguments) as model, _showing_progress(job):
+                with options.load_speech(arguments) as model, showing_progress(job):
                     job.run_here(model, job.backlog)
             else:
-                _run_on_workers(job, arguments)
+                _run_on_workers(job, arguments, file)
     if not (job.tally.done or job.tally.failed or job.backlog.counts.skipped):
         raise wavo.WavoError(f"there are no recordings in {', '.join(arguments.files + arguments.files_from)}")
     return int(bool(job.tally.failed))
 
 
-def _run_on_workers(job: ArchiveJob, arguments: argparse.Namespace) -> None:
+def writing_with_origins(arguments: argparse.Namespace, keywords: Mapping[str, Any]) -> destination.Write:
+    """For named files, once their model is loaded and before they are read."""
+    with console.hiding_log():  # loading has told of the model
+        outputs = _outputs(arguments, keywords, _model_file(arguments))
+    recordings = [Recording(os.devnull if name == "-" else name) for name in arguments.files]
+    return lambda index, *output: outputs.write(recordings[index], *output)
+
+
+def _outputs(arguments: argparse.Namespace, keywords: Mapping[str, Any], file: ModelFile) -> Outputs:
+    # A name of the catalog stands for one model, whether fetched or converted. Any other is known by its weights.
+    given = arguments.model or os.environ.get("WAVO_MODEL", "")
+    is_of_catalog = file.short_name in CATALOG and not os.path.exists(given)  # noqa: PTH110
+    settings = {
+        "model": as_text(file.short_name) + (f", {DEFAULT_WHISPER}" if _is_default(arguments) else ""),
+        **({} if is_of_catalog else {"weights": file.weights_key}),
+        **checked_options({**keywords, "language": arguments.language}).described(),  # type: ignore[typeddict-item]
+    }
+    return Outputs(
+        folder=arguments.output_dir,
+        style=destination.checked_style(arguments, arguments.word_timestamps),
+        settings=settings,
+        skips_existing=arguments.skip_existing,
+        overwrite=arguments.overwrite,
+        sidecar=arguments.sidecar,
+    )
+
+
+def _run_on_workers(job: ArchiveJob, arguments: argparse.Namespace, file: ModelFile) -> None:
     threads = checked_threads(arguments.threads)
-    file = _model_file(arguments)
     job.backlog.wait_until_whole(_LISTING_SECONDS)  # that is, until the listing has ended
     allotments = sizing.allotments_for(
         arguments.workers, arguments.device, threads, file.tensor_bytes, job.backlog.counts
@@ -88,7 +111,7 @@ def _run_on_workers(job: ArchiveJob, arguments: argparse.Namespace) -> None:
     languages = checked_languages(arguments.language)
     _fetched_speakers(arguments)  # once, and not by each worker
     load = functools.partial(_load_in_worker, replace(file, tensors={}), languages, multilingual)
-    with console.showing_log(options.log_level(arguments)), _showing_progress(job):
+    with console.showing_log(options.log_level(arguments)), showing_progress(job):
         if len(allotments) > 1:
             console.say_progress(f"wavo: running on {len(allotments)} workers")
         job.run_on_workers(load, allotments)
@@ -110,8 +133,7 @@ def _load_in_worker(
 
 def _model_file(arguments: argparse.Namespace) -> ModelFile:
     kind: Kind | None = "whisper" if options.wants_whisper(arguments) else None
-    with console.showing_log(logging.INFO):
-        return open_speech_model(arguments.model, checked_languages(arguments.language), kind)
+    return open_speech_model(arguments.model, checked_languages(arguments.language), kind)
 
 
 def _is_default(arguments: argparse.Namespace) -> bool:
@@ -133,9 +155,8 @@ def _fetched_speakers(arguments: argparse.Namespace) -> ModelFile | None:
         return open_speaker_model() if arguments.speakers else None
 
 
-def _run_on_ray(job: ArchiveJob, arguments: argparse.Namespace) -> None:
+def _run_on_ray(job: ArchiveJob, arguments: argparse.Namespace, file: ModelFile) -> None:
     threads = checked_threads(arguments.threads)
-    file = _model_file(arguments)
     other = _fetched_multilingual(arguments)
     multilingual = (lambda: other) if other else None
     voices = _fetched_speakers(arguments)
@@ -146,10 +167,10 @@ def _run_on_ray(job: ArchiveJob, arguments: argparse.Namespace) -> None:
     with (
         console.showing_log(logging.INFO),
         contextlib.redirect_stdout(sys.stderr),  # Ray reports a worker's death on stdout
-        cluster.connected(arguments.ray, arguments.device, model_bytes),
-        _showing_progress(job),
+        cluster.connected(arguments.ray, arguments.device, model_bytes) as gpu_ids,
+        showing_progress(job),
     ):
-        job.run_on_ray(load, arguments.device, threads, model_bytes)
+        job.run_on_ray(load, arguments.device, threads, model_bytes, gpu_ids)
 
 
 def _list_recordings(arguments: argparse.Namespace, named_files: set[str]) -> Iterator[Found]:
@@ -159,111 +180,27 @@ def _list_recordings(arguments: argparse.Namespace, named_files: set[str]) -> It
     archive_formats = chosen or ("json",)
     files = [name for name in arguments.files if name in named_files]
     stems = destination.distinct_stems(files, arguments.output_dir, file_formats, may_be_own_input=False)
-    roots = destination.folders_by_name([name for name in arguments.files if name not in named_files])
-    return itertools.chain(
+    folders = [name for name in arguments.files if name not in named_files]
+    roots = destination.folders_by_name(folders) if not arguments.goes_beside else {name: name for name in folders}
+    found = itertools.chain(
         (Task(name, stem, file_formats) for name, stem in zip(files, stems, strict=True)),
         *(listing.walk(Task(folder, name, archive_formats)) for name, folder in roots.items()),
         *(listing.read_list(name, archive_formats) for name in arguments.files_from),
     )
+    return (_as_sidecar(item, arguments, named_files) for item in found) if arguments.sidecar else found
+
+
+def _as_sidecar(item: Found, arguments: argparse.Namespace, named_files: set[str]) -> Found:
+    """Drops the recording's extension from its outputs' name, as a named file's has been."""
+    if not isinstance(item, Task) or (item.source in named_files and not arguments.goes_beside):
+        return item
+    name = (
+        os.path.relpath(item.source, arguments.output_dir).replace(os.sep, "/") if arguments.goes_beside else item.name
+    )
+    return item._replace(name=os.path.splitext(name)[0])  # noqa: PTH122
 
 
 def _print_if_passed_over(item: Found) -> Found:
     if isinstance(item, str):  # a listing gives a bare path for what is hidden or not audio
         console.say(f"wavo: passed over {item}")
     return item
-
-
-def _print_outcome(named_files: set[str], stdout: TextIO, outcome: Outcome) -> None:
-    if outcome.error:
-        console.say(f"wavo: error: {outcome.error}" + ("; its text follows on stdout" if outcome.unsaved else ""))
-    if outcome.unsaved:
-        with contextlib.redirect_stdout(stdout):  # the real stdout, since under Ray sys.stdout is stderr
-            console.output(outcome.unsaved)
-    if outcome.task.source in named_files:
-        for path in outcome.outputs:
-            console.say_progress(f"wavo: wrote {path} from {outcome.task.source}")
-
-
-@contextlib.contextmanager
-def _showing_progress(job: ArchiveJob) -> Iterator[None]:
-    """Shows a progress bar on a terminal, and elsewhere prints a line now and then."""
-    if sys.stderr.isatty():
-        from wavo.cli.terminal.progress_bar import ProgressBar  # tqdm is slow to import
-
-        with ProgressBar() as bar, _repeating(lambda: bar.show_fraction(*_progress(job)), _BAR_SECONDS, _BAR_SECONDS):
-            yield
-    else:
-        with _repeating(lambda: console.say_progress(f"wavo: so far {_progress(job)[1]}"), *_LINE_SECONDS):
-            yield
-
-
-@contextlib.contextmanager
-def _repeating(action: Callable[[], None], first: float, longest: float) -> Iterator[None]:
-    """Calls `action` on a thread during the block, after pauses that double from `first` to `longest` seconds."""
-    is_over = threading.Event()
-
-    def repeat() -> None:
-        pause = first
-        while not is_over.wait(pause):
-            action()
-            pause = min(2 * pause, longest)
-
-    thread = threading.Thread(target=repeat, name="wavo-progress", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        is_over.set()
-        thread.join()
-
-
-def _progress(job: ArchiveJob) -> tuple[float | None, str]:
-    """Returns the fraction of bytes that is done (None until the listing has ended), and a line of figures."""
-    tally = job.tally
-    counts = job.backlog.counts
-    seconds = tally.seconds + sum(progress.seconds for progress in tally.under_way)
-    size = tally.bytes + sum(progress.bytes for progress in tally.under_way)
-    fraction = min(size / max(counts.due_bytes, 1), 1.0) if counts.is_whole else None
-    finished = tally.done + tally.failed - tally.failed_in_listing  # `counts.due` does not include those failures
-    files = f"{finished:,} of {counts.due:,}{'' if counts.is_whole else '+'} files"
-    parts = [files, f"{_duration(seconds)} of audio"]
-    if tally.began and (elapsed := time.monotonic() - tally.began) > _WARM_UP_SECONDS and seconds:
-        parts.append(f"{seconds / elapsed:,.0f}× real time")
-        parts += [f"{_duration(elapsed * (1 - fraction) / fraction)} left"] if fraction else []
-    return fraction, ", ".join(parts)
-
-
-@contextlib.contextmanager
-def _printing_summary(job: ArchiveJob) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        if job.tally.began:  # unset until a model has been loaded
-            console.say(f"wavo: stopped: {_summary(job)}")
-            console.say("wavo: hint: to go on from here, run it again with --skip-existing")
-        raise
-    console.say_progress(f"wavo: finished: {_summary(job)}")
-
-
-def _summary(job: ArchiveJob) -> str:
-    tally = job.tally
-    counts = job.backlog.counts
-    done = f"{tally.done:,} transcribed"
-    if tally.began and tally.seconds:
-        elapsed = time.monotonic() - tally.began
-        speed = console.times_real_time(tally.seconds / elapsed)
-        done += f" ({_duration(tally.seconds)} in {_duration(elapsed)}, {speed})"
-    others = {
-        "of them with notices": tally.with_notices,
-        "failed": tally.failed,
-        "done before": counts.skipped,
-        "hidden or not audio": counts.passed_over,
-    }
-    parts = [done] + [f"{count:,} {label}" for label, count in others.items() if count]
-    return f"{', '.join(parts)}; see {job.report.path}"
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 3600 else f"{seconds / 3600:,.1f} h"

@@ -4,13 +4,15 @@ import argparse
 import collections
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import wavo
 from wavo.cli.terminal import console
 from wavo.cli.terminal.streams import utf8
 from wavo.saving import Style
+
+Write = Callable[[int, wavo.Transcript, Path, str, bool], None]  # as `Style.write`, after the input's index
 
 _FORMATS = wavo.OUTPUT_FORMATS + wavo.DOCUMENT_FORMATS
 
@@ -42,7 +44,8 @@ def _formats(text: str) -> list[str]:
 
 
 def _names(text: str) -> list[str]:
-    return [" ".join(name.split()) for name in utf8(text).rstrip(", ").split(",")]
+    separator = ";" if ";" in text else ","  # as in "Lovelace, Ada; Hopper, Grace"
+    return [" ".join(name.split()) for name in utf8(text).rstrip(",; ").split(separator)]
 
 
 def checked_style(arguments: argparse.Namespace, keeps_words: bool) -> Style:
@@ -64,14 +67,16 @@ class Destination:
         prints_early: bool = False,  # whether plain text goes to stdout segment by segment, through `add`
         inputs_are_transcripts: bool = False,
         stems: Sequence[str] | None = None,  # of each input's outputs, within -o; by default those of the inputs
+        also_read: Sequence[Path] = (),  # files that are as safe from --overwrite as the inputs
     ) -> None:
         self._files: list[str] = arguments.files
         if self._files.count("-") > 1:
             raise wavo.UsageError("stdin (-) can be read only once")
         self._overwrite = arguments.overwrite
         self._style = checked_style(arguments, keeps_words)
+        self.write: Write = lambda index, *output: self._style.write(*output)
         self._input_ids = [_file_id(name) for name in self._files]
-        self._input_id_set = set(self._input_ids) - {None}
+        self._input_id_set = {*self._input_ids, *map(_file_id, also_read)} - {None}
         self._prints_early = prints_early
         self._leaves_input = inputs_are_transcripts and not arguments.output  # `-f all` must not rewrite the input
 
@@ -129,7 +134,7 @@ class Destination:
             return True
         overwrite = self._overwrite and existing_id not in self._input_id_set  # an input always gets a backup
         try:
-            self._style.write(transcript, path, output_format, overwrite)
+            self.write(index, transcript, path, output_format, overwrite)
         except wavo.OutputError as error:
             console.say(f"wavo: error: {error}; its text follows on stdout")
             console.output(self._style.text(transcript, output_format))

@@ -19,7 +19,8 @@ from wavo.fs import open_text
 
 SAMPLE = str(resources.files("wavo.assets") / "sample.wav")  # the bundled recording on which commands try a model
 _LARGEST_FILE = 8 * 2**20  # bytes, for a file of key terms
-_BULLET = re.compile(r"^(?:[-*•]|\d+[.)])\s+")
+_BULLET = re.compile(r"^[-*•]\s+")
+_NUMBER = re.compile(r"^\s*\d+[.)]\s+")
 _QUOTED = re.compile(r'^["“](.*)["”]$')
 
 M = TypeVar("M", "wavo.Transcriber", "wavo.LanguageModel")
@@ -98,7 +99,7 @@ def add_decoding_arguments(parser: argparse.ArgumentParser, default_beam_size: s
 
 
 def decoding_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
-    items = [item for given in arguments.keyterms for item in re.split("[,;\n]", given)]
+    items = [item for given in arguments.keyterms for item in _without_numbering(re.split("[,;\n]", given))]
     for path in arguments.keyterms_file:
         lines = [line for line in _read_keyterm_lines(path) if line.strip()]
         # It takes two separators to suggest a list, since a single term may have one, as in "Acme, Inc."
@@ -106,7 +107,7 @@ def decoding_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
         if not lines or is_list_on_one_line:
             found = "is read as one key term" if lines else "has no key terms"
             warnings.warn(f"{path} {found}; put each on a line of its own", wavo.WavoWarning, stacklevel=1)
-        items += lines
+        items += _without_numbering(lines)
     return {
         "beam_size": arguments.beam_size,
         "keyterms": [_bare_term(item) for item in items],
@@ -114,6 +115,13 @@ def decoding_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
         "task": arguments.task,
         "prompt": arguments.initial_prompt,
     }
+
+
+def _without_numbering(items: list[str]) -> list[str]:
+    """Drops the numbers of a numbered list. Among other terms, a number is a part of its own, as in "1. FC Köln"."""
+    items = [item for item in items if item.strip()]
+    marked = [item for item in items if _NUMBER.match(item) or _BULLET.match(item.strip())]
+    return [_NUMBER.sub("", item) for item in items] if len(marked) > max(len(items) / 2, 1) else items
 
 
 def _bare_term(item: str) -> str:

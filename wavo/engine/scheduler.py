@@ -6,7 +6,6 @@ import atexit
 import bisect
 import collections
 import contextlib
-import functools
 import logging
 import os
 import queue
@@ -21,7 +20,7 @@ from wavo.engine.runners import NewRunner, Runner
 from wavo.engine.step_thread import StepThread
 from wavo.engine.trial import Trial
 from wavo.errors import DeviceError, UsageError, reason, warn
-from wavo.graph.backend import Budget, RunInterrupted
+from wavo.graph.backend import Backend, Budget, RunInterrupted
 
 _OTHERS_SHARE = 0.25  # for each second of live work, this much time is owed to other requests that were waiting
 _LONGEST_DEBT = 0.4  # seconds owed before the others get a turn; a short burst of live phrases stays below it
@@ -42,7 +41,7 @@ class Scheduler:
         self._waiting: list[RequestState] = []  # sorted by `place`, a position in the queue that `submit` gives
         self._place_reached = 0  # the highest `place` admitted so far: the virtual time of fair queueing
         self.streams: weakref.WeakSet[object] = weakref.WeakSet()  # those open; with any, other runs are kept short
-        self._new_runner = functools.partial(new_runner, streams=self.streams)
+        self._runner_of_model: NewRunner | None = new_runner  # it holds the weights, until `close`
         self._runner: Runner | None = self._first_runner()
         self._quarantine = Quarantine(name, self._new_runner)
         self._trial = Trial(placement, self._new_runner) if placement.may_move else None  # tests a GPU to move to
@@ -118,6 +117,7 @@ class Scheduler:
             sizes = self.placement.backend.memory()._asdict().items()
             _log.debug("%s", ", ".join(f"{name} {size / 1e6:.1f} MB" for name, size in sizes))
         self._forget_requests()
+        self._runner_of_model = None
         self.placement.close()
 
     def cancel_all(self) -> None:
@@ -223,6 +223,11 @@ class Scheduler:
         self._waiting = sorted([*running, *self._waiting], key=lambda state: state.place)
         self._runner = runner
         return running
+
+    def _new_runner(self, backend: Backend) -> Runner:
+        if not self._runner_of_model:
+            raise UsageError("the model is closed")
+        return self._runner_of_model(backend, streams=self.streams)
 
     def _first_runner(self) -> Runner:
         """Makes a runner at once, so that a model too large for its device fails as it loads."""

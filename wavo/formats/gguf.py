@@ -154,7 +154,7 @@ class _Header:
         if kind not in _SCALARS:
             self.refuse(f"metadata value type {kind} is not supported")
         dtype = np.dtype("<" + _SCALARS[kind])
-        values = np.frombuffer(self.data, dtype, count, self.advance(count * dtype.itemsize))
+        values = np.frombuffer(self.data, dtype, count, self.advance(count * dtype.itemsize)).copy()  # unmapped
         return values if is_array else values[0].item()
 
     def tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:

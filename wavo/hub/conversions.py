@@ -6,7 +6,6 @@ path, and VARIANT is a hash of its files' names, sizes and times.
 
 import contextlib
 import re
-import tempfile
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,7 +16,7 @@ from wavo.errors import ModelError, OutputError, reason
 from wavo.formats.gguf import parse_gguf, read_gguf
 from wavo.formats.language import labelled, language_of
 from wavo.formats.model_file import ModelFile
-from wavo.fs import cache_folder, writing
+from wavo.fs import cache_folder, require_writable, writing
 from wavo.hub import hf_cache
 from wavo.hub.catalog import TYPES
 
@@ -79,7 +78,8 @@ def from_folder(folder: Path) -> Path:
     path = _converted(path_for(label, variant), lambda: folder, str(folder), tensor_type=None)
     for older in paths_of(label):
         if older != path:
-            remove(older)
+            with contextlib.suppress(OutputError):  # Windows keeps a file that is in use; a later load removes it
+                remove(older)
     return path
 
 
@@ -121,7 +121,7 @@ def _converted(path: Path, folder: Callable[[], Path], name: str, tensor_type: s
 
         try:  # an unwritable cache should fail now, and not after a download
             path.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=path.parent).close()
+            require_writable(path.parent)
         except OSError as error:
             advice = "set WAVO_CACHE to another folder"
             raise OutputError(f"{path.parent}: cannot write: {reason(error)}; {advice}") from error

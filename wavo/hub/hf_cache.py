@@ -6,13 +6,12 @@ omits a repository whose branch names a revision with no files, as happens after
 
 import dataclasses
 import shutil
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
 from huggingface_hub import constants
 
-from wavo.fs import writing
+from wavo.fs import require_writable, writing
 
 
 def repositories() -> list[str]:
@@ -67,7 +66,7 @@ def remove_file(repository: str, filename: str) -> None:
         # A link that leads out of the repository's blobs is to something that somebody else owns.
         blobs = {blob for blob in _blobs(links) if blob.parent == (folder / "blobs").resolve()}
         if blobs:
-            _check_writable(folder / "blobs")
+            require_writable(folder / "blobs")  # the client would only log the error, with a traceback
         for path in links:
             path.unlink()
         # A blob stays while any snapshot links to it, even one of another repository.
@@ -78,7 +77,7 @@ def remove_file(repository: str, filename: str) -> None:
 def remove_repository(repository: str) -> None:
     folder = _folder(repository)
     with writing(folder):
-        _check_writable(folder)
+        require_writable(folder)  # the client would only log the error, with a traceback
         _delete(folders={folder})
         if folder.exists():
             shutil.rmtree(folder)  # raises the error that the client ignored
@@ -100,11 +99,6 @@ def _blobs(paths: Iterable[Path]) -> set[Path]:
     """Returns the links' direct targets. A blob may in turn link to content that other repositories share."""
     targets = (path.parent / path.readlink() for path in paths if path.is_symlink())
     return {target.parent.resolve() / target.name for target in targets}
-
-
-def _check_writable(folder: Path) -> None:
-    """Raises if the folder is read-only. The client would only log the error, with a traceback."""
-    tempfile.TemporaryFile(dir=folder).close()
 
 
 def _delete(blobs: Iterable[Path] = (), folders: Iterable[Path] = ()) -> None:

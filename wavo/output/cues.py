@@ -2,8 +2,9 @@
 
 import collections
 import html
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from wavo.errors import WavoError
@@ -15,15 +16,27 @@ _TIME = r"(?:(\d{1,5}):)?([0-5]?\d):([0-5]?\d)(?:[,.](\d{1,3})\d{0,6})?"
 # A word processor makes other arrows of "-->". What follows the times says where on the screen the cue goes.
 _TIMING = re.compile(rf"{_TIME}\s*(?:[-–—]{{1,3}} ?>|→)\s*{_TIME}(?:\s.*)?")
 _LIKE_TIMING = re.compile(r"-?\d+:\d\d[^\u2060]*")  # wavo puts U+2060 into text that would pass for one
+_NUMBER = re.compile("[0-9]{1,9}")
 _VTT_ASIDE = re.compile(r"(NOTE|STYLE|REGION)(\s|$)")
 _VTT_LANGUAGE = re.compile(r"^Language: *([\w-]{2,20})", re.MULTILINE)
 _VTT_VOICE = re.compile(r"<v(?:\.[^\s<>]*)?\s([^<>]*)>")
-_VTT_TAG = re.compile(r"<rt>[^<]*|</?[A-Za-z\d][^<>]*>")  # a ruby's text only says how to pronounce the word
+# Only these are tags, so that a typed <inaudible> stays. A ruby's text only says how to pronounce the word before it.
+_VTT_TAG = re.compile(r"<rt>[^<]*|</?(?:[cibuv]|lang|ruby|rt|font)(?:[\s.][^<>]*)?>|<\d[\d:]*\.\d{3}>")
+_ROLLING = re.compile(
+    r"\.\d{3}><c>"
+)  # YouTube's automatic captions time each word, and repeat each line in the next cue
 _SRT_TAG = re.compile(r"</?(?:[ibus]|font)(?:\s[^<>]*)?>|\{\\[^{}]*\}", re.IGNORECASE)  # all else is text
 _INVISIBLE = str.maketrans("", "", "\u2060\u202a\u202b\u202c\ufeff")  # what wavo adds for players, and a stray BOM
-_LABEL = re.compile(r"(?P<dash>[-–—] ?|>> ?)?\[?(?P<name>[^\s\[\]:][^\[\]:]{0,60})\]?:(?: (?P<rest>.*)|$)")
-_NUMBERED_SPEAKER = re.compile(r"Speaker (\d+)")
-_MOST_NAME_WORDS = 4
+_LABEL = re.compile(
+    r"(?P<dash>[-–—] ?|>> ?)?\[?(?P<name>[^\s\[\]:：][^\[\]:：]{0,60})\]?(?:：|:(?![\d/])) ?(?P<rest>.*)"
+)
+_NUMBERED_SPEAKER = re.compile(r"speaker ?(\d+)", re.IGNORECASE)
+_LEAD_INS = re.compile(  # words that often come before a colon, and name nobody
+    "note|listen|look|remember|warning|attention|caution|example|first|second|third|finally|again|now|so|yes|no|well|ok"
+    r"|okay|achtung|hinweis|nota|(step|part|chapter) \w+",
+    re.IGNORECASE,
+)
+_MOST_NAME_WORDS = 5
 _FIRST_CUES = 4  # in which the first label must be, after any "[music]"
 _SAMPLE_CUES = 100  # from which the language is told
 _LEAST_ODDS = 0.6  # of that language
@@ -50,6 +63,8 @@ def read_cues(text: str, name: str, most: int) -> Transcript:
     is_vtt = text.lstrip().startswith("WEBVTT")
     cues = _cues(text.replace("\ufeff", "").split("\n"), is_vtt, name, most)
     lines = [[line for raw in cue.lines for line in _without_tags(raw, is_vtt)] for cue in cues]
+    if _ROLLING.search(text):
+        lines = [own[1:] if own[:1] == before[-1:] else own for before, own in itertools.pairwise([[], *lines])]
     if not any(line.speaker for own in lines for line in own):
         lines = _with_labels_read(lines)
     stated = _VTT_LANGUAGE.search(text.partition("\n\n")[0]) if is_vtt else None
@@ -60,32 +75,37 @@ def read_cues(text: str, name: str, most: int) -> Transcript:
 
 def _cues(lines: list[str], is_vtt: bool, name: str, most: int) -> list[_Cue]:
     """Every line must be a part of some cue, so that a slip in editing loses no text in silence."""
-    lines = [line.strip() for line in lines]
     cues: list[_Cue] = []
+    number = None  # of the last cue that had one
     is_aside = is_vtt  # whether the line is in a block that holds no cue, as the header of a VTT is
+    filled = [(index, line.strip()) for index, line in enumerate(lines) if line.strip()]
     place = 0  # of the line in its block
-    for index, line in enumerate(lines):
-        is_before_timing = index + 1 < len(lines) and _TIMING.fullmatch(lines[index + 1])
+    for (last, before), (index, line), (ahead, after) in zip(
+        [(-2, ""), *filled], filled, [*filled[1:], (0, "")], strict=False
+    ):
+        place = place + 1 if index == last + 1 else 0
+        is_aside = is_aside and (place > 0 or not before)
+        is_before_timing = _TIMING.fullmatch(after)
+        is_next_number = number is not None and line == str(number + 1)
+        problem = None
         if timing := _TIMING.fullmatch(line):
             is_aside = False
             cues.append(_Cue(_seconds(*timing.groups()[:4]), _seconds(*timing.groups()[4:]), []))
-            if cues[-1].end < cues[-1].start:
-                raise WavoError(f"{name}: line {index + 1}: the cue ends before it starts")
-            if len(cues) > most:
-                raise WavoError(f"{name}: a transcript may have at most {most:,} cues")
-        elif not line:
-            is_aside = is_aside and not place  # blank lines may also come before the header
+            problem = "the cue ends before it starts" if cues[-1].end < cues[-1].start else None
         elif is_aside or (is_vtt and not place and _VTT_ASIDE.match(line)):
             is_aside = True
-        elif is_before_timing and (line.isdecimal() or (is_vtt and not place)):
-            pass  # the cue's number or name
-        elif _is_broken_timing(line, lines[index - 1] if place else "", place):
-            raise WavoError(f"{name}: line {index + 1}: a cue's times must be as in 00:01:02,500 --> 00:01:04,000")
+        elif is_before_timing and _NUMBER.fullmatch(line) and (is_next_number or not place):
+            number = int(line)
+        elif is_before_timing and is_vtt and not place and ahead == index + 1:
+            pass  # the cue's name
+        elif _is_broken_timing(line, before, place):
+            problem = "a cue's times must be as in 00:01:02,500 --> 00:01:04,000"
+        elif (is_next_number and not place and not _LIKE_TIMING.fullmatch(after)) or not (cues or line.isdecimal()):
+            problem = "the text here has no times before it"
         elif cues:
             cues[-1].lines.append(line)
-        elif not line.isdecimal():
-            raise WavoError(f"{name}: line {index + 1}: this text has no times before it")
-        place = place + 1 if line else 0
+        if problem or len(cues) > most:
+            raise WavoError(f"{name}: line {index + 1}: {problem or f'a transcript may have at most {most:,} cues'}")
     return cues
 
 
@@ -112,13 +132,14 @@ def _without_tags(raw: str, is_vtt: bool) -> Iterator[_Line]:
 
 def _with_labels_read(lines: list[list[_Line]]) -> list[list[_Line]]:
     """Takes "Ada: " for a speaker's name, if the file as a whole is labelled so. A lone "Note: " is text."""
-    labels = [[_label_of(line.text, is_first=index == 0) for index, line in enumerate(own)] for own in lines]
-    openings = [own[0].speaker for own in labels if own]
+    openings = [_label_of(own[0].text).speaker for own in lines if own]
+    known = set(openings)
+    labels = [[_label_of(line.text, known) for line in own] for own in lines]
     is_each_labelled = len(openings) > 1 and all(openings)
     counts = collections.Counter(label.speaker for own in labels for label in own if label.speaker)
     # Where each cue has a label, as when wavo wrote them, any that comes again is a name.
     names = {name for name, count in counts.items() if _is_like_a_name(name) or (is_each_labelled and count > 1)}
-    takes_turns = len(names) > 1 and any(counts[name] > 1 for name in names)
+    takes_turns = len(names) > 1 and (openings[0] in names or any(counts[name] > 1 for name in names))
     is_sure = is_each_labelled or takes_turns or any(map(_NUMBERED_SPEAKER.fullmatch, names))
     if not (is_sure and names.intersection(openings[:_FIRST_CUES])):
         return lines
@@ -128,16 +149,19 @@ def _with_labels_read(lines: list[list[_Line]]) -> list[list[_Line]]:
     ]
 
 
-def _label_of(text: str, is_first: bool) -> _Line:
-    """The line, if it began with a name. Only a dash begins a turn after a cue's first line, which may be wrapped."""
+def _label_of(text: str, known: Collection[str | None] | None = None) -> _Line:
+    """The line, as if it began with a name. With those that are `known`, another counts only after a dash."""
     label = _LABEL.fullmatch(text)
-    return _Line(label["rest"] or "", label["name"]) if label and (is_first or label["dash"]) else _Line(text, None)
+    if label and (known is None or label["dash"] or label["name"].strip() in known):
+        return _Line(label["rest"], label["name"].strip())
+    return _Line(text, None)
 
 
 def _is_like_a_name(label: str) -> bool:
     words = label.split()
     is_capitalised = not (words[0][0].islower() or words[-1][0].islower())  # as in "Ludwig van Beethoven"
-    return len(words) <= _MOST_NAME_WORDS and is_capitalised and label[0].isalpha() and not re.search("[,?!]", label)
+    is_plain = label[0].isalpha() and not re.search("[,?!，。？！]", label) and not _LEAD_INS.fullmatch(label)
+    return bool(_NUMBERED_SPEAKER.fullmatch(label)) or (len(words) <= _MOST_NAME_WORDS and is_capitalised and is_plain)
 
 
 def _language_of(lines: list[list[_Line]]) -> str:
@@ -157,7 +181,12 @@ def _segments(cues: Sequence[_Cue], lines: list[list[_Line]], language: str) -> 
                 turns.append((speaker, []))
             if line.text:
                 turns[-1][1].append(line.text)
-        shares = spread([space_of(language).join(texts) for _, texts in turns], cue.start, cue.end)
+        shares = spread([_joined(texts, language) for _, texts in turns], cue.start, cue.end)
         for (who, texts), share in zip(turns, shares, strict=True):
             start, end = round(share.start, 3), round(share.end, 3)
             yield Segment(start, end, share.word, speaker=who, language=language, lines=texts)
+
+
+def _joined(lines: list[str], language: str) -> str:
+    whole = re.sub(r"(?<=\w-)\n(?=[a-zß-ÿ])", "", "\n".join(lines))  # as in "well-known"
+    return whole.replace("\n", space_of(language))

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from docx.text.paragraph import Paragraph as DocxParagraph
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>&~$|#]")  # within a line, in CommonMark and on GitHub
+_TEMPLATE_DATES = re.compile(rb"<dcterms:(created|modified) [^>]*>[^<]*</dcterms:\1>")
 _GREY = "666666"
 
 
@@ -66,7 +67,8 @@ def _without_dates(archive: io.BytesIO) -> bytes:
     """The same transcript must give the same bytes, or each writing would make a backup of the last."""
     with zipfile.ZipFile(archive) as dated, zipfile.ZipFile(plain := io.BytesIO(), "w") as undated:
         for name in dated.namelist():
-            undated.writestr(zipfile.ZipInfo(name), dated.read(name), zipfile.ZIP_DEFLATED)
+            content = _TEMPLATE_DATES.sub(b"", dated.read(name))
+            undated.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
     return plain.getvalue()
 
 

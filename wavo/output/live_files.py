@@ -156,12 +156,13 @@ class _GrowingFile:
             self._file = fs.create(self._target, [content], is_private=is_replacement)  # until it gets the old mode
 
         self._target.parent.mkdir(parents=True, exist_ok=True)
-        if backup := fs.take_name(self._target, start):
-            fs.copy_permissions(backup, self._target)
-            if self._overwrite:
-                backup.unlink()
-            else:
-                self._pending_backup = backup
+        with fs.unprotected(self._target):
+            if backup := fs.take_name(self._target, start):
+                fs.copy_permissions(backup, self._target)
+                if self._overwrite:
+                    backup.unlink()
+                else:
+                    self._pending_backup = backup
 
     def _extend(self, file: BinaryIO, data: bytes, header: bytes, ending: bytes) -> None:
         try:

@@ -24,21 +24,10 @@ def marking(path: Path) -> Iterator[None]:
         if not was_marked:
             unmark(path)
         raise
-    with contextlib.suppress(OSError):
-        os.utime(marker)  # the marker is now the newer, so `is_as_marked` can tell a later edit of the file
 
 
 def is_marked(path: str | Path) -> bool:
     return os.path.lexists(_marker_name(path))
-
-
-def is_as_marked(path: Path) -> bool:
-    """Whether the file is unfinished, and nobody has changed it since."""
-    try:
-        marker = Path(_marker_name(path)).stat()
-        return not marker.st_size and marker.st_mtime_ns >= path.stat().st_mtime_ns
-    except OSError:
-        return False
 
 
 def unmark(path: Path) -> None:

@@ -78,6 +78,8 @@ class _Document(msgspec.Struct):
     source: str | None = None
     partial: bool | None = None
     translated_from: str | None = None
+    model: Any = None  # other programs have these two in shapes of their own, which are passed over
+    options: Any = None
 
 
 def read_transcript(source: File | Mapping[str, Any], /) -> Transcript:
@@ -113,6 +115,8 @@ def _of_json(values: object, name: str) -> Transcript:
         source=_printable(document.source) or None,
         partial=bool(document.partial),
         translated_from=_printable(document.translated_from) or None,
+        model=printable(document.model) if isinstance(document.model, str) else None,
+        options=_options(document.options),
     )
     if document.text and not any(map(_shows_correction, document.segments, segments, itertools.count())):
         _warn_of_unused_text(name, _printable(document.text), segments)
@@ -136,6 +140,8 @@ def _text_of(file: File, name: str) -> str:
         data = _contents(file)
         if len(data) > _MOST_MEGABYTES * 10**6:
             raise WavoError(f"{name}: a transcript may have at most {_MOST_MEGABYTES} MB")
+        if data.startswith(b"PK\3\4"):
+            raise WavoError(f"{name}: a document cannot be read back; correct the JSON, SRT or VTT")
         return open_text(io.BytesIO(data), "surrogatepass").read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
@@ -202,6 +208,13 @@ def _language(stated: str | None, default: str) -> str:
     """
     language = default if stated is None else _printable(stated)
     return language if marks_words(language_code(language)) else language_code(language)
+
+
+def _options(stated: object) -> dict[str, Any]:
+    try:
+        return dict(json.loads(msgspec.json.encode(msgspec.convert(stated, dict[str, str | int | float | bool]))))
+    except (msgspec.ValidationError, UnicodeError):
+        return {}
 
 
 def _notice(entry: _Notice) -> Notice:

@@ -3,6 +3,7 @@
 import collections
 import re
 import zlib
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -20,6 +21,8 @@ class Transcript:
     source: str | None = field(default=None, compare=False)  # the recording's path; `==` ignores it
     partial: bool = False  # the work ended before the recording did
     translated_from: str | None = None  # the language that was spoken, if the text is a translation
+    model: str | None = field(default=None, compare=False)  # the name of the one that made it; of two, with a comma
+    options: Mapping[str, Any] = field(default_factory=dict, compare=False)  # those that changed its text
 
     def __post_init__(self) -> None:
         if self.language == UNDETERMINED and self.segments:
@@ -73,6 +76,7 @@ def closing_fields(transcript: Transcript) -> dict[str, Any]:
     return {
         "duration": round(transcript.duration, 3),
         "source": transcript.source and valid_unicode(transcript.source),
+        **({"model": valid_unicode(transcript.model), "options": dict(transcript.options)} if transcript.model else {}),
         "partial": transcript.partial,
         **({"translated_from": transcript.translated_from} if transcript.translated_from else {}),
         "notices": list(map(notice_fields, transcript.notices)),

@@ -22,13 +22,16 @@ from wavo.serve.service import Service, check_keyterm_count
 T = TypeVar("T")
 Samples = NDArray[np.float32]  # [frames, channels]
 
+IS_ALIVE = "is_alive"  # the key, in a WebSocket's state, of a function that says whether its client answers pings
 LARGEST_MESSAGE = 21 << 20  # bytes: enough for OpenAI's limit of 15 MiB of audio, once it is in base64
 # Seconds of silence that end a phrase. It is longer than a stream's default, since a client that marks the end of
 # speech itself need not wait for it, and fewer cuts give fewer errors.
 UTTERANCE_PAUSE = 1.0
 _RENEWAL_PER_SECOND = 10  # seconds of idle timeout that each second of audio renews
+_UNNOTICED_SECONDS = 2.0  # the most speech that a stream may have heard before it reports a phrase
+_WORD_TAIL = 0.2  # seconds for which a word may sound after its stated end
 _SAMPLE_BYTES = {"PCM_U8": 1, "PCM_16": 2, "PCM_24": 3, "PCM_32": 4, "ULAW": 1, "ALAW": 1}  # by libsndfile's names
-_POLICY_VIOLATION, _SERVICE_RESTART = 1008, 1012  # WebSocket close codes
+_GOING_AWAY, _POLICY_VIOLATION, _SERVICE_RESTART = 1001, 1008, 1012  # WebSocket close codes
 
 
 @dataclass(frozen=True)
@@ -60,10 +63,10 @@ class Decoder:
 class LiveClient:
     """A live client's audio total and idle timeout. It outlasts the client's streams, so limits cover them all."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, is_alive: Callable[[], bool] | None = None) -> None:
         self.service = service
         self.seconds = 0.0  # of audio so far
-        self._timeout = service.live_timeout()
+        self._timeout = service.live_timeout(is_alive)
 
     async def wait_for(self, message: Awaitable[T]) -> T:
         return await self._timeout.wait_for(message)
@@ -86,15 +89,29 @@ class LiveStream:
         self._rate = rate
         self.stream = stream
         self.offset = client.seconds  # where the stream's time 0 lies in all of the client's audio
+        self.unsettled: Samples = np.zeros((0, 1), np.float32)  # the latest audio, since the last final phrase
+
+    async def take_over(self, earlier: "LiveStream") -> list[wavo.Event]:
+        """Begins with the last audio of a stream that has the same rate, and that is dropped between phrases."""
+        self.offset -= len(earlier.unsettled) / self._rate
+        return await self._feed(earlier.unsettled)
 
     async def feed(self, samples: Samples) -> list[wavo.Event]:
         seconds = len(samples) / self._rate
         self._client.add_audio(seconds)
         self._client.service.metrics.audio_seconds.labels(self._served.id).inc(seconds)
-        return await self._call(functools.partial(self.stream.feed, samples)) if len(samples) else []
+        return await self._feed(samples)
 
     async def finish(self) -> list[wavo.Event]:
         return await self._call(self.stream.finish)
+
+    async def _feed(self, samples: Samples) -> list[wavo.Event]:
+        events = await self._call(functools.partial(self.stream.feed, samples)) if len(samples) else []
+        since_finals = (self._client.seconds - self.offset - event.end - _WORD_TAIL for event in events if event.final)
+        kept = round(self._rate * min([_UNNOTICED_SECONDS, *since_finals]))
+        recent = np.concatenate([self.unsettled, samples[:, :1]])
+        self.unsettled = recent[max(len(recent) - kept, 0) :]
+        return events
 
     async def _call(self, method: Callable[[], list[wavo.Event]]) -> list[wavo.Event]:
         with self._served.using(self._model):
@@ -147,12 +164,13 @@ async def serve_websocket(
                 # A browser offers "realtime" beside the subprotocol with its key, and needs one to be chosen.
                 await websocket.accept("realtime" if "realtime" in websocket.scope["subprotocols"] else None)
                 is_accepted = True
-                await handle(Socket(websocket, LiveClient(service)))
+                await handle(Socket(websocket, LiveClient(service, websocket.scope["state"][IS_ALIVE])))
                 await websocket.close()
         except RefusalError as refusal:
             if not is_accepted:
                 raise
-            await websocket.close(_SERVICE_RESTART if refusal.status >= 500 else _POLICY_VIOLATION, refusal.code)
+            fault = _SERVICE_RESTART if refusal.status >= 500 else _POLICY_VIOLATION
+            await websocket.close(_GOING_AWAY if refusal.is_for_idling else fault, refusal.code)
 
 
 class Deltas:

@@ -17,6 +17,7 @@ from wavo.serve.refusal import RefusalError, quoted
 _OPENAI_NAMES = re.compile(
     r"whisper-1|gpt-realtime-whisper|gpt(-live|-4o|-4o-mini)?-transcribe(-diarize)?(-\d{4}-\d\d-\d\d)?"
 )
+_WHISPER_AFFIXES = re.compile(r"^(faster-|ggml-)?(whisper-)?|(-ct2|-int8|-mlx|\.bin)$")
 _UNSPECIFIED = ("auto", "und")  # what a client may send in place of a language; "und" is ISO 639 for undetermined
 _RELOAD_PAUSE_SECONDS = 5
 _LONGEST_WAIT_SECONDS = 30  # for a model that is recovering
@@ -36,6 +37,7 @@ class Served:
         self.languages = self._model.languages  # the English name of each, by its code
         self.tasks = self._model.tasks
         self.is_whisper = isinstance(self._model, wavo.Whisper)
+        self.hands_over = isinstance(self._model, wavo.Moonshine) and "translate" in self.tasks  # to whisper-base
         self._recovery: asyncio.Task[None] | None = None  # set from a failure of the device until the model works again
 
     @property
@@ -48,7 +50,7 @@ class Served:
 
     def fitness(self, languages: Sequence[str], task: str) -> tuple[bool, ...]:
         """A sort key: whether it has the task, knows any of the languages, and knows all ("auto" needs several)."""
-        codes = _codes(languages)
+        codes = _codes(languages) or {"auto"}  # as at OpenAI, no language means that it is to be detected
         knows_all = all(len(self.languages) > 1 if code in _UNSPECIFIED else code in self.languages for code in codes)
         return task in self.tasks, self.supports_any(languages), knows_all
 
@@ -150,10 +152,25 @@ def find(models: Sequence[Served], name: object, languages: Sequence[str] = (), 
         return found
     if found := next((served for served in models if served.id.partition("-")[0] == name), None):  # as in "parakeet"
         return found
-    if not name or _OPENAI_NAMES.fullmatch(str(name)):
+    whispers = {_whisper_size("whisper-base"): served for served in models if served.hands_over}
+    whispers |= {_whisper_size(served.id): served for served in models if served.is_whisper}
+    if found := whispers.get(_whisper_size(str(name))):
+        return found
+    if is_generic(name):
         return max(models, key=lambda served: served.fitness(languages, task))
     message = f"there is no model {quoted(name)} here; there is {', '.join(served.id for served in models)}"
     raise RefusalError(404, message, param="model", code="model_not_found")
+
+
+def is_generic(name: object) -> bool:
+    """Whether a client's name for a model leaves the choice to the server."""
+    return not name or bool(_OPENAI_NAMES.fullmatch(str(name)))
+
+
+def _whisper_size(name: str) -> str:
+    """What is common to one Whisper's names, such as "base" and "Systran/faster-whisper-base"."""
+    size = _WHISPER_AFFIXES.sub("", name.lower().rpartition("/")[2])
+    return {"turbo": "large-v3-turbo", "large": "large-v3"}.get(size, size)
 
 
 def _warm_up(model: wavo.Transcriber) -> None:

@@ -1,6 +1,5 @@
 """The routes that only the web page uses. Unlike OpenAI's, they give confidences, progress and partial phrases."""
 
-import asyncio
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +12,8 @@ from starlette.websockets import WebSocket
 import wavo
 from wavo.serve import models
 from wavo.serve.live import Decoder, Encoding, LiveStream, Socket, open_stream, serve_websocket
-from wavo.serve.refusal import RefusalError, checked, json_object
+from wavo.serve.refusal import RefusalError, checked, json_object, one_of
+from wavo.serve.rendering import rendered
 from wavo.serve.service import Service
 from wavo.serve.uploads import Emit, EventStream, Form
 
@@ -55,13 +55,11 @@ async def transcribe(service: Service, form: Form) -> Response:
 
 
 async def render(service: Service, form: Form) -> Response:
-    """Formats a JSON transcript that the user may have corrected. `read_transcript` times the corrected words."""
-
-    def rendered() -> str:
-        return wavo.format_transcript(wavo.read_transcript(form.file), form.text("format"))
-
+    """Converts a transcript that the user may have corrected. `read_transcript` times the corrected words."""
+    output_format = one_of(wavo.OUTPUT_FORMATS + wavo.DOCUMENT_FORMATS, "format", form.text("format"))
     try:
-        return Response(await asyncio.to_thread(rendered), media_type="text/plain")
+        async with service.renderers:
+            return Response(await rendered(form.file, output_format), media_type="application/octet-stream")
     except wavo.WavoError as error:
         raise RefusalError(400, str(error)) from None
 

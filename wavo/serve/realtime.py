@@ -12,7 +12,6 @@ from msgspec import Struct
 from starlette.websockets import WebSocket
 
 import wavo
-from wavo.serve import models
 from wavo.serve.live import UTTERANCE_PAUSE, Decoder, Deltas, LiveStream, Samples, Socket, open_stream, serve_websocket
 from wavo.serve.realtime_session import Session, SessionChanges
 from wavo.serve.refusal import RefusalError, checked, json_object, quoted
@@ -31,7 +30,7 @@ class _Event(Struct):
 
 
 async def answer(service: Service, websocket: WebSocket) -> None:
-    session = Session(models.find(service.models, websocket.query_params.get("model")))
+    session = Session.opened(websocket.query_params.get("model"), service.models)
     await serve_websocket(service, websocket, "realtime", lambda socket: _Conversation(socket, session).run())
 
 
@@ -58,7 +57,8 @@ class _Conversation:
                 await self._turns.flush()
             except RefusalError as fault:
                 await self._turns.fail(fault)
-            await self._send("error", error=refusal.details)
+            if not refusal.is_for_idling:  # after a plain close, a client such as LiveKit's connects again
+                await self._send("error", error=refusal.details)
             raise
 
     async def _handle(self, message: str | bytes) -> None:
@@ -176,14 +176,16 @@ class _Turns:
         return await open_stream(self._client, session.served, session.encoding.rate, session.keywords, pause)
 
     async def _feed(self, size: int) -> list[wavo.Event]:
-        if self._live and self._opened_for != self.session and self._live.stream.phrase_start is None:
-            self._live = None  # between phrases, so the new settings can take effect
-        if not self._live:
+        phrases = []
+        # New settings take effect between phrases. Speech may have begun unnoticed, so its audio is handed on.
+        if not self._live or (self._opened_for != self.session and self._live.stream.phrase_start is None):
+            earlier = self._live
             self._live = await self._open(self.session)
             self._opened_for = self.session
+            phrases = await self._live.take_over(earlier) if earlier else []
         block = self._unfed[:size]
         self._unfed = self._unfed[size:]
-        phrases = await self._live.feed(block)
+        phrases += await self._live.feed(block)
         await self._report_speech_start(self._live, phrases)
         return phrases
 

@@ -15,13 +15,17 @@ _FORMATS = {
     "audio/pcmu": Encoding("ULAW", 8000),
     "audio/pcma": Encoding("ALAW", 8000),
 }
+_WITHOUT_DETECTION = "gpt-live-transcribe"  # at OpenAI, this model leaves the end of each turn to the client
 _SILENCE_MS = 500  # by default, the silence that ends a turn of speech
 _SHORTEST_SILENCE_MS = 100  # the shortest `pause` that a stream accepts
 
 
-class _Format(Struct):
+class _Format(Struct, forbid_unknown_fields=True):  # a field that was passed over could make noise of the audio
     type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] | None = None
     rate: Annotated[int, Meta(ge=8000, le=96000)] | None = None
+
+
+_BETA_FORMATS = {"pcm16": _Format("audio/pcm"), "g711_ulaw": _Format("audio/pcmu"), "g711_alaw": _Format("audio/pcma")}
 
 
 class _Transcription(Struct):
@@ -29,7 +33,7 @@ class _Transcription(Struct):
     language: str | UnsetType | None = UNSET
     languages: list[str] | UnsetType | None = UNSET
     keywords: list[str] | UnsetType | None = UNSET  # OpenAI's name for key terms
-    prompt: str | None = None
+    prompt: str | UnsetType | None = UNSET
 
 
 class _TurnDetection(Struct):
@@ -37,7 +41,8 @@ class _TurnDetection(Struct):
     silence_duration_ms: Annotated[int, Meta(ge=0, le=10_000)] | None = None
 
 
-class _Input(Struct):
+class _Input(Struct, forbid_unknown_fields=True):
+    noise_reduction: Any = None  # wavo has none, and `session.updated` says so
     format: _Format | None = None
     transcription: _Transcription | None = None
     turn_detection: _TurnDetection | UnsetType | None = UNSET
@@ -52,6 +57,19 @@ class SessionChanges(Struct):
 
     type: Literal["transcription"] | None = None
     audio: _Audio | None = None
+    # The beta's flat names for the same. Where both are given, those under `audio` win.
+    input_audio_format: Literal["pcm16", "g711_ulaw", "g711_alaw"] | None = None
+    input_audio_transcription: _Transcription | None = None
+    turn_detection: _TurnDetection | UnsetType | None = UNSET
+
+    @property
+    def input(self) -> _Input:
+        nested = (self.audio and self.audio.input) or _Input()
+        return _Input(
+            format=nested.format or _BETA_FORMATS.get(self.input_audio_format or ""),
+            transcription=nested.transcription or self.input_audio_transcription,
+            turn_detection=self.turn_detection if nested.turn_detection is UNSET else nested.turn_detection,
+        )
 
 
 @dataclass(frozen=True)
@@ -62,13 +80,18 @@ class Session:
     languages: tuple[str, ...] = ()
     prompt: str = ""
     silence_ms: int | None = _SILENCE_MS  # the silence that ends a turn; None if the client marks each end itself
+    is_model_named: bool = False  # if not, each change of language may choose another
+
+    @classmethod
+    def opened(cls, model: str | None, loaded: Sequence[Served]) -> "Session":
+        return cls(loaded[0])._with_transcription(_Transcription(model=model), loaded)
 
     @property
     def keywords(self) -> dict[str, Any]:  # the keyword arguments of `Transcriber.stream`
         return self.served.keywords(self.keyterms, self.languages, self.prompt)
 
     def updated(self, changes: SessionChanges, loaded: Sequence[Served]) -> "Session":
-        audio = (changes.audio and changes.audio.input) or _Input()
+        audio = changes.input
         session = self._with_transcription(audio.transcription or _Transcription(), loaded)
         if audio.format:
             encoding = _FORMATS[audio.format.type or "audio/pcm"]
@@ -95,12 +118,20 @@ class Session:
         if wanted.language is not UNSET or wanted.languages is not UNSET:
             named = [wanted.language or "", *(wanted.languages or ())]
             languages = tuple(filter(None, named))
-        candidates = [self.served, *loaded] if wanted.model is UNSET else loaded  # a tie keeps the current model
-        served = models.find(candidates, wanted.model or "", languages)
+        is_model_named = self.is_model_named if wanted.model is UNSET else not models.is_generic(wanted.model)
+        keeps_model = wanted.model is UNSET and is_model_named and self.served.supports_any(languages)
+        served = self.served if keeps_model else models.find(loaded, wanted.model or "", languages)
         keyterms = self.keyterms if wanted.keywords is UNSET else tuple(wanted.keywords or ())
         served.keywords(keyterms, languages)  # only to raise if the model lacks the language
-        prompt = self.prompt if wanted.prompt is None else wanted.prompt
-        return replace(self, served=served, keyterms=keyterms, languages=languages, prompt=prompt)
+        return replace(
+            self,
+            served=served,
+            is_model_named=is_model_named,
+            keyterms=keyterms,
+            languages=languages,
+            prompt=self.prompt if wanted.prompt is UNSET else wanted.prompt or "",
+            silence_ms=None if (wanted.model or "").startswith(_WITHOUT_DETECTION) else self.silence_ms,
+        )
 
 
 def _silence_ms(wanted: _TurnDetection) -> int:

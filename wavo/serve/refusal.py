@@ -1,6 +1,7 @@
 """The error that refuses a client's request, which each protocol reports in its own way; and checks of client JSON."""
 
 import json
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -18,6 +19,11 @@ class RefusalError(Exception):
         self.code = code or ("invalid_value" if status == 400 else None)
 
     @property
+    def is_for_idling(self) -> bool:
+        """Whether a client that is alive is let go only since it sends no audio, which is no mistake."""
+        return self.code == "idle"
+
+    @property
     def details(self) -> dict[str, str | None]:
         """The error object, in OpenAI's format."""
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
@@ -33,6 +39,13 @@ class RefusalError(Exception):
 def quoted(value: object) -> str:
     """A client's value, short and safe to send back."""
     return f"{value!a:.60}"  # its repr in ASCII, cut to 60 characters
+
+
+def one_of(choices: Sequence[str], subject: str, value: str) -> str:
+    if value not in choices:
+        message = f"{subject} must be one of {', '.join(choices)}, not {quoted(value)}"
+        raise RefusalError(400, message, param=subject.split()[-1])  # `subject` ends with the field's name
+    return value
 
 
 def json_object(text: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The server: its routes, its listening sockets, and how it stops."""
 
 import asyncio
+import contextlib
 import functools
 import os
 import socket
@@ -19,15 +20,19 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, WebSocketRoute
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+from websockets.frames import Frame
 
 import wavo
-from wavo.serve import models, page, realtime, transcriptions, wyoming
+from wavo.serve import discovery, models, page, realtime, transcriptions, wyoming
 from wavo.serve.guard import Guard
-from wavo.serve.live import LARGEST_MESSAGE
+from wavo.serve.live import IS_ALIVE, LARGEST_MESSAGE
 from wavo.serve.refusal import RefusalError, quoted
 from wavo.serve.service import Service
 from wavo.serve.settings import Access
 from wavo.serve.uploads import UploadEndpoint
+
+_LONGEST_PING_SECONDS = 20  # proxies drop a connection that is quiet for a minute
 
 
 class _WatchedConnection(H11Protocol):
@@ -50,6 +55,22 @@ class _WatchedConnection(H11Protocol):
             self.transport.abort()
         elif unsent or not self.transport.is_closing():  # closing waits for unsent bytes, so it can hang too
             self._next_check: asyncio.TimerHandle = self.loop.call_later(self.timeout_keep_alive, self._check, state)
+
+
+class _PingedSocket(WebSocketsSansIOProtocol):
+    """Lets the application ask whether the client still answers pings, which ASGI does not tell."""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._answered_at = self.loop.time()
+        self.app_state = {**self.app_state, IS_ALIVE: self._is_alive}
+
+    def handle_pong(self, event: Frame) -> None:
+        self._answered_at = self.loop.time()
+        super().handle_pong(event)
+
+    def _is_alive(self) -> bool:
+        return self.loop.time() - self._answered_at < self.config.timeout_keep_alive
 
 
 def _make_app(service: Service, access: Access) -> ASGIApp:
@@ -126,7 +147,8 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             _make_app(service, access),
             http=_WatchedConnection,
-            ws="websockets-sansio",
+            ws=_PingedSocket,
+            ws_ping_interval=min(service.limits.timeout / 3, _LONGEST_PING_SECONDS),
             ws_max_size=LARGEST_MESSAGE,
             ws_per_message_deflate=False,  # audio hardly shrinks, and a small message could swell to the largest
             ws_ping_timeout=None,  # an answer may wait behind minutes of audio
@@ -142,6 +164,7 @@ class Server(uvicorn.Server):
         self._service = service
         self._wyoming_socket = wyoming_socket
         self._on_ready = on_ready
+        self._until_shutdown = contextlib.AsyncExitStack()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         limits = self._service.limits  # every client may block a thread, so the pool has one for each, and a spare
@@ -150,11 +173,13 @@ class Server(uvicorn.Server):
         if self._wyoming_socket:
             answer = functools.partial(wyoming.answer, self._service)  # `limit`, below, is the longest line in bytes
             self.servers.append(await asyncio.start_server(answer, sock=self._wyoming_socket, limit=1 << 20))
+            await self._until_shutdown.enter_async_context(discovery.announced(self._wyoming_socket))
         self._on_ready()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Lets the live streams end first, since uvicorn would cut WebSockets off in the middle of a phrase."""
         self._service.stop()
+        await self._until_shutdown.aclose()
         await self._service.streams.until_empty()
         await super().shutdown(sockets)
 

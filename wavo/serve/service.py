@@ -17,7 +17,10 @@ from wavo.serve.settings import Limits
 T = TypeVar("T")
 
 MOST_KEYTERMS = 2000
+_MOST_RENDERERS = 2  # processes that format transcripts for the page; further requests wait
 _GRACE_SECONDS = 3.0  # for a user to finish a spoken command once the server is stopping
+_CHECK_SECONDS = 0.25  # between looks at a client that keeps the server waiting
+_FLOWING_SHARE = 0.1  # of its allowance, which an idle client must earn back to count as busy again
 _BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)  # seconds, for the histogram of request times
 
 
@@ -44,7 +47,11 @@ def _stopping_error() -> RefusalError:
 class _Gate:
     """Admits up to `capacity` clients and refuses the rest. There is no queue: the scheduler shares out the model."""
 
-    def __init__(self, capacity: int, subject: str, metrics: _Metrics) -> None:
+    def __init__(
+        self, capacity: int, subject: str, metrics: _Metrics, make_room: Callable[[], bool] = lambda: False
+    ) -> None:
+        """When it is full, `make_room` may tell a client to leave, and returns whether it has."""
+        self._make_room = make_room
         self._capacity = capacity
         self._subject = subject  # what is being limited, as a refusal words it: "uploads", for example
         self._metrics = metrics
@@ -74,7 +81,7 @@ class _Gate:
     def _slot(self) -> Iterator[None]:
         if self.is_closed:
             raise _stopping_error()
-        if self._admitted == self._capacity:
+        if self._admitted >= self._capacity and not self._make_room():
             message = f"the server is at its limit of {self._subject} ({self._capacity}); try again shortly"
             raise RefusalError(429, message, code="rate_limit_exceeded")
         self._admitted += 1
@@ -88,34 +95,56 @@ class _Gate:
 
 
 class IdleTimeout:
-    """A time allowance that waiting uses up and traffic renews, so that a trickle times out just as silence does."""
+    """A time allowance that waiting uses up and traffic renews, so that a trickle times out just as silence does.
 
-    def __init__(self, seconds: float) -> None:
+    Once it is used up, a client that `is_alive` is idle, as a muted caller is. It may stay so for `most_idle` seconds.
+    """
+
+    def __init__(self, seconds: float, is_alive: Callable[[], bool] | None = None, most_idle: float = 0.0) -> None:
         self._limit = self._remaining = seconds  # the allowance starts full, and never grows beyond that
-        self._timeout: asyncio.Timeout | None = None  # that of the wait in progress, if there is one
-        self._is_ending = False  # whether the server is stopping, after which traffic renews nothing
+        self._is_alive = is_alive
+        self._most_idle = most_idle
+        self._ending: RefusalError | None = None  # once this is set, traffic renews nothing
+        self.idle_seconds = 0.0  # 0 again once audio flows, or the client has been told to end
+        self.is_waiting = False
 
     def renew(self, seconds: float) -> None:
-        if not self._is_ending:
+        if not self._ending:
             self._remaining = min(self._remaining + seconds, self._limit)
+            if self._remaining >= _FLOWING_SHARE * self._limit:
+                self.idle_seconds = 0.0
 
-    def end_soon(self) -> None:
-        self._is_ending = True
-        self._remaining = min(self._remaining, _GRACE_SECONDS)
-        if self._timeout and not self._timeout.expired():
-            self._timeout.reschedule(asyncio.get_running_loop().time() + self._remaining)
+    def end(self, refusal: RefusalError, after: float = 0.0) -> None:
+        self._ending = self._ending or refusal
+        self._remaining = min(self._remaining, after)
+        self.idle_seconds = 0.0
 
     async def wait_for(self, client: Awaitable[T]) -> T:
-        began = time.monotonic()
+        waiting = asyncio.ensure_future(client)
+        self.is_waiting = True
         try:
-            async with asyncio.timeout(self._remaining) as self._timeout:
-                return await client
-        except TimeoutError:
-            message = f"too little audio came for {self._limit:g} s"
-            raise _stopping_error() if self._is_ending else RefusalError(408, message, code="timeout") from None
+            while not waiting.done():
+                if not self._remaining:
+                    self._require_idle()
+                began = time.monotonic()
+                await asyncio.wait([waiting], timeout=_CHECK_SECONDS)
+                waited = time.monotonic() - began
+                if self._is_alive and not self._ending:
+                    self.idle_seconds += max(waited - self._remaining, 0.0)
+                self._remaining = max(self._remaining - waited, 0.0)
+            return waiting.result()
         finally:
-            self._timeout = None
-            self._remaining -= time.monotonic() - began
+            self.is_waiting = False
+            waiting.cancel()
+
+    def _require_idle(self) -> None:
+        """Raises, unless the client may go on with no allowance."""
+        if self._ending:
+            raise self._ending
+        if not (self._is_alive and self._is_alive()):
+            raise RefusalError(408, f"too little audio came for {self._limit:g} s", code="timeout")
+        if self.idle_seconds > self._most_idle:
+            raise RefusalError(408, f"no audio came for {self._most_idle / 60:g} min", code="idle")
 
 
 class Service:
@@ -124,22 +153,30 @@ class Service:
         self.limits = limits
         self.metrics = _Metrics()
         self.uploads = _Gate(limits.requests, "uploads", self.metrics)
-        self.streams = _Gate(limits.live, "live streams", self.metrics)
+        self.streams = _Gate(limits.live, "live streams", self.metrics, self._dismiss_longest_idle)
+        self.renderers = asyncio.Semaphore(_MOST_RENDERERS)
         self._live_timeouts: weakref.WeakSet[IdleTimeout] = weakref.WeakSet()
 
-    def live_timeout(self) -> IdleTimeout:
+    def live_timeout(self, is_alive: Callable[[], bool] | None) -> IdleTimeout:
         """Returns the timeout for a live client. Such a client may never end by itself, so `stop` shortens it."""
-        timeout = IdleTimeout(self.limits.timeout)
+        timeout = IdleTimeout(self.limits.timeout, is_alive, self.limits.idle_seconds)
         self._live_timeouts.add(timeout)
         if self.streams.is_closed:
-            timeout.end_soon()
+            timeout.end(_stopping_error(), after=_GRACE_SECONDS)
         return timeout
 
     def stop(self) -> None:
         """Refuses new clients. Uploads run to their end, and live streams get a few more seconds."""
         self.uploads.is_closed = self.streams.is_closed = True
         for timeout in self._live_timeouts:
-            timeout.end_soon()
+            timeout.end(_stopping_error(), after=_GRACE_SECONDS)
+
+    def _dismiss_longest_idle(self) -> bool:
+        idle = [timeout for timeout in self._live_timeouts if timeout.idle_seconds and timeout.is_waiting]
+        if idle:
+            refusal = RefusalError(408, "no audio came, and the server is full", code="idle")
+            max(idle, key=lambda timeout: timeout.idle_seconds).end(refusal)
+        return bool(idle)
 
     def check_length(self, seconds: float) -> None:
         if seconds > self.limits.audio_seconds:

@@ -11,6 +11,7 @@ class Limits:
     requests: int  # concurrent uploads
     live: int  # concurrent live streams
     timeout: float  # seconds that a client may keep the server waiting
+    idle_seconds: float  # for which a WebSocket that answers pings may send no audio after that
 
 
 @dataclass(frozen=True, kw_only=True)

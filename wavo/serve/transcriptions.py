@@ -1,7 +1,6 @@
 """POST /v1/audio/transcriptions and /v1/audio/translations, as in OpenAI's API."""
 
 import asyncio
-from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -10,12 +9,11 @@ from starlette.responses import JSONResponse, Response
 import wavo
 from wavo.serve import models
 from wavo.serve.live import Deltas
-from wavo.serve.refusal import RefusalError, quoted
+from wavo.serve.refusal import RefusalError, one_of
 from wavo.serve.service import Service
 from wavo.serve.uploads import Emit, EventStream, Form
 
 _FORMATS = ("json", "text", "srt", "vtt", "verbose_json", "diarized_json")
-_BOOLEANS = {"": False, "false": False, "0": False, "true": True, "1": True}
 _SEGMENT_FIELDS = (
     "id", "seek", "start", "end", "text", "tokens", "temperature", "avg_logprob", "compression_ratio", "no_speech_prob",
     "language",
@@ -26,14 +24,14 @@ async def answer(service: Service, form: Form, task: str = "transcribe") -> Resp
     file = form.file  # taken now, so that a missing file is refused before the response begins
     languages = form.texts("language") + form.texts("languages")
     # OpenAI's API has no `translate` or `task` field, but other local servers do.
-    asked_task = "translate" if _flag(form, "translate") else form.text("task")
-    task = _one_of(("transcribe", "translate"), "task", asked_task or task)
+    asked_task = "translate" if form.flag("translate") else form.text("task")
+    task = one_of(("transcribe", "translate"), "task", asked_task or task)
     served = models.find(service.models, form.text("model"), languages, task)
     keywords = served.keywords(form.keyterms, languages, form.text("prompt"), task)
     _refuse_known_speakers(form)
-    output_format = _one_of(_FORMATS, "response_format", form.text("response_format") or "json")
+    output_format = one_of(_FORMATS, "response_format", form.text("response_format") or "json")
     name = "timestamp_granularities"
-    granularities = {_one_of(("word", "segment"), name, each) for each in form.texts(name)} or {"segment"}
+    granularities = {one_of(("word", "segment"), name, each) for each in form.texts(name)} or {"segment"}
 
     is_diarized = output_format == "diarized_json"
     keywords["speakers"] = is_diarized
@@ -50,8 +48,8 @@ async def answer(service: Service, form: Form, task: str = "transcribe") -> Resp
             emit(event)
         emit({"type": "transcript.text.done", "text": transcript.text, **_languages_and_notices(transcript)})
 
-    if _flag(form, "stream"):
-        _one_of(("json", "text", "diarized_json"), "with stream=true, response_format", output_format)
+    if form.flag("stream"):
+        one_of(("json", "text", "diarized_json"), "with stream=true, response_format", output_format)
         return EventStream(stream)
     needs_words = output_format in ("srt", "vtt") or (output_format == "verbose_json" and "word" in granularities)
     transcript = await service.transcribe(served, file, keywords, needs_words)
@@ -130,17 +128,3 @@ def _refuse_known_speakers(form: Form) -> None:
         if form.texts(name):
             message = "wavo cannot recognise a known speaker; diarized_json calls the speakers A, B and so on"
             raise RefusalError(400, message, param=name, code="unsupported_parameter")
-
-
-def _flag(form: Form, name: str) -> bool:
-    value = form.text(name).lower()
-    if value not in _BOOLEANS:
-        raise RefusalError(400, f"{name} must be true or false, not {quoted(value)}", param=name)
-    return _BOOLEANS[value]
-
-
-def _one_of(choices: Sequence[str], subject: str, value: str) -> str:
-    if value not in choices:
-        message = f"{subject} must be one of {', '.join(choices)}, not {quoted(value)}"
-        raise RefusalError(400, message, param=subject.split()[-1])  # `subject` ends with the field's name
-    return value

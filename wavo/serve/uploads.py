@@ -13,11 +13,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from wavo.serve.refusal import RefusalError
+from wavo.serve.refusal import RefusalError, quoted
 from wavo.serve.service import MOST_KEYTERMS, IdleTimeout, Service
 
 _SLOWEST_BYTES_PER_SECOND = 4000  # an upload that stays slower than this runs out of time
 _MOST_FIELDS = MOST_KEYTERMS + 100  # each key term is a field of its own; 100 is generous for all the others
+_BOOLEANS = {"": False, "false": False, "0": False, "true": True, "1": True}
 _LARGEST_FIELD = 32 << 10  # bytes; fields stay in memory
 # The last header stops nginx from holding events back in its buffer.
 _HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
@@ -67,6 +68,12 @@ class Form:
     def text(self, name: str) -> str:
         values = self.texts(name)
         return values[-1].strip() if values else ""
+
+    def flag(self, name: str) -> bool:
+        value = self.text(name).lower()
+        if value not in _BOOLEANS:
+            raise RefusalError(400, f"{name} must be true or false, not {quoted(value)}", param=name)
+        return _BOOLEANS[value]
 
 
 class UploadEndpoint:

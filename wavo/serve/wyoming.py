@@ -137,7 +137,8 @@ class _Connection:
 
         async def send_phrases(phrases: Sequence[wavo.Event]) -> None:
             for phrase in phrases:
-                await self.send(TranscriptChunk(deltas.add(phrase)))
+                deltas.add(phrase)
+                await self.send(TranscriptChunk(deltas.text))  # each replaces the last
 
         await self.send(TranscriptStart(context, deltas.language))
         try:
@@ -164,6 +165,8 @@ def _encoding(event: Event) -> Encoding:
 def _attribution(served: Served) -> Attribution:
     if served.is_whisper:
         return Attribution(name="OpenAI", url="https://huggingface.co/openai")
+    if served.id.startswith("parakeet"):
+        return Attribution(name="NVIDIA", url="https://huggingface.co/nvidia")
     return Attribution(name="Moonshine AI", url="https://huggingface.co/UsefulSensors/moonshine")
 
 

@@ -77,7 +77,7 @@ class Job:
         """If `is_watched`, the caller shows segments early, so the first chunk runs alone to give its text soonest."""
         self._recognizer = recognizer
         self._speaker_model = speaker_model
-        self._options = options
+        self.options = options
         self._progress = progress
         self._is_first_awaited = is_watched  # until the first chunk is done, no other is submitted
         self._recordings: collections.deque[_ActiveRecording] = collections.deque()
@@ -88,7 +88,7 @@ class Job:
     def run(self, audios: Iterable[Audio], may_be_slow: bool = False) -> Generator[Segment | RecordingEnd, None, None]:
         """Yields each recording's segments, then its end. If `may_be_slow`, `audios` is iterated on another thread."""
         try:
-            with contextlib.closing(ReadAhead(audios, self._recognizer, self._options, may_be_slow)) as readers:
+            with contextlib.closing(ReadAhead(audios, self._recognizer, self.options, may_be_slow)) as readers:
                 while not self._is_cancelled and (self._recordings or not readers.are_done):
                     self._recognizer.scheduler.require_open()
                     if not self._supply(readers):
@@ -137,7 +137,7 @@ class Job:
         return has_worked or (readers.are_done and not self._recordings)
 
     def _begin(self, chunk_reader: ChunkReader) -> _ActiveRecording:
-        options = self._options
+        options = self.options
         source = chunk_reader.recording.source
         checkpoint = None
         if options.checkpoints and source and not options.single_pass:
@@ -151,7 +151,7 @@ class Job:
     @functools.cached_property
     def _settings(self) -> int:
         """A checksum of all that decides a chunk's hypotheses, besides its audio. Cached: key terms may be many."""
-        options = self._options
+        options = self.options
         return zlib.crc32(
             f"{wavo.__version__} {self._recognizer.weights_key} {options.vad} {options.decoding}".encode()
         )
@@ -169,8 +169,8 @@ class Job:
 
     def _plan(self, recording: _ActiveRecording, chunk: Chunk) -> Plan:
         language_id = recording.language_id
-        if self._options.single_pass:
-            attempt = Attempt(chunk, is_single_pass=True, is_aligned=self._options.word_timestamps)
+        if self.options.single_pass:
+            attempt = Attempt(chunk, is_single_pass=True, is_aligned=self.options.word_timestamps)
             return language_id.plan_in_one_language(attempt, plans.decode_once)
         if recording.checkpoint and (saved := recording.checkpoint.recall(chunk)):
             language_id.resume(chunk, saved[-1].spoken)
@@ -233,14 +233,14 @@ class Job:
         chunk_reader = recording.chunk_reader
         language_id = recording.language_id
         if self._progress and not chunk_reader.error:
-            seconds = max(recording.seconds_cut - self._options.start, 0.0)
+            seconds = max(recording.seconds_cut - self.options.start, 0.0)
             self._progress(seconds, seconds)
         notices = chunk_reader.notices(recording.assembly.speakers) + language_id.notices()
         labelled = recording.assembly.with_speakers(recording.voices.windows()) if recording.voices else None
-        notices += _too_few_speakers(labelled or [], self._options.speaker_count or 0)
+        notices += _too_few_speakers(labelled or [], self.options.speaker_count or 0)
         warn_of(notices, chunk_reader.recording.name)
         spoken = language_id.most_spoken
-        decoding = self._options.decoding
+        decoding = self.options.decoding
         original = spoken if decoding.translates else None
         source = chunk_reader.recording.source
         return RecordingEnd(
@@ -252,11 +252,11 @@ class Job:
         if not self._progress:
             return
         unfinished = sum((1 - recognition.share_done) * recognition.chunk.seconds for recognition in recording.pending)
-        done = recording.seconds_cut - unfinished - self._options.start
+        done = recording.seconds_cut - unfinished - self.options.start
         if done > recording.seconds_reported:
             recording.seconds_reported = done
             stated = recording.chunk_reader.recording.seconds  # the length that the file claims, if any
-            self._progress(done, max(stated - self._options.start, done) if stated else None)
+            self._progress(done, max(stated - self.options.start, done) if stated else None)
 
 
 def _too_few_speakers(segments: list[Segment], stated: int) -> list[Notice]:

@@ -1,5 +1,6 @@
 """The options of a transcription: as callers give them, checked, and fitted to the model. See `Transcriber`."""
 
+import hashlib
 import math
 import os
 import re
@@ -7,7 +8,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from wavo.arguments import real_number, seconds, whole_number
 from wavo.audio.samples import SAMPLE_RATE, checked_channel, checked_rate
@@ -146,6 +147,37 @@ class Options:
     word_timestamps: bool
     checkpoints: Path | None  # a folder that keeps the work on a long file until it is done
     decoding: Decoding
+
+    def described(self) -> dict[str, Any]:
+        """Those that change the text, for a transcript to name. After the first three, only those that were given."""
+        decoding = self.decoding
+        languages = decoding.languages.codes
+        given = {
+            "chinese_script": decoding.languages.chinese_script,
+            "keyterms": _fingerprint(sorted(decoding.keyterms)),
+            "keyterm_boost": decoding.keyterm_boost if decoding.keyterms else None,
+            "prompt": _fingerprint(decoding.prompt.split()),
+            "speakers": self.speaker_count or self.finds_speakers or None,
+            "channel": self.channel,
+            "split_channels": bool(self.split_channels) or None,
+            "track": self.track,
+            "start": self.start or None,
+            "end": self.end if self.end < math.inf else None,
+            "vad": None if self.vad else False,
+            "single_pass": bool(self.single_pass) or None,
+        }
+        return {
+            "language": AUTO if AUTO in languages or not languages else ",".join(languages),
+            "task": "translate" if decoding.translates else "transcribe",
+            "beam_size": decoding.beam_size,
+            **{name: value for name, value in given.items() if value is not None},
+        }
+
+
+def _fingerprint(texts: Sequence[str]) -> str | None:
+    """Stands for key terms or a prompt, which may hold names that the readers of a transcript are not meant to see."""
+    digest = hashlib.sha256("\n".join(texts).encode()).hexdigest()
+    return f"sha256:{digest[:16]}" if texts else None
 
 
 @dataclass(frozen=True, kw_only=True)

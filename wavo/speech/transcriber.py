@@ -77,7 +77,10 @@ class Transcriber(LoadedModel):
         speakers: OpenFile = open_speaker_model,
     ) -> None:
         """Not public: use `load`. An English model hands other speech over to the `multilingual` one, if given."""
-        self._model = model = load_speech_model(file)
+        model = load_speech_model(file)
+        self._open_model: SpeechModel | None = model
+        self._own_languages = model.languages
+        self._can_translate = model.can_translate
         self._name = file.short_name
         self._weights_key = file.weights_key  # a hash, so that no checkpoint is taken for another model's
         self._tokenizer = Tokenizer(file)
@@ -104,19 +107,26 @@ class Transcriber(LoadedModel):
     @property
     def languages(self) -> dict[str, str]:
         """The English name of each language that the model knows, by its code. Empty if its file states none."""
-        codes = CATALOG[DEFAULT_WHISPER].languages if self._may_hand_over else self._model.languages
+        codes = CATALOG[DEFAULT_WHISPER].languages if self._may_hand_over else self._own_languages
         return {code: NAMES.get(code, code) for code in codes}
 
     @property
     def tasks(self) -> tuple[str, ...]:
         """The values that `task` may have."""
-        return ("transcribe", "translate") if self._model.can_translate or self._may_hand_over else ("transcribe",)
+        return ("transcribe", "translate") if self._can_translate or self._may_hand_over else ("transcribe",)
 
     @property
     def _may_hand_over(self) -> bool:
         return bool(self._multilingual and not self._multilingual.has_failed)
 
+    @property
+    def _model(self) -> SpeechModel:
+        if not (model := self._open_model):
+            raise UsageError("the model is closed")
+        return model
+
     def close(self) -> None:
+        self._open_model = None  # its weights keep the file mapped, and Windows then lets nobody delete or replace that
         super().close()
         self._speaker_model.close()
         if self._multilingual:
@@ -302,7 +312,7 @@ class Transcriber(LoadedModel):
     def _recognizer(self, decoding: Decoding, wakeups: Wakeups, is_live: bool = False) -> Recognizer:
         """This model's recognizer, or the multilingual model's if the options leave nothing to this one."""
         multilingual = self._multilingual
-        if multilingual and (decoding.translates or decoding.prompt or ENGLISH not in decoding.languages.codes):
+        if multilingual and _needs_whisper(decoding):
             return multilingual.get()._recognizer(decoding, wakeups, is_live)
 
         @functools.cache
@@ -340,6 +350,7 @@ class Transcriber(LoadedModel):
         on_segment: OnSegment | None = None,
         may_be_slow: bool = False,
     ) -> Iterator[tuple[int, Transcript]]:
+        described = job.options.described()
         index = 0
         segments: list[Segment] = []
         with contextlib.closing(job.run(audios, may_be_slow)) as results:
@@ -362,10 +373,27 @@ class Transcriber(LoadedModel):
                     source=result.source,
                     partial=bool(result.error),
                     translated_from=result.translated_from,
+                    model=self._readers_of(segments, job.options.decoding),
+                    options=described,
                 )
                 yield index, transcript
                 index += 1
                 segments = []
+
+    def _readers_of(self, segments: list[Segment], decoding: Decoding) -> str:
+        """The names of the models that have read these segments."""
+        if not (self._multilingual and self._may_hand_over):
+            return self._name
+        are_handed_over = {
+            _needs_whisper(decoding) or segment.language not in (ENGLISH, UNDETERMINED) for segment in segments
+        }
+        names = (self._multilingual.get().name if is_other else self._name for is_other in sorted(are_handed_over))
+        return ", ".join(names) or self._name
+
+
+def _needs_whisper(decoding: Decoding) -> bool:
+    """Whether the options leave nothing to a model that reads only English."""
+    return bool(decoding.translates or decoding.prompt or ENGLISH not in decoding.languages.codes)
 
 
 def runner_of(model: SpeechModel) -> NewRunner:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -45,7 +46,7 @@ class Tokenizer:
             file = _moonshine_vocabulary(file)
         elif architecture == "parakeet":
             file = _parakeet_vocabulary(file)
-        self._file = file
+        self._file = replace(file, tensors={})  # which would keep the file mapped
         self._pieces = file.texts(_KEY + "tokens")
         self._types = file.integers(_KEY + "token_type", [NORMAL] * len(self._pieces))
         if len(self._types) != len(self._pieces):

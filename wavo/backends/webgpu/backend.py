@@ -75,6 +75,8 @@ class WebGpuBackend(Backend):
     def close(self) -> None:
         self.device.close()
         self.buffers.clear()
+        self._shards = Shards(self.largest_buffer)  # the old ones keep the model's file mapped
+        self._vectors = Vectors()
 
 
 class WebGpuProgram(Program):

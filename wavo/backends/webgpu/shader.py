@@ -10,7 +10,6 @@ arrays do not; and Mesa 22 cuts a thread's loops short after 65,535 iterations i
 import functools
 import os
 import re
-import tempfile
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -21,7 +20,7 @@ from string import Template
 import numpy as np
 
 from wavo.errors import DeviceError, UsageError, reason
-from wavo.fs import write_atomically
+from wavo.fs import require_writable, write_atomically
 from wavo.graph.ops import DRAW, EDGE, EMISSION
 from wavo.graph.rows import ROW
 from wavo.graph.search import BEAM, CANDIDATE, NODE, SEARCH
@@ -64,7 +63,7 @@ def dump_folder() -> Path | None:
         return None
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        require_writable(Path(folder))
     except OSError as error:
         raise UsageError(f"WAVO_DUMP_SHADERS: cannot write in {folder}: {reason(error)}") from error
     return Path(folder)

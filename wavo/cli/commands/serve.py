@@ -52,6 +52,7 @@ def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
         ("--max-requests", int, 32, "uploads under way"),
         ("--max-live", int, 16, "live streams"),
         ("--timeout", float, 30, "seconds that a client may keep it waiting"),
+        ("--max-idle-minutes", float, 120, "how long a live client that answers pings may be muted"),
     ):
         group.add_argument(
             flag, type=_positive(kind), default=default, metavar="N", help=f"{subject} (default: {default})"
@@ -114,6 +115,7 @@ def _limits(arguments: argparse.Namespace) -> Limits:
         requests=arguments.max_requests,
         live=arguments.max_live,
         timeout=arguments.timeout,
+        idle_seconds=arguments.max_idle_minutes * 60,
     )
 
 

@@ -88,7 +88,8 @@ def _typed_lines() -> Iterator[str]:
     if is_shown:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (gives input() editing and history)
-        console.say_progress("wavo: Ctrl-C stops a reply; Ctrl-D leaves")
+        end_of_input = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
+        console.say_progress(f"wavo: Ctrl-C stops a reply; {end_of_input} leaves")
     with contextlib.suppress(EOFError):
         while True:
             yield input("> " if is_shown else "")

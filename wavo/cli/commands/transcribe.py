@@ -43,7 +43,16 @@ def add_transcribe_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--files-from", action="append", default=[], metavar="LIST", help="paths, one to a line; - for stdin"
     )
-    group.add_argument("--skip-existing", action="store_true", help="do only what is missing, partial or out of date")
+    group.add_argument(
+        "--skip-existing",
+        action="store_true",
+        help="do only what is missing, partial, or from another recording, model or options",
+    )
+    sidecar = "write ep1.srt beside ep1.mp4, or in -o, unless it has subtitles"
+    group.add_argument("--sidecar", action="store_const", const="plain", help=sidecar)
+    parser.set_defaults(goes_beside=False)
+    tagged = "the same, as ep1.en.srt"
+    group.add_argument("--sidecar-language", action="store_const", const="language", dest="sidecar", help=tagged)
     where = group.add_mutually_exclusive_group()
     where.add_argument("--workers", type=int, metavar="N", help="processes (default: as many as help); 0 uses this one")
     where.add_argument(
@@ -58,6 +67,8 @@ def run_transcribe(arguments: argparse.Namespace) -> int:
     _settle_speakers(arguments)
     if not (arguments.files or arguments.files_from):
         raise wavo.UsageError("name a recording, a folder, or a list with --files-from")
+    if arguments.sidecar:
+        _settle_sidecars(arguments)
     has_folders = arguments.output_dir and any(map(os.path.isdir, arguments.files))
     if has_folders or arguments.files_from or arguments.skip_existing or arguments.ray or arguments.workers is not None:
         from wavo.cli import archive
@@ -80,6 +91,18 @@ def _settle_speakers(arguments: argparse.Namespace) -> None:
         arguments.speakers = True
 
 
+def _settle_sidecars(arguments: argparse.Namespace) -> None:
+    """Without -o, the output folder is the one that holds all the recordings, and each output goes beside its own."""
+    arguments.skip_existing = True
+    arguments.output_format = arguments.output_format or ["srt"]
+    arguments.goes_beside = not (arguments.output_dir or arguments.output or arguments.files_from)
+    if arguments.goes_beside:
+        paths = [Path(os.path.abspath(name)) for name in arguments.files]  # noqa: PTH100 (`resolve` follows links)
+        folders = [path if path.is_dir() else path.parent for path in paths if path.exists()] or [Path.cwd()]
+        common = Path(os.path.commonpath(folders))
+        arguments.output_dir = common.relative_to(Path.cwd()) if common.is_relative_to(Path.cwd()) else common
+
+
 def _keywords(arguments: argparse.Namespace, formats: Sequence[str], folder: Path | None) -> dict[str, Any]:
     names = ("channel", "split_channels", "speakers", "track", "start", "end", "vad", "single_pass")
     return options.decoding_keywords(arguments) | {
@@ -97,6 +120,10 @@ def _run_files(arguments: argparse.Namespace) -> int:
     audios = [open(0, "rb", buffering=0, closefd=False) if name == "-" else name for name in arguments.files]  # noqa: SIM115
 
     with options.load_speech(arguments) as model, _progress_bar() as bar:
+        if arguments.output_dir:  # a later --skip-existing must know where these outputs came from
+            from wavo.cli import archive
+
+            destination.write = archive.writing_with_origins(arguments, keywords)
         began = time.perf_counter()
         results = _Results(arguments.files, destination, bar)
         keywords["progress"] = results.on_progress

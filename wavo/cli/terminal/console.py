@@ -62,6 +62,15 @@ def showing_log(level: int) -> Iterator[None]:
         logger.removeHandler(handler)
 
 
+@contextlib.contextmanager
+def hiding_log() -> Iterator[None]:
+    logging.disable(logging.INFO)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
 def say(line: str) -> None:
     with overlay():
         print(_one_line(line), file=sys.stderr, flush=True)

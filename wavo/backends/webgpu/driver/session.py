@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import wgpu
 
-from wavo.backends.webgpu.driver import messages, native
+from wavo.backends.webgpu.driver import identities, messages, native
 from wavo.backends.webgpu.driver.submissions import Commands, Queue
 from wavo.errors import reason
 
@@ -69,6 +69,9 @@ class Session:
     def list_adapters(self) -> Reply:
         found = [{**each.info, "features": sorted(each.features), "wgpu": wgpu.__version__} for each in self._adapters]
         return found, b""
+
+    def identify(self) -> Reply:
+        return (identities.vulkan_devices(), identities.cuda_devices()), b""
 
     def open(self, index: int, features: list[str], limits: dict[str, int]) -> Reply:
         self._device = self._adapters[index].request_device_sync(required_features=features, required_limits=limits)
