@@ -180,6 +180,9 @@ def test_sidecars_are_named_for_players_and_those_that_are_there_count(transcrib
     assert "4 done before" in transcribe("shows", "--sidecar").stderr
     transcribe("shows/ep1.wav", "shows/ep2.wav", "--sidecar", "--language", "en")
     assert "morning" in Path("shows/ep2.srt").read_text() and {path.read_text() for path in theirs} == {"theirs"}
+    put(Path("shows/s2/ep3.wav"), first_sentence[:20000])
+    assert "ep3.en.srt gives way to ep3.srt" in transcribe("shows", "--sidecar").stderr
+    assert not Path("shows/s2/ep3.en.srt").exists() and theirs[2].exists()
 
 
 def test_a_line_without_end_is_refused(tmp_path):

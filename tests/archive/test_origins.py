@@ -82,7 +82,7 @@ def test_a_recording_that_is_replaced_in_place_or_fails_in_between(rerun, clips)
     assert "1 transcribed" in rerun("in") and said("out/a.wav.txt") == third
 
 
-def test_only_options_that_change_an_output_redo_it_and_an_edit_stays(rerun, first_sentence, tiny_path):
+def test_only_options_that_change_an_output_redo_it_and_an_edit_stays(rerun, first_sentence, tiny_path, base_path):
     record("in/a.wav", first_sentence), record("in/b.wav", first_sentence)
     rerun("in", "-f", "json,srt")
     saved = json.loads(Path("out/a.wav.json").read_text())
@@ -92,9 +92,12 @@ def test_only_options_that_change_an_output_redo_it_and_an_edit_stays(rerun, fir
     log = rerun("in", "--keyterms", "Morning Train")
     assert "out/a.wav.txt has been edited, and stays" in log and "1 transcribed" in log
     assert "Morning Train" in Path("out/b.wav.txt").read_text() and said("out/a.wav.txt") == ("corrected",)
-    assert "1 transcribed" in rerun("in", "--keyterms", "Morning Train", "-m", shutil.copy(tiny_path, "other.gguf"))
-    wavo("transcribe", "in", "-o", "out", "-f", "txt", "-m", tiny_path, "--overwrite")
-    assert said("out/a.wav.txt.~1~") == ("corrected",) and not Path("out/b.wav.txt.~2~").exists()
+    same = "--keyterms", "Morning Train", "--language", "English", "-m", shutil.copy(tiny_path, "copy.gguf")
+    assert "0 transcribed" in rerun("in", *same)
+    assert "1 transcribed" in rerun("in", *same, "-m", base_path)
+    log = wavo("transcribe", "in", "-o", "out", "-f", "txt", "-m", tiny_path, "--overwrite").stderr
+    assert "a.wav.txt had been edited" in log and not Path("out/b.wav.txt.~3~").exists()
+    assert said("out/a.wav.txt.~1~") == ("corrected",)
 
 
 def test_corrections_beside_a_marker(rerun, first_sentence):

@@ -56,6 +56,8 @@ def test_no_language_means_any_and_a_whisper_has_other_names(both, spanish):
 
 def test_realtime_tells_the_language_that_it_heard(both, spanish):
     with connect(both, transcription={"model": "gpt-4o-transcribe"}, turn_detection=None) as connection:
+        connection.session.update(session={"type": "transcription"})
+        assert connection.recv().session.audio.input.transcription.language is None
         append(connection, pcm16(spanish.samples(), 24000))
         connection.input_audio_buffer.commit()
         done = events_until(connection, COMPLETED)[-1].to_dict()

@@ -19,6 +19,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from wavo.errors import warn
 from wavo.fs import with_suffix_added, writing
 from wavo.output import markers
 from wavo.output.writers import write_output
@@ -111,9 +112,17 @@ class Origin:
     def is_of_another(self, recording: Recording) -> bool:
         return bool(self._entries and os.path.isfile(self.path) and recording.checksum) and not self.is_of(recording)
 
-    def was_whole_with(self, settings: Mapping[str, Any]) -> bool:
-        """Whether an edited output began as what would be written now."""
-        return all(entry.settings == settings and not entry.is_partial for entry in self._versions or self._latest)
+    def is_superseded_by(self, recording: Recording, settings: Mapping[str, Any]) -> bool:
+        """Whether wavo made it of another recording, or as an earlier try at the same task that nobody has edited."""
+        tasks = {entry.settings.get("task") for entry in self._versions if entry.settings}
+        return self.is_of_another(recording) or (tasks == {settings["task"]} and not self._is_edited)
+
+    def shortfall(self, settings: Mapping[str, Any]) -> str | None:
+        """Why an edited output would have been made again, if it would."""
+        entries = self._versions or self._latest
+        if any(entry.is_partial for entry in entries):
+            return "it is unfinished"
+        return "its model or options differ" if any(entry.settings != settings for entry in entries) else None
 
     def drop_false_marker(self) -> None:
         """A whole output that was moved back over a partial one is left with that one's marker."""
@@ -130,6 +139,7 @@ class Origin:
         overwrite: bool,
         is_resuming: bool,  # whether an unedited partial output of this recording needs no backup
     ) -> None:
+        was_edited = self._is_edited and any(entry.recording for entry in self._entries)
         if self._is_edited and not self._versions and len(self._latest) == 1:  # so it is known if it is moved back
             self._append(msgspec.structs.replace(self._latest[0], event="edited", checksum=self._checksum))
         is_superseded = is_resuming and any(entry.is_partial for entry in self._versions) and self.is_of(recording)
@@ -139,6 +149,8 @@ class Origin:
         self._append(entry)
         write_output(Path(self.path), data, is_partial, overwrite)
         self._append(msgspec.structs.replace(entry, event="written"))
+        if was_edited and checksum != self._checksum:
+            warn(f"{self.path} had been edited, and is made again; the edits are in its backup")
 
     def disown(self) -> None:
         """Notes that an unrecorded output is of another recording, before the evidence of that is replaced."""

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from wavo.archive.origins import Origin, Recording
 from wavo.archive.tasks import Outcome, Task
 from wavo.errors import OutputError, warn
-from wavo.fs import with_suffix_added
+from wavo.fs import set_aside, with_suffix_added, writing
 from wavo.languages import AUTO, ENGLISH, NAMES, language_code
 from wavo.output.transcript import Transcript
 from wavo.output.writers import DOCUMENT_FORMATS, OUTPUT_FORMATS
@@ -67,6 +67,8 @@ class Outputs:
                 else:
                     path = self.path(task, output_format, transcript.language)
                     self.write(recording, transcript, Path(path), output_format, self.overwrite)
+                    if self.sidecar and not transcript.partial:
+                        self._retire_sidecars(task, recording, output_format, path)
                 saved.append(path)
             except OutputError as fault:
                 if getattr(fault.__cause__, "errno", None) in _FATAL_ERRNOS:
@@ -87,6 +89,16 @@ class Outputs:
             overwrite=overwrite,
             is_resuming=self.skips_existing,
         )
+
+    def _retire_sidecars(self, task: Task, recording: Recording, output_format: str, successor: str) -> None:
+        """A player would still offer wavo's earlier subtitles, if the new ones are named for another language."""
+        plain = self.path(task, output_format)
+        folder, name = os.path.split(plain)
+        tagged = {os.path.join(folder, each) for _, each in _tagged_files(folder).get(name, [])}
+        for path in map(Path, {plain, *tagged} - {successor}):
+            with writing(path):
+                if Origin(str(path)).is_superseded_by(recording, self.settings) and (backup := set_aside(path)):
+                    warn(f"{path} gives way to {os.path.basename(successor)}, and is kept as {backup}")
 
     def other_formats(self, task: Task) -> list[Origin]:
         paths = (self.path(task, each) for each in OUTPUT_FORMATS + DOCUMENT_FORMATS if each not in task.formats)

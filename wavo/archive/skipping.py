@@ -22,7 +22,7 @@ class Edited(NamedTuple):
     """An output that stays, since somebody has changed it."""
 
     path: str
-    is_outdated: bool  # whether it would have been made again: it was partial, or its model or options differ
+    shortfall: str | None  # why it would have been made again
 
 
 def with_done_marked(
@@ -42,7 +42,7 @@ def with_done_marked(
                 standing = origin.standing(recording, settings)
                 if standing == Standing.EDITED:
                     origin.drop_false_marker()
-                    on_edited(Edited(origin.path, is_outdated=not origin.was_whole_with(settings)))
+                    on_edited(Edited(origin.path, origin.shortfall(settings)))
                 if standing in (Standing.CURRENT, Standing.EDITED):
                     return True
                 if standing == Standing.UNRECORDED and not markers.is_marked(origin.path):

@@ -18,7 +18,6 @@ from wavo.archive import cluster, listing, sizing
 from wavo.archive.job import ArchiveJob
 from wavo.archive.origins import Recording
 from wavo.archive.outputs import Outputs
-from wavo.archive.report import as_text
 from wavo.archive.tasks import Found, Task
 from wavo.arguments import whole_number
 from wavo.backends import Device
@@ -86,10 +85,12 @@ def _outputs(arguments: argparse.Namespace, keywords: Mapping[str, Any], file: M
     # A name of the catalog stands for one model, whether fetched or converted. Any other is known by its weights.
     given = arguments.model or os.environ.get("WAVO_MODEL", "")
     is_of_catalog = file.short_name in CATALOG and not os.path.exists(given)  # noqa: PTH110
+    model = file.short_name if is_of_catalog else f"weights {file.weights_key}"
+    known = file.texts("general.languages", [])
+    language = arguments.language or (known[0] if len(known) == 1 and not _is_default(arguments) else None)
     settings = {
-        "model": as_text(file.short_name) + (f", {DEFAULT_WHISPER}" if _is_default(arguments) else ""),
-        **({} if is_of_catalog else {"weights": file.weights_key}),
-        **checked_options({**keywords, "language": arguments.language}).described(),  # type: ignore[typeddict-item]
+        "model": f"{model}, {DEFAULT_WHISPER}" if _is_default(arguments) else model,
+        **checked_options({**keywords, "language": language}).described(),  # type: ignore[typeddict-item]
     }
     return Outputs(
         folder=arguments.output_dir,

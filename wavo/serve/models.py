@@ -18,6 +18,7 @@ _OPENAI_NAMES = re.compile(
     r"whisper-1|gpt-realtime-whisper|gpt(-live|-4o|-4o-mini)?-transcribe(-diarize)?(-\d{4}-\d\d-\d\d)?"
 )
 _WHISPER_AFFIXES = re.compile(r"^(faster-|ggml-)?(whisper-)?|(-ct2|-int8|-mlx|\.bin)$")
+_FAMILIES: dict[type, str] = {wavo.Moonshine: "moonshine", wavo.Whisper: "whisper"}
 _UNSPECIFIED = ("auto", "und")  # what a client may send in place of a language; "und" is ISO 639 for undetermined
 _RELOAD_PAUSE_SECONDS = 5
 _LONGEST_WAIT_SECONDS = 30  # for a model that is recovering
@@ -36,8 +37,8 @@ class Served:
         self.language = self._model.language
         self.languages = self._model.languages  # the English name of each, by its code
         self.tasks = self._model.tasks
-        self.is_whisper = isinstance(self._model, wavo.Whisper)
-        self.hands_over = isinstance(self._model, wavo.Moonshine) and "translate" in self.tasks  # to whisper-base
+        self.family = _FAMILIES.get(type(self._model), "parakeet")
+        self.hands_over = self.family == "moonshine" and "translate" in self.tasks  # to whisper-base
         self._recovery: asyncio.Task[None] | None = None  # set from a failure of the device until the model works again
 
     @property
@@ -68,7 +69,8 @@ class Served:
                 message = f"{self.id} knows no language {quoted(languages[0])}; {advice}"
             raise RefusalError(400, message, param="language", code="unsupported_language")
         language = None if _is_unspecified(languages) else ",".join(self._known(languages)) or None
-        return {"keyterms": keyterms, "language": language, "prompt": prompt if self.is_whisper else "", "task": task}
+        prompt = prompt if self.family == "whisper" else ""
+        return {"keyterms": keyterms, "language": language, "prompt": prompt, "task": task}
 
     def first_language(self, languages: Sequence[str]) -> str:
         """The code to tell a client before any speech has been read."""
@@ -153,7 +155,7 @@ def find(models: Sequence[Served], name: object, languages: Sequence[str] = (), 
     if found := next((served for served in models if served.id.partition("-")[0] == name), None):  # as in "parakeet"
         return found
     whispers = {_whisper_size("whisper-base"): served for served in models if served.hands_over}
-    whispers |= {_whisper_size(served.id): served for served in models if served.is_whisper}
+    whispers |= {_whisper_size(served.id): served for served in models if served.family == "whisper"}
     if found := whispers.get(_whisper_size(str(name))):
         return found
     if is_generic(name):

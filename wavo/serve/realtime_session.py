@@ -84,7 +84,7 @@ class Session:
 
     @classmethod
     def opened(cls, model: str | None, loaded: Sequence[Served]) -> "Session":
-        return cls(loaded[0])._with_transcription(_Transcription(model=model), loaded)
+        return cls(loaded[0]).updated(SessionChanges(input_audio_transcription=_Transcription(model=model)), loaded)
 
     @property
     def keywords(self) -> dict[str, Any]:  # the keyword arguments of `Transcriber.stream`
@@ -104,7 +104,8 @@ class Session:
         kind = next(name for name, each in _FORMATS.items() if each.subtype == self.encoding.subtype)
         # Fixed values: the VAD's threshold for speech, and the audio that a stream keeps before it.
         detection = {"type": "server_vad", "threshold": 0.5, "prefix_padding_ms": 550}
-        language = self.served.first_language(self.languages)
+        is_detected = len(self.served.languages) > 1 and not self.keywords["language"]
+        language = None if is_detected else self.served.first_language(self.languages)
         audio = {
             "format": {"type": kind} | ({"rate": self.encoding.rate} if kind == "audio/pcm" else {}),
             "transcription": {"model": self.served.id, "language": language, "keywords": self.keyterms},

@@ -105,6 +105,8 @@ def _make_app(service: Service, access: Access) -> ASGIApp:
         Route("/metrics", metrics),
         Route("/", page.file),
         Route("/static/{name}", page.file),
+        Route("/page/models", functools.partial(page.list_models, service)),
+        Route("/page/audio", UploadEndpoint(service, "page", page.audio), methods=["POST"]),
         Route("/page/transcribe", UploadEndpoint(service, "page", page.transcribe), methods=["POST"]),
         Route("/page/render", UploadEndpoint(service, "page", page.render), methods=["POST"]),
         WebSocketRoute("/page/listen", functools.partial(page.listen, service)),

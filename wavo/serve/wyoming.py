@@ -23,6 +23,11 @@ _LARGEST_PART = 16 << 20  # bytes in an event's data, and in its payload
 _SUBTYPES = {1: "PCM_U8", 2: "PCM_16", 3: "PCM_24", 4: "PCM_32"}  # libsndfile's names, by bytes in a sample
 _LINGER_SECONDS = 2
 _LONGEST_TERM = 100  # characters in a key term
+_MAKERS = {
+    "moonshine": Attribution(name="Moonshine AI", url="https://huggingface.co/UsefulSensors/moonshine"),
+    "parakeet": Attribution(name="NVIDIA", url="https://huggingface.co/nvidia"),
+    "whisper": Attribution(name="OpenAI", url="https://huggingface.co/openai"),
+}
 
 
 class _Transcribe(Struct):
@@ -162,22 +167,14 @@ def _encoding(event: Event) -> Encoding:
     return Encoding(_SUBTYPES[audio.width or 2], audio.rate or 16000, audio.channels or 1)
 
 
-def _attribution(served: Served) -> Attribution:
-    if served.is_whisper:
-        return Attribution(name="OpenAI", url="https://huggingface.co/openai")
-    if served.id.startswith("parakeet"):
-        return Attribution(name="NVIDIA", url="https://huggingface.co/nvidia")
-    return Attribution(name="Moonshine AI", url="https://huggingface.co/UsefulSensors/moonshine")
-
-
 def _info(loaded: Sequence[Served]) -> Info:
     listed = [  # the fields are name, attribution, installed, description, version and languages
-        AsrModel(served.id, _attribution(served), True, served.id, None, list(served.languages) or [served.language])
+        AsrModel(served.id, _MAKERS[served.family], True, served.id, None, list(served.languages) or [served.language])
         for served in loaded
     ]
     program = AsrProgram(
         "wavo",
-        _attribution(loaded[0]),
+        _MAKERS[loaded[0].family],
         installed=True,
         description="Local speech-to-text",
         version=wavo.__version__,

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 import math
+import time
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -33,6 +34,7 @@ from wavo.speech.words.assembly import Assembly
 Progress = Callable[[float, float | None], object]  # seconds done, and seconds in all if known
 
 _MOST_UNEMBEDDED_SECONDS = 300  # of audio that waits for the speaker model
+_STEADY_SECONDS = 1.0  # that a chunk should take, where somebody waits for its text
 _BATCHES_PENDING = 2  # batches' worth of chunks that may be in hand; finished ones pile up behind a slow one
 
 
@@ -63,6 +65,29 @@ class _ActiveRecording:
     is_cut: bool = False  # all its chunks have been submitted
 
 
+class _Pace:
+    """Limits the audio under way, since a batch's chunks all end together. The first chunk runs alone."""
+
+    def __init__(self) -> None:
+        self._most_seconds = 0.0  # of audio: what the device has lately got through in `_STEADY_SECONDS`
+        self._seconds = 0.0  # under way
+        self._begun: dict[Recognition, tuple[float, float]] = {}  # when, and how much audio was then under way
+
+    @property
+    def has_room(self) -> bool:
+        return not self._begun or self._seconds < self._most_seconds
+
+    def begin(self, recognition: Recognition) -> None:
+        self._seconds += recognition.chunk.seconds
+        self._begun[recognition] = time.monotonic(), self._seconds
+
+    def finish(self, recognition: Recognition) -> None:
+        began, seconds_then = self._begun.pop(recognition)
+        speed = max(seconds_then, self._seconds) / max(time.monotonic() - began, 1e-3)
+        self._most_seconds = speed * _STEADY_SECONDS
+        self._seconds -= recognition.chunk.seconds
+
+
 class Job:
     """One call's transcription of recordings. It advances on the caller's thread, only as results are asked for."""
 
@@ -74,12 +99,12 @@ class Job:
         progress: Progress | None,
         is_watched: bool,
     ) -> None:
-        """If `is_watched`, the caller shows segments early, so the first chunk runs alone to give its text soonest."""
+        """If `is_watched`, the caller shows segments early, so batches are kept small enough to end every moment."""
         self._recognizer = recognizer
         self._speaker_model = speaker_model
         self.options = options
         self._progress = progress
-        self._is_first_awaited = is_watched  # until the first chunk is done, no other is submitted
+        self._pace = _Pace() if is_watched else None
         self._recordings: collections.deque[_ActiveRecording] = collections.deque()
         self._pending: dict[Recognition, int] = {}  # the chunks of all recordings, with their encoder frames
         self._has_submitted = False
@@ -163,6 +188,8 @@ class Job:
         recognition = Recognition(self._recognizer, chunk, self._plan(recording, chunk), backlog)
         self._pending[recognition] = self._recognizer.frames(len(chunk.samples))
         recording.pending.append(recognition)
+        if self._pace:
+            self._pace.begin(recognition)
         if recording.voices:
             recording.voices.add(chunk)
         self._has_submitted = True
@@ -181,8 +208,8 @@ class Job:
         return language_id.plan(attempt, functools.partial(plans.decode_with_fallback, self._recognizer))
 
     def _has_room(self) -> bool:
-        if self._is_first_awaited:
-            return not self._pending
+        if self._pace and not self._pace.has_room:
+            return False
         budget = self._recognizer.scheduler.budget
         return (
             max(len(self._pending), len(self._recordings)) < _BATCHES_PENDING * MAX_SEQUENCES
@@ -218,7 +245,8 @@ class Job:
         del self._pending[recognition]
         if recording.checkpoint:
             recording.checkpoint.add(recognition.chunk, hypotheses)
-        self._is_first_awaited = False
+        if self._pace:
+            self._pace.finish(recognition)
         self._report_progress(recording)
         for hypothesis in hypotheses:
             recording.assembly.add(hypothesis, recording.chunk_reader.recording.notices)

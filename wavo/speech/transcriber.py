@@ -23,6 +23,7 @@ from wavo.engine.runners.autoregressive import AutoregressiveRunner, Network
 from wavo.engine.runners.transducer import TransducerRunner
 from wavo.errors import AudioError, ModelError, UsageError
 from wavo.formats.model_file import ModelFile
+from wavo.graph.weights import Floats
 from wavo.hub.catalog import CATALOG, DEFAULT_WHISPER
 from wavo.hub.speaker_model import open_speaker_model
 from wavo.languages import ENGLISH, NAMES, UNDETERMINED, LanguageChoice
@@ -32,6 +33,7 @@ from wavo.nn.transducer import Transducer
 from wavo.notices import Notice
 from wavo.output.segment import Segment
 from wavo.output.transcript import Transcript
+from wavo.speech.chunking.reader import samples_of
 from wavo.speech.deferred import Deferred
 from wavo.speech.job import Job, Progress, RecordingEnd
 from wavo.speech.live.captioner import Captioner
@@ -237,6 +239,13 @@ class Transcriber(LoadedModel):
             transcripts.append(transcript)
             seconds_before += max(transcript.duration - options.start, 0.0)
         return transcripts
+
+    def iter_samples(self, audio: Audio, /, **keywords: Unpack[Keywords]) -> Iterator[Floats]:
+        """Yields what `transcribe` would hear with these keywords, in blocks of mono float32 at 16 kHz.
+
+        All that is not read is silence, so a sample's place is its time in the transcript. Split channels are mixed.
+        """
+        return samples_of(audio, self._options(keywords))
 
     def stream(self, *, sample_rate: int = 16000, **keywords: Unpack[LiveKeywords]) -> Stream:
         """Starts live transcription of audio that the caller feeds.

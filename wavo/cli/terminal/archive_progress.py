@@ -47,12 +47,10 @@ class Printer:
 
     def on_edited(self, edited: Edited) -> None:
         self.edited += 1
-        self._outdated += edited.is_outdated
-        if edited.is_outdated and (self._is_verbose or self._outdated <= _MOST_EDITED):
-            cause = "it is unfinished, or its model or options differ"
-            console.say(
-                f"wavo: note: {edited.path} has been edited, and stays, though {cause}; move it away to redo it"
-            )
+        self._outdated += bool(edited.shortfall)
+        if edited.shortfall and (self._is_verbose or self._outdated <= _MOST_EDITED):
+            advice = "move it away to have it made again"
+            console.say(f"wavo: note: {edited.path} has been edited, and stays, though {edited.shortfall}; {advice}")
         elif self._is_verbose or self.edited <= _MOST_EDITED:
             console.say_progress(f"wavo: {edited.path} has been edited, and stays")
 
@@ -131,7 +129,7 @@ def _summary(job: ArchiveJob, printer: Printer) -> str:
         "failed": tally.failed,
         "left partial": tally.stopped,
         "done before": counts.skipped,
-        "edited and kept": printer.edited,
+        "edited files kept": printer.edited,
         "hidden or not audio": counts.passed_over,
     }
     parts = [done] + [f"{count:,} {label}" for label, count in others.items() if count]

@@ -1,98 +1,134 @@
-// One segment: its time, its words, and the means to correct it. All of its text is set as text, never as HTML.
+// One segment: its time, speaker and words, and the field that corrects it. All text is set as text, never as HTML.
+
+import { clock } from "./player.js";
 
 const DOUBTFUL = 0.5; // a word's probability
 
-export function clock(seconds) {
-  const [hours, minutes] = [Math.floor(seconds / 3600), Math.floor(seconds / 60) % 60];
-  const twoDigits = (number) => String(Math.floor(number)).padStart(2, "0");
-  return `${hours ? `${hours}:${twoDigits(minutes)}` : minutes}:${twoDigits(seconds % 60)}`;
+export function element(tag, properties) {
+  return Object.assign(document.createElement(tag), properties);
+}
+
+export function tidy(text) {
+  return text.replace(/\s+/g, " ").trim();
 }
 
 export class Line {
-  constructor(segment, card) {
-    this.segment = segment;
-    this.card = card;
-    this.element = document.querySelector("#line").content.firstElementChild.cloneNode(true);
-    [this.time, this.words, this.editor, this.correct] = this.element.children;
+  field = null; // while it is being corrected
+  isEdited = false;
 
+  constructor(segment, editor) {
+    this.segment = { ...segment, text: tidy(segment.text), words: segment.words ?? [] };
+    this.editor = editor;
+    this.element = document.querySelector("#line").content.firstElementChild.cloneNode(true);
+    [this.time, this.speaker, this.text, this.correct] = this.element.children;
     this.time.textContent = clock(segment.start);
     this.time.ariaLabel = `Play from ${clock(segment.start)}`;
-    this.time.onclick = () => card.play(segment.start);
-    this.correct.onclick = () => (this.editor.hidden ? this.edit() : this.keep());
-    this.correct.onpointerdown = (event) => event.preventDefault(); // or the editor would close before the click
-    this.editor.onblur = () => this.keep();
-    this.element.onkeydown = (event) => (event.target === this.editor ? this.editorKey(event) : this.wordKey(event));
-    this.element.classList.toggle("noticed", segment.truncated);
+    this.element.onclick = (event) => this.onClick(event);
+    this.element.onkeydown = (event) => (event.target === this.field ? this.onFieldKey(event) : this.onWordKey(event));
+    this.correct.onpointerdown = (event) => event.preventDefault(); // or the field would close before the click
     this.show();
   }
 
+  // Whether its timed words spell its text. After a correction they do not, until the server has timed the new ones.
+  get isTimed() {
+    return tidy(this.segment.words.map(({ word }) => word).join("")) === this.segment.text;
+  }
+
   show() {
-    const { words, text, truncated, start, end } = this.segment;
-    this.spoken = words.length || !text ? words : [{ word: text, start, end, probability: 1 }];
-    this.spans = this.spoken.map((word) => this.spanOf(word));
-    this.words.replaceChildren(...this.spans.flatMap((span, at) => [this.spoken[at].word.match(/^\s*/)[0], span]));
-    if (truncated || !text) {
-      const note = truncated ? " (words may be missing here)" : "(empty)";
-      this.words.append(Object.assign(document.createElement("span"), { className: "missing", textContent: note }));
+    const { text, truncated } = this.segment;
+    let shownTo = 0;
+    const parts = [];
+    this.words = (this.isTimed ? this.segment.words : this.evenWords()).map(({ word, start, probability }) => {
+      const from = text.indexOf(tidy(word), shownTo);
+      const span = element("span", { className: "word", tabIndex: -1, textContent: tidy(word) });
+      const isDoubtful = probability < DOUBTFUL;
+      span.classList.toggle("doubtful", isDoubtful);
+      if (isDoubtful) span.title = `${Math.round(100 * probability)}% sure`;
+      parts.push(text.slice(shownTo, from), span);
+      shownTo = from + tidy(word).length;
+      return { from, to: shownTo, start, isDoubtful, span };
+    });
+    const remark = truncated ? " (words may be missing here)" : text ? "" : "(empty)";
+    if (remark) parts.push(element("span", { className: "missing", textContent: remark }));
+    this.text.replaceChildren(...parts);
+    this.showSpeaker();
+  }
+
+  showSpeaker() {
+    this.speaker.hidden = !this.segment.speaker;
+    this.speaker.textContent = this.segment.speaker && this.editor.nameOf(this.segment.speaker);
+    this.speaker.dataset.colour = this.editor.colourOf(this.segment.speaker);
+  }
+
+  evenWords() {
+    const { text, start, end } = this.segment;
+    const timeAt = (index) => start + ((end - start) * index) / text.length;
+    return [...text.matchAll(/\S+/g)].map((found) => ({ word: found[0], start: timeAt(found.index), probability: 1 }));
+  }
+
+  // The old words stay, since the new ones are timed from them.
+  setText(text) {
+    this.segment = { ...this.segment, text: tidy(text), tokens: [], truncated: false };
+    this.isEdited = true;
+  }
+
+  // Opens the field, with these characters selected.
+  edit(from = this.segment.text.length, to = from) {
+    if (!this.field) {
+      this.textBefore = this.segment.text;
+      const ariaLabel = "Text of this line: Enter keeps it, Escape undoes";
+      this.field = element("textarea", { value: this.segment.text, dir: "auto", ariaLabel });
+      this.field.oninput = () => this.onInput();
+      this.field.onblur = () => document.activeElement !== this.field && this.close(); // another window may be in front
+      this.text.replaceWith(this.field);
+      this.correct.textContent = "Done";
     }
+    this.field.focus({ preventScroll: true });
+    this.field.setSelectionRange(from, to);
   }
 
-  spanOf(word) {
-    const span = Object.assign(document.createElement("span"), { className: "word", tabIndex: -1 });
-    span.textContent = word.word.trim();
-    span.onclick = () => getSelection().isCollapsed && this.card.play(word.start);
-    if (word.probability < DOUBTFUL) {
-      span.classList.add("doubtful");
-      span.title = `${Math.round(100 * word.probability)}% sure`;
-    }
-    return span;
+  close() {
+    const { field } = this;
+    if (!field) return;
+    this.field = null; // first, since removing the field blurs it
+    this.show();
+    field.replaceWith(this.text);
+    this.correct.textContent = "Edit";
+    this.editor.retime([this]);
   }
 
-  spanAt(seconds) {
-    return this.spans[this.spoken.findLastIndex((word) => word.start <= seconds)];
+  onInput() {
+    this.setText(this.field.value);
+    this.editor.keep([this]);
   }
 
-  wordKey(event) {
-    const stops = [this.time, ...this.spans];
+  onClick({ target, detail }) {
+    const word = this.words.find(({ span }) => span === target);
+    if (word && detail > 1) this.edit(word.from, word.to);
+    else if (word && getSelection().isCollapsed) this.editor.player.play(word.start);
+    else if (target === this.time) this.editor.player.play(this.segment.start);
+    else if (target === this.speaker) this.editor.chooseSpeaker(this);
+    else if (target === this.correct && this.field) this.correct.focus();
+    else if (target === this.correct) this.edit();
+  }
+
+  onWordKey(event) {
+    const stops = [this.time, ...this.words.map(({ span }) => span)];
     const at = stops.indexOf(event.target);
     const step = { ArrowRight: 1, ArrowLeft: -1 }[event.key];
     if (at >= 0 && step) stops[at + step]?.focus();
-    else if (at > 0 && ["Enter", " "].includes(event.key)) this.card.play(this.spoken[at - 1].start);
+    else if (at > 0 && ["Enter", " "].includes(event.key)) this.editor.player.play(this.words[at - 1].start);
     else return;
     event.preventDefault();
   }
 
-  editorKey(event) {
+  onFieldKey(event) {
     if (event.isComposing || !["Enter", "Escape"].includes(event.key)) return;
     event.preventDefault();
-    if (event.key === "Escape") this.editor.value = this.segment.text;
-    this.correct.focus();
-  }
-
-  edit() {
-    this.editor.value = this.segment.text;
-    this.setEditing(true);
-    this.editor.focus();
-  }
-
-  setEditing(isEditing) {
-    [this.editor.hidden, this.words.hidden] = [!isEditing, isEditing];
-    this.correct.textContent = isEditing ? "Done" : "Edit";
-  }
-
-  // The correction holds at once. The server then shares out the old words' times among the new.
-  async keep() {
-    if (this.editor.hidden) return;
-    const text = this.editor.value.replace(/\s+/g, " ").trim();
-    this.setEditing(false);
-    if (text === this.segment.text) return;
-    const corrected = { ...this.segment, text };
-    this.segment = { ...corrected, words: [], tokens: [], truncated: false };
-    this.show();
-    const words = await this.card.wordsOf(corrected);
-    if (this.segment.text === text) {
-      this.segment.words = words;
-      this.show();
+    if (event.key === "Escape" && this.segment.text !== this.textBefore) {
+      this.field.value = this.textBefore;
+      this.onInput();
     }
+    this.correct.focus();
   }
 }

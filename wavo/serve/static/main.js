@@ -1,107 +1,110 @@
-// Starts a card for each file, and for each use of the microphone.
+// Starts a card for each file and each use of the microphone, and brings back those that the browser has kept.
 
-import { caption } from "./captions.js";
-import { Card } from "./card.js";
+import { Card, stemOf } from "./card.js";
+import { attachRecording, openTranscript, transcribeFile, transcribeMicrophone } from "./jobs.js";
 import { Microphone } from "./microphone.js";
-import { listModels, transcribe, useKey } from "./server.js";
+import { currentSettings, forgetSettings, refreshModels } from "./settings.js";
+import * as store from "./store.js";
+
+const SAVED = /\.(json|srt|vtt)$/i;
+const SYNC_MS = 300; // another tab's changes are taken in once they pause for so long
 
 const find = (selector) => document.querySelector(selector);
-const cards = [];
-let models = [];
-let uploads = Promise.resolve(); // they take turns: a browser has only a few connections for a server
+const actions = { onAgain: transcribeAgain, onAttach: attachRecording };
+const syncTimers = new Map();
+let allCards = [];
+let lastUsed = null; // the card that the keys control
 
-async function connect(keyWasTyped) {
-  try {
-    models = await listModels();
-    find("#model").replaceChildren(...models.map(({ id }) => new Option(id, id)));
-    find("#model-choice").hidden = models.length < 2;
-    [find("#unlock").hidden, find("#start").hidden, find("#problem").textContent] = [true, false, ""];
-    if (keyWasTyped) find("#choose").focus();
-  } catch (error) {
-    const needsKey = error.status === 401;
-    find("#unlock").hidden = !needsKey;
-    find("#problem").textContent = !needsKey ? error.message : keyWasTyped ? "That is not the key." : "";
-    find("#key").focus();
+const cards = () => allCards.filter((card) => card.element.isConnected);
+
+function showProblem(error) {
+  find("#problem p").textContent = error?.message ?? "";
+  find("#problem").hidden = !error;
+}
+
+// Cards are in the order of their ids, which are the times at which they were begun: the latest comes first.
+function place(card) {
+  const next = cards().find(({ record }) => record.id < card.record.id);
+  find("#cards").insertBefore(card.element, next?.element ?? null);
+  allCards = [...cards(), card].sort((a, b) => b.record.id - a.record.id);
+  for (const type of ["focusin", "pointerdown"]) card.element.addEventListener(type, () => (lastUsed = card));
+  return card;
+}
+
+function newCard(source, settings) {
+  const titles = cards().map(({ record }) => record.title);
+  let title = source;
+  for (let number = 2; titles.includes(title); number++) title = `${source} (${number})`;
+  const id = Math.max(Date.now(), ...allCards.map(({ record }) => record.id + 1));
+  lastUsed = place(new Card({ id, title, settings, about: { source, partial: true } }, actions));
+  lastUsed.keepRecord({});
+  lastUsed.element.scrollIntoView({ block: "nearest" });
+  navigator.storage?.persist(); // or the browser may drop it all when the disk is short
+  return lastUsed;
+}
+
+// With `changes`, it keeps the card's own settings otherwise.
+function transcribeAgain(card, changes) {
+  const settings = changes ? { ...card.record.settings, ...changes } : currentSettings();
+  const needsOriginal = settings.track > 1 || settings.channel > 1 || settings.split_channels;
+  if (needsOriginal && !card.original) return card.showProblem("For that, drop the recording on the page again.");
+  transcribeFile(newCard(card.record.about.source, settings), card.original ?? card.player.wav);
+}
+
+// As talk.json, talk.wav.json, talk.en.srt and talk.partial.json are of talk.wav.
+function belongTogether(transcriptName, recording) {
+  return transcriptName.startsWith(`${stemOf(recording.name)}.`);
+}
+
+async function addFiles(files) {
+  const saved = files.filter(({ name }) => SAVED.test(name));
+  const recordings = files.filter((file) => !saved.includes(file));
+  const isOnePair = saved.length === 1 && recordings.length === 1;
+  const recordingOf = ({ name }) => recordings.find((recording) => isOnePair || belongTogether(name, recording));
+  await refreshModels().catch(() => {}); // it may wait for the key; if it fails, so does each card, and says why
+  for (const file of saved) openTranscript(newCard(file.name, {}), file, recordingOf(file));
+  for (const file of recordings.filter((recording) => !saved.map(recordingOf).includes(recording))) {
+    const silent = cards().find((card) => card.lacksAudio && belongTogether(card.record.title, file));
+    silent?.element.scrollIntoView();
+    if (silent) attachRecording(silent, file);
+    else transcribeFile(newCard(file.name, currentSettings()), file);
   }
-}
-
-// A list's bullets, brackets, quotes and last full stop would be written into the transcript with the term.
-function keyTerms() {
-  const list = find("#terms").value.trim().replace(/^\[(.*)\]$/s, "$1").replace(/([,;]\s[^.]*)\.$/, "$1");
-  const items = list.split(/[,;\t\n，；、]/).map((item) => item.trim().replace(/^([-*•]|\d+[.)])\s+|^["“]|["”]$/g, ""));
-  return items.map((item) => item.replace(/^['‘`*]+(.*?)['’`*]+$/, "$1")).filter(Boolean);
-}
-
-function newCard(name) {
-  const { id } = models[find("#model").selectedIndex];
-  cards.push(new Card(name, addRecording));
-  return [cards.at(-1), { model: id, keywords: keyTerms() }];
-}
-
-async function untilEnded(card, work) {
-  try {
-    await work();
-  } catch (error) {
-    if (error.name !== "AbortError") card.showProblem(error);
-    if (error.status === 401) connect(false);
-  }
-  card.end();
-}
-
-function addRecording(file, name) {
-  const [card, settings] = newCard(name);
-  card.setAudio(file);
-  card.showStatus("Waiting its turn…");
-  card.stopping.signal.addEventListener("abort", () => card.end());
-  async function work() {
-    card.showStatus("Transcribing…");
-    await file.slice(0, 1).arrayBuffer().catch(() => {
-      throw new Error("It cannot be read. Is it a folder, or has it been moved?");
-    });
-    for await (const update of transcribe(file, settings, card.stopping.signal)) {
-      if (update.segment) card.add(update.segment);
-      else if (update.notices) card.complete(update);
-      else card.showProgress(update.done, update.total);
-    }
-  }
-  uploads = uploads.then(() => untilEnded(card, work));
-}
-
-function addFiles(files) {
-  for (const file of models.length ? files : []) addRecording(file, file.name);
 }
 
 async function listen() {
+  await refreshModels(); // a WebSocket cannot tell that its key is wrong
   const microphone = await Microphone.open();
   const now = new Date().toLocaleString("sv").replaceAll(":", "-"); // sorts by time, and suits a file's name
-  const [card, settings] = newCard(`Microphone ${now}`);
-  card.showStatus("Listening…");
-  card.hasUnsavedAudio = true;
+  const { model, language, keyterms, translates } = currentSettings();
+  const card = newCard(`Microphone ${now}`, { model, language, keyterms, translates });
   card.part(".stop").focus();
-  microphone.track.onended = () => card.stopping.abort();
-  await untilEnded(card, async () => {
-    const notices = await caption(microphone, settings, card, card.stopping.signal).finally(() => {
-      microphone.close();
-      card.setAudio(microphone.wav());
-    });
-    card.complete({ duration: card.audio.size / 2 / microphone.rate, notices });
-  });
+  await transcribeMicrophone(card, microphone);
 }
 
-find("#unlock").onsubmit = (event) => {
-  event.preventDefault();
-  useKey(find("#key").value);
-  connect(true);
-};
+async function restore(id) {
+  const stored = await store.load(id);
+  const shown = cards().find(({ record }) => record.id === id);
+  if (shown?.isWorking) return;
+  shown?.close();
+  if (stored) place(Card.restored(stored, actions));
+}
+
 find("#choose").onclick = () => find("#file").click();
 find("#file").onchange = ({ target }) => {
-  addFiles(target.files);
+  addFiles([...target.files]);
   target.value = "";
 };
 find("#microphone").onclick = async ({ target }) => {
-  [target.disabled, find("#problem").textContent] = [true, ""];
-  await listen().catch((error) => (find("#problem").textContent = error.message));
+  showProblem(null);
+  target.disabled = true;
+  await listen().catch(showProblem);
   target.disabled = false;
+};
+find("#problem button").onclick = () => showProblem(null);
+find("#forget").onclick = () => {
+  if (!confirm("Delete every transcript, its audio and your settings from this browser?")) return;
+  cards().forEach((card) => card.remove());
+  forgetSettings();
 };
 
 // Anywhere on the page, or a near miss would open the file in its place.
@@ -110,9 +113,26 @@ for (const type of ["dragover", "dragleave", "drop"]) {
     if (!event.dataTransfer.types.includes("Files")) return;
     event.preventDefault();
     document.body.classList.toggle("dragging", type === "dragover");
-    if (type === "drop") addFiles(event.dataTransfer.files);
+    if (type === "drop") addFiles([...event.dataTransfer.files]);
   });
 }
-addEventListener("beforeunload", (event) => cards.some((card) => card.isUnsaved) && event.preventDefault());
 
-connect(false);
+function onKey(event) {
+  const card = lastUsed?.element.isConnected ? lastUsed : cards()[0];
+  if (!card || event.isComposing || event.target.closest("#settings, dialog")) return;
+  if (event.key === "F8") card.editor.nextDoubt();
+  else if (event.key === "Enter" && event.shiftKey) card.player.stepBack();
+  else if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) card.player.toggle();
+  else return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+addEventListener("keydown", onKey, { capture: true }); // before a line takes Enter for the end of its correction
+addEventListener("beforeunload", (event) => cards().some((card) => card.wouldLoseWork) && event.preventDefault());
+
+store.onChangeElsewhere((id) => {
+  clearTimeout(syncTimers.get(id));
+  syncTimers.set(id, setTimeout(restore, SYNC_MS, id));
+});
+refreshModels().then(() => cards().forEach((card) => card.showNotices()), showProblem); // remedies depend on them
+store.cardIds().then((ids) => Promise.all(ids.map(restore))).catch(showProblem);

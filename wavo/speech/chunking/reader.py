@@ -27,6 +27,7 @@ _SPEECH_PROBABILITY = 0.9  # above this, a VAD frame counts as speech
 _LEAST_LEAD = vad_frames(0.1)  # VAD frames of a block in which a channel must lead, to be worth running the VAD on
 _LEAST_SPEECH = vad_frames(0.25)  # VAD frames in which a channel must lead with speech, to have a voice of its own
 _SHARED = 0.9  # two channels share a sound above this correlation, where identical channels have 1
+_SILENCE_BLOCK = 30 * SAMPLE_RATE  # samples; a gap may be hours long
 _PROBES = 64  # samples of a VAD frame that its power is taken from
 
 
@@ -37,18 +38,27 @@ class Cut(NamedTuple):
     seconds: float  # all before this time has now been given as chunks, or dropped
 
 
+def samples_of(audio: Audio, options: Options) -> Iterator[Floats]:
+    """Yields the mix that would be cut into chunks, with its gaps filled."""
+    recording = _recording_of(audio, options)
+    for gap, mixes in mixed(recording.blocks(), recording.name, options.channel, split_channels=False):
+        for first in range(0, gap, _SILENCE_BLOCK):
+            yield np.zeros(min(gap - first, _SILENCE_BLOCK), np.float32)
+        yield from (samples for samples in mixes if len(samples))
+
+
+def _recording_of(audio: Audio, options: Options) -> Recording:
+    languages = options.decoding.languages.codes
+    return Recording(
+        audio, options.sample_rate, track=options.track, languages=languages, start=options.start, end=options.end
+    )
+
+
 class ChunkReader:
     """Decodes, mixes and cuts a recording. An error only ends it early, so that what came before is transcribed."""
 
     def __init__(self, audio: Audio, model: SpeechModel, options: Options) -> None:
-        self.recording = Recording(
-            audio,
-            options.sample_rate,
-            track=options.track,
-            languages=options.decoding.languages.codes,
-            start=options.start,
-            end=options.end,
-        )
+        self.recording = _recording_of(audio, options)
         self.error: AudioError | None = None
         self._model = model
         self._options = options
