@@ -173,12 +173,15 @@ def test_a_report_of_the_users_own_odd_names_and_the_first_notices(transcribe):
 def test_sidecars_are_named_for_players_and_those_that_are_there_count(transcribe, first_sentence):
     for name in ("ep1", "ep2", "s2/ep3", "s2/ep4.part2"):
         put(Path(f"shows/{name}.wav"), first_sentence)
-    theirs = [put(Path(f"shows/{name}.srt"), b"theirs") for name in ("ep1", "ep2.ger.sdh", "s2/ep3.en.forced")]
+    theirs = [
+        put(Path(f"shows/{name}.srt"), b"theirs") for name in ("ep1", "ep2.eng.sdh", "s2/ep3.en.forced", "s2/ep3.de")
+    ]
     os.utime(theirs[0], (9, 9))
     assert "2 transcribed" in transcribe("shows", "--sidecar-language").stderr
     assert "morning" in Path("shows/s2/ep3.en.srt").read_text() == Path("shows/s2/ep4.part2.en.srt").read_text()
     assert "4 done before" in transcribe("shows", "--sidecar").stderr
-    transcribe("shows/ep1.wav", "shows/ep2.wav", "--sidecar", "--language", "en")
+    theirs.pop(1).unlink()
+    transcribe("shows/ep1.wav", "shows/ep2.wav", "--sidecar")
     assert "morning" in Path("shows/ep2.srt").read_text() and {path.read_text() for path in theirs} == {"theirs"}
     put(Path("shows/s2/ep3.wav"), first_sentence[:20000])
     assert "ep3.en.srt gives way to ep3.srt" in transcribe("shows", "--sidecar").stderr

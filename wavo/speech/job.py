@@ -6,7 +6,6 @@ import collections
 import contextlib
 import functools
 import math
-import time
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -23,6 +22,7 @@ from wavo.speech.chunking.chunk import Chunk
 from wavo.speech.chunking.read_ahead import RUNS_AHEAD, ReadAhead
 from wavo.speech.chunking.reader import NOT_YET, ChunkReader
 from wavo.speech.options import Options
+from wavo.speech.pace import Pace
 from wavo.speech.recognize import plans
 from wavo.speech.recognize.hypothesis import Hypothesis
 from wavo.speech.recognize.language import LanguageId
@@ -34,7 +34,6 @@ from wavo.speech.words.assembly import Assembly
 Progress = Callable[[float, float | None], object]  # seconds done, and seconds in all if known
 
 _MOST_UNEMBEDDED_SECONDS = 300  # of audio that waits for the speaker model
-_STEADY_SECONDS = 1.0  # that a chunk should take, where somebody waits for its text
 _BATCHES_PENDING = 2  # batches' worth of chunks that may be in hand; finished ones pile up behind a slow one
 
 
@@ -65,29 +64,6 @@ class _ActiveRecording:
     is_cut: bool = False  # all its chunks have been submitted
 
 
-class _Pace:
-    """Limits the audio under way, since a batch's chunks all end together. The first chunk runs alone."""
-
-    def __init__(self) -> None:
-        self._most_seconds = 0.0  # of audio: what the device has lately got through in `_STEADY_SECONDS`
-        self._seconds = 0.0  # under way
-        self._begun: dict[Recognition, tuple[float, float]] = {}  # when, and how much audio was then under way
-
-    @property
-    def has_room(self) -> bool:
-        return not self._begun or self._seconds < self._most_seconds
-
-    def begin(self, recognition: Recognition) -> None:
-        self._seconds += recognition.chunk.seconds
-        self._begun[recognition] = time.monotonic(), self._seconds
-
-    def finish(self, recognition: Recognition) -> None:
-        began, seconds_then = self._begun.pop(recognition)
-        speed = max(seconds_then, self._seconds) / max(time.monotonic() - began, 1e-3)
-        self._most_seconds = speed * _STEADY_SECONDS
-        self._seconds -= recognition.chunk.seconds
-
-
 class Job:
     """One call's transcription of recordings. It advances on the caller's thread, only as results are asked for."""
 
@@ -104,7 +80,7 @@ class Job:
         self._speaker_model = speaker_model
         self.options = options
         self._progress = progress
-        self._pace = _Pace() if is_watched else None
+        self._pace = Pace() if is_watched else None
         self._recordings: collections.deque[_ActiveRecording] = collections.deque()
         self._pending: dict[Recognition, int] = {}  # the chunks of all recordings, with their encoder frames
         self._has_submitted = False
