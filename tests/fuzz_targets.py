@@ -1,5 +1,6 @@
 """Each parser that we wrote, with small valid inputs to mutate. A target returns or raises a WavoError."""
 
+import functools
 import io
 import json
 import struct
@@ -13,6 +14,12 @@ from transcripts import said, transcript_of
 
 from benchmarks import random_gpt_oss
 from wavo import OUTPUT_FORMATS, LanguageModel, ModelError, format_transcript, read_transcript, write_transcript
+from wavo.archive.backlog import with_size_and_date
+from wavo.archive.listing import read_list
+from wavo.archive.outputs import Outputs
+from wavo.archive.report import Report
+from wavo.archive.skipping import with_done_marked
+from wavo.archive.tasks import Task
 from wavo.audio import wav
 from wavo.audio.wav import Pipe
 from wavo.formats import llama2c
@@ -28,6 +35,7 @@ from wavo.formats.model_file import ModelFile, StoredTensor
 from wavo.formats.snapshot import parse_snapshot
 from wavo.languages import LanguageChoice
 from wavo.models import SPEECH, load_text_model
+from wavo.saving import Style
 from wavo.speech.loading import transcriber_of
 from wavo.tokens.tokenizer import Tokenizer
 
@@ -208,6 +216,47 @@ def whisper_folder(data, tensors=()):
             Path(name, filename).write_bytes(content)
         config = read_config(Path(name), "fuzz")
         return whisper.convert(ModelFile("fuzz", config.metadata, dict(tensors)), Path(name))
+
+
+@functools.cache
+def _parakeet_folder():
+    """With the folder's owner, which keeps it."""
+    import random_models  # transformers is slow to import
+
+    owner = tempfile.TemporaryDirectory()
+    model = random_models.parakeet(hidden_size=8, intermediate_size=8, num_hidden_layers=1, subsampling_conv_channels=4)
+    return random_models.save(model, Path(owner.name)), owner
+
+
+def parakeet_config(data):
+    folder, _ = _parakeet_folder()
+    original = (folder / "config.json").read_bytes()
+    try:
+        (folder / "config.json").write_bytes(data)
+        return read_source(folder, "fuzz")
+    finally:
+        (folder / "config.json").write_bytes(original)
+
+
+def archive_files(data):
+    """The same bytes as a list of recordings, a report and an output's record."""
+    with tempfile.TemporaryDirectory() as name, warnings.catch_warnings(action="ignore"):
+        folder = Path(name)
+        (folder / ".wavo").mkdir()
+        for each in ("a.wav", "a.txt", "report.jsonl", ".wavo/a.txt.origin", "list"):
+            (folder / each).write_bytes(data)
+        outputs = Outputs(folder=folder, style=Style(), settings={})
+        report = Report(outputs)
+        tasks = list(with_done_marked([Task(f"{name}/a.wav", "a", ("txt",))], outputs, report, lambda edited: None))
+        report.settle(tasks)
+        list(map(with_size_and_date, read_list(f"{name}/list", ("txt",))))
+
+
+def _archive_seeds():
+    line = {"source": "a.wav", "name": "a", "bytes": 1, "modified": 1.5, "outputs": ["a.txt"], "duration": 1}
+    yield json.dumps(line | {"notices": [], "error": None}).encode() + b"\n"
+    yield json.dumps({"event": "written", "checksum": "0", "recording": "0", "stamp": "1", "settings": {}}).encode()
+    yield '1. "a.wav",\n2. file:///a%20b.wav\n# a note\n- ~/café\\a.wav\n'.encode("utf-16")
 
 
 def _whisper_files():
@@ -403,5 +452,8 @@ TARGETS = {
     "whisper-folder": (whisper_folder, lambda: [_whisper_files()]),
     "snapshot": (snapshot_files, lambda: [BETWEEN_FILES.join(SNAPSHOT.values())]),
     "transcript": (transcript_file, lambda: [format_transcript(_TALK, it).encode() for it in ("json", "srt", "vtt")]),
+    "parakeet-config": (parakeet_config, lambda: [(_parakeet_folder()[0] / "config.json").read_bytes()]),
+    "parakeet-gguf": (gguf_file, lambda: [_as_gguf(read_source(_parakeet_folder()[0], "fuzz"))]),
+    "archive": (archive_files, lambda: list(_archive_seeds())),
     "wav": (wav_file, lambda: [_WAV]),
 }

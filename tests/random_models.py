@@ -99,11 +99,11 @@ def whisper_v3():
     return seeded(transformers.WhisperForConditionalGeneration(config))
 
 
-def parakeet():
+def parakeet(**other_sizes):
     """With the published head size, and the vocabulary of `small_sentencepiece` before the blank."""
     sizes = {"hidden_size": 256, "intermediate_size": 96, "num_hidden_layers": 2, "subsampling_conv_channels": 12}
     design = {"attention_bias": False, "convolution_bias": False, "scale_input": False, "num_mel_bins": 128}
-    encoder = {**sizes, **design, "num_attention_heads": 2, "num_key_value_heads": 2}
+    encoder = {**sizes, **design, "num_attention_heads": 2, "num_key_value_heads": 2, **other_sizes}
     config = transformers.ParakeetTDTConfig(
         encoder_config=encoder, vocab_size=321, blank_token_id=320, decoder_hidden_size=32, durations=[0, 1, 2, 3, 4]
     )
