@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from wavo.text.completion import Completion
     from wavo.text.language_model import Generation, LanguageModel
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "DOCUMENT_FORMATS",
     "OUTPUT_FORMATS",

@@ -12,8 +12,12 @@ from pathlib import Path
 import pytest
 from archives import files_in, put, report_of
 from conftest import WORDS, wavo, words_of
+from transcripts import transcript_of
 
+from wavo import Notice
 from wavo.archive import origins
+from wavo.archive.outputs import Outputs
+from wavo.saving import Style
 
 OLD = 1_600_000_000
 # Sends a signal to the command itself, just before its nth dealing with a file among the outputs.
@@ -203,3 +207,12 @@ def test_whatever_happens_each_output_is_its_recordings_and_no_edit_is_lost(comm
     finish()
     copy()
     assert "0 transcribed" in finish()
+
+
+def test_what_whisper_was_missing_for_is_not_done(tmp_path):
+    recording = origins.Recording(str(put(tmp_path / "a.wav", b"German")))
+    outputs = Outputs(folder=tmp_path, style=Style(), settings={"model": "moonshine-base, whisper-base"})
+    doubt = Notice(kind="language", message="its text may be invented", start=0, end=1, remedy={"language": "auto"})
+    for notices, standing in (([doubt], "STALE"), ([], "CURRENT")):
+        outputs.write(recording, transcript_of(notices=notices), tmp_path / "a.txt", "txt", overwrite=True)
+        assert origins.Origin(str(tmp_path / "a.txt")).standing(recording, outputs.settings).name == standing

@@ -17,6 +17,7 @@ from wavo.formats.gguf import read_gguf
 from wavo.languages import LanguageChoice
 from wavo.speech.chunking.chunk import Chunk, vad_frames
 from wavo.speech.loading import transcriber_of
+from wavo.speech.recognize import switching
 from wavo.speech.recognize.stretches import stretches_of, utterances_of
 
 pytest_plugins = ["other_languages", "stand_in_hub"]
@@ -92,6 +93,14 @@ def test_english_keeps_its_words_whatever_the_accent(default, base):
     shared("speech/utterances.jsonl")
     paths = [clip.path for clip in read_manifest("utterances") + read_manifest("spontaneous")]
     assert default.transcribe_many(paths) == base.transcribe_many(paths)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("vad", [True, False])
+def test_long_foreign_speech_is_no_accent_however_poorly_it_is_read(default, spanish, vad, monkeypatch):
+    monkeypatch.setattr(switching, "_GARBLED_LOGPROB", 0.0)
+    monkeypatch.setattr(switching, "_BETTER_LOGPROB", -math.inf)
+    assert default.transcribe(spanish.path, vad=vad).language == "es"
 
 
 def test_clear_english_loads_no_second_model(base_path, speech):

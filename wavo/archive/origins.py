@@ -25,9 +25,7 @@ from wavo.output import markers
 from wavo.output.writers import write_output
 
 _FOLDER = ".wavo"
-_TICK_SECONDS = (
-    2  # the coarsest clock of a file system, FAT's: a change so soon after another may leave the dates alone
-)
+_TICK_SECONDS = 2  # of FAT's clock, the coarsest: a change so soon after another may leave a file's dates alone
 
 
 class Recording:
@@ -44,10 +42,10 @@ class Recording:
 
     @property
     def has_changed(self) -> bool:
-        before, now = (
-            each and (each.st_size, each.st_mtime_ns, each.st_ino) for each in (self._status, _status_of(self._path))
-        )
-        return before != now
+        before, now = self._status, _status_of(self._path)
+        if not (before and now):
+            return before != now
+        return (before.st_size, before.st_mtime_ns, before.st_ino) != (now.st_size, now.st_mtime_ns, now.st_ino)
 
     @functools.cached_property
     def checksum(self) -> str | None:
@@ -92,10 +90,10 @@ class Origin:
                     self._entries.append(_decode_entry(line))
 
     def standing(self, recording: Recording, settings: Mapping[str, Any]) -> Standing:
-        if not os.path.isfile(self.path):
-            return Standing.MISSING
         if not self._entries:
-            return Standing.UNRECORDED
+            return Standing.UNRECORDED if os.path.isfile(self.path) else Standing.MISSING
+        if not self._checksum:
+            return Standing.MISSING
         if self._versions and [entry.checksum for entry in self._latest] != [self._checksum]:
             self._append(msgspec.structs.replace(self._versions[-1], event="restored"))  # the next edit is made to it
         if self._is_edited:
@@ -110,7 +108,7 @@ class Origin:
         return any(are_of_it) if self._versions else bool(self._latest) and all(are_of_it)
 
     def is_of_another(self, recording: Recording) -> bool:
-        return bool(self._entries and os.path.isfile(self.path) and recording.checksum) and not self.is_of(recording)
+        return bool(self._entries and self._checksum and recording.checksum) and not self.is_of(recording)
 
     def is_superseded_by(self, recording: Recording, settings: Mapping[str, Any]) -> bool:
         """Whether wavo made it of another recording, or as an earlier try at the same task that nobody has edited."""
@@ -181,10 +179,9 @@ class Origin:
     def _has(self, entry: _Entry, recording: Recording) -> bool:
         if not entry.recording:
             return False
-        if recording.stamp and (
-            known := [each for each in self._entries if each.stamp == recording.stamp and each.recording]
-        ):
-            return entry.recording == known[-1].recording
+        known = [each.recording for each in self._entries if each.recording and each.stamp == recording.stamp]
+        if recording.stamp and known:
+            return entry.recording == known[-1]
         if entry.recording == recording.checksum and recording.stamp:  # it was moved or copied, and is read only once
             self._append(_Entry("seen", entry.checksum, entry.recording, recording.stamp))
         return entry.recording == recording.checksum

@@ -19,9 +19,8 @@ from wavo.output.writers import DOCUMENT_FORMATS, OUTPUT_FORMATS
 from wavo.saving import Style
 
 _FATAL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)  # a disk that is full, over its quota or read-only
-_TAGGED = re.compile(
-    r"(.*?)\.([\w-]+)(?:\.(?:sdh|cc|hi|default))?\.(\w+)"
-)  # as in ep1.en.sdh.srt; forced ones are not whole
+# As in ep1.en.sdh.srt. Forced subtitles are left out, since they have only some of the words.
+_TAGGED = re.compile(r"(.*?)\.([\w-]+)(?:\.(?:sdh|cc|hi|default))?\.(\w+)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,10 +80,14 @@ class Outputs:
     def write(
         self, recording: Recording, transcript: Transcript, path: Path, output_format: str, overwrite: bool
     ) -> None:
+        settings = self.settings_for(output_format)
+        if any(notice.remedy == {"language": AUTO} for notice in transcript.notices):
+            # A second model that was named has failed to load, so the output is not done until that has read it.
+            settings["model"] = settings["model"].partition(", ")[0]
         Origin(str(path)).write(
             self.style.encoded(transcript, output_format),
             recording,
-            self.settings_for(output_format),
+            settings,
             is_partial=transcript.partial,
             overwrite=overwrite,
             is_resuming=self.skips_existing,

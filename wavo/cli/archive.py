@@ -195,9 +195,9 @@ def _as_sidecar(item: Found, arguments: argparse.Namespace, named_files: set[str
     """Drops the recording's extension from its outputs' name, as a named file's has been."""
     if not isinstance(item, Task) or (item.source in named_files and not arguments.goes_beside):
         return item
-    name = (
-        os.path.relpath(item.source, arguments.output_dir).replace(os.sep, "/") if arguments.goes_beside else item.name
-    )
+    name = item.name
+    if arguments.goes_beside:
+        name = os.path.relpath(item.source, arguments.output_dir).replace(os.sep, "/")
     return item._replace(name=os.path.splitext(name)[0])  # noqa: PTH122
 
 

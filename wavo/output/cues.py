@@ -22,9 +22,8 @@ _VTT_LANGUAGE = re.compile(r"^Language: *([\w-]{2,20})", re.MULTILINE)
 _VTT_VOICE = re.compile(r"<v(?:\.[^\s<>]*)?\s([^<>]*)>")
 # Only these are tags, so that a typed <inaudible> stays. A ruby's text only says how to pronounce the word before it.
 _VTT_TAG = re.compile(r"<rt>[^<]*|</?(?:[cibuv]|lang|ruby|rt|font)(?:[\s.][^<>]*)?>|<\d[\d:]*\.\d{3}>")
-_ROLLING = re.compile(
-    r"\.\d{3}><c>"
-)  # YouTube's automatic captions time each word, and repeat each line in the next cue
+# YouTube's automatic captions time each word, and repeat each line in the next cue.
+_ROLLING = re.compile(r"\.\d{3}><c>")
 _SRT_TAG = re.compile(r"</?(?:[ibus]|font)(?:\s[^<>]*)?>|\{\\[^{}]*\}", re.IGNORECASE)  # all else is text
 _INVISIBLE = str.maketrans("", "", "\u2060\u202a\u202b\u202c\ufeff")  # what wavo adds for players, and a stray BOM
 _LABEL = re.compile(
