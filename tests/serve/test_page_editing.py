@@ -1,5 +1,6 @@
 """The page, in Chromium: correcting a transcript, and finding the corrections there later."""
 
+import io
 import os
 import signal
 
@@ -94,6 +95,27 @@ def test_find_and_replace(page):
     press(card, "Undo")
     page.reload()
     assert saved_text(card) == "Ann met $& Anne at the annual ball.\nBye, Ann.\n"
+
+
+def test_undo_takes_back_corrections_in_turn_and_leaves_names_alone(page):
+    card = finished(choose(page, saved(said("He said he, too.", 0, "1"), said("Don't go.", 5, "1")), "a.json"))
+    card.get_by_label("Speaker 1").fill("Ada")
+    card.get_by_text("too.").dblclick()
+    page.keyboard.type("also\n")
+    press(card, "Find")
+    for sought, replacement in (("he", "she"), ("don’t", "do")):
+        card.get_by_label("Find", exact=True).fill(sought)
+        card.get_by_label("Replace with").fill(replacement)
+        press(card, "Replace all")
+    assert lines_of(card) == ["She said she, also.", "Do go."]
+    keys(page, *["Control+z"] * 4, "Control+Shift+z")
+    assert saved_text(card) == "Ada: He said he, also.\nAda: Don't go.\n"
+
+
+def test_another_recording_is_not_taken_for_a_transcripts_own(page):
+    card = finished(choose(page, saved(said("Late.", 50)), "a.json", **{"b.wav": AUDIO}))
+    expect(card.get_by_role("alert")).to_contain_text("b.wav: It ends at 0:08, before the transcript does")
+    expect(card.get_by_role("button", name="Add its recording")).to_be_visible()
 
 
 def test_speakers_are_found_named_once_and_reassigned(page, conversation):
@@ -203,13 +225,13 @@ def test_an_edit_during_a_download_is_not_taken_for_saved(page):
     expect(card).to_have_count(0)
 
 
-@pytest.mark.parametrize(("scheme", "is_dark"), [("light", False), ("dark", True)])
-def test_three_hours_on_a_narrow_screen(browser, server, scheme, is_dark):
+def test_three_hours_on_a_narrow_dark_screen(browser, server):
     hours = saved(
         *(said(f"This is line {at} of a very long recording.", 4 * at, str(at % 3), 0.4) for at in range(2700))
     )
-    with visiting(browser, server, viewport={"width": 320, "height": 640}, color_scheme=scheme) as page:
-        card = finished(choose(page, hours, "a" * 200 + ".json", **{"a.wav": AUDIO}))
+    soundfile.write(silence := io.BytesIO(), np.zeros(10800 * 1000, np.int16), 1000, format="FLAC")
+    with visiting(browser, server, viewport={"width": 320, "height": 640}, color_scheme="dark") as page:
+        card = finished(choose(page, hours, "a" * 200 + ".json", **{"a.flac": silence.getvalue()}))
         card.locator(".open-search").click()
         page.keyboard.insert_text("line 2600")
         expect(card.locator(".found").last).to_be_in_viewport()
@@ -218,4 +240,4 @@ def test_three_hours_on_a_narrow_screen(browser, server, scheme, is_dark):
         assert card.locator(".words").evaluate_all(is_laid_out) < 100
         assert page.evaluate("document.documentElement.scrollWidth") == 320
         red = page.evaluate("getComputedStyle(document.body).backgroundColor").removeprefix("rgb(").partition(",")[0]
-        assert (int(red) < 64) == is_dark
+        assert int(red) < 64

@@ -128,7 +128,7 @@ def test_doubts_damage_and_errors_are_shown(page, tiny, reading):
     assert card.locator(".words .doubtful").all_text_contents() == doubtful != []
     expect(card.get_by_label("Notices")).to_contain_text(expected.notices[-1].message[1:])
     page.mouse.wheel(0, 9999)
-    problem = drop(page, b"minutes", "notes.txt").get_by_role("alert")
+    problem = drop(page, b"minutes", "notes").get_by_role("alert")
     expect(problem).to_contain_text("not audio or video")
     expect(problem).to_be_in_viewport()
 
@@ -183,7 +183,9 @@ def test_a_key_that_changes_and_a_server_that_dies(browser, tiny_path, tmp_path)
         expect(live.locator(".words").first).to_contain_text("morning")
         server.process.kill()
         expect(live.get_by_role("alert")).to_contain_text("cannot be reached")
-        assert "Listening" not in live.text_content() and soundfile.info(download(live, "Audio").path()).duration > 3
+        page.wait_for_timeout(3000)
+        press(live, "Stop")
+        assert "Listening" not in live.text_content() and soundfile.info(download(live, "Audio").path()).duration > 7
         assert words_of(saved_text(card)) == words_of(wavo.read_transcript(download(card, "JSON").path()).text) == WORDS
         press(card, "SRT")
         expect(card.get_by_role("alert")).to_contain_text("Text and JSON can be saved")

@@ -11,6 +11,7 @@ import * as store from "./store.js";
 const LOCAL_NOTICES = ["damaged", "repaired", "unread"]; // the others are about the whole recording
 const LARGEST_ORIGINAL = 300e6; // bytes; of a larger file, only the decoded audio is kept
 const PATIENCE_MS = 4000; // for the server, where the page can write the format itself
+const DOUBLE_CLICK_MS = 600;
 const NOT_KEPT = "This browser cannot keep the transcript. Download it before you leave.";
 
 export class Card {
@@ -22,8 +23,8 @@ export class Card {
   original = null; // the file that was dropped
 
   // The record has `id`, `title` and `settings`; `about`, which is the JSON without its segments; `rate`; the speakers'
-  // `names`; `changes` and `downloaded`, which count the changes made and those in the last download; and, for the
-  // microphone, `hasUnsavedAudio`.
+  // `names`; `changes` and `downloaded`, which count the changes made and those in the last download; the name
+  // of a recording that was `attached` to a saved transcript; and, for the microphone, `hasUnsavedAudio`.
   constructor(record, { onAgain, onAttach }) {
     this.record = { rate: 16000, names: [], changes: 0, downloaded: 0, ...record };
     this.onAgain = onAgain;
@@ -35,6 +36,7 @@ export class Card {
     this.part(".stop").onclick = () => this.stopping.abort();
     this.part(".back").onclick = () => this.player.stepBack();
     this.part(".doubt").onclick = () => this.editor.nextDoubt();
+    this.part(".undo").onclick = () => this.editor.undo();
     this.part(".open-search").onclick = () => this.togglePanel("search");
     this.part(".open-downloads").onclick = () => this.togglePanel("downloads");
     this.part(".downloads").onclick = ({ target }) => target.value && this.download(target.value);
@@ -111,7 +113,14 @@ export class Card {
 
   keepOriginal(file) {
     this.original = file;
-    if (file.size <= LARGEST_ORIGINAL) this.put("originals", [[0, file]]).catch(() => {}); // it is seldom needed
+    this.put("originals", [[0, file.size <= LARGEST_ORIGINAL ? file : null]]).catch(() => {}); // it is seldom needed
+  }
+
+  setAudio(samples) {
+    this.audio = [];
+    this.addAudio(samples);
+    this.player.load(this.audio, this.record.rate);
+    this.showState();
   }
 
   addAudio(samples) {
@@ -129,14 +138,15 @@ export class Card {
   }
 
   showState() {
-    const { id, settings, about } = this.record;
+    const { id, settings, about, attached } = this.record;
     const begun = new Date(id).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
     const used = describe({ ...settings, model: about.model ?? settings.model });
-    this.part(".details").textContent = [begun, ...used].join(" · ");
+    this.part(".details").textContent = [begun, ...used, ...(attached ? [`plays ${attached}`] : [])].join(" · ");
     this.part(".stop").hidden = this.part("progress").hidden = !this.isWorking;
     this.part(".remove").hidden = this.isWorking;
     this.part(".again").hidden = this.isWorking || !(this.original || this.player.wav);
-    this.part(".attach").hidden = !this.lacksAudio;
+    this.part(".attach").hidden = !(this.lacksAudio || attached);
+    this.part(".attach").textContent = this.lacksAudio ? "Add its recording" : "Change its recording";
     this.part(".help").hidden = !this.editor.lines.length;
     this.part(".tools").hidden = !(this.editor.lines.length || this.player.wav);
     this.part("[value=wav]").hidden = !this.player.wav;
@@ -163,8 +173,11 @@ export class Card {
     if (isFollowing) scrollBy(0, Math.max(this.element.getBoundingClientRect().bottom - innerHeight, 0));
   }
 
+  // It waits, or the message would move the text between the two clicks of a double click.
   explainSilence() {
-    this.showProblem(this.isWorking ? "The audio is not ready yet." : "Add its recording to hear it.");
+    setTimeout(() => {
+      if (this.lacksAudio && !this.part("textarea")) this.showProblem("Add its recording to hear it.");
+    }, DOUBLE_CLICK_MS);
   }
 
   togglePanel(wanted) {

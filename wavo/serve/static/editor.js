@@ -9,6 +9,8 @@ const CONTEXT_SECONDS = 1; // that are played before a doubtful word
 export class Editor {
   lines = [];
   speakers = new Set();
+  undoable = []; // for each change, its lines, with the fields that their segments had before
+  redoable = [];
   doubt = null; // the line and time of the last one visited
 
   constructor(card) {
@@ -58,6 +60,31 @@ export class Editor {
     this.card.keepSegments(lines.map(({ index, segment }) => [index, segment]));
   }
 
+  remember(change) {
+    this.undoable.push(change);
+    this.redoable = [];
+  }
+
+  undo(from = this.undoable, to = this.redoable) {
+    this.lines.find((line) => line.field)?.close();
+    const change = from.pop();
+    if (!change) return;
+    to.push(change.map(({ line, fields }) => ({ line, fields: picked(line.segment, Object.keys(fields)) })));
+    for (const { line, fields } of change) line.segment = { ...line.segment, ...fields };
+    this.changed(change.map(({ line }) => line));
+    change[0].line.element.scrollIntoView({ block: "nearest" });
+  }
+
+  redo() {
+    this.undo(this.redoable, this.undoable);
+  }
+
+  changed(lines) {
+    lines.forEach((line) => line.show());
+    this.keep(lines);
+    this.retime(lines);
+  }
+
   // The server shares out the old words' times among the new. Until it has, they are spaced evenly.
   async retime(lines) {
     const stale = lines.filter((line) => !line.isTimed && line.segment.text && line.segment.words.length);
@@ -100,7 +127,7 @@ export class Editor {
   addSpeaker(speaker) {
     if (!speaker || this.speakers.has(speaker)) return;
     this.speakers.add(speaker);
-    const value = this.names.get(speaker) ?? "";
+    const value = this.names.get(speaker) ?? (plainName(speaker) === speaker ? speaker : "");
     const field = element("input", { value, placeholder: "Name", dir: "auto" });
     field.oninput = () => {
       this.names.set(speaker, field.value);
@@ -129,6 +156,7 @@ export class Editor {
     list.add(new Option("Somebody else", unused));
     list.value = line.segment.speaker;
     list.onchange = () => {
+      this.remember([{ line, fields: { speaker: line.segment.speaker } }]);
       this.setSpeaker(line, list.value);
       this.keep([line]);
     };
@@ -161,8 +189,8 @@ export class Editor {
     const isLater = ({ line, start }) => (line === last?.line ? start > last.start : line.index > last?.line.index);
     this.doubt = doubts.find(isLater) ?? doubts[0];
     if (!this.doubt) return this.card.showProblem("No word is doubtful.");
-    const { line, from, to, start } = this.doubt;
-    line.edit(from, to);
+    const { line, start } = this.doubt;
+    line.editWord(this.doubt);
     line.element.scrollIntoView({ block: "center" });
     if (this.player.wav) this.player.play(start - CONTEXT_SECONDS);
   }
@@ -170,6 +198,10 @@ export class Editor {
 
 function plainName(speaker) {
   return /^\d+$/.test(speaker) ? `Speaker ${speaker}` : speaker;
+}
+
+function picked(object, keys) {
+  return Object.fromEntries(keys.map((key) => [key, object[key]]));
 }
 
 function isInView(span) {

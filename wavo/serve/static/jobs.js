@@ -1,8 +1,10 @@
 // The work that fills a card: transcribing a recording or the microphone, opening a saved transcript, adding audio.
 
+import { clock } from "./player.js";
 import * as server from "./server.js";
 import { models } from "./settings.js";
 
+const DECODED_RATE = 16000;
 const BLOCKS_IN_A_PART = 40; // two seconds of the microphone are stored at a time
 const SILENT_BLOCKS = 80; // four seconds
 const FAINTEST = 4; // of 32,768; a microphone that is not muted always hears more
@@ -19,7 +21,7 @@ export function transcribeFile(card, file) {
     signal.throwIfAborted();
     card.showStatus("Transcribing…");
     await requireReadable(file);
-    const decoding = addAudio(card, file).catch((error) => error);
+    const decoding = decoded(card, file).then((samples) => card.setAudio(samples)).catch((error) => error);
     for await (const update of server.transcribe(file, card.record.settings, signal)) {
       if (update.segment) card.editor.add([update.segment]);
       if (update.total) card.showProgress(update.done / update.total);
@@ -54,8 +56,14 @@ export async function attachRecording(card, file) {
   card.showProblem("");
   try {
     await requireReadable(file);
-    await addAudio(card, file);
+    const samples = await decoded(card, file);
+    const seconds = samples.size / 2 / DECODED_RATE;
+    if (seconds < card.editor.lines.at(-1)?.segment.start) {
+      throw new Error(`It ends at ${clock(seconds)}, before the transcript does, so it is not its recording.`);
+    }
+    card.keepRecord({ attached: file.name, rate: DECODED_RATE });
     card.keepOriginal(file);
+    card.setAudio(samples);
   } catch (error) {
     card.showProblem(`${file.name}: ${error.message}`);
   }
@@ -86,7 +94,12 @@ export function transcribeMicrophone(card, microphone) {
   });
   return untilEnded(card, async () => {
     const captioning = server.caption(microphone, card.record.settings, (event) => card.showCaption(event));
-    const notices = await captioning.finally(() => microphone.close());
+    const notices = await captioning.catch(async (error) => {
+      if (microphone.isClosed) throw error;
+      card.showProblem(`${error.message} The recording goes on without captions; transcribe it after Stop.`);
+      await new Promise((resolve) => microphone.addEventListener("close", resolve));
+      throw new Error("The captions broke off, but all the audio is here. Transcribe again for the whole text.");
+    });
     const samples = card.audio.reduce((sum, part) => sum + part.size / 2, 0);
     card.complete({ duration: samples / microphone.rate, notices, partial: false });
   });
@@ -102,11 +115,10 @@ async function untilEnded(card, work) {
 }
 
 // Stop does not end this, since what has been transcribed still needs its sound.
-async function addAudio(card, file) {
+function decoded(card, file) {
   const { language, track, channel } = card.record.settings;
   const model = models.find(({ id }) => id === card.record.settings.model)?.id; // its language may choose the track
-  card.addAudio(await server.decode(file, { model, language, track, channel }, card.removing.signal));
-  card.showAudio();
+  return server.decode(file, { model, language, track, channel }, card.removing.signal);
 }
 
 async function requireReadable(file) {

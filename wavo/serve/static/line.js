@@ -66,6 +66,16 @@ export class Line {
     return [...text.matchAll(/\S+/g)].map((found) => ({ word: found[0], start: timeAt(found.index), probability: 1 }));
   }
 
+  // What a correction changes, as an entry of the editor's history.
+  get wording() {
+    const { text, words, tokens, truncated } = this.segment;
+    return { line: this, fields: { text, words, tokens, truncated } };
+  }
+
+  get isBeingChanged() {
+    return Boolean(this.field) && this.segment.text !== this.before.fields.text;
+  }
+
   // The old words stay, since the new ones are timed from them.
   setText(text) {
     this.segment = { ...this.segment, text: tidy(text), tokens: [], truncated: false };
@@ -75,7 +85,7 @@ export class Line {
   // Opens the field, with these characters selected.
   edit(from = this.segment.text.length, to = from) {
     if (!this.field) {
-      this.textBefore = this.segment.text;
+      this.before = this.wording;
       const ariaLabel = "Text of this line: Enter keeps it, Escape undoes";
       this.field = element("textarea", { value: this.segment.text, dir: "auto", ariaLabel });
       this.field.oninput = () => this.onInput();
@@ -87,9 +97,17 @@ export class Line {
     this.field.setSelectionRange(from, to);
   }
 
+  // Its punctuation is not selected, so that it stays when the word is typed over.
+  editWord({ from, to }) {
+    const letters = this.segment.text.slice(from, to).match(/[\p{L}\p{N}](.*[\p{L}\p{N}\p{M}])?/u);
+    if (letters) this.edit(from + letters.index, from + letters.index + letters[0].length);
+    else this.edit(from, to);
+  }
+
   close() {
     const { field } = this;
     if (!field) return;
+    if (this.isBeingChanged) this.editor.remember([this.before]);
     this.field = null; // first, since removing the field blurs it
     this.show();
     field.replaceWith(this.text);
@@ -104,7 +122,7 @@ export class Line {
 
   onClick({ target, detail }) {
     const word = this.words.find(({ span }) => span === target);
-    if (word && detail > 1) this.edit(word.from, word.to);
+    if (word && detail > 1) this.editWord(word);
     else if (word && getSelection().isCollapsed) this.editor.player.play(word.start);
     else if (target === this.time) this.editor.player.play(this.segment.start);
     else if (target === this.speaker) this.editor.chooseSpeaker(this);
@@ -125,9 +143,9 @@ export class Line {
   onFieldKey(event) {
     if (event.isComposing || !["Enter", "Escape"].includes(event.key)) return;
     event.preventDefault();
-    if (event.key === "Escape" && this.segment.text !== this.textBefore) {
-      this.field.value = this.textBefore;
-      this.onInput();
+    if (event.key === "Escape" && this.isBeingChanged) {
+      this.segment = { ...this.segment, ...this.before.fields };
+      this.editor.keep([this]);
     }
     this.correct.focus();
   }

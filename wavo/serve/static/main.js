@@ -7,6 +7,7 @@ import { currentSettings, forgetSettings, refreshModels } from "./settings.js";
 import * as store from "./store.js";
 
 const SAVED = /\.(json|srt|vtt)$/i;
+const DOCUMENT = /\.(txt|tsv|md|docx)$/i;
 const SYNC_MS = 300; // another tab's changes are taken in once they pause for so long
 
 const find = (selector) => document.querySelector(selector);
@@ -57,8 +58,10 @@ function belongTogether(transcriptName, recording) {
 }
 
 async function addFiles(files) {
+  const documents = files.filter(({ name }) => DOCUMENT.test(name));
+  showProblem(documents.length && new Error(`${documents[0].name}: only JSON, SRT and VTT can be opened again.`));
   const saved = files.filter(({ name }) => SAVED.test(name));
-  const recordings = files.filter((file) => !saved.includes(file));
+  const recordings = files.filter((file) => !saved.includes(file) && !documents.includes(file));
   const isOnePair = saved.length === 1 && recordings.length === 1;
   const recordingOf = ({ name }) => recordings.find((recording) => isOnePair || belongTogether(name, recording));
   await refreshModels().catch(() => {}); // it may wait for the key; if it fails, so does each card, and says why
@@ -120,7 +123,12 @@ for (const type of ["dragover", "dragleave", "drop"]) {
 function onKey(event) {
   const card = lastUsed?.element.isConnected ? lastUsed : cards()[0];
   if (!card || event.isComposing || event.target.closest("#settings, dialog")) return;
-  if (event.key === "F8") card.editor.nextDoubt();
+  // Outside a field that is being changed, the browser's own undo would reach into another, such as a speaker's name.
+  const isTyping = event.target.matches("input") || card.editor.lines.some((line) => line.isBeingChanged);
+  const command = (event.ctrlKey || event.metaKey) && !event.altKey && !isTyping && event.key.toLowerCase();
+  if (command === "y" || (command === "z" && event.shiftKey)) card.editor.redo();
+  else if (command === "z") card.editor.undo();
+  else if (event.key === "F8") card.editor.nextDoubt();
   else if (event.key === "Enter" && event.shiftKey) card.player.stepBack();
   else if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) card.player.toggle();
   else return;

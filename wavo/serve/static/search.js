@@ -1,11 +1,10 @@
-// Find and replace within one transcript. Case is ignored.
+// Find and replace within each line of one transcript. Case is ignored.
 
 const UNSPACED = /[\p{sc=Han}\p{sc=Hiragana}\p{sc=Katakana}\p{sc=Thai}\p{sc=Lao}\p{sc=Khmer}\p{sc=Myanmar}]/u;
-const LETTER = String.raw`[\p{L}\p{N}\p{M}]`;
+const LETTER = /[\p{L}\p{N}\p{M}]/u;
 
 export class Search {
   current = null; // the match that is shown
-  replaced = []; // by the last replacement: each line, with its segment before and its text after
 
   constructor(form, editor) {
     this.fields = form.elements;
@@ -17,14 +16,15 @@ export class Search {
     };
     this.fields.one.onclick = () => this.replaceOne();
     this.fields.all.onclick = () => this.replaceAll();
-    this.fields.undo.onclick = () => this.undo();
   }
 
   matches() {
     const sought = this.fields.sought.value.trim();
-    const literal = sought.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&").replace(/\s+/g, " ");
-    const isWhole = this.fields.whole.checked && !UNSPACED.test(sought);
-    const pattern = new RegExp(isWhole ? `(?<!${LETTER})${literal}(?!${LETTER})` : literal, "giu");
+    const literal = sought.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&").replace(/\s+/g, " ").replace(/['’]/g, "['’]");
+    const isWordEdge = (edge = "") => this.fields.whole.checked && LETTER.test(edge) && !UNSPACED.test(edge);
+    const before = isWordEdge(sought[0]) ? `(?<!${LETTER.source})` : "";
+    const after = isWordEdge(sought.at(-1)) ? `(?!${LETTER.source})` : "";
+    const pattern = new RegExp(before + literal + after, "giu");
     const matchesIn = (line) => [...line.segment.text.matchAll(pattern)].map((found) => ({ line, ...rangeOf(found) }));
     return sought ? this.editor.lines.flatMap(matchesIn) : [];
   }
@@ -60,29 +60,22 @@ export class Search {
 
   replace(matches) {
     const lines = [...new Set(matches.map(({ line }) => line))];
-    const before = lines.map((line) => line.segment);
     const texts = new Map(lines.map((line) => [line, line.segment.text]));
     for (const { line, from, to } of matches.toReversed()) { // so that the places of the others stay right
-      texts.set(line, texts.get(line).slice(0, from) + this.fields.replacement.value + texts.get(line).slice(to));
+      const text = texts.get(line);
+      texts.set(line, text.slice(0, from) + this.replacementFor(text.slice(from, to)) + text.slice(to));
     }
+    if (lines.length) this.editor.remember(lines.map((line) => line.wording));
     texts.forEach((text, line) => line.setText(text));
-    this.replaced = lines.map((line, at) => ({ line, before: before[at], after: line.segment.text }));
-    this.changed(lines);
+    this.editor.changed(lines);
   }
 
-  undo() {
-    const untouched = this.replaced.filter(({ line, after }) => line.segment.text === after);
-    for (const { line, before } of untouched) line.segment = { ...before, speaker: line.segment.speaker };
-    this.replaced = [];
-    this.changed(untouched.map(({ line }) => line));
-    this.show(0);
-  }
-
-  changed(lines) {
-    lines.forEach((line) => line.show());
-    this.editor.keep(lines);
-    this.editor.retime(lines);
-    this.fields.undo.hidden = !this.replaced.length;
+  // If all was typed in small letters, a capital that begins a sentence stays.
+  replacementFor(found) {
+    const { sought, replacement } = this.fields;
+    const typed = sought.value + replacement.value;
+    const keepsCapital = typed === typed.toLowerCase() && found[0] !== found[0].toLowerCase();
+    return keepsCapital ? replacement.value.replace(/^./u, (first) => first.toUpperCase()) : replacement.value;
   }
 }
 

@@ -101,13 +101,14 @@ export function caption(microphone, settings, onEvent) {
 
   // One message at a time: a server that falls behind then gets more at once, and so catches up.
   function send() {
-    if (!isAnswered || problem || !(unsent.length || microphone.isClosed)) return;
+    if (!isAnswered || problem || socket.readyState !== WebSocket.OPEN) return;
+    if (!unsent.length && !microphone.isClosed) return;
     socket.send(unsent.length ? new Blob(unsent.splice(0, MOST_BLOCKS)) : "stop");
     isAnswered = false;
   }
 
   microphone.addEventListener("block", ({ data }) => {
-    unsent.push(data);
+    if (socket.readyState !== WebSocket.CLOSED) unsent.push(data);
     send();
   });
   microphone.addEventListener("close", send);
