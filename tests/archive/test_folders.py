@@ -15,6 +15,7 @@ from recordings import written
 from servers import eventually
 
 from wavo import UsageError
+from wavo.archive.backlog import with_size_and_date
 from wavo.archive.listing import read_list
 from wavo.archive.outputs import Outputs
 from wavo.archive.tasks import Task
@@ -186,6 +187,11 @@ def test_sidecars_are_named_for_players_and_those_that_are_there_count(transcrib
     put(Path("shows/s2/ep3.wav"), first_sentence[:20000])
     assert "ep3.en.srt gives way to ep3.srt" in transcribe("shows", "--sidecar").stderr
     assert not Path("shows/s2/ep3.en.srt").exists() and theirs[2].exists()
+
+
+def test_a_listed_path_that_cannot_exist_fails_alone(tmp_path):
+    (task,) = read_list(str(put(tmp_path / "list", b"file:///a%00b.wav")), ())
+    assert "null byte" in with_size_and_date(task).error
 
 
 def test_a_line_without_end_is_refused(tmp_path):

@@ -3,17 +3,20 @@
 import contextlib
 import functools
 import struct
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from conftest import python
-from fuzz_targets import TARGETS, gguf_file
+from fuzz_targets import NOISE, TARGETS, gguf_file
 from hypothesis import given
 from hypothesis import strategies as st
 
 from wavo import WavoError
 from wavo.formats.gguf import parse_gguf
-from wavo.formats.model_file import ModelFile
+from wavo.formats.model_file import ModelFile, StoredTensor
+from wavo.languages import LanguageChoice
+from wavo.speech.loading import transcriber_of
 
 EDGES = [struct.pack("<i", value) for value in (0, 1, 3, -1, 2**31 - 1, -(2**31), 65536)] + [
     b"\0\0\xc0\x7f",
@@ -122,3 +125,12 @@ def test_files_beyond_the_limits_are_refused_under_a_memory_cap(tmp_path, cause)
             print(error)
     """
     assert cause in python(script, tmp_path / "bomb.gguf")
+
+
+def test_a_whisper_whose_logits_are_huge_is_called_damaged():
+    file = next(each for each in (parse_gguf(seed, "a") for seed in seeds_of("gguf")) if each.architecture == "whisper")
+    embedding = np.zeros(file.tensors["dec.token_embd.weight"].shape, np.float32)
+    embedding[:2, 0] = 1e12, -1e12
+    damaged = replace(file, tensors={**file.tensors, "dec.token_embd.weight": StoredTensor.from_floats(embedding)})
+    with pytest.raises(WavoError, match="weights are damaged"):
+        transcriber_of(damaged, LanguageChoice(), None, "cpu", None).transcribe(NOISE, single_pass=True)

@@ -148,7 +148,7 @@ def with_size_and_date(item: Found) -> Found:
         return item
     try:
         status = os.stat(item.source)
-    except OSError as error:
+    except (OSError, ValueError) as error:  # the latter for a NUL, which a listed URL can hold
         hint = "; if it is from a list, save that as UTF-8" if item.source != valid_unicode(item.source) else ""
         return Outcome(item, error=f"{item.source}: {reason(error)}{hint}")
     return item._replace(size=status.st_size, modified=status.st_mtime)

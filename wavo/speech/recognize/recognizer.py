@@ -12,6 +12,7 @@ import numpy as np
 from wavo.audio.samples import SAMPLE_RATE
 from wavo.engine.request import Decoded, Request, RequestState, Wakeups
 from wavo.engine.scheduler import Scheduler
+from wavo.errors import ModelError
 from wavo.graph.search import END_TOKEN, LoopRule, StopRules
 from wavo.languages import ENGLISH, UNDETERMINED, marks_words
 from wavo.models.speech import Prepared, SpeechModel
@@ -201,6 +202,8 @@ class Recognizer:
         assert self.model.detector
         languages = {token: language for language, token in self.model.detector.tokens.items()}
         tokens = candidates.tokens[:, : len(languages)].tolist()  # the detector's bias ranks language tokens first
+        if not all(languages.keys() >= set(row) for row in tokens):
+            raise ModelError("the model's weights are damaged: its scores for languages are absurd")
         catch_alls = _CATCH_ALLS.difference(self.decoding.languages.codes)
         discounted = [token for token, code in languages.items() if code in catch_alls]
         scores = candidates.logprobs[:, : len(languages)] - _CATCH_ALL_DISCOUNT * np.isin(tokens, discounted)
