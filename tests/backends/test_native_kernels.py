@@ -24,7 +24,7 @@ from wavo.backends.reference import ReferenceBackend
 from wavo.graph import ops
 from wavo.graph.rows import COLUMNS, packed, table
 from wavo.graph.search import BEAM, SEARCH
-from wavo.graph.weights import F16, F32, MXFP4, Q8_0, TENSOR_TYPES, Roundable, Weight
+from wavo.graph.weights import F16, F32, MXFP4, Q8_0, TENSOR_TYPES, CoarselyRoundable, Roundable, Weight
 from wavo.nn.layers import rotary
 
 FLOAT_TOLERANCE = 2e-5
@@ -103,6 +103,18 @@ def test_any_number_of_threads(target, threads):
     for count in (1, 401):
         check(target, known.gated, Q8_0, count, 416, 416, True, threads=threads)
     check(target, known.attention, HEADS["tiny"], [33, 1, 17], True, threads=threads)
+
+
+@pytest.mark.parametrize(("kind", "bits"), [(Roundable, 14), (CoarselyRoundable, 12)])
+def test_a_float16_weight_is_rounded_no_further_than_it_allows(target, kind, bits):
+    case = GuardedCase()
+    weight = kind(F16, case.weight(F16, 67, 96).blocks)
+    x = case.input(case.rows(packed([96]), dense=True), 96)
+    case.inputs[x] = np.eye(96, dtype=np.float32)
+    case.outputs.append(ops.Linear((weight,))(x))
+    with contextlib.closing(NativeBackend(target, 2)) as backend:
+        error = case.run(backend)[0].T - weight.floats()
+    assert np.abs(error).max() < 1.01 * 2**-bits * np.abs(weight.floats()).max()
 
 
 @pytest.mark.parametrize("width", [4, 620])

@@ -63,8 +63,9 @@ def cues(text):
 
 
 def names_in(folder):
-    paths = Path(folder).rglob("[!.]*")
-    return {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
+    """The files that a user sees there: none that is hidden, or in a hidden folder."""
+    names = {path.relative_to(folder).as_posix() for path in Path(folder).rglob("*") if path.is_file()}
+    return {name for name in names if "/." not in f"/{name}"}
 
 
 def rows(table):

@@ -183,7 +183,7 @@ def test_conversions_that_fail_leave_nothing(tmp_path):
 @pytest.mark.slow
 def test_the_default_is_fetched_once_then_used_with_no_request(hub, tiny_path):
     hub.publish("moonshine-base", tiny_path)
-    assert hub.present() == [] and len(hub.wavo("models").stdout.splitlines()) == 30
+    assert hub.present() == [] and len(hub.wavo("models").stdout.splitlines()) == 31
     assert words_of(hub.wavo("transcribe", SAMPLE).stdout) == WORDS
     hub.requests.clear()
     assert words_of(hub.wavo("transcribe", SAMPLE).stdout) == WORDS

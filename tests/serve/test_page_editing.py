@@ -1,8 +1,7 @@
 """The page, in Chromium: correcting a transcript, and finding the corrections there later."""
 
+import contextlib
 import io
-import os
-import signal
 
 import numpy as np
 import psutil
@@ -148,8 +147,9 @@ def test_all_is_back_after_a_crash_even_what_was_being_typed(launch, server, tin
     page.keyboard.type(" Half a wo")
     page.wait_for_timeout(500)
     for process in psutil.Process().children(recursive=True):
-        if f"--user-data-dir={tmp_path}" in " ".join(process.cmdline()):
-            os.kill(process.pid, signal.SIGKILL)
+        with contextlib.suppress(psutil.NoSuchProcess):  # it ended with the browser's first process
+            if f"--user-data-dir={tmp_path}" in " ".join(process.cmdline()):
+                process.kill()
 
     with launch(profile=tmp_path) as context:
         page = context.new_page()

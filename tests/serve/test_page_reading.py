@@ -74,16 +74,16 @@ def test_one_card_plays_at_a_time_and_two_of_one_file_differ(page):
     assert is_paused(first) and not is_paused(second)
 
 
-def test_text_keeps_up_with_the_bar_and_stopping_keeps_it(page, server, reading):
+def test_text_arrives_while_it_is_read_and_stopping_keeps_it(page, server, reading):
     card = choose(page, written(np.tile(reading, 30), "WAV"))
-    bar = card.get_by_role("progressbar")
-    page.wait_for_function("bar => bar.value > 0.3", arg=bar.element_handle())
+    expect(card.locator(".words").nth(10)).to_be_attached()
+    seen = shown(card)
     card.get_by_role("button", name="Stop").dblclick()
     expect(card.get_by_role("status").first).to_contain_text("unfinished")
     saved = download(card, "JSON")
     result = wavo.read_transcript(saved.path())
     assert saved.suggested_filename == "talk.partial.json" and result.partial
-    assert result.segments[-1].end > 0.2 * 30 * len(reading) / 16000
+    assert words_of(result.text)[: len(seen)] == seen and words_of(result.text) == shown(card)
     until_idle(server)
     assert server.metric("wavo_requests_total", protocol="page", outcome="cancelled") == 1
 

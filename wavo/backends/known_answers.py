@@ -16,7 +16,19 @@ from wavo.graph import ops
 from wavo.graph.backend import Backend
 from wavo.graph.rows import Rows, Table, packed, spans, strided, table
 from wavo.graph.search import BEAM, CANDIDATE, NODE
-from wavo.graph.weights import BF16, F16, F32, MXFP4, Q8_0, TENSOR_TYPES, Floats, Roundable, TensorType, Weight
+from wavo.graph.weights import (
+    BF16,
+    F16,
+    F32,
+    MXFP4,
+    Q8_0,
+    TENSOR_TYPES,
+    CoarselyRoundable,
+    Floats,
+    Roundable,
+    TensorType,
+    Weight,
+)
 
 TOLERANCE = 5e-4  # the error allowed, as a fraction of the largest value in an output
 Check = tuple[str, Callable[..., None], tuple[object, ...]]  # a name, what builds its case, and the arguments for that
@@ -94,15 +106,25 @@ def gated(case: Case, kind: TensorType, count: int, width: int, columns: int, de
     case.outputs.append(ops.Linear(weights, case.floats(2 * columns), gate="silu")(x))
 
 
-def rounded_linear(case: Case, count: int, width: int, columns: int, kind: TensorType = F32) -> None:
+def rounded_linear(case: Case, count: int, width: int, columns: int) -> None:
     """Adds a product with roundable weights. Each 32 share a scale: one such group is zeros, one has an outlier."""
-    weight = case.weight(kind, columns, width)
-    values = weight.blocks.view(f"f{kind.block_bytes}")
+    weight = case.weight(F32, columns, width)
+    values = weight.blocks.view(np.float32)
     values[0, :32] = 0
     values[1, :32] = values[1, :32] / 1000
     values[1, 7] = -0.25
     x = case.input(case.rows(packed([count]), dense=True), width)
-    case.outputs.append(ops.Linear((Roundable(kind, weight.blocks),))(x))
+    case.outputs.append(ops.Linear((Roundable(F32, weight.blocks),))(x))
+
+
+def coarse_linear(case: Case, count: int, width: int, columns: int) -> None:
+    """Adds a product with weights that 12 bits hold exactly, so that their rounding hides no fault of the kernel."""
+    codes = case.random.integers(-2047, 2048, (columns, width // 32, 32))
+    codes[..., 5] = case.random.choice([-2047, 2047], codes.shape[:2])  # a group's largest sets its scale
+    scales = case.random.uniform(1e-5, 1e-4, (*codes.shape[:2], 1))
+    scales[0, 0] = 0
+    weight = CoarselyRoundable.from_floats((codes * scales).reshape(columns, width))
+    case.outputs.append(ops.Linear((weight,))(case.input(case.rows(packed([count]), dense=True), width)))
 
 
 def embed(case: Case, kind: TensorType, tokens: int, width: int) -> None:
@@ -370,7 +392,7 @@ def convolutional_checks() -> Iterator[Check]:
     yield "instance norm and convolutions", subsampling, ([21, 2, 7], 28, 12)
     yield "pooling and appending", dense_layer, ([75, 2, 7], 20)
     yield "attention with relative positions", relative_attention, (ops.Heads(2, 2, 36, 1 / 6), [110, 3])
-    yield "rounded float16 weights", rounded_linear, (13, 96, 67, F16)
+    yield "12-bit weights", coarse_linear, (13, 96, 67)
     yield "transducer", transducer, (5, 20, 101, True)
 
 

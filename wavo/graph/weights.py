@@ -109,6 +109,10 @@ class Roundable(Weight):
     """Floats in a model whose other weights are quantised. A back end may round them to scaled 16-bit integers."""
 
 
+class CoarselyRoundable(Roundable):
+    """May be rounded to 12 bits: a model has so many of these that 16 would cost it memory and time."""
+
+
 class Transposed(Weight):
     """A float32 weight stored as [width, rows]. Back ends slice a few rows at a time, so it is never copied whole."""
 

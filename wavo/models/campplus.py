@@ -24,7 +24,7 @@ from wavo.graph.ops import (
     record,
 )
 from wavo.graph.rows import Rows, Table, spans, strided
-from wavo.graph.weights import F16, Floats, Roundable
+from wavo.graph.weights import F16, CoarselyRoundable, Floats
 from wavo.models import mel
 from wavo.models.loaders import batch_norm
 from wavo.nn.layers import Conv, Module, sequence
@@ -186,7 +186,7 @@ def _norm_relu(file: ModelFile, name: str, width: int) -> Filters:
 
 
 def _linear(weight: Floats, bias: Floats | None = None) -> Linear:
-    return Linear((Roundable(F16, np.ascontiguousarray(weight, np.float16).view(np.uint8)),), bias)
+    return Linear((CoarselyRoundable(F16, np.ascontiguousarray(weight, np.float16).view(np.uint8)),), bias)
 
 
 def _padded(width: int) -> int:

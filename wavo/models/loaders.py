@@ -89,15 +89,12 @@ class SpeechLoader:
     def linear(self, name: str, rows: int, width: int) -> Linear:
         return Linear((self.file.matrix(f"{name}.weight", rows, width),), self.file.floats(f"{name}.bias", rows))
 
-    def roundable(self, floats: Weight) -> Weight:
+    def roundable(self, floats: Weight, kind: type[Roundable]) -> Weight:
         """Lets a back end round the weight, if the model's other weights are rounded."""
-        return Roundable(floats.type, floats.blocks) if self.file.is_quantised else floats
-
-    def kernel(self, name: str, channels: int, inputs: int, taps: int) -> Weight:
-        return self.roundable(self.file.kernel(f"{name}.weight", channels, inputs, taps))
+        return kind(floats.type, floats.blocks) if self.file.is_quantised else floats
 
     def conv(self, name: str, channels: int, inputs: int, taps: int, *after: Module) -> Conv:
-        kernel = self.kernel(name, channels, inputs, taps)
+        kernel = self.roundable(self.file.kernel(f"{name}.weight", channels, inputs, taps), Roundable)
         return Conv(taps, sequence(Linear((kernel,), self.file.floats(f"{name}.bias", channels)), *after))
 
     def mlp(self, block: str) -> Module:

@@ -26,7 +26,7 @@ from wavo.graph.ops import (
     record,
 )
 from wavo.graph.rows import Rows, Table, packed, plain, strided, table
-from wavo.graph.weights import F16, F32, Floats, Weight
+from wavo.graph.weights import F16, F32, CoarselyRoundable, Floats, Weight
 from wavo.languages import language_code
 from wavo.models import mel
 from wavo.models.loaders import SpeechLoader, batch_norm
@@ -253,7 +253,7 @@ def _load_projection(loader: SpeechLoader, channels: int, bands: int) -> Linear:
     by_channel = file.floats("enc.pre_encode.out.weight", loader.width, channels * bands)
     kind = F16 if file.is_quantised else F32
     by_band = by_channel.reshape(-1, channels, bands).swapaxes(1, 2).astype(f"f{kind.block_bytes}", order="C")
-    weight = loader.roundable(Weight(kind, by_band.reshape(loader.width, -1).view(np.uint8)))
+    weight = loader.roundable(Weight(kind, by_band.reshape(loader.width, -1).view(np.uint8)), CoarselyRoundable)
     return Linear((weight,), file.floats("enc.pre_encode.out.bias", loader.width))
 
 
@@ -297,12 +297,16 @@ def _load_convolution(loader: SpeechLoader, name: str) -> Module:
         file.require(f"stt.parakeet.encoder.conv_context_{side}", taps // 2)
     if taps % 2 == 0:
         file.refuse(f"a convolution of {taps} taps has no middle, and is not supported")
-    expand = loader.kernel(f"{name}.pointwise1", 2 * width, width, taps=1)
+
+    def pointwise(index: int, channels: int) -> Weight:
+        return loader.roundable(file.kernel(f"{name}.pointwise{index}.weight", channels, width, 1), CoarselyRoundable)
+
+    expand = pointwise(1, 2 * width)
     glu = Linear((expand[:width], expand[width:]), gate="sigmoid")
     scale, shift = batch_norm(file, f"{name}.bn", width)
     kernel = file.floats(f"{name}.depthwise.weight", width, 1, taps).T[:, None] * scale
     depthwise = Filters(np.ascontiguousarray(kernel), shift, "silu", is_depthwise=True)
-    return sequence(glu, depthwise, Linear((loader.kernel(f"{name}.pointwise2", width, width, taps=1),)))
+    return sequence(glu, depthwise, Linear((pointwise(2, width),)))
 
 
 def _load_transducer(loader: SpeechLoader) -> Transducer:

@@ -127,7 +127,8 @@ class IdleTimeout:
                 if not self._remaining:
                     self._require_idle()
                 began = time.monotonic()
-                await asyncio.wait([waiting], timeout=_CHECK_SECONDS)
+                # The wait ends with the allowance, or the next drop of a trickle would renew it first.
+                await asyncio.wait([waiting], timeout=min(self._remaining or _CHECK_SECONDS, _CHECK_SECONDS))
                 waited = time.monotonic() - began
                 if self._is_alive and not self._ending:
                     self.idle_seconds += max(waited - self._remaining, 0.0)

@@ -14,7 +14,7 @@ from wavo.errors import DeviceMemoryError
 from wavo.graph import ops
 from wavo.graph.backend import Memory
 from wavo.graph.ops import Cache
-from wavo.graph.weights import F16, Bytes, Floats, Roundable, Weight
+from wavo.graph.weights import Bytes, CoarselyRoundable, Floats, Roundable, Weight
 
 _LINE = 64  # bytes in a cache line
 _PACK_BYTES = 4 << 20  # bytes packed at a time, so that the file's pages and their copy are never both wholly in memory
@@ -106,7 +106,8 @@ def weights_of(op: ops.Op, target: Target) -> list[tuple[Weight, Layout]]:
     elif isinstance(op, ops.Embed | ops.Lstm):
         weights = [op.weight]
     if target.has_integer_products and all(isinstance(each, Roundable) and not each.width % GROUP for each in weights):
-        return [(each, Layout(I12 if each.type == F16 else I16, each.width, in_pairs=True)) for each in weights]
+        kind = I12 if all(isinstance(each, CoarselyRoundable) for each in weights) else I16
+        return [(each, Layout(kind, each.width, in_pairs=True)) for each in weights]
     in_pairs = target.has_integer_products and all(weight.type.is_quantised for weight in weights)
     return [(weight, Layout(weight.type, -(-weight.width // GROUP) * GROUP, in_pairs)) for weight in weights]
 
@@ -156,7 +157,7 @@ def _as_i16(values: Floats) -> Bytes:
 
 
 def _as_i12(values: Floats) -> Bytes:
-    """Rounds to wavo's own I12, which is as fine as float16 and smaller. `parts/tensor_types.py` has its layout."""
+    """Rounds to wavo's own I12, which is about as fine as float16. `parts/tensor_types.py` has its layout."""
     groups = values.reshape(-1, GROUP)
     with np.errstate(all="ignore"):  # as in `_as_i16`
         # A group's dot product of such codes with 16-bit inputs just fits 32 bits.
