@@ -17,6 +17,7 @@ from conftest import ROOT, WORDS, python, words_of
 
 from wavo import DeviceError, LanguageModel, Moonshine, WavoWarning
 from wavo.backends.webgpu.device import Device
+from wavo.backends.webgpu.process import DriverProcess
 from wavo.engine.loaded_model import scheduler_of
 from wavo.engine.runners.encoding import Encoding
 from wavo.nn.decoder import DecoderState
@@ -191,6 +192,20 @@ def test_ctrl_c_at_random_moments_of_loading(llama):
     for _ in range(6):
         press_ctrl_c_during(load_and_generate, chance.uniform(0.001, 0.8))
     assert load_and_generate() == expected and eventually(lambda: children() <= before)
+
+
+def test_ctrl_c_just_as_the_gpus_process_starts(monkeypatch):
+    def interrupted(*arguments, start=subprocess.Popen, **options):
+        process = start(*arguments, **options)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.2)
+        return process
+
+    before = children()
+    monkeypatch.setattr(subprocess, "Popen", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        DriverProcess()
+    assert eventually(lambda: children() <= before)
 
 
 def is_running(process):

@@ -74,8 +74,10 @@ def test_one_card_plays_at_a_time_and_two_of_one_file_differ(page):
     assert is_paused(first) and not is_paused(second)
 
 
-def test_text_arrives_while_it_is_read_and_stopping_keeps_it(page, server, reading):
-    card = choose(page, written(np.tile(reading, 30), "WAV"))
+def test_text_arrives_while_it_is_read_and_stopping_keeps_it(page, server, reading, tmp_path):
+    soundfile.write(tmp_path / "talk.wav", np.tile(reading, 30), 16000)
+    page.set_input_files("#file", tmp_path / "talk.wav")  # by its path, since Playwright copies bytes slowly
+    card = page.get_by_role("article")
     expect(card.locator(".words").nth(10)).to_be_attached()
     seen = shown(card)
     card.get_by_role("button", name="Stop").dblclick()

@@ -10,7 +10,8 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from concurrent.futures import Future
 from typing import IO, Any, BinaryIO, cast
 
 from wavo.backends.webgpu.driver import messages
@@ -36,27 +37,19 @@ class DriverProcess:
         self.failure = "WebGPU cannot start"  # how error messages begin
         self._fault: str | None = None  # once the process is unusable, the message of every later error
         self._unsent = bytearray()
+        self._watchdog = messages.Watchdog()
+        started: Future[subprocess.Popen[bytes]] = Future()
         try:
             self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
-            # In a process group of its own, a Ctrl-C at the terminal does not reach it.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, str(DEADLINE_SECONDS), *map(str, sys.path)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=self._stderr,
-                start_new_session=True,
-                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-            )
+            supervised = started, self._stderr, self._watchdog
+            self._end = weakref.finalize(self, _end, *supervised, os.getpid())
+            self._end.atexit = False  # the program's own exit handlers may still want the GPU
+            self._supervisor = threading.Thread(target=_supervise, args=supervised, name="wavo-gpu", daemon=True)
+            self._supervisor.start()
+            self._process = started.result()
         except OSError as error:
             raise DeviceError(f"{self.failure}: {reason(error)}") from error
         self._requests: BinaryIO = cast(Any, self._process.stdin).raw  # unbuffered, or a fork would resend requests
-        self._watchdog = messages.Watchdog()
-        supervised = self._process, self._watchdog
-        self._supervisor = threading.Thread(target=_supervise, args=supervised, name="wavo-gpu", daemon=True)
-        files = self._requests, self._process.stdout, self._stderr
-        self._end = weakref.finalize(self, _end, self._process, files, self._watchdog, os.getpid())
-        self._end.atexit = False  # the program's own exit handlers may still want the GPU
-        self._supervisor.start()
 
     def tell(self, *request: object, payload: bytes | memoryview = b"") -> None:
         """Sends a request that has no reply. It may stay buffered until `flush`."""
@@ -127,8 +120,25 @@ class DriverProcess:
         return f"the driver's process ended with status {status}"
 
 
-def _supervise(process: subprocess.Popen[bytes], watchdog: messages.Watchdog) -> None:
-    """Kills the process if it hangs, and reaps it. It runs on a thread, as waiting in a finaliser loses Ctrl-C."""
+def _supervise(started: Future[subprocess.Popen[bytes]], stderr: IO[bytes], watchdog: messages.Watchdog) -> None:
+    """Starts the process, kills it if it hangs, and reaps it.
+
+    It runs on a thread, since a Ctrl-C inside `Popen` loses the process, and waiting in a finaliser loses the Ctrl-C.
+    """
+    try:
+        # In a process group of its own, a Ctrl-C at the terminal does not reach it.
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _START, str(DEADLINE_SECONDS), *map(str, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+    except Exception as error:
+        started.set_exception(error)
+        return
+    started.set_result(process)
     watchdog.watch(DEADLINE_SECONDS)
     if watchdog.is_overdue:
         process.kill()
@@ -143,13 +153,22 @@ def _await_end(process: subprocess.Popen[bytes]) -> int:
         return process.wait()
 
 
-def _end(process: subprocess.Popen[bytes], files: Sequence[Any], watchdog: messages.Watchdog, parent: int) -> None:
-    """Asks the process to quit, and closes its files. A driver may save its compiled shaders only on a clean exit."""
+def _end(started: Future[subprocess.Popen[bytes]], stderr: IO[bytes], watchdog: messages.Watchdog, parent: int) -> None:
     if os.getpid() != parent:  # a forked child does not own the process
-        process.returncode = 0  # otherwise Popen would warn that it is still running
+        if started.done() and not started.exception():
+            started.result().returncode = 0  # otherwise Popen would warn that it is still running
         return
     watchdog.stop()
+    started.add_done_callback(lambda _: _quit(started, stderr))  # at once, unless the start was interrupted
+
+
+def _quit(started: Future[subprocess.Popen[bytes]], stderr: IO[bytes]) -> None:
+    """Asks the process to quit, and closes its files. A driver may save its compiled shaders only on a clean exit."""
+    stderr.close()
+    if started.exception():
+        return
+    process: Any = started.result()
     with contextlib.suppress(OSError):
-        files[0].write(messages.head(["quit"], 0))  # the first file is the pipe for requests
-    for file in files:
-        file.close()
+        process.stdin.raw.write(messages.head(["quit"], 0))
+    process.stdin.raw.close()
+    process.stdout.close()
