@@ -34,8 +34,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         recording = Path(folder, "long.flac")
         soundfile.write(recording, long, 16000)
-        peak = 2**20 * peak_mib([sys.executable, "-m", "wavo", "transcribe", recording, "-m", path, "--device", "cpu"])
-        print(f"peak memory: {peak / 1e6:.0f} MB, {peak / path.stat().st_size:.2f} of the file", flush=True)
+        command = [sys.executable, "-m", "wavo", "transcribe", recording, "-m", path, "--device", "cpu"]
+        for run in ("compiling the kernels", "once they are compiled"):
+            peak = 2**20 * peak_mib(command, WAVO_CACHE=folder)
+            print(f"peak memory, {run}: {peak / 1e6:.0f} MB, {peak / path.stat().st_size:.2f} of the file", flush=True)
 
         ours = Wavo(path, "cpu")
         engines: list[Engine] = [ours, TranscribeCpp(path, "cpu")]

@@ -43,8 +43,8 @@ def whole_process(model: Path) -> Table:
     }
 
 
-def peak_mib(command: Sequence[object]) -> float:
-    return float(_output([sys.executable, "-c", _MEASURE, *map(str, command)]).split()[-1])
+def peak_mib(command: Sequence[object], **environment: str) -> float:
+    return float(_output([sys.executable, "-c", _MEASURE, *map(str, command)], **environment).split()[-1])
 
 
 def first_run(model: Path) -> Table:
