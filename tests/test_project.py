@@ -83,6 +83,7 @@ def test_the_main_commands_use_only_the_public_api():
     shared = "wavo.fs", "wavo.saving"
     graph["wavo.fs"] = set()  # it is plumbing
     graph["wavo.cli.commands.transcribe"].remove("wavo.cli.archive")  # archives have no public API
+    graph["wavo.cli.commands.render"].remove("wavo.archive.origins")  # nor have their records
     for module in waiting:
         assert all(name == "wavo" or name.startswith(("wavo.cli", "wavo.serve", *shared)) for name in graph[module]), (
             module

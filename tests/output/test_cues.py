@@ -7,12 +7,13 @@ from dataclasses import replace
 import pytest
 import srt
 import webvtt
-from conftest import wavo
+from conftest import SAMPLE, wavo
 from hypothesis import given
 from hypothesis import strategies as st
 from transcripts import said, transcript_of
 
 from wavo import Notice, Segment, WavoError, format_transcript, read_transcript, write_transcript
+from wavo.archive.origins import Origin, Recording
 
 SRT = "1\n00:00:01,000 --> 00:00:02,500\nGood morning,\nmy dear.\n\n2\n00:01:03,000 --> 00:01:04,000\n42\n\n"
 TALK = transcript_of(said("The mourning train is late.", 1, "1"), said("Then we wait.", 5, "2"))
@@ -172,3 +173,20 @@ def test_retimed_subtitles_win_keep_the_marks_of_the_json_and_get_a_backup(tmp_p
     document = (tmp_path / "talk.md").read_text()
     assert "[0:02] **Speaker 1:** The" in document and "Unread until 0:30" in document
     assert "00:00:02,000" in (tmp_path / "talk.srt").read_text() and (tmp_path / "talk.vtt.~1~").exists()
+
+
+@pytest.mark.parametrize("suffix", ["json", "srt", "vtt"])
+def test_the_edited_file_wins_whatever_the_dates_and_an_edited_text_gets_a_note(tmp_path, suffix):
+    (tmp_path / "in").mkdir()
+    recording = Recording(str(SAMPLE))
+    for kind in ("json", "srt", "vtt", "txt"):
+        data = format_transcript(TALK, kind).encode()
+        origin = Origin(str(tmp_path / f"in/talk.{kind}"))
+        origin.write(data, recording, {}, is_partial=False, overwrite=False, is_resuming=False)
+    for path in (tmp_path / f"in/talk.{suffix}", tmp_path / "in/talk.txt"):
+        path.write_text(path.read_text().replace("mourning", "morning"))
+        os.utime(path, (1, 1))
+    notes = wavo("render", "in", "-o", "out", "-f", "md,json", cwd=tmp_path).stderr
+    document = (tmp_path / "out/talk.md").read_text()
+    assert "The morning train" in document and document.startswith("# talk")
+    assert "talk.txt are left out" in notes and "newer" not in notes

@@ -89,6 +89,14 @@ class Origin:
                 with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):  # a crash may have torn it
                     self._entries.append(_decode_entry(line))
 
+    @property
+    def is_recorded(self) -> bool:
+        return bool(self._entries)
+
+    @property
+    def is_edited(self) -> bool:
+        return bool(self._entries and self._checksum) and all(entry.event == "edited" for entry in self._versions)
+
     def standing(self, recording: Recording, settings: Mapping[str, Any]) -> Standing:
         if not self._entries:
             return Standing.UNRECORDED if os.path.isfile(self.path) else Standing.MISSING
@@ -96,7 +104,7 @@ class Origin:
             return Standing.MISSING
         if self._versions and [entry.checksum for entry in self._latest] != [self._checksum]:
             self._append(msgspec.structs.replace(self._versions[-1], event="restored"))  # the next edit is made to it
-        if self._is_edited:
+        if self.is_edited:
             return Standing.EDITED if self.is_of(recording) else Standing.STALE
         fitting = (entry for entry in self._versions if entry.settings == settings and not entry.is_partial)
         is_current = any(self._has(entry, recording) for entry in fitting) and not markers.is_marked(self.path)
@@ -113,7 +121,7 @@ class Origin:
     def is_superseded_by(self, recording: Recording, settings: Mapping[str, Any]) -> bool:
         """Whether wavo made it of another recording, or as an earlier try at the same task that nobody has edited."""
         tasks = {entry.settings.get("task") for entry in self._versions if entry.settings}
-        return self.is_of_another(recording) or (tasks == {settings["task"]} and not self._is_edited)
+        return self.is_of_another(recording) or (tasks == {settings["task"]} and not self.is_edited)
 
     def shortfall(self, settings: Mapping[str, Any]) -> str | None:
         """Why an edited output would have been made again, if it would."""
@@ -137,11 +145,11 @@ class Origin:
         overwrite: bool,
         is_resuming: bool,  # whether an unedited partial output of this recording needs no backup
     ) -> None:
-        was_edited = self._is_edited and any(entry.recording for entry in self._entries)
-        if self._is_edited and not self._versions and len(self._latest) == 1:  # so it is known if it is moved back
+        was_edited = self.is_edited and any(entry.recording for entry in self._entries)
+        if self.is_edited and not self._versions and len(self._latest) == 1:  # so it is known if it is moved back
             self._append(msgspec.structs.replace(self._latest[0], event="edited", checksum=self._checksum))
         is_superseded = is_resuming and any(entry.is_partial for entry in self._versions) and self.is_of(recording)
-        overwrite = (overwrite or is_superseded) and not self._is_edited
+        overwrite = (overwrite or is_superseded) and not self.is_edited
         checksum = hashlib.sha256(data).hexdigest()
         entry = _Entry("writing", checksum, recording.checksum, recording.stamp, dict(settings), is_partial)
         self._append(entry)
@@ -164,10 +172,6 @@ class Origin:
         """The entries for what the output holds now."""
         alike = (entry for entry in self._entries if entry.checksum == self._checksum)
         return [entry for entry in alike if entry.event in ("writing", "written", "edited")]
-
-    @property
-    def _is_edited(self) -> bool:
-        return bool(self._entries and self._checksum) and all(entry.event == "edited" for entry in self._versions)
 
     @functools.cached_property
     def _latest(self) -> list[_Entry]:

@@ -5,6 +5,7 @@ import collections
 import contextlib
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import wavo
@@ -114,11 +115,14 @@ class Destination:
         """Writes the transcript in each format that `add` has not printed. Returns whether every file was saved."""
         transcript = self._style.named(transcript, self._files[index])
         is_saved = True
+        file = self._files[index]
+        titled = transcript if transcript.source or file == "-" else replace(transcript, source=file)
         for name in self.formats:
+            version = titled if name in wavo.DOCUMENT_FORMATS else transcript
             if not self.is_stdout:
-                is_saved &= self._save(index, transcript, name)
+                is_saved &= self._save(index, version, name)
             elif name != "txt" or (transcript.segments and not self._prints_early):
-                self._print(index, transcript, name, is_first=True)
+                self._print(index, version, name, is_first=True)
         return is_saved
 
     def _print(self, index: int, transcript: wavo.Transcript, output_format: str, is_first: bool) -> None:

@@ -10,11 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import wavo
+from wavo.archive.origins import Origin
 from wavo.cli.destination import Destination, add_output_arguments, distinct_stems, folders_by_name
 from wavo.cli.terminal import console
 from wavo.fs import is_among, is_hidden
 
 _SUFFIXES = (".json", ".vtt", ".srt")  # those that hold more come first
+_UNREADABLE_SUFFIXES = (".txt", ".tsv", ".md", ".docx")
 _ONE_RUN_SECONDS = 2  # files whose dates are closer than this were written or copied together
 
 
@@ -49,8 +51,6 @@ def _render(index: int, name: str, versions: list[Path], destination: Destinatio
     # For a file, `destination` says so as it writes.
     if transcript.partial and destination.is_stdout:
         console.say(f"wavo: note: {'stdin' if name == '-' else name}: the transcript is unfinished")
-    if not transcript.source and name != "-" and set(destination.formats) <= set(wavo.DOCUMENT_FORMATS):
-        transcript = replace(transcript, source=name)  # for the title
     return destination.finish(index, transcript)
 
 
@@ -64,6 +64,9 @@ def _mirrored(arguments: argparse.Namespace, folders: list[str]) -> tuple[list[s
     for name, folder in folders_by_name(folders).items():
         for versions in _transcripts_in(folder, arguments.output_dir):
             path = _most_corrected(versions)
+            for other in map(path.with_suffix, _UNREADABLE_SUFFIXES):
+                if Origin(str(other)).is_edited:
+                    console.say(f"wavo: note: the edits in {other} are left out: only JSON, SRT and VTT can be read")
             found[str(path)] = versions
             files.append(str(path))
             stems.append(str(Path(name, path.relative_to(folder)).with_suffix("")))
@@ -100,17 +103,23 @@ def _most_corrected(versions: list[Path]) -> Path:
             return path  # it may hold corrections, so its error is shown
         transcripts[path] = transcript
     dates = {path: path.stat().st_mtime for path in versions}
-    latest = max(versions, key=dates.__getitem__)
+    origins = {path: Origin(str(path)) for path in versions}
+    edited = [path for path in versions if origins[path].is_edited]
+    # Dates change with a copy or a rerun, so a file that is known to be as wavo wrote it never outranks an edited one.
+    rivals = [path for path in versions if path in edited or not (edited and origins[path].is_recorded)]
+    latest = max(rivals, key=dates.__getitem__)
 
     def is_as_good(path: Path) -> bool:
-        if dates[latest] - dates[path] < _ONE_RUN_SECONDS:
+        if latest not in edited and dates[latest] - dates[path] < _ONE_RUN_SECONDS:
             return _wording(transcripts[path]) == _wording(transcripts[latest])
         output_format = latest.suffix[1:].lower()
         return len({wavo.format_transcript(transcripts[each], output_format) for each in (path, latest)}) == 1
 
     chosen = next(filter(is_as_good, versions))
-    if others := [path.name for path in versions if not is_as_good(path)]:
+    if others := [path.name for path in rivals if not is_as_good(path)]:
         console.say(f"wavo: note: {chosen} is used, since it is newer than {' and '.join(others)}, and differs")
+    elif chosen != versions[0]:
+        console.say(f"wavo: note: {chosen} is used, since it was edited")
     return chosen
 
 
