@@ -16,7 +16,7 @@ MAX_CHANNELS = 64
 BLOCK_FRAMES = 1 << 16  # enough to be worth a pass through NumPy; a frame is one sample from each channel
 NO_SAMPLES = np.zeros(0, np.float32)
 
-_SLAB_SAMPLES = 4 << 20  # a slab is one large array, of which `room_for` gives out slices
+_SLAB_SAMPLES = 2 << 20  # a slab is one large array, of which `room_for` gives out slices
 _MIN_SLAB_ALLOCATION = 200_000  # samples; a shorter slice is not worth keeping a whole slab alive for
 _MAX_SLAB_ALLOCATION = _SLAB_SAMPLES // 4  # so a slab's end that is too short to use is less than a quarter of it
 
