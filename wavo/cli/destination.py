@@ -113,10 +113,10 @@ class Destination:
 
     def finish(self, index: int, transcript: wavo.Transcript) -> bool:
         """Writes the transcript in each format that `add` has not printed. Returns whether every file was saved."""
-        transcript = self._style.named(transcript, self._files[index])
-        is_saved = True
         file = self._files[index]
+        transcript = self._style.named(transcript, file)
         titled = transcript if transcript.source or file == "-" else replace(transcript, source=file)
+        is_saved = True
         for name in self.formats:
             version = titled if name in wavo.DOCUMENT_FORMATS else transcript
             if not self.is_stdout:

@@ -16,7 +16,6 @@ from wavo.cli.terminal import console
 from wavo.fs import is_among, is_hidden
 
 _SUFFIXES = (".json", ".vtt", ".srt")  # those that hold more come first
-_UNREADABLE_SUFFIXES = (".txt", ".tsv", ".md", ".docx")
 _ONE_RUN_SECONDS = 2  # files whose dates are closer than this were written or copied together
 
 
@@ -64,9 +63,7 @@ def _mirrored(arguments: argparse.Namespace, folders: list[str]) -> tuple[list[s
     for name, folder in folders_by_name(folders).items():
         for versions in _transcripts_in(folder, arguments.output_dir):
             path = _most_corrected(versions)
-            for other in map(path.with_suffix, _UNREADABLE_SUFFIXES):
-                if Origin(str(other)).is_edited:
-                    console.say(f"wavo: note: the edits in {other} are left out: only JSON, SRT and VTT can be read")
+            _note_unreadable_edits(path)
             found[str(path)] = versions
             files.append(str(path))
             stems.append(str(Path(name, path.relative_to(folder)).with_suffix("")))
@@ -121,6 +118,13 @@ def _most_corrected(versions: list[Path]) -> Path:
     elif chosen != versions[0]:
         console.say(f"wavo: note: {chosen} is used, since it was edited")
     return chosen
+
+
+def _note_unreadable_edits(path: Path) -> None:
+    for output_format in (*wavo.OUTPUT_FORMATS, *wavo.DOCUMENT_FORMATS):
+        other = path.with_suffix(f".{output_format}")
+        if other.suffix not in _SUFFIXES and Origin(str(other)).is_edited:
+            console.say(f"wavo: note: the edits in {other} are left out: only JSON, SRT and VTT can be read")
 
 
 def _quietly_read(path: Path) -> wavo.Transcript | None:
