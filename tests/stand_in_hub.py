@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from conftest import new_cache, python, wavo
-from fuzz_targets import export_files, small_graphs
+from onnx_exports import export_files, small_graphs
 
 
 class Hub(http.server.ThreadingHTTPServer):

@@ -11,7 +11,7 @@ import pytest
 import soundfile
 import transcribe_cpp
 from conftest import IS_FULL_SIZE, SAMPLE, WORDS, once, shared, wavo, words_of
-from fuzz_targets import EXPORT_CONFIG, export_files, onnx_tensor, protobuf, small_graphs, varint
+from onnx_exports import EXPORT_CONFIG, export_files, onnx_tensor, protobuf, small_graphs, varint
 from stages import ROUNDED_TOLERANCE, keep_audio_in_floats, stages_and_logits
 
 from wavo import ModelError, Moonshine

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import random_models
 from conftest import SAMPLE, VOICE_ASSETS, WORDS, python, shared, wavo, words_of
-from fuzz_targets import export_files, small_graphs
+from onnx_exports import export_files, small_graphs
 
 from wavo import ModelError, Moonshine, UsageError
 from wavo.formats.convert.writer import write_gguf
